@@ -1,0 +1,24 @@
+"""Raykiln trains models on Ray from one short YAML file. The names here are those of `raykiln.api`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from raykiln.errors import InputError, RaykilnError
+
+if TYPE_CHECKING:
+    from raykiln.api import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+_API = frozenset(
+    {"Report", "Run", "RunFailed", "check", "run", "submit", "resume", "open_run", "list_runs", "load_model"}
+    | {"up", "down", "ui", "list_kinds", "init", "schema"}
+)
+__all__ = ["InputError", "RaykilnError", *sorted(_API)]
+
+
+def __getattr__(name: str) -> Any:
+    # Every Ray worker imports this package, and none of them needs the API.
+    if name in _API:
+        return getattr(import_module("raykiln.api"), name)
+    raise AttributeError(f"module 'raykiln' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from raykiln.cli.app import main
+
+main()

@@ -1,0 +1,25 @@
+"""The Python face of Raykiln. Each command of the command line is a call here."""
+
+from raykiln.api.catalogue import init, list_kinds, schema
+from raykiln.api.jobs import Report, check, resume, run, submit
+from raykiln.api.runs import Run, RunFailed, list_runs, load_model, open_run
+from raykiln.api.services import down, ui, up
+
+__all__ = [
+    "Report",
+    "Run",
+    "RunFailed",
+    "check",
+    "down",
+    "init",
+    "list_kinds",
+    "list_runs",
+    "load_model",
+    "open_run",
+    "resume",
+    "run",
+    "schema",
+    "submit",
+    "ui",
+    "up",
+]

@@ -1,0 +1,137 @@
+"""Check, run, submit and resume jobs."""
+
+import logging
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from raykiln.api.runs import Run, Watcher, open_run
+from raykiln.errors import InputError
+from raykiln.kinds import Plan
+from raykiln.launch.checking import JobSource, load_job, located, preflight
+from raykiln.launch.embedded import Embedded
+from raykiln.launch.environment import missing_secrets
+from raykiln.launch.submission import Notify, submit_again, submit_new
+from raykiln.launch.target import Target, given_address
+from raykiln.runs.storage import PathLike, cache_for, open_storage
+from raykiln.spec.job import Job
+from raykiln.spec.overrides import Overrides
+from raykiln.spec.placement import Placement, requested
+
+log_notice: Notify = logging.getLogger("raykiln").info
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `check` found."""
+
+    job: Job
+    plan: dict[str, Any]
+    placement: Placement
+    warnings: tuple[str, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kind": self.job.kind,
+            "name": self.job.name,
+            "plan": self.plan,
+            "placement": asdict(self.placement),
+            "warnings": list(self.warnings),
+            "job": self.job.values(),
+        }
+
+
+def check(
+    job: JobSource,
+    overrides: Overrides = (),
+    *,
+    deep: bool = False,
+    address: str | None = None,
+    storage: PathLike | None = None,
+) -> Report:
+    """Validate a job and return its plan. `deep` also reads all the data and asks the cluster."""
+    loaded = load_job(job, overrides)
+    checked, unset = loaded.job, missing_secrets(loaded.job)
+    with located(loaded.places):
+        if deep:
+            if unset:
+                raise InputError(*unset)
+            placement = Target.choose(address).place(checked)
+            plan = preflight(loaded.kind, checked, placement.workers, cache_for(open_storage(storage))).plan
+            return Report(checked, plan.facts, placement, plan.warnings)
+
+        # A job for a cluster can be checked on a laptop, so what this machine lacks is only a warning.
+        warnings = [str(problem) for problem in unset]
+        placement = requested(checked, [])[0]
+        if not given_address(address):
+            try:
+                placement = Target(None, None).place(checked)
+            except InputError as error:
+                warnings.append(f"It cannot run on this machine. {error}")
+        quick: Plan = loaded.kind.check(checked, placement.workers)
+        return Report(checked, quick.facts, placement, (*quick.warnings, *warnings))
+
+
+def submit(
+    job: JobSource,
+    overrides: Overrides = (),
+    *,
+    address: str | None = None,
+    storage: PathLike | None = None,
+    notify: Notify = log_notice,
+) -> Run:
+    """Hand a job to a cluster and return at once. Embedded services that it needs stay up until `down`."""
+    loaded = load_job(job, overrides)
+    return Run(submit_new(loaded, Target.choose(address), open_storage(storage), keep_services=True, notify=notify))
+
+
+def run(
+    job: JobSource,
+    overrides: Overrides = (),
+    *,
+    address: str | None = None,
+    storage: PathLike | None = None,
+    notify: Notify = log_notice,
+    watch: Watcher | None = None,
+) -> Run:
+    """Submit a job and follow it to its end. `watch` is called with the run a few times a second.
+
+    Raises InputError or RunFailed if it fails. Ctrl-C stops it at a checkpoint, and a second one at once.
+    """
+    loaded = load_job(job, overrides)
+    with Embedded().in_use():
+        folder = submit_new(loaded, Target.choose(address), open_storage(storage), keep_services=False, notify=notify)
+        return _follow(Run(folder), notify, watch)
+
+
+def resume(
+    run: Run | PathLike,
+    overrides: Overrides = (),
+    *,
+    detach: bool = False,
+    address: str | None = None,
+    storage: PathLike | None = None,
+    notify: Notify = log_notice,
+    watch: Watcher | None = None,
+) -> Run:
+    """Go on from the last checkpoint, and follow the run as `run` does unless `detach` is set."""
+    opened = open_run(run, storage=storage)
+    with Embedded().in_use():
+        submit_again(opened.folder, overrides, address, keep_services=detach, notify=notify)
+        return opened.refresh() if detach else _follow(opened, notify, watch)
+
+
+def _follow(run: Run, notify: Notify, watch: Watcher | None) -> Run:
+    interrupts = 0
+    while True:
+        try:
+            if interrupts:
+                notify("Stopping now." if interrupts > 1 else "Stopping at a checkpoint. Ctrl-C again stops at once.")
+                run.stop(now=interrupts > 1, wait=False, reason="the user interrupted it")
+            run.wait(watch=watch)
+            break
+        except KeyboardInterrupt:
+            if (interrupts := interrupts + 1) > 2:
+                raise
+    if interrupts and run.status == "stopped":
+        raise KeyboardInterrupt
+    return run.raise_if_failed()

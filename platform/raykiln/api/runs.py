@@ -1,0 +1,191 @@
+"""Read and steer runs. All of it works from the run folder, also when the cluster is gone."""
+
+import contextlib
+import pkgutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from raykiln.errors import InputError, RaykilnError, ServiceError
+from raykiln.kinds import load_kind
+from raykiln.launch.embedded import Embedded
+from raykiln.launch.submission import current_state, end_unstarted
+from raykiln.launch.target import Target, jobs_of
+from raykiln.runs.folder import RunFolder, StopRequest
+from raykiln.runs.journal import read_latest_texts, read_metrics
+from raykiln.runs.logs import LogReader
+from raykiln.runs.record import Status
+from raykiln.runs.storage import PathLike, all_runs, find_run, open_storage
+from raykiln.tracking.links import run_page
+
+_POLL_SECONDS = 0.25
+
+Watcher = Callable[["Run"], None]
+
+
+class Run:
+    """A run as it was when it was opened or last refreshed."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.refresh()
+
+    def refresh(self) -> "Run":
+        self.record = current_state(self.folder)
+        self.progress = self.folder.progress()
+        self.mirror = self.folder.mirror_state()
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} {self.name!r} {self.status} at step {self.step}>"
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def kind(self) -> str:
+        return self.record.kind
+
+    @property
+    def status(self) -> Status:
+        return self.record.status
+
+    @property
+    def reason(self) -> str | None:
+        return self.record.reason
+
+    @property
+    def step(self) -> int:
+        return self.progress.step if self.progress else 0
+
+    @property
+    def dir(self) -> Path:
+        return self.folder.store.root
+
+    @property
+    def result(self) -> dict[str, Any] | None:
+        return self.record.result
+
+    @property
+    def mlflow_url(self) -> str | None:
+        """The run's page in MLflow."""
+        return run_page(self.record.submission.tracking_uri, self.mirror.experiment_id, self.mirror.run_id)
+
+    def to_json(self) -> dict[str, Any]:
+        record = self.record
+        return {
+            "id": self.id,
+            "name": self.name,
+            "kind": self.kind,
+            "status": self.status,
+            "reason": self.reason,
+            "step": self.step,
+            "total_steps": self.progress.total_steps if self.progress else None,
+            "attempts": len(record.attempts),
+            "created_at": record.created_at,
+            "ended_at": record.ended_at,
+            "dir": str(self.dir),
+            "mlflow": {
+                "tracking_uri": record.submission.tracking_uri,
+                **asdict(self.mirror),
+                "url": self.mlflow_url,
+            },
+            "result": self.result,
+        }
+
+    def metrics(self) -> dict[str, list[tuple[int, float]]]:
+        """Each metric's (step, value) pairs, one per step."""
+        return read_metrics(self.folder.metrics)
+
+    def texts(self) -> dict[str, str]:
+        """The newest of each text that the run logged, such as `sample`."""
+        return read_latest_texts(self.folder.metrics)
+
+    def logs(self) -> str:
+        return "".join(LogReader(self.folder.logs).new_text())
+
+    def follow_logs(self) -> Iterator[str]:
+        """The log so far, then each new part until the run ends."""
+        reader = LogReader(self.folder.logs)
+        while True:
+            active = self.refresh().record.active
+            yield from reader.new_text()
+            if not active:
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def wait(self, timeout: float | None = None, *, watch: Watcher | None = None) -> "Run":
+        """Block until the run ends, in whatever way. Raises TimeoutError after `timeout` seconds."""
+        started = time.monotonic()
+        while self.refresh().record.active:
+            if watch:
+                watch(self)
+            if timeout is not None and time.monotonic() - started >= timeout:
+                raise TimeoutError(f"Run {self.id} is still {self.status} after {timeout:g} s.")
+            time.sleep(_POLL_SECONDS)
+        return self
+
+    def stop(self, *, now: bool = False, wait: bool = True, reason: str = "the user stopped it") -> "Run":
+        """Checkpoint at the next step and stop; with `now`, stop at once. A run that has ended is left alone."""
+        if not self.refresh().record.active:
+            return self
+        self.folder.request_stop(StopRequest(reason, now))
+        lease = self.folder.leases.newest()
+        if lease and not lease.started and lease.attempt == self.record.attempts[-1].number:
+            end_unstarted(self.folder, self.record.ended("stopped", reason, time.time()))
+            with contextlib.suppress(RaykilnError):
+                jobs_of(self.record.submission).stop(self.record.submission.job_id)
+        return self.wait() if wait else self.refresh()
+
+    def sync(self) -> "Run":
+        """Send MLflow what it missed. A run that is still going does that by itself."""
+        if self.refresh().record.active:
+            return self
+        from raykiln.tracking.mirror import Mirror, sync_once
+
+        target, embedded = Target.choose("local", self.record.submission), Embedded()
+        with embedded.in_use():
+            if target.tracking_uri is None:
+                embedded.start(["mlflow"], keep=False, notify=lambda message: None)
+            if error := sync_once(Mirror(self.folder, target.tracking()), self.folder, self.record):
+                raise ServiceError(f"MLflow at {self.record.submission.tracking_uri} was not updated: {error}")
+        return self.refresh()
+
+    def raise_if_failed(self) -> "Run":
+        if self.record.problems:
+            raise InputError(*self.record.problems)
+        if self.status == "failed":
+            raise RunFailed(self)
+        return self
+
+
+class RunFailed(RaykilnError):
+    def __init__(self, run: Run) -> None:
+        super().__init__(f"Run {run.id} failed: {run.reason}")
+        self.run = run
+
+
+def open_run(run: Run | PathLike, *, storage: PathLike | None = None) -> Run:
+    """`run` is an id, a unique prefix of one, a name (its newest run) or a run folder."""
+    return run.refresh() if isinstance(run, Run) else Run(find_run(run, open_storage(storage)))
+
+
+def list_runs(*, storage: PathLike | None = None) -> list[Run]:
+    """Newest first."""
+    return [Run(folder) for folder, _ in all_runs(open_storage(storage))]
+
+
+def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
+    """The run's trained model, in the form that its kind documents."""
+    opened = open_run(run, storage=storage)
+    kind = load_kind(opened.record.entry)
+    if kind.load_model is None:
+        raise InputError(f"Runs of kind {kind.name} have no model.")
+    return pkgutil.resolve_name(kind.load_model)(opened.folder)

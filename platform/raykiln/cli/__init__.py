@@ -1,0 +1,1 @@
+"""The command line: verbs and terminal output, with no logic."""

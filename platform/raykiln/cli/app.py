@@ -1,0 +1,68 @@
+"""The `raykiln` program."""
+
+import os
+import sys
+from dataclasses import asdict
+from importlib.metadata import entry_points
+from typing import Annotated
+
+import typer
+
+import raykiln
+from raykiln.cli import catalogue, jobs, runs, services
+from raykiln.errors import InputError, RaykilnError
+from raykiln.terminal import note, say, say_json
+
+_VERBS = {
+    "Jobs": (jobs.check, jobs.run, jobs.submit, jobs.stop, jobs.resume),
+    "Runs": (runs.ls, runs.status, runs.logs, runs.wait, runs.metrics, runs.sync),
+    "Embedded Ray and MLflow": (services.up, services.down, services.ui),
+    "Job files": (catalogue.kinds, catalogue.init, catalogue.schema),
+}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"raykiln {raykiln.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train models on Ray from one short YAML file, and watch them in MLflow.
+
+    Start with: raykiln init llm.pretrain > job.yaml && raykiln run job.yaml
+    """
+
+
+def build_app(verb: str | None = None) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
+    app.callback()(_root)
+    for panel, functions in _VERBS.items():
+        for function in functions:
+            app.command(rich_help_panel=panel)(function)
+    # A slow or broken plug-in must not cost the built-in verbs anything.
+    if not any(function.__name__ == verb for functions in _VERBS.values() for function in functions):
+        for entry in entry_points(group="raykiln.commands"):
+            try:
+                app.add_typer(entry.load(), name=entry.name, rich_help_panel="Kinds")
+            except (ImportError, AttributeError) as error:
+                note(f"warning: the commands of {entry.name!r} cannot be loaded: {error}")
+    return app
+
+
+def main() -> None:
+    try:
+        build_app(next(iter(sys.argv[1:]), None))(prog_name="raykiln")
+    except BrokenPipeError:
+        os._exit(0)
+    except (RaykilnError, OSError) as error:
+        problems = error.problems if isinstance(error, InputError) else ()
+        for line in problems or [error]:
+            note(f"error: {line}")
+        if "--json" in sys.argv:
+            say_json({"error": str(error), "problems": [asdict(problem) for problem in problems]})
+        sys.exit(error.exit_code if isinstance(error, RaykilnError) else 1)

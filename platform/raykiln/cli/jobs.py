@@ -1,0 +1,132 @@
+"""`check`, `run`, `submit`, `stop` and `resume`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from raykiln import api
+from raykiln.cli.progress import ProgressView
+from raykiln.cli.report import exit_with, fact_rows, print_next_commands, print_run
+from raykiln.errors import InputError
+from raykiln.terminal import AsJson, RunName, StorageOption, columns, command, note, say, say_json
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A YAML job file.")]
+OverrideWords = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the job, such as train.steps=100."),
+]
+Address = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="A Ray cluster, as http://head:8265. Default: RAY_ADDRESS, else embedded."),
+]
+
+
+def check(
+    job: JobFile,
+    overrides: OverrideWords = None,
+    deep: Annotated[bool, typer.Option("--deep", help="Also read all the data, and ask the cluster.")] = False,
+    address: Address = None,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Validate a job and print its plan."""
+    report = api.check(job, overrides or (), deep=deep, address=address, storage=storage)
+    if as_json:
+        say_json(report.to_json())
+    else:
+        say(f"{report.job.name} ({report.job.kind}) is valid.")
+        say(columns([*fact_rows(report.plan), ("placement", str(report.placement))], indent="  "))
+    for warning in report.warnings:
+        note(f"warning: {warning}")
+    if not as_json:
+        note(f"\nNext: {command('run', str(job), *overrides or ())}")
+
+
+def run(
+    job: JobFile,
+    overrides: OverrideWords = None,
+    address: Address = None,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a job with live progress. Ctrl-C stops it at a checkpoint."""
+
+    def start(view: ProgressView) -> api.Run:
+        return api.run(job, overrides or (), address=address, storage=storage, notify=view.notify, watch=view.watch)
+
+    _follow(start, as_json)
+
+
+def submit(
+    job: JobFile,
+    overrides: OverrideWords = None,
+    address: Address = None,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Hand a job to a cluster, and print its id."""
+    _print_submitted(api.submit(job, overrides or (), address=address, storage=storage, notify=note), as_json)
+
+
+def stop(
+    run: RunName,
+    now: Annotated[bool, typer.Option("--now", help="Do not wait for a checkpoint.")] = False,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Checkpoint a run and stop it."""
+    opened = api.open_run(run, storage=storage)
+    if opened.record.active:
+        note("Stopping now." if now else "Stopping at a checkpoint. With --now it stops at once.")
+    print_run(opened.stop(now=now), as_json)
+
+
+def resume(
+    run: RunName,
+    overrides: OverrideWords = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once the run is submitted.")] = False,
+    address: Address = None,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Go on from a run's last checkpoint, on any number of workers."""
+
+    def start(view: ProgressView) -> api.Run:
+        return api.resume(
+            run,
+            overrides or (),
+            detach=detach,
+            address=address,
+            storage=storage,
+            notify=view.notify,
+            watch=view.watch,
+        )
+
+    if detach:
+        _print_submitted(start(ProgressView()), as_json)
+    else:
+        _follow(start, as_json)
+
+
+def _print_submitted(run: api.Run, as_json: bool) -> None:
+    if as_json:
+        say_json(run.to_json())
+    else:
+        say(run.id)
+        print_next_commands(run)
+
+
+def _follow(start: Callable[[ProgressView], api.Run], as_json: bool) -> None:
+    view = ProgressView()
+    try:
+        with view:
+            run = start(view)
+    except api.RunFailed as failure:
+        run = failure.run
+    except (KeyboardInterrupt, InputError):
+        if view.run is None:
+            raise
+        run = view.run.refresh()
+    exit_with(run, as_json)

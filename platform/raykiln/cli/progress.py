@@ -1,0 +1,98 @@
+"""Live progress: a bar on a terminal, and plain lines elsewhere."""
+
+import math
+import sys
+import time
+from typing import TYPE_CHECKING, Self
+
+from raykiln.api import Run
+from raykiln.cli.report import steps_done
+from raykiln.terminal import note, printable, show, show_duration
+
+if TYPE_CHECKING:
+    from rich.live import Live
+
+_LINE_SECONDS = 10.0
+
+
+class ProgressView:
+    def __init__(self) -> None:
+        self.run: Run | None = None
+        """The run being followed, once it exists."""
+        self._live: Live | None = None
+        self._said: set[str] = set()
+        self._phase: str | None = None
+        self._line_at = -math.inf
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty():
+            from rich.console import Console
+            from rich.live import Live
+
+            self._live = Live(console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False)
+            self._live.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def notify(self, message: str) -> None:
+        if self._live:
+            self._live.console.print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
+        else:
+            note(message)
+
+    def watch(self, run: Run) -> None:
+        self.run = run
+        self._announce(run)
+        attempt, progress = run.record.attempts[-1], run.progress
+        stepping = run.status == "running" and progress is not None and progress.attempt == attempt.number
+        phase = run.reason or (None if stepping else "starting the workers")
+        if phase or progress is None:
+            line, done = f"{(phase or '')[:1].upper()}{(phase or '')[1:]}...", None
+        else:
+            parts = [f"step {steps_done(run)}", *(_figure(*each) for each in progress.shown.items())]
+            if progress.seconds_left is not None:
+                parts.append(f"{show_duration(progress.seconds_left)} left")
+            line, done = "  ".join(parts), progress.step / progress.total_steps
+
+        if self._live:
+            self._draw(self._live, line, done)
+        elif phase != self._phase or (phase is None and time.monotonic() - self._line_at >= _LINE_SECONDS):
+            note(line)
+            self._line_at = time.monotonic()
+        self._phase = phase
+
+    def _announce(self, run: Run) -> None:
+        attempt = run.record.attempts[-1]
+        lines = [
+            f"Run {run.id}: {run.name} ({run.kind})",
+            *(f"warning: {each}" for each in run.record.warnings),
+        ]
+        if attempt.placement:
+            again = f"Attempt {attempt.number}, from step {attempt.from_step}, on" if attempt.number > 1 else "On"
+            lines.append(f"{again} {attempt.placement}")
+        if run.mlflow_url:
+            lines.append(f"MLflow: {run.mlflow_url}")
+        for line in lines:
+            if line not in self._said:
+                self._said.add(line)
+                self.notify(line)
+
+    @staticmethod
+    def _draw(live: "Live", line: str, done: float | None) -> None:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        row = Table.grid(padding=(0, 1))
+        width = max(6, min(30, live.console.width - len(line) - 2)) // 6 * 6
+        row.add_row(ProgressBar(total=1, completed=done or 0, pulse=done is None, width=width), Text(printable(line)))
+        live.update(row)
+
+
+def _figure(label: str, value: float) -> str:
+    if label.endswith("/s"):
+        return f"{show(float(value))} {label}"
+    return f"{label} {value:.4f}" if abs(value) >= 0.01 else f"{label} {value:.2e}"

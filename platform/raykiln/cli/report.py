@@ -1,0 +1,81 @@
+"""Print a run."""
+
+import textwrap
+import time
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import typer
+
+from raykiln.api import Run
+from raykiln.launch.embedded import Embedded
+from raykiln.runs.record import AttemptRecord
+from raykiln.runs.storage import open_storage
+from raykiln.terminal import columns, command, note, say, say_json, show, show_duration
+
+_EXIT_CODES = {"succeeded": 0, "failed": 1}
+_BAD_INPUT, _INTERRUPTED = 2, 130
+
+
+def fact_rows(facts: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [(name.replace("_mib", " (MiB)").replace("_", " "), show(value)) for name, value in facts.items()]
+
+
+def steps_done(run: Run) -> str:
+    return f"{run.step}/{run.progress.total_steps}" if run.progress else "-"
+
+
+def exit_with(run: Run, as_json: bool) -> NoReturn:
+    """Print how a followed run ended, and exit with its code."""
+    for problem in run.record.problems:
+        note(f"error: {problem}")
+    if as_json or not run.record.problems:
+        print_run(run, as_json, with_texts=True)
+    raise typer.Exit(_BAD_INPUT if run.record.problems else _EXIT_CODES.get(run.status, _INTERRUPTED))
+
+
+def print_run(run: Run, as_json: bool, *, with_attempts: bool = False, with_texts: bool = False) -> None:
+    if run.mirror.error:
+        note(f"warning: MLflow is behind the run folder: {run.mirror.error}")
+    if as_json:
+        say_json(run.to_json())
+        return
+    record = run.record
+    say(f"{run.name} ({run.id}) {'is ' * record.active}{run.status}{f': {run.reason}' if run.reason else ''}")
+    rows = [("step", steps_done(run)), *fact_rows(run.result or (run.progress.shown if run.progress else {}))]
+    if run.status == "running" and run.progress and run.progress.seconds_left is not None:
+        rows.append(("time left", show_duration(run.progress.seconds_left)))
+    if with_attempts:
+        rows += [(f"attempt {attempt.number}", _describe_attempt(attempt, run)) for attempt in record.attempts]
+    rows.append(("folder", str(run.dir)))
+    if run.mlflow_url and (Embedded().running("mlflow") or not record.submission.embedded_mlflow):
+        rows.append(("MLflow", run.mlflow_url))
+    say(columns(rows, indent="  "))
+    if with_texts and run.status == "succeeded":
+        for name, text in run.texts().items():
+            say(f"\n{name.capitalize()}:\n{textwrap.indent(text, '  | ', lambda line: True)}")
+    print_next_commands(run)
+
+
+def _describe_attempt(attempt: AttemptRecord, run: Run) -> str:
+    parts = []
+    if attempt.started_at:
+        parts.append(f"from step {attempt.from_step} on {attempt.placement}")
+        if end := attempt.ended_at or (time.time() if run.record.active and not attempt.outcome else None):
+            parts.append(show_duration(end - attempt.started_at))
+    return ", ".join([*parts, (attempt.outcome or run.status).partition("\n")[0][:100]])
+
+
+def print_next_commands(run: Run) -> None:
+    # An id is enough only in the default storage.
+    name = run.id if run.dir.parent == open_storage().root else str(run.dir)
+    steps = {"ui": "open it in MLflow"}
+    if run.record.active:
+        steps = {"wait": "follow its progress", **steps, "stop": "checkpoint and stop"}
+    elif run.status == "succeeded":
+        steps["metrics"] = "list its metrics"
+    else:
+        steps = {"resume": "go on from the last checkpoint", "logs": "read its log", **steps}
+    if run.mirror.error and not run.record.active:
+        steps["sync"] = "send MLflow what it missed"
+    note("\nNext:\n" + columns(((command(verb, name), f"# {why}") for verb, why in steps.items()), indent="  "))

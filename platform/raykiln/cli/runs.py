@@ -1,0 +1,134 @@
+"""`ls`, `status`, `logs`, `wait`, `metrics` and `sync`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from raykiln import api
+from raykiln.cli.progress import ProgressView
+from raykiln.cli.report import exit_with, print_run, steps_done
+from raykiln.errors import InputError, suggest
+from raykiln.terminal import (
+    AsJson,
+    RunName,
+    StorageOption,
+    columns,
+    command,
+    note,
+    printable,
+    say,
+    say_json,
+    show,
+    show_duration,
+)
+
+
+def ls(storage: StorageOption = None, as_json: AsJson = False) -> None:
+    """List the runs, newest first."""
+    runs = api.list_runs(storage=storage)
+    if as_json:
+        say_json([run.to_json() for run in runs])
+    elif not runs:
+        note(f"No runs yet. Next: {command('kinds')}")
+    else:
+        say(columns([("ID", "NAME", "KIND", "STATUS", "STEP", "AGE", "NOTE"), *map(_row, runs)]))
+
+
+def _row(run: api.Run) -> tuple[str, ...]:
+    headline = run.reason or show(dict(list((run.result or {}).items())[:1]))
+    headline = headline.partition("\n")[0]
+    age = show_duration(max(0, time.time() - run.record.created_at))
+    return (
+        run.id,
+        run.name,
+        run.kind,
+        run.status,
+        steps_done(run),
+        age,
+        headline[:70] + "..." * (len(headline) > 70),
+    )
+
+
+def status(run: RunName, storage: StorageOption = None, as_json: AsJson = False) -> None:
+    """Show where a run stands."""
+    print_run(api.open_run(run, storage=storage), as_json, with_attempts=True)
+
+
+def logs(
+    run: RunName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print what the driver and the workers printed."""
+    opened = api.open_run(run, storage=storage)
+    parts = opened.follow_logs() if follow else [opened.logs()]
+    if as_json:
+        say_json({"id": opened.id, "logs": "".join(parts)})
+        return
+    for part in parts:
+        print(printable(part.replace("\r", "\n")), end="", flush=True)
+
+
+def wait(
+    run: RunName,
+    timeout: Annotated[
+        float | None, typer.Option(min=0, help="Give up, with exit code 1, after this many seconds.")
+    ] = None,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Follow a run to its end, and exit as `run` would. Ctrl-C leaves the run going."""
+    with ProgressView() as view:
+        opened = api.open_run(run, storage=storage).wait(timeout, watch=view.watch)
+    exit_with(opened, as_json)
+
+
+def metrics(
+    run: RunName,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Print every point of these.")] = None,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's metrics."""
+    series = api.open_run(run, storage=storage).metrics()
+    for name in names or ():
+        if name not in series:
+            raise InputError(
+                f"The run has no metric {name!r}. {suggest(name, series) if series else 'It has none yet.'}"
+            )
+    if as_json:
+        say_json({name: series[name] for name in names or series})
+    elif names:
+        by_step = [dict(series[name]) for name in names]
+        steps = sorted({step for points in by_step for step in points})
+        say(
+            columns(
+                [
+                    ("step", *names),
+                    *((str(step), *(show(each.get(step)) for each in by_step)) for step in steps),
+                ]
+            )
+        )
+    elif series:
+        say(
+            columns(
+                [
+                    ("METRIC", "POINTS", "FIRST", "LAST", "MIN", "MAX"),
+                    *(_summary(*each) for each in series.items()),
+                ]
+            )
+        )
+    else:
+        note("No metrics yet.")
+
+
+def _summary(name: str, points: list[tuple[int, float]]) -> tuple[str, ...]:
+    values = [value for _, value in points]
+    return name, *map(show, (len(values), values[0], values[-1], min(values), max(values)))
+
+
+def sync(run: RunName, storage: StorageOption = None, as_json: AsJson = False) -> None:
+    """Send MLflow what it missed of a run that has ended."""
+    print_run(api.open_run(run, storage=storage).sync(), as_json)

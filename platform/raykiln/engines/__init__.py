@@ -1,0 +1,1 @@
+"""What kinds share: the machinery that runs their workers."""

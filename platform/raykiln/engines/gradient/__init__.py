@@ -1,0 +1,1 @@
+"""One training loop on Ray Train and DeepSpeed, for every kind that follows a gradient."""

@@ -1,0 +1,175 @@
+"""The training loop: resume, step, log, validate, checkpoint, stop. Every worker runs it."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from raykiln.engines.gradient.hardware import has_fast_bf16, wants_compile
+from raykiln.engines.gradient.meter import Meter
+from raykiln.engines.gradient.settings import GradientJob, micro_batches
+from raykiln.engines.gradient.state import load_optimizer, load_weights, save_checkpoint
+from raykiln.engines.gradient.task import Task
+from raykiln.engines.gradient.team import Team
+from raykiln.engines.gradient.trained import export_weights, model_folder
+from raykiln.engines.gradient.zero import ZeroEngine
+from raykiln.errors import TrainingError
+from raykiln.runs.attempt import Attempt
+from raykiln.runs.journal import Journal, Progress
+from raykiln.spec.values import seconds
+
+logger = logging.getLogger(__name__)
+
+_STOP_POLL_SECONDS = 0.25
+
+
+def train(task: Task, attempt: Attempt[GradientJob], team: Team) -> None:
+    """Train to the last step or to a stop request. Either way the newest checkpoint tells the outcome."""
+    with attempt.journal() if team.leads else contextlib.nullcontext() as journal:
+        finished = _Loop(task, attempt, team, journal).run()
+    if finished and team.leads and (checkpoint := attempt.newest_checkpoint()):
+        export_weights(attempt.folder, checkpoint)
+
+
+class _Loop:
+    def __init__(self, task: Task, attempt: Attempt[GradientJob], team: Team, journal: Journal | None) -> None:
+        self.task, self.attempt, self.team, self.journal = task, attempt, team, journal
+        self.settings = attempt.job.train
+        self.micro_batches = micro_batches(team.share(self.settings.batch), task.micro_batch)
+        self.engine = self._build_engine()
+        saved = attempt.checkpoint.state if attempt.checkpoint else {}
+        self.meter = Meter(saved.get("timed_steps", 0), saved.get("timed_seconds", 0.0))
+        self.validation: dict[str, float] = saved.get("validation", {})
+        self.peak_memory_mib = 0.0
+        self.saved_at = self.polled_at = time.monotonic()
+        if team.leads:
+            task.describe_model(model_folder(attempt.folder))
+
+    def _build_engine(self) -> ZeroEngine:
+        task, team, settings, checkpoint = self.task, self.team, self.settings, self.attempt.checkpoint
+        if checkpoint:
+            load_weights(task.model, checkpoint)
+        task.model.to(team.device)
+        fast_everywhere = all(team.gather([has_fast_bf16(team.device)])[0])
+        bf16 = fast_everywhere if settings.precision == "auto" else settings.precision == "bf16"
+        accumulation = len(self.micro_batches)
+        engine = ZeroEngine(task.model, task.build_optimizer(), settings, team, accumulation=accumulation, bf16=bf16)
+        if checkpoint:
+            load_optimizer(engine, checkpoint)
+        flops = task.flops_per_sample * settings.batch * settings.steps / team.size
+        if compiled := wants_compile(settings, team.device, flops):
+            engine.compile()
+        if team.leads:
+            how = f"{'bf16' if bf16 else 'fp32'}{', compiled' if compiled else ''}"
+            logger.info("Training on %s: ZeRO-%d, %s, accumulation %d.", team.device, settings.zero, how, accumulation)
+        return engine
+
+    def run(self) -> bool:
+        """Whether the last step was reached."""
+        last = self.settings.steps
+        first = self.attempt.checkpoint.step + 1 if self.attempt.checkpoint else 1
+        for step in range(first, last + 1):
+            started = time.perf_counter()
+            self.engine.set_rates(self.task.rates(step))
+            own_loss = 0.0
+            for rows in self.micro_batches:
+                weight = len(rows) * self.team.size / self.settings.batch
+                part = self.task.loss(self.engine, step, rows) * weight
+                self.engine.accumulate(part)
+                own_loss += part.item()
+
+            # One exchange carries the loss, and the leader's word on stopping and saving.
+            own = [own_loss, self.team.peak_memory_mib(), self._stop_requested(), self._checkpoint_due(step)]
+            losses, memories, (stop, *_), (save, *_) = self.team.gather(own)
+            loss, norm = sum(losses) / self.team.size, self.engine.gradient_norm()
+            _require_finite(step, {"loss": loss, "gradient norm": norm})
+            self.peak_memory_mib = max(memories)
+            self.meter.add(time.perf_counter() - started)
+
+            self._log(step, loss, norm)
+            if step % self.task.eval_every == 0 or step == last:
+                self._validate(step)
+                self._show(step, loss)
+            if save or stop or step == last:
+                self._save(step)
+            if stop and step < last:
+                return False
+        return True
+
+    def _stop_requested(self) -> bool:
+        if not self.team.leads or time.monotonic() - self.polled_at < _STOP_POLL_SECONDS:
+            return False
+        self.polled_at = time.monotonic()
+        return self.attempt.stop_requested()
+
+    def _checkpoint_due(self, step: int) -> bool:
+        every = self.attempt.job.checkpoint.every
+        return step % every == 0 if isinstance(every, int) else time.monotonic() - self.saved_at >= seconds(every)
+
+    def _speed(self, step_seconds: float) -> float:
+        return self.task.units_per_sample * self.settings.batch / step_seconds
+
+    def _log(self, step: int, loss: float, norm: float) -> None:
+        if self.journal and (step % self.settings.log_every == 0 or step == self.settings.steps):
+            metrics = {
+                "train/loss": loss,
+                "train/grad_norm": norm,
+                f"perf/{self.task.unit}_per_second": self._speed(self.meter.recent_step_seconds()),
+                "perf/peak_memory_mib": self.peak_memory_mib,
+            }
+            self.journal.log(step, metrics | {f"lr/{name}": rate for name, rate in self.engine.rates().items()})
+        self._show(step, loss)
+
+    def _show(self, step: int, loss: float) -> None:
+        if self.journal:
+            pace, last = self.meter.recent_step_seconds(), self.settings.steps
+            shown = {"loss": loss, f"{self.task.unit}/s": self._speed(pace)}
+            shown |= {name.replace("/", " "): value for name, value in list(self.validation.items())[:1]}
+            left = (last - step) * pace if self.meter.steps else None
+            self.journal.set_progress(Progress(step, last, left, shown))
+
+    def _validate(self, step: int) -> None:
+        with _evaluating(self.task.model):
+            self.validation = self.task.evaluate(self.engine)
+            _require_finite(step, self.validation)
+            texts = self.task.sample(self.engine)
+        if self.journal:
+            logger.info("Step %d: %s", step, ", ".join(f"{key} {value:.4f}" for key, value in self.validation.items()))
+            self.journal.log(step, self.validation)
+            for name, text in texts.items():
+                self.journal.log_text(step, name, text)
+
+    def _save(self, step: int) -> None:
+        if self.journal:
+            self.journal.flush()
+        result: dict[str, Any] = {name.replace("/", "_"): value for name, value in self.validation.items()}
+        result[f"{self.task.unit}_per_second"] = self._speed(self.meter.mean_step_seconds())
+        result["peak_memory_mib"] = self.peak_memory_mib
+        timing = {"timed_steps": self.meter.steps, "timed_seconds": self.meter.seconds}
+        extra = {"result": result, "validation": self.validation, **timing}
+        save_checkpoint(self.engine, self.attempt, self.team, step, extra)
+        self.saved_at = time.monotonic()
+        if self.team.leads:
+            logger.info("Step %d: saved a checkpoint.", step)
+
+
+@contextlib.contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    model.eval()
+    # Validation's shapes vary, and each new one would be compiled afresh.
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield
+    model.train()
+
+
+def _require_finite(step: int, values: dict[str, float]) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value):
+            raise TrainingError(
+                f"Training diverged: the {name} is {value} at step {step}. Those weights were not saved. "
+                "Start a new run with a lower optimizer.lr."
+            )

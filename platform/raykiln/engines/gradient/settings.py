@@ -1,0 +1,87 @@
+"""The `train` section, which is the same for every kind on this engine."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from raykiln.errors import InputError
+from raykiln.spec.job import Job
+from raykiln.spec.values import Auto, Count, Settings
+
+OUT_OF_MEMORY = (
+    "A worker ran out of memory. Resume with a lower train.micro_batch, with "
+    "train.activation_checkpointing=true, or with train.zero=3 on more workers."
+)
+
+
+class TrainSettings(Settings):
+    """How long to train, and how the work is spread."""
+
+    steps: Count = 1000
+    """Optimiser steps."""
+    batch: Count = 24
+    """Samples in a step, over all workers. The workers must be able to share it evenly."""
+    micro_batch: Count | Auto = "auto"
+    """The most samples that a worker takes at once. Gradient accumulation makes up the rest."""
+    zero: Annotated[int, Field(ge=0, le=3)] = 2
+    """The ZeRO stage: 1 shards the optimiser state, 2 also the gradients, 3 also the weights."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """bf16 is autocast on fp32 weights. auto picks it where the device has bf16 instructions."""
+    compile: bool | Auto = "auto"
+    """Use torch.compile. auto does for long runs under ZeRO 0 to 2, if there is a C++ compiler."""
+    clip: Annotated[float, Field(ge=0)] = 1.0
+    """The largest global gradient norm. 0 turns clipping off."""
+    activation_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass: less memory, about a third more work."""
+    log_every: Count = 1
+    """Steps between logged points."""
+    eval_every: Count | Auto = "auto"
+    """Steps between validations. auto keeps them to about a tenth of the run. The last step has one."""
+
+
+class GradientJob(Job):
+    RESUMABLE: ClassVar[tuple[str, ...]] = (
+        *Job.RESUMABLE,
+        "train.micro_batch",
+        "train.zero",
+        "train.precision",
+        "train.compile",
+        "train.activation_checkpointing",
+        "train.log_every",
+        "train.eval_every",
+    )
+
+    train: TrainSettings = TrainSettings()
+
+    def worker_counts(self) -> list[int]:
+        return [count for count in super().worker_counts() if self.train.batch % count == 0]
+
+    @model_validator(mode="after")
+    def _workers_can_share_the_work(self) -> Self:
+        if not self.worker_counts():
+            batch, workers = self.train.batch, super().worker_counts()[-1]
+            below = batch - batch % workers
+            near = " or ".join(str(size) for size in (below, below + workers) if size)
+            raise InputError.at(
+                "train.batch",
+                f"{batch} cannot be split evenly over resources.workers ({workers}). Try {near}.",
+            )
+        if self.resources.gpus_per_worker not in (0, 1, "auto"):
+            advice = "a worker drives one GPU. Set it to 1, and resources.workers to the number of GPUs."
+            raise InputError.at("resources.gpus_per_worker", advice)
+        return self
+
+
+def micro_batches(rows: range, most: int) -> list[range]:
+    """`rows` in as few parts of at most `most` as will do, as even as they can be."""
+    count = -(-len(rows) // most)
+    return [rows[len(rows) * index // count : len(rows) * (index + 1) // count] for index in range(count)]
+
+
+def state_bytes(parameters: int, zero: int, workers: int) -> float:
+    """A worker's memory for the weights, the gradients and AdamW's two moments, all in fp32."""
+    weights = 1 / workers if zero >= 3 else 1
+    gradients = 1 / workers if zero >= 2 else 1
+    # Under ZeRO the optimiser also works on its own copy of its shard of the weights.
+    optimiser = 3 / workers if zero >= 1 else 2
+    return 4 * parameters * (weights + gradients + optimiser)

@@ -1,0 +1,45 @@
+"""What a kind supplies to the training loop."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from raykiln.runs.store import Store
+
+Forward = Callable[..., Any]
+"""Calls the model, under the job's precision and sharding."""
+
+
+class Task(Protocol):
+    """Built on every worker, from the attempt and the team.
+
+    Under ZeRO-3 each call of `forward` is a collective, so all workers must make the same number.
+    """
+
+    model: torch.nn.Module
+    """On the CPU, with weights that depend only on the job."""
+    unit: str
+    """What throughput counts, such as tokens."""
+    units_per_sample: float
+    flops_per_sample: float
+    micro_batch: int
+    eval_every: int
+
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        """An optimiser whose groups each have a `name`, and whose state has one value per element."""
+
+    def rates(self, step: int) -> dict[str, float]:
+        """Each group's learning rate, by name. Steps count from 1."""
+
+    def loss(self, forward: Forward, step: int, rows: range) -> torch.Tensor:
+        """The mean loss over these rows of the step's global batch."""
+
+    def evaluate(self, forward: Forward) -> dict[str, float]:
+        """Validation metrics such as `val/loss`, the same on every worker."""
+
+    def sample(self, forward: Forward) -> dict[str, str]:
+        """Texts that show what the model can do, by name."""
+
+    def describe_model(self, folder: Store) -> None:
+        """Write what is needed, beside the weights, to use the model."""

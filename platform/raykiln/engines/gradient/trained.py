@@ -1,0 +1,32 @@
+"""A run's trained weights, whole."""
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from raykiln.engines.gradient.slices import SliceReader
+from raykiln.errors import InputError
+from raykiln.runs.checkpoints import Checkpoint
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.store import Store
+
+_WEIGHTS_FILE = "model.safetensors"
+
+
+def model_folder(run: RunFolder) -> Store:
+    return run.artifacts / "model"
+
+
+def export_weights(run: RunFolder, checkpoint: Checkpoint) -> None:
+    """Join the final checkpoint's slices into one file."""
+    weights = SliceReader(checkpoint).weights()
+    with model_folder(run).writing(_WEIGHTS_FILE) as path:
+        save_file(weights, path)
+
+
+def read_weights(run: RunFolder) -> dict[str, torch.Tensor]:
+    """The final weights, or those of the newest checkpoint if the run has not finished."""
+    if model_folder(run).exists(_WEIGHTS_FILE):
+        return load_file(model_folder(run).path(_WEIGHTS_FILE))
+    if checkpoint := run.checkpoints.newest_whole():
+        return SliceReader(checkpoint).weights()
+    raise InputError(f"Run {run.record().id} has no checkpoint yet. Wait for one, or stop the run to get one.")

@@ -1,0 +1,61 @@
+"""What each Ray Train worker runs: join the others, build the task, train."""
+
+import os
+import pkgutil
+import socket
+from datetime import timedelta
+
+import ray
+import ray.train
+import torch
+import torch.distributed as dist
+from ray.train.collective import broadcast_from_rank_zero
+
+from raykiln.engines.gradient.loop import train
+from raykiln.engines.gradient.settings import OUT_OF_MEMORY, GradientJob
+from raykiln.engines.gradient.team import Team
+from raykiln.errors import TrainingError, WorkerLost
+from raykiln.runs.attempt import Attempt
+
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+def work(task_path: str, attempt: Attempt[GradientJob]) -> None:
+    torch.set_num_threads(attempt.placement.cpus_per_worker)
+    try:
+        team = _join_team(uses_gpu=attempt.placement.gpus_per_worker > 0)
+        train(pkgutil.resolve_name(task_path)(attempt, team), attempt, team)
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise TrainingError(OUT_OF_MEMORY) from error
+        # Gloo reports a dead peer as a plain RuntimeError.
+        if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+            raise WorkerLost("a worker lost its connection to another") from error
+        raise
+    dist.destroy_process_group()
+
+
+def _join_team(uses_gpu: bool) -> Team:
+    # Ray's TorchTrainer would do this, but its rendezvous listens on every interface, and it makes the
+    # driver and the controller import torch too.
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    device = torch.device("cpu")
+    if uses_gpu:
+        visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        device = torch.device("cuda", visible.index(str(ray.get_gpu_ids()[0])))
+        torch.cuda.set_device(device)
+    # DeepSpeed takes LOCAL_RANK as the index of its device.
+    local_rank = device.index if uses_gpu else context.get_local_rank()
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank))
+
+    address, descriptor = None, None
+    if rank == 0:
+        host = ray.util.get_node_ip_address()
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        address, descriptor = (host, listener.getsockname()[1]), listener.detach()
+    host, port = broadcast_from_rank_zero(address)
+    store = dist.TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=descriptor)
+    backend = "nccl" if uses_gpu else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
+    return Team(rank, size, device)

@@ -1,0 +1,140 @@
+"""The DeepSpeed engine. All that depends on its private layout of shards is in this file."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from raykiln.engines.gradient.settings import TrainSettings
+from raykiln.engines.gradient.team import Team
+
+_LARGEST_BUCKET = 50_000_000
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A run of one parameter's elements, in row-major order, that this worker's optimiser updates."""
+
+    name: str
+    start: int
+    length: int
+    flat: torch.Tensor
+    """The tensor that the optimiser knows, which may hold parts of many parameters."""
+    flat_start: int
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view of these elements in `flat`, or in a piece of optimiser state that is shaped like it."""
+        return tensor.detach().view(-1)[self.flat_start : self.flat_start + self.length]
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    # Without this, a CPU job on a machine with GPUs would take one.
+    os.environ["DS_ACCELERATOR"] = device.type
+    import deepspeed
+
+    # On CPUs DeepSpeed would compile a shared-memory all-reduce first. That takes over a minute, and a
+    # kill in that minute leaves a lock on which every later job waits for ever. Gloo does the same work.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+class ZeroEngine:
+    """A model and its optimiser under one ZeRO stage. `torch.distributed` must be initialised."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        train: TrainSettings,
+        team: Team,
+        *,
+        accumulation: int,
+        bf16: bool,
+    ) -> None:
+        self.optimizer = optimizer
+        self._stage, self._team, self._accumulation = train.zero, team, accumulation
+        self._parameters = dict(model.named_parameters())
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
+        bucket = min(_LARGEST_BUCKET, sum(tensor.numel() for tensor in self._parameters.values()) + 1024)
+        config = {
+            # The loop cuts the batches, so only the accumulation matters here.
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": accumulation,
+            "gradient_clipping": train.clip,
+            "zero_optimization": {"stage": train.zero, "reduce_bucket_size": bucket},
+            # With no module listed as safe, gradients are reduced in fp32.
+            "torch_autocast": {"enabled": bf16, "dtype": "bfloat16", "lower_precision_safe_modules": []},
+            "zero_allow_untested_optimizer": True,
+        }
+        deepspeed = _import_deepspeed(team.device)
+        self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        self._unsharded_norm = torch.zeros(())
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self._engine(*inputs, **options)
+
+    def compile(self) -> None:
+        self._engine.compile()
+
+    def set_rates(self, rates: Mapping[str, float]) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rates[group["name"]]
+
+    def rates(self) -> dict[str, float]:
+        """Each group's rate, read from the optimiser that DeepSpeed steps."""
+        return {group["name"]: group["lr"] for group in self._engine.optimizer.param_groups}
+
+    def accumulate(self, loss: torch.Tensor) -> None:
+        """Add this loss's gradient. The last call of a step averages over the workers, and updates."""
+        self._engine.backward(loss * self._accumulation)  # DeepSpeed divides by it.
+        if self._stage == 0 and self._engine.is_gradient_accumulation_boundary():
+            # Stage 0 clips without keeping the norm.
+            gradients = [tensor.grad for tensor in self._parameters.values() if tensor.grad is not None]
+            self._unsharded_norm = torch.nn.utils.get_total_norm(gradients)
+        self._engine.step()
+
+    def gradient_norm(self) -> float:
+        """The last step's norm before clipping. It is not finite if DeepSpeed skipped the update."""
+        if not self._engine.was_step_applied():
+            return float("nan")
+        return float(self._unsharded_norm if self._stage == 0 else self._engine.get_global_grad_norm())
+
+    def shards(self) -> Iterator[Shard]:
+        """What this worker's optimiser holds, padding left out. Under stage 0 that is everything."""
+        if self._stage == 3:
+            yield from self._stage_3_shards()
+            return
+        for name, tensor in self._parameters.items():
+            if self._stage == 0:
+                yield Shard(name, 0, tensor.numel(), tensor, 0)
+            elif (mapping := tensor._hp_mapping) is not None:  # type: ignore[attr-defined]
+                flat = self._engine.optimizer.single_partition_of_fp32_groups[mapping.param_group_index]
+                in_parameter, in_flat = mapping.lp_fragment_address, mapping.hp_fragment_address
+                yield Shard(name, int(in_parameter.start), int(in_parameter.numel), flat, int(in_flat.start))
+
+    def owned_shards(self) -> list[Shard]:
+        """This worker's part of a checkpoint. Over the team, each element is in exactly one."""
+        if self._stage > 0:
+            return list(self.shards())
+        parts = ((shard, self._team.share(shard.length)) for shard in self.shards())
+        return [Shard(shard.name, part.start, len(part), shard.flat, part.start) for shard, part in parts if part]
+
+    def flat_tensors(self) -> list[torch.Tensor]:
+        """The tensors that the optimiser keeps state for, also those that are all padding on this worker."""
+        if self._stage == 3:
+            return list(self._engine.optimizer.fp32_partitioned_groups_flat)
+        return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
+
+    def _stage_3_shards(self) -> Iterator[Shard]:
+        # Each parameter is padded and cut into equal pieces, and a worker's pieces are joined per sub-group.
+        names = {id(tensor): name for name, tensor in self._parameters.items()}
+        for tensors, flat in zip(self._engine.optimizer.fp16_groups, self.flat_tensors(), strict=True):
+            flat_start = 0
+            for tensor in tensors:
+                piece = tensor.ds_tensor.ds_numel
+                start = piece * self._team.rank
+                if (length := min(piece, tensor.ds_numel - start)) > 0:
+                    yield Shard(names[id(tensor)], start, length, flat, flat_start)
+                flat_start += piece

@@ -1,0 +1,71 @@
+"""The errors that Raykiln raises on purpose. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class RaykilnError(Exception):
+    """Something went wrong, and the message says what."""
+
+    exit_code = 1
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One mistake in the input."""
+
+    message: str
+    key: str = ""
+    """The dotted job key at fault, if there is one."""
+    place: str = ""
+    """Where that key was written, as `file:line`."""
+
+    def __str__(self) -> str:
+        prefix = " ".join(part for part in (self.place, self.key) if part)
+        return f"{prefix}: {self.message}" if prefix else self.message
+
+
+class InputError(RaykilnError):
+    """The job, its data or the command was wrong. Never retried."""
+
+    exit_code = 2
+
+    def __init__(self, *problems: Problem | str) -> None:
+        self.problems = tuple(Problem(each) if isinstance(each, str) else each for each in problems)
+        super().__init__(*self.problems)
+
+    @classmethod
+    def at(cls, key: str, message: str) -> "InputError":
+        return cls(Problem(message, key))
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class ServiceError(RaykilnError):
+    """Ray or MLflow did not start, or did not answer as it should."""
+
+
+class TrainingError(RaykilnError):
+    """Training failed in a way that another attempt would repeat."""
+
+
+class WorkerLost(RaykilnError):
+    """A worker or its node went away. The driver tries again from the last checkpoint."""
+
+
+class WorkersNotPlaced(RaykilnError):
+    """The cluster had no room for the workers in time. The driver goes back to waiting."""
+
+
+class Stopped(Exception):
+    """A kind raises this once it has saved its state in answer to a stop request."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or all of them when none is near."""
+    names = list(choices)
+    if near := difflib.get_close_matches(word.lower(), names, n=1):
+        return f"Did you mean {near[0]}?"
+    return f"Choose from: {', '.join(names)}."

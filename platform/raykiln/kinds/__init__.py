@@ -1,0 +1,81 @@
+"""Kinds are plug-ins, found through the entry-point group `raykiln.kinds`. The built-in ones are too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, Literal
+
+from raykiln.errors import InputError, suggest
+from raykiln.spec.job import Job
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a job will do."""
+
+    facts: dict[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What a preflight found and made."""
+
+    plan: Plan
+    """The plan, now with exact figures."""
+    fingerprint: str | None = None
+    """Changes whenever the data does. A resume on other data is refused."""
+    data: Any = None
+    """Reaches the kind as `attempt.data`."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The metric that ranks a kind's runs."""
+
+    metric: str
+    mode: Literal["min", "max"] = "min"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of job. Its module must import nothing heavy, so the heavy parts are `module:function` paths."""
+
+    name: str
+    summary: str
+    job: type[Job]
+    template: str
+    """A commented job file that runs as it is."""
+    objective: Objective
+    run: str
+    """`run(attempt) -> result`, called in the driver once the cluster has room."""
+    check: Callable[[Any, int], Plan] = lambda job, workers: Plan()
+    """The quick check, `check(job, workers)`: paths and sizes, in well under a second."""
+    preflight: str | None = None
+    """`preflight(job, workers, cache) -> Prepared`, which may read all the data."""
+    load_model: str | None = None
+    """`load_model(folder)`, which gives a run's trained model."""
+
+
+def installed_kinds() -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in sorted(entry_points(group="raykiln.kinds"))}
+
+
+def find_kind(name: object) -> tuple[Kind, str]:
+    """The kind of this name, and its import path."""
+    entries = installed_kinds()
+    if not isinstance(name, str) or name not in entries:
+        problem = "is required." if name is None else f"there is no kind {name!r}."
+        raise InputError.at("kind", f"{problem} {suggest(str(name), entries)}")
+    path = entries[name].value
+    return load_kind(path), path
+
+
+def load_kind(path: str) -> Kind:
+    try:
+        kind = EntryPoint("", path, "").load()
+    except (ImportError, AttributeError) as error:
+        raise InputError.at("kind", f"{path} cannot be loaded: {error}. Install its package.") from None
+    if not isinstance(kind, Kind):
+        raise InputError.at("kind", f"{path} is not a raykiln.kinds.Kind. Correct the package's entry point.")
+    return kind

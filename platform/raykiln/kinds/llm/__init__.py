@@ -1,0 +1,1 @@
+"""Language models: GPT-2 and LLaMA, pretrained with Blockwise LR."""

@@ -1,0 +1,49 @@
+"""The block types of Blockwise LR (Wang et al., ICML 2025), and AdamW with a group for each."""
+
+from collections.abc import Collection
+
+import torch
+
+_BLOCK_OF_MODULE = {
+    "embed_tokens": "emb",
+    "embed_positions": "pos",
+    "lm_head": "head",
+    "query": "qk",
+    "key": "qk",
+    "gate": "ffn",
+    "up": "ffn",
+    "down": "ffn",
+    "value": "vo",
+    "output": "vo",
+    "attention_norm": "norm",
+    "ffn_norm": "norm",
+    "final_norm": "norm",
+}
+
+
+def block_type(parameter_name: str, blocks: Collection[str] = ()) -> str:
+    """A parameter's block. The position embedding and the head count as `emb`, unless `blocks` names them."""
+    module = parameter_name.rpartition(".")[0].rpartition(".")[2]
+    if module not in _BLOCK_OF_MODULE:
+        raise ValueError(f"{parameter_name} has no block type. A fused qkv must be split into query, key and value.")
+    block = _BLOCK_OF_MODULE[module]
+    return "emb" if block in ("pos", "head") and block not in blocks else block
+
+
+def blockwise_adamw(
+    model: torch.nn.Module,
+    blocks: Collection[str],
+    *,
+    betas: tuple[float, float] = (0.9, 0.95),
+    eps: float = 1e-8,
+    weight_decay: float = 0.1,
+) -> torch.optim.AdamW:
+    """AdamW with one named group per block, whose `lr` the caller sets before every step.
+
+    As in the authors' code, every group decays, norms and embeddings too, by its own rate times `weight_decay`.
+    """
+    members: dict[str, list[torch.nn.Parameter]] = {block: [] for block in blocks}
+    for name, tensor in model.named_parameters():
+        members[block_type(name, blocks)].append(tensor)
+    groups = [{"name": block, "params": tensors} for block, tensors in members.items() if tensors]
+    return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=eps, weight_decay=weight_decay, fused=True)

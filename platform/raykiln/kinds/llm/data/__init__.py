@@ -1,0 +1,1 @@
+"""From text files to windows of tokens."""

@@ -1,0 +1,66 @@
+"""A tokenised corpus on disk: `train.bin`, `val.bin`, `corpus.json` and, if there is one, the tokenizer."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from raykiln.runs.checkpoints import file_digest
+from raykiln.runs.store import Store
+
+TOKENIZER_FILE = "tokenizer.json"
+DESCRIPTION_FILE = "corpus.json"
+
+Part = Literal["train", "val"]
+
+
+def id_dtype(vocab: int) -> np.dtype:
+    return np.dtype(np.min_scalar_type(vocab - 1)).newbyteorder("<")
+
+
+def read_tokenizer(store: Store) -> Tokenizer | None:
+    return Tokenizer.from_file(str(store.path(TOKENIZER_FILE))) if store.exists(TOKENIZER_FILE) else None
+
+
+@dataclass(frozen=True)
+class Corpus:
+    store: Store
+    vocab: int
+    train_tokens: int
+    val_tokens: int
+    val_bytes: int | None
+    """The validation text's size in UTF-8, where it is known."""
+    fingerprint: str
+    """A digest of the ids and the vocabulary's size."""
+
+    @classmethod
+    def open(cls, store: Store) -> "Corpus":
+        return cls(store, **store.read_json(DESCRIPTION_FILE))
+
+    def tokens(self, part: Part) -> np.ndarray:
+        return np.memmap(self.store.path(f"{part}.bin"), id_dtype(self.vocab), mode="r")
+
+    def tokenizer(self) -> Tokenizer | None:
+        return read_tokenizer(self.store)
+
+
+def write_ids(store: Store, part: Part, chunks: Iterable[np.ndarray], vocab: int) -> int:
+    """Write one part, and return its number of tokens."""
+    count = 0
+    with store.writing(f"{part}.bin") as path, path.open("wb") as file:
+        for chunk in chunks:
+            file.write(chunk.astype(id_dtype(vocab)).tobytes())
+            count += len(chunk)
+    return count
+
+
+def finish_corpus(store: Store, vocab: int, tokenizer: Tokenizer | None, **counts: int | None) -> None:
+    """Write the description, which goes last."""
+    if tokenizer is not None:
+        store.write(TOKENIZER_FILE, tokenizer.to_str().encode())
+    digests = " ".join(file_digest(store.path(name)) for name in ("train.bin", "val.bin"))
+    fingerprint = hashlib.sha256(f"{vocab} {digests}".encode()).hexdigest()
+    store.write_json(DESCRIPTION_FILE, {"vocab": vocab, **counts, "fingerprint": fingerprint})

@@ -1,0 +1,90 @@
+"""What can be told about the data in a fraction of a second."""
+
+import itertools
+import os
+from typing import Any
+
+from raykiln.errors import InputError
+from raykiln.kinds.llm.data.documents import read_documents
+from raykiln.kinds.llm.data.settings import DataSettings
+from raykiln.kinds.llm.data.sources import Source, list_sources
+
+_MOST_FILES = 200
+_MOST_BYTES = 8 << 20
+_MOST_CHUNKS = 20_000
+_USUAL_VOCAB = {"chars": 100, "other": 50_257}
+
+
+def check_data(data: DataSettings, context: int) -> dict[str, Any]:
+    """Refuse what is plainly wrong, and return facts for the plan."""
+    train, val = list_sources(data)
+    if os.path.isabs(data.tokenizer) and not os.path.isfile(data.tokenizer):
+        advice = "Give bpe:N, bytes, chars, a hub id, or the path of a tokenizer.json."
+        raise InputError.at("data.tokenizer", f"{data.tokenizer} is not a file. {advice}")
+    if data.dataset:
+        data.refuse_if_set("vocab_size", "token_dtype", because="applies only to token files")
+        return {"dataset": data.dataset}
+
+    size = sum(source.path.stat().st_size for source in train)
+    if train[0].format == "tokens":
+        _check_token_settings(data, train + val)
+        if size <= context:
+            raise too_short(data, f"{size:,} bytes", context)
+    else:
+        data.refuse_if_set("vocab_size", "token_dtype", because="applies only to token files")
+        _text_bytes(val, data)
+        # No token is shorter than a byte.
+        if (text_bytes := _text_bytes(train, data)) is not None and text_bytes <= context:
+            raise too_short(data, f"{text_bytes:,} bytes", context)
+    return {
+        "files": len(train) + len(val),
+        "file_bytes": size + sum(each.path.stat().st_size for each in val),
+    }
+
+
+def _check_token_settings(data: DataSettings, sources: list[Source]) -> None:
+    data.refuse_if_set("text_field", "encoding", because="does not apply to token files")
+    if data.tokenizer != "auto":
+        if data.learns_tokenizer:
+            advice = "is learned from text, but the files hold ids. Name the tokenizer that made them, or remove it."
+            raise InputError.at("data.tokenizer", f"{data.tokenizer} {advice}")
+        data.refuse_if_set("vocab_size", because="follows from data.tokenizer")
+    for source in sources:
+        if source.compression:
+            raise source.error("is compressed, and token files are memory-mapped. Unpack it.")
+
+
+def _text_bytes(sources: list[Source], data: DataSettings) -> int | None:
+    """Read the start of the text. If that turns out to be all of it, return its size."""
+    readable = [source for source in sources[:_MOST_FILES] if source.format != "parquet"]
+    total, whole = 0, len(readable) == len(sources)
+    for source in readable:
+        chunks = itertools.chain.from_iterable(read_documents(source, data))
+        size = 0
+        for count, chunk in enumerate(chunks):
+            size += len(chunk.encode()) + (source.format != "text")
+            if size > _MOST_BYTES // len(readable) or count > _MOST_CHUNKS // len(readable):
+                whole = False
+                break
+        total += size
+    return total if whole else None
+
+
+def too_short(data: DataSettings, amount: str, context: int) -> InputError:
+    return InputError.at(
+        "data.dataset" if data.dataset else "data.files",
+        f"the training text has {amount}, shorter than one window of model.context + 1 ({context + 1:,} tokens). "
+        "Add text, or lower model.context.",
+    )
+
+
+def guess_vocab(data: DataSettings) -> tuple[int, bool]:
+    """The vocabulary's size, and whether the settings alone give it."""
+    name = data.text_tokenizer
+    if data.vocab_size:
+        return data.vocab_size, True
+    if name == "bytes":
+        return 256, True
+    if name.startswith("bpe:"):
+        return int(name.removeprefix("bpe:")), data.tokenizer != "auto"
+    return _USUAL_VOCAB.get(name, _USUAL_VOCAB["other"]), False

@@ -1,0 +1,103 @@
+"""The files of a job, and the format of each."""
+
+import bz2
+import glob
+import gzip
+import lzma
+import os
+import sysconfig
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Literal, cast
+
+from raykiln.errors import InputError
+from raykiln.kinds.llm.data.settings import STDLIB, DataSettings
+from raykiln.spec.files import match_files
+
+Format = Literal["text", "json", "csv", "parquet", "tokens"]
+
+_FORMATS: dict[str, Format] = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".bin": "tokens",
+    ".npy": "tokens",
+}
+_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    key: str
+    """The job key that named it."""
+
+    @property
+    def compression(self) -> str:
+        suffix = self.path.suffix.lower()
+        return suffix if suffix in _COMPRESSIONS else ""
+
+    @property
+    def suffix(self) -> str:
+        """The ending that tells the format. In an archive, the name of the file inside counts."""
+        if self.compression == ".zip":
+            with self.open() as member:
+                return Path(member.name).suffix.lower()
+        return (self.path.with_suffix("") if self.compression else self.path).suffix.lower()
+
+    @property
+    def format(self) -> Format:
+        return _FORMATS.get(self.suffix, "text")
+
+    def open(self) -> IO[bytes]:
+        """The file's bytes, decompressed."""
+        match self.compression:
+            case ".gz":
+                return cast(IO[bytes], gzip.open(self.path))
+            case ".bz2":
+                return bz2.open(self.path)
+            case ".xz":
+                return lzma.open(self.path)
+            case ".zst" | ".zstd":
+                import zstandard
+
+                return zstandard.ZstdDecompressor(max_window_size=1 << 31).stream_reader(self.path.open("rb"))
+            case ".zip":
+                return self._only_member()
+        return self.path.open("rb")
+
+    def _only_member(self) -> IO[bytes]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+                if len(names) == 1:
+                    return archive.open(names[0])
+        except (zipfile.BadZipFile, RuntimeError) as error:
+            raise self.error(f"cannot be opened ({error}). Unpack it, or fetch it again.") from None
+        raise self.error(f"holds {len(names)} files. Unpack it, and name the files in it.")
+
+    def error(self, message: str, line: int | None = None) -> InputError:
+        return InputError.at(self.key, f"{self.path}{f':{line}' if line else ''} {message}")
+
+
+def list_sources(data: DataSettings) -> tuple[list[Source], list[Source]]:
+    """The training files and the validation files. A file that both name is for validation."""
+    train, val = (_match(getattr(data, name), f"data.{name}") for name in ("files", "val_files"))
+    held_out = {os.path.realpath(source.path) for source in val}
+    train = [source for source in train if os.path.realpath(source.path) not in held_out]
+    if data.files and not train:
+        raise InputError.at("data.val_files", "names every training file too. Name others, or use val_fraction.")
+    tokens = [source for source in train + val if source.format == "tokens"]
+    if tokens and (data.dataset or len(tokens) < len(train + val)):
+        raise tokens[0].error("holds token ids, and other sources hold text. Use one or the other.")
+    return train, val
+
+
+def _match(patterns: list[str], key: str) -> list[Source]:
+    stdlib = glob.escape(sysconfig.get_path("stdlib")) + os.sep
+    expanded = [stdlib + each.removeprefix(STDLIB) if each.startswith(STDLIB) else each for each in patterns]
+    return [Source(path, key) for path in match_files(expanded, key)]

@@ -1,0 +1,163 @@
+"""GPT-2 (Radford et al., 2019) and LLaMA (Touvron et al., 2023) as one decoder in plain PyTorch."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from raykiln.kinds.llm.shape import Shape
+
+IGNORED = -100
+"""A target that does not count in the loss."""
+
+_INIT_STD = 0.02
+
+
+@dataclass
+class LayerCache:
+    """The keys and values of the tokens so far, each [batch, kv_heads, tokens, head_width]."""
+
+    keys: Tensor | None = None
+    values: Tensor | None = None
+
+    @property
+    def tokens(self) -> int:
+        return 0 if self.keys is None else self.keys.shape[2]
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        self.keys = keys if self.keys is None else torch.cat([self.keys, keys], dim=2)
+        self.values = values if self.values is None else torch.cat([self.values, values], dim=2)
+        return self.keys, self.values
+
+
+def _norm(shape: Shape) -> nn.Module:
+    if shape.family == "llama":
+        return nn.RMSNorm(shape.width, eps=shape.norm_eps)
+    return nn.LayerNorm(shape.width, eps=shape.norm_eps, bias=shape.bias)
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    """RoPE, pairing each channel of the first half with its twin in the second."""
+    (cos, sin), (first, second) = rotation, heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_width, self.grouped = shape.head_width, shape.kv_heads != shape.heads
+        # Not one fused matrix, as Blockwise LR gives the values another rate than the queries and keys.
+        self.query = nn.Linear(shape.width, shape.width, bias=shape.bias)
+        self.key = nn.Linear(shape.width, shape.kv_heads * shape.head_width, bias=shape.bias)
+        self.value = nn.Linear(shape.width, shape.kv_heads * shape.head_width, bias=shape.bias)
+        self.output = nn.Linear(shape.width, shape.width, bias=shape.bias)
+
+    def forward(self, hidden: Tensor, rotation: Tensor | None, cache: LayerCache | None) -> Tensor:
+        queries, keys, values = (  # [batch, heads, tokens, head_width]
+            project(hidden).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+            for project in (self.query, self.key, self.value)
+        )
+        if rotation is not None:
+            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+        mask = None
+        if cache is not None:
+            past = cache.tokens
+            keys, values = cache.extend(keys, values)
+            mask = hidden.new_ones(hidden.shape[1], cache.tokens, dtype=torch.bool).tril(past)
+        mixed = functional.scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=mask is None, enable_gqa=self.grouped
+        )
+        output: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
+        return output
+
+
+class FeedForward(nn.Module):
+    """SwiGLU for LLaMA, GELU for GPT-2."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate = nn.Linear(shape.width, shape.ffn, bias=False) if shape.family == "llama" else None
+        self.up = nn.Linear(shape.width, shape.ffn, bias=shape.bias)
+        self.down = nn.Linear(shape.ffn, shape.width, bias=shape.bias)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self.gate is None:
+            inner = functional.gelu(self.up(hidden), approximate="tanh")
+        else:
+            inner = functional.silu(self.gate(hidden)) * self.up(hidden)
+        output: Tensor = self.down(inner)
+        return output
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = _norm(shape), Attention(shape)
+        self.ffn_norm, self.ffn = _norm(shape), FeedForward(shape)
+
+    def forward(self, hidden: Tensor, rotation: Tensor | None, cache: LayerCache | None) -> Tensor:
+        hidden = hidden + self.attention(self.attention_norm(hidden), rotation, cache)
+        output: Tensor = hidden + self.ffn(self.ffn_norm(hidden))
+        return output
+
+
+class Transformer(nn.Module):
+    rotation: Tensor | None
+
+    def __init__(self, shape: Shape, seed: int = 0, *, activation_checkpointing: bool = False) -> None:
+        super().__init__()
+        self.shape, self.activation_checkpointing = shape, activation_checkpointing
+        with torch.device("meta"):  # PyTorch's own initialisation would be thrown away.
+            self.embed_tokens = nn.Embedding(shape.vocab, shape.width)
+            self.embed_positions = nn.Embedding(shape.context, shape.width) if shape.family == "gpt2" else None
+            self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
+            self.final_norm = _norm(shape)
+            self.lm_head = nn.Linear(shape.width, shape.vocab, bias=False)
+        self.to_empty(device="cpu")
+        if shape.tie_embeddings:
+            self.lm_head.weight = self.embed_tokens.weight
+        self._initialise(seed)
+        self.register_buffer("rotation", _rotation(shape) if shape.family == "llama" else None, persistent=False)
+
+    @torch.no_grad()
+    def _initialise(self, seed: int) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        for name, tensor in self.named_parameters():
+            if tensor.ndim == 1:
+                tensor.fill_(0.0 if name.endswith("bias") else 1.0)
+                continue
+            # As in GPT-2, what writes to the residual stream starts smaller in a deeper model.
+            residual = name.endswith(("output.weight", "down.weight"))
+            tensor.normal_(std=_INIT_STD / math.sqrt(2 * self.shape.layers if residual else 1), generator=generator)
+
+    def forward(self, tokens: Tensor, targets: Tensor | None = None, cache: list[LayerCache] | None = None) -> Tensor:
+        """Logits [batch, tokens, vocab] or, given `targets`, the summed cross-entropy in nats."""
+        start = cache[0].tokens if cache else 0
+        end = start + tokens.shape[1]
+        if end > self.shape.context:
+            raise ValueError(f"{end} tokens do not fit the context of {self.shape.context}")
+        hidden = self.embed_tokens(tokens)  # [batch, tokens, width]
+        if self.embed_positions is not None:
+            hidden = hidden + self.embed_positions(torch.arange(start, end, device=tokens.device))
+        rotation = None if self.rotation is None else self.rotation[:, start:end]
+        for index, layer in enumerate(self.layers):
+            if self.activation_checkpointing and self.training and torch.is_grad_enabled():
+                # The other kind of checkpoint compares saved shapes, and ZeRO-3 has emptied the weights by then.
+                hidden = checkpoint(layer, hidden, rotation, None, use_reentrant=True)
+            else:
+                hidden = layer(hidden, rotation, cache[index] if cache else None)
+        logits: Tensor = self.lm_head(self.final_norm(hidden))
+        if targets is None:
+            return logits
+        flat = logits.flatten(0, 1).float()
+        return functional.cross_entropy(flat, targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+def _rotation(shape: Shape) -> Tensor:
+    """RoPE's cosines and sines, [2, context, head_width / 2]."""
+    frequencies = shape.rope_base ** -(torch.arange(0, shape.head_width, 2, dtype=torch.float64) / shape.head_width)
+    angles = torch.outer(torch.arange(shape.context, dtype=torch.float64), frequencies)
+    return torch.stack([angles.cos(), angles.sin()]).float()

@@ -1,0 +1,190 @@
+"""The settings of an `llm.pretrain` job."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from raykiln.engines.gradient.settings import GradientJob
+from raykiln.errors import InputError, suggest
+from raykiln.kinds.llm.data.settings import DataSettings
+from raykiln.kinds.llm.schedule import Decay, Schedule, longest_warmup
+from raykiln.kinds.llm.shape import PRESETS, Family, Shape
+from raykiln.spec.values import Auto, Count, Settings
+
+Positive = Annotated[float, Field(gt=0)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+_WARMUP_FRACTION = 0.02
+_MICRO_BATCH_TOKENS = 8192
+
+
+class ModelSettings(Settings):
+    """The model's shape."""
+
+    preset: str | None = Field(default=None, examples=list(PRESETS))
+    """One of the paper's shapes. Keys given beside it win."""
+    family: Family = "llama"
+    """llama has RoPE, RMSNorm and SwiGLU. gpt2 has learned positions, LayerNorm and GELU."""
+    layers: Count = 4
+    """Transformer layers."""
+    heads: Count = 4
+    """Attention heads."""
+    kv_heads: Count | Auto = "auto"
+    """Key and value heads, each shared by a group of heads. auto is one per head."""
+    width: Count = 128
+    """The width of the residual stream."""
+    ffn: Count | Auto = "auto"
+    """The feed-forward width. auto is 4 x width for gpt2, and 8/3 x width, rounded up to 32, for llama."""
+    context: Count = 128
+    """Tokens in a training window."""
+    tie_embeddings: bool | Auto = "auto"
+    """Share the token embedding with the output head. auto does for gpt2."""
+    bias: bool = False
+    """Give gpt2's linear layers and norms a bias."""
+    rope_base: Positive = 10_000.0
+    """The base of llama's rotary frequencies."""
+    pad_vocab: Count = 1
+    """Round the vocabulary up to a multiple of this. 64 is faster on GPUs."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_preset(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or values.get("preset") is None:
+            return values
+        name = str(values["preset"])
+        if name not in PRESETS:
+            raise InputError.at("model.preset", f"there is no preset {name!r}. {suggest(name, PRESETS)}")
+        return PRESETS[name] | {key: value for key, value in values.items() if value is not None}
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        # RoPE turns pairs of channels, so a LLaMA head needs an even width.
+        unit = self.heads * (2 if self.family == "llama" else 1)
+        if self.width % unit:
+            below = self.width - self.width % unit
+            near = " or ".join(str(width) for width in (below, below + unit) if width)
+            pairs = "" if self.width % self.heads else " of an even width, which RoPE needs"
+            message = f"{self.width} does not divide into model.heads ({self.heads}){pairs}. Try {near}."
+            raise InputError.at("model.width", message)
+        if self.kv_heads != "auto" and self.heads % self.kv_heads:
+            fitting = ", ".join(str(count) for count in range(1, min(self.heads, 1024) + 1) if self.heads % count == 0)
+            message = f"{self.kv_heads} does not divide model.heads ({self.heads}). Try one of {fitting}."
+            raise InputError.at("model.kv_heads", message)
+        unused = {
+            "llama": {"bias": self.bias},
+            "gpt2": {
+                "kv_heads": self.kv_heads not in ("auto", self.heads),
+                "rope_base": self.rope_base != 10_000,
+            },
+        }
+        for key, is_set in unused[self.family].items():
+            if is_set:
+                raise InputError.at(
+                    f"model.{key}", f"does not apply to {self.family}. Remove it, or change model.family."
+                )
+        return self
+
+    @property
+    def tied(self) -> bool:
+        return self.family == "gpt2" if self.tie_embeddings == "auto" else self.tie_embeddings
+
+    def shape(self, vocab: int) -> Shape:
+        usual_ffn = 4 * self.width if self.family == "gpt2" else 32 * -(-self.width // 12)
+        return Shape(
+            family=self.family,
+            vocab=self.pad_vocab * -(-vocab // self.pad_vocab),
+            layers=self.layers,
+            heads=self.heads,
+            kv_heads=self.heads if self.kv_heads == "auto" else self.kv_heads,
+            width=self.width,
+            ffn=usual_ffn if self.ffn == "auto" else self.ffn,
+            context=self.context,
+            bias=self.bias,
+            tie_embeddings=self.tied,
+            rope_base=self.rope_base,
+        )
+
+
+class BlockRatios(Settings):
+    """Each block type's peak rate, as a multiple of `optimizer.lr`. The defaults are the paper's."""
+
+    emb: Positive = 10.0
+    """Embeddings and the output head."""
+    qk: Positive = 8.0
+    """Query and key projections."""
+    ffn: Positive = 6.0
+    """Feed-forward layers."""
+    vo: Positive = 4.0
+    """Value and attention output projections."""
+    norm: Positive = 1.0
+    """Normalisation layers."""
+    head: Positive | None = None
+    """Gives an untied output head a group of its own."""
+    pos: Positive | None = None
+    """Gives gpt2's position embedding a group of its own."""
+
+
+class OptimizerSettings(Settings):
+    """The optimiser and its schedule."""
+
+    name: Literal["adamw"] = "adamw"
+    """The optimiser."""
+    lr: Positive = 5e-4
+    """The base peak rate. Under Blockwise LR each block peaks at its ratio times this."""
+    blockwise: bool | BlockRatios = True
+    """Blockwise LR: true for the paper's ratios, false for one rate, or ratios such as {emb: 8}."""
+    schedule: Decay = "cosine"
+    """cosine, or wsd for warm-up, stable, decay."""
+    warmup_steps: Annotated[int, Field(ge=0)] | Auto = "auto"
+    """The base warm-up. A block with ratio r warms up r times as long. auto is 2% of train.steps."""
+    min_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """Every block ends at this fraction of lr."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """Adam's decay rates."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.1
+    """Decoupled weight decay, on every block."""
+
+    def ratios(self) -> dict[str, float]:
+        given = self.blockwise if isinstance(self.blockwise, BlockRatios) else BlockRatios()
+        return {block: ratio if self.blockwise else 1.0 for block, ratio in given if ratio is not None}
+
+
+class PretrainJob(GradientJob):
+    """Pretrain a language model on text."""
+
+    data: DataSettings
+    model: ModelSettings = ModelSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+
+    @model_validator(mode="after")
+    def _blocks_fit_the_model_and_the_length(self) -> Self:
+        ratios = self.optimizer.ratios()
+        if "head" in ratios and self.model.tied:
+            advice = "the head is tied to the embedding. Remove it, or set model.tie_embeddings to false."
+            raise InputError.at("optimizer.blockwise.head", advice)
+        if "pos" in ratios and self.model.family != "gpt2":
+            raise InputError.at("optimizer.blockwise.pos", "only gpt2 has a position embedding. Remove it.")
+        warmup, longest = self.schedule().warmup_steps, self._longest_warmup()
+        if warmup > longest:
+            block = max(ratios, key=ratios.__getitem__)
+            stretched = f"the {block} block warms up {ratios[block]:g} x {warmup} steps, which "
+            limit = "must end before" if self.optimizer.schedule == "cosine" else "must end within a third of"
+            message = f"{stretched if ratios[block] != 1 else ''}{limit} train.steps ({self.train.steps})."
+            raise InputError.at("optimizer.warmup_steps", f"{message} Use {longest} or fewer, or auto.")
+        return self
+
+    def _longest_warmup(self) -> int:
+        return longest_warmup(self.train.steps, self.optimizer.schedule, max(self.optimizer.ratios().values()))
+
+    def schedule(self) -> Schedule:
+        optimizer, steps = self.optimizer, self.train.steps
+        warmup = optimizer.warmup_steps
+        if warmup == "auto":
+            warmup = min(max(1, round(_WARMUP_FRACTION * steps)), self._longest_warmup())
+        return Schedule(optimizer.lr, optimizer.lr * optimizer.min_lr_fraction, warmup, steps, optimizer.schedule)
+
+    def micro_batch(self) -> int:
+        most = self.train.micro_batch
+        return max(1, _MICRO_BATCH_TOKENS // self.model.context) if most == "auto" else most

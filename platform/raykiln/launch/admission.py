@@ -1,0 +1,60 @@
+"""The ledger that decides when an attempt may start, so that two jobs never each hold half of their workers."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from raykiln.spec.placement import Node, Placement, fits
+
+SILENCE_SECONDS = 30.0
+"""A ticket that is not shown for this long is a dead driver's."""
+
+
+@dataclass(frozen=True)
+class Ticket:
+    id: str
+    placement: Placement
+    priority: int = 0
+    queued_at: float = 0.0
+    granted: bool = False
+    """Drivers keep showing a granted ticket, so a new ledger learns from them what runs."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._tickets: dict[str, Ticket] = {}
+        self._seen_at: dict[str, float] = {}
+
+    def show(self, ticket: Ticket, nodes: Sequence[Node], now: float | None = None) -> str | None:
+        """None once the ticket is granted, and until then what it waits for."""
+        now = time.monotonic() if now is None else now
+        self._seen_at[ticket.id] = now
+        if not (ticket.id in self._tickets and self._tickets[ticket.id].granted):
+            self._tickets[ticket.id] = ticket
+        for silent in [each for each, seen_at in self._seen_at.items() if now - seen_at > SILENCE_SECONDS]:
+            self.release(silent)
+        if self._tickets[ticket.id].granted:
+            return None
+
+        running = [each.placement for each in self._tickets.values() if each.granted]
+        # A job that this cluster could not hold even when idle must not block those behind it.
+        ahead = [
+            each
+            for each in self._tickets.values()
+            if not each.granted and _order(each) < _order(ticket) and fits([each.placement], nodes)
+        ]
+        if not fits([*running, *(each.placement for each in ahead), ticket.placement], nodes):
+            behind = f", behind {len(ahead)} in the queue" if ahead else ""
+            return f"waiting for room for {ticket.placement}{behind}"
+        self._tickets[ticket.id] = replace(ticket, granted=True)
+        return None
+
+    def release(self, ticket_id: str) -> bool:
+        """Whether the ledger is now empty."""
+        self._tickets.pop(ticket_id, None)
+        self._seen_at.pop(ticket_id, None)
+        return not self._tickets
+
+
+def _order(ticket: Ticket) -> tuple[int, float, str]:
+    return -ticket.priority, ticket.queued_at, ticket.id

@@ -1,0 +1,60 @@
+"""From a job file to a checked job."""
+
+import contextlib
+import copy
+import os
+import pkgutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raykiln.errors import InputError
+from raykiln.kinds import Kind, Prepared, find_kind
+from raykiln.runs.store import Store
+from raykiln.spec.document import Document, locate, read_document
+from raykiln.spec.job import Job
+from raykiln.spec.overrides import Overrides, apply_overrides
+from raykiln.spec.validation import validate
+
+JobSource = str | os.PathLike[str] | Mapping[str, Any]
+"""A job file's path, or its content as a mapping."""
+
+
+@dataclass(frozen=True)
+class LoadedJob:
+    job: Job
+    kind: Kind
+    entry: str
+    places: dict[str, str]
+
+
+@contextlib.contextmanager
+def located(places: Mapping[str, str]) -> Iterator[None]:
+    """Add the file and line to the input errors that the block raises."""
+    try:
+        yield
+    except InputError as error:
+        raise locate(error, places) from None
+
+
+def load_job(source: JobSource, overrides: Overrides = ()) -> LoadedJob:
+    if isinstance(source, Mapping):
+        document = Document(copy.deepcopy(dict(source)))
+    else:
+        document = read_document(Path(source))
+        document.values.setdefault("name", Path(source).stem[:200])
+    return load_document(document, overrides)
+
+
+def load_document(document: Document, overrides: Overrides = ()) -> LoadedJob:
+    apply_overrides(document, overrides)
+    with located(document.places):
+        kind, entry = find_kind(document.values.get("kind"))
+    return LoadedJob(validate(document, kind.job), kind, entry, document.places)
+
+
+def preflight(kind: Kind, job: Job, workers: int, cache: Store) -> Prepared:
+    """The quick check, on this machine's view of the files, and then the kind's own preflight."""
+    plan = kind.check(job, workers)
+    return pkgutil.resolve_name(kind.preflight)(job, workers, cache) if kind.preflight else Prepared(plan)

@@ -1,0 +1,91 @@
+"""The cluster as a driver sees it: its nodes, and the actor that holds its admission ledger."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import ray
+import ray.exceptions
+from ray._private.state import state as global_state
+
+from raykiln.launch.admission import Ledger, Ticket
+from raykiln.spec.placement import Node
+
+_MOST_NODES_IN_A_GROUP = 1000
+_WAITING_POLL_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 3.0
+
+
+def cluster_nodes() -> list[Node]:
+    """The most that the cluster can give: the autoscaler's limits if it has one, else the live nodes."""
+    config = global_state.get_cluster_config()
+    scalable = [
+        Node.from_ray(group.resources)
+        for group in (config.node_group_configs if config else ())
+        for _ in range(min(group.max_count, _MOST_NODES_IN_A_GROUP) if group.max_count >= 0 else _MOST_NODES_IN_A_GROUP)
+    ]
+    live = [Node.from_ray(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return max(live, scalable, key=len)
+
+
+class _LedgerActor(Ledger):
+    def leave(self, ticket_id: str) -> None:
+        # Nothing stays on an idle cluster. The next driver makes a new ledger.
+        if self.release(ticket_id):
+            ray.actor.exit_actor()
+
+
+class Admission:
+    """One driver's dealings with the ledger."""
+
+    def __init__(self) -> None:
+        self._ledger: Any = None
+        self._ticket: Ticket | None = None
+        self._calling = threading.Lock()
+        threading.Thread(target=self._keep_showing, daemon=True).start()
+
+    def wait(self, ticket: Callable[[list[Node]], Ticket], waiting: Callable[[str], None]) -> Ticket:
+        """Block until the ticket, which is made anew as the nodes change, is granted."""
+        while True:
+            nodes = cluster_nodes()
+            with self._calling:
+                self._ticket = ticket(nodes)
+                if (reason := self._show(self._ticket, nodes)) is None:
+                    self._ticket = replace(self._ticket, granted=True)
+                    return self._ticket
+            waiting(reason)
+            time.sleep(_WAITING_POLL_SECONDS)
+
+    def leave(self) -> None:
+        """Give back the ticket, if there is one."""
+        with self._calling, contextlib.suppress(ray.exceptions.RayError):
+            ticket, self._ticket = self._ticket, None
+            if ticket and self._ledger:
+                ray.get(self._ledger.leave.remote(ticket.id), timeout=5)
+
+    def _keep_showing(self) -> None:
+        while True:
+            time.sleep(_HEARTBEAT_SECONDS)
+            with self._calling:
+                if self._ticket and self._ticket.granted:
+                    self._show(self._ticket, [])
+
+    def _show(self, ticket: Ticket, nodes: list[Node]) -> str | None:
+        try:
+            if self._ledger is None:
+                options = {
+                    "name": "ledger",
+                    "namespace": "raykiln",
+                    "lifetime": "detached",
+                    "get_if_exists": True,
+                }
+                head = {"node:__internal_head__": 0.001}
+                self._ledger = ray.remote(_LedgerActor).options(num_cpus=0, resources=head, **options).remote()
+            reason: str | None = ray.get(self._ledger.show.remote(ticket, nodes), timeout=10)
+            return reason
+        except (ray.exceptions.RayActorError, ray.exceptions.GetTimeoutError, ValueError):
+            self._ledger = None
+            return "asking the cluster for room"

@@ -1,0 +1,236 @@
+"""The embedded Ray head and MLflow server, under RAYKILN_HOME."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from raykiln.errors import InputError, RaykilnError, ServiceError
+from raykiln.launch.jobs import JobsClient, answers
+from raykiln.launch.machine import this_machine
+from raykiln.launch.processes import Service, end_services, free_ports
+from raykiln.offline import LOOPBACK, SWITCHES
+from raykiln.runs.storage import home
+from raykiln.runs.store import Store
+from raykiln.spec.placement import Node
+
+Name = Literal["ray", "mlflow"]
+BOTH: tuple[Name, ...] = ("ray", "mlflow")
+
+_PORTS: dict[Name, tuple[str, ...]] = {"ray": ("gcs", "dashboard", "client"), "mlflow": ("mlflow",)}
+_START_SECONDS = 180
+_STATE_FILE = "state.json"
+
+
+class _State(BaseModel):
+    ports: dict[str, int] = Field(default_factory=dict)
+    """Kept when the services go down, so that links stay good."""
+    services: dict[Name, Service] = Field(default_factory=dict)
+    kept: set[Name] = Field(default_factory=set)
+    """Those that stay until `down`. The others go with the last `run` that needs them."""
+    cpus: int = 0
+    ray_temp: str | None = None
+
+
+class Embedded:
+    def __init__(self) -> None:
+        self._store = Store(home() / "services")
+
+    def _state(self) -> _State:
+        return _State.model_validate(self._store.read_json(_STATE_FILE) or {})
+
+    def running(self, name: Name) -> bool:
+        service = self._state().services.get(name)
+        return service is not None and service.alive()
+
+    @property
+    def ray_address(self) -> str:
+        return f"http://127.0.0.1:{self._state().ports.get('dashboard', 0)}"
+
+    @property
+    def tracking_uri(self) -> str:
+        return f"http://127.0.0.1:{self._state().ports.get('mlflow', 0)}"
+
+    @property
+    def token_path(self) -> Path:
+        return self._store.path("ray/token")
+
+    def is_ray(self, address: str) -> bool:
+        ports = self._state().ports
+        own = {f"{host}:{ports.get(port)}" for host in ("127.0.0.1", "localhost") for port in _PORTS["ray"]}
+        return self.running("ray") and address.rpartition("//")[2].rstrip("/") in own
+
+    def is_mlflow(self, uri: str) -> bool:
+        return self.running("mlflow") and uri.rstrip("/").replace("localhost", "127.0.0.1") == self.tracking_uri
+
+    def jobs(self) -> JobsClient:
+        return JobsClient(self.ray_address, self.token_path.read_text().strip())
+
+    def node(self) -> Node:
+        """What the head has, or would have if it were started."""
+        machine = this_machine()
+        return Node(self._state().cpus, machine.gpus, machine.gpu_type) if self.running("ray") else machine
+
+    def start(
+        self, names: Collection[Name], *, keep: bool, cpus: int | None = None, notify: Callable[[str], None]
+    ) -> None:
+        """Start those of `names` that are not running, side by side, and wait until all answer."""
+        with self._locked() as state:
+            if "ray" in names and self.running("ray") and cpus not in (None, state.cpus):
+                raise InputError(f"Ray is already up with {state.cpus} CPUs. Run `raykiln down` first.")
+            missing = [name for name in names if not self.running(name)]
+            self._end(state, missing)
+            if missing:
+                notify(f"Starting {' and '.join({'ray': 'Ray', 'mlflow': 'MLflow'}[name] for name in missing)}.")
+            state.ports |= free_ports({port: state.ports.get(port, 0) for name in missing for port in _PORTS[name]})
+            try:
+                for name in missing:
+                    state.services[name] = self._spawn_ray(state, cpus) if name == "ray" else self._spawn_mlflow(state)
+                    self._save(state)
+                for name in names:
+                    self._wait_until_ready(name)
+            except BaseException:
+                self._end(state, missing)
+                raise
+            state.kept |= set(names) if keep else set()
+
+    def stop(self) -> list[Name]:
+        """End both services, and return those that were running."""
+        with self._locked() as state:
+            running = [name for name in BOTH if self.running(name)]
+            self._end(state, BOTH)
+        return running
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """On leaving, end the services that are not kept, unless another command or job needs them."""
+        self._store.root.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with self._store.path("users.lock").open("w") as users:
+            fcntl.flock(users, fcntl.LOCK_SH)
+            try:
+                yield
+            finally:
+                with self._locked() as state, contextlib.suppress(BlockingIOError):
+                    fcntl.flock(users, fcntl.LOCK_UN)
+                    fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    unkept = [name for name in state.services if name not in state.kept]
+                    if unkept and not self._has_work():
+                        self._end(state, unkept)
+
+    def _has_work(self) -> bool:
+        try:
+            return self.running("ray") and any(job.busy() for job in self.jobs().active_jobs())
+        except RaykilnError:
+            return True
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[_State]:
+        self._store.root.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with self._store.path("state.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            state = self._state()
+            try:
+                yield state
+            finally:
+                self._save(state)
+
+    def _save(self, state: _State) -> None:
+        self._store.write_json(_STATE_FILE, state.model_dump(mode="json"))
+
+    def _end(self, state: _State, names: Collection[Name]) -> None:
+        end_services(state.services[name] for name in names if name in state.services)
+        state.services = {name: service for name, service in state.services.items() if name not in names}
+        state.kept -= set(names)
+        if "ray" in names and state.ray_temp:
+            shutil.rmtree(state.ray_temp, ignore_errors=True)
+            state.ray_temp = None
+
+    def _spawn_ray(self, state: _State, cpus: int | None) -> Service:
+        store = self._store / "ray"
+        # Ray asks the cloud metadata addresses where it runs, and no variable turns that off. It does not
+        # ask if this file is in its HOME.
+        store.write("ray_bootstrap_config.yaml", b"{}\n")
+        if not self.token_path.exists():
+            with store.writing("token") as path:
+                path.touch(mode=0o600)
+                path.write_text(secrets.token_hex(32))
+        state.cpus = cpus or int(this_machine().cpus)
+        # Ray puts sockets here, whose paths may have 107 bytes at most.
+        state.ray_temp = tempfile.mkdtemp(prefix="raykiln-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
+        env = {
+            "XDG_CACHE_HOME": os.path.expanduser("~/.cache"),
+            "XDG_CONFIG_HOME": os.path.expanduser("~/.config"),
+            **_environment(),
+            **LOOPBACK,
+            "HOME": str(store.root),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN_PATH": str(self.token_path),
+        }
+        options = {
+            "node-ip-address": "127.0.0.1",
+            "dashboard-host": "127.0.0.1",
+            "port": state.ports["gcs"],
+            "dashboard-port": state.ports["dashboard"],
+            "ray-client-server-port": state.ports["client"],
+            "dashboard-agent-listen-port": 0,
+            "min-worker-port": 0,
+            "max-worker-port": 0,
+            "num-cpus": state.cpus,
+            "resources": '{"TPU": 0}',  # Skips TPU detection, which asks Google's metadata server.
+            "temp-dir": state.ray_temp,
+        }
+        return self._spawn("ray", ["ray.scripts.scripts", "start", "--head", "--block"], options, env, store.root)
+
+    def _spawn_mlflow(self, state: _State) -> Service:
+        folder = home() / "mlflow"
+        folder.mkdir(parents=True, exist_ok=True)
+        options = {
+            "host": "127.0.0.1",
+            "port": state.ports["mlflow"],
+            "workers": 1,
+            "backend-store-uri": "sqlite:///mlflow.db",
+            "artifacts-destination": "artifacts",
+        }
+        # Job execution serves MLflow's GenAI features, at the cost of nine more processes.
+        env = {**_environment(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        return self._spawn("mlflow", ["mlflow", "server"], options, env, folder)
+
+    def _spawn(
+        self, name: Name, words: list[str], options: dict[str, object], env: dict[str, str], folder: Path
+    ) -> Service:
+        command = [
+            sys.executable,
+            "-m",
+            *words,
+            *(f"--{option}={value}" for option, value in options.items()),
+        ]
+        return Service.spawn(command, env, folder, self._store.path(f"{name}.log"), secrets.token_hex(8))
+
+    def _wait_until_ready(self, name: Name) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self.running(name) and time.monotonic() < deadline:
+            with contextlib.suppress(RaykilnError):
+                if self.jobs().nodes() if name == "ray" else answers(f"{self.tracking_uri}/health"):
+                    return
+            time.sleep(0.2)
+        log = self._store.path(f"{name}.log")
+        tail = "\n".join(log.read_text(errors="replace").splitlines()[-12:])
+        raise ServiceError(f"The embedded {name} did not start. {log} ends:\n{tail}")
+
+
+def _environment() -> dict[str, str]:
+    """The user's environment, without what points at another cluster or server."""
+    elsewhere = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_", "MLFLOW_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(elsewhere)}
+    path = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
+    no_proxy = ",".join(filter(None, ["127.0.0.1", "localhost", env.get("no_proxy") or env.get("NO_PROXY")]))
+    return {**env, **SWITCHES, "PATH": path, "no_proxy": no_proxy, "NO_PROXY": no_proxy}

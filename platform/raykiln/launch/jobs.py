@@ -1,0 +1,167 @@
+"""A client of the Ray Jobs REST API.
+
+Ray's own client is not used: it lets RAY_ADDRESS overrule its argument, reads its token once per
+process, drops git-ignored files from an upload, and takes a second to import.
+"""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from raykiln.errors import InputError, ServiceError
+from raykiln.launch.machine import is_loopback
+from raykiln.runs.folder import RECORD_FILE, RunFolder
+from raykiln.runs.store import Store
+from raykiln.spec.placement import Node
+from raykiln.tracking.links import without_password
+
+if TYPE_CHECKING:
+    import requests
+
+RUN_FOLDER_KEY = "raykiln.dir"
+
+
+class Unreachable(InputError):
+    """Nothing answers at the cluster's address."""
+
+
+@dataclass(frozen=True)
+class ClusterNode:
+    resources: Node
+    ip: str
+    in_group: bool
+    """Part of a node group, as on a cluster that may scale up."""
+
+
+@dataclass(frozen=True)
+class RayJob:
+    id: str
+    active: bool
+    message: str
+    folder: RunFolder | None
+    """None for a job that is not Raykiln's."""
+
+    def busy(self) -> bool:
+        """Whether it still has work. Ray learns a little late that a driver has finished."""
+        if self.folder is None or not self.folder.store.exists(RECORD_FILE):
+            return self.active
+        return self.folder.state().active
+
+
+def _session(url: str) -> "requests.Session":
+    import requests
+
+    session = requests.Session()
+    session.trust_env = not is_loopback(urlsplit(url).hostname)  # A proxy cannot reach this machine's loopback.
+    return session
+
+
+def answers(url: str) -> bool:
+    try:
+        with _session(url) as session:
+            return session.get(url, timeout=5).ok
+    except OSError:
+        return False
+
+
+def users_token() -> str | None:
+    """The token that Ray's own tools would send."""
+    if token := os.environ.get("RAY_AUTH_TOKEN"):
+        return token.strip()
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+    return path.read_text().strip() if path.is_file() else None
+
+
+@dataclass(frozen=True, repr=False)
+class JobsClient:
+    address: str
+    token: str | None
+
+    def nodes(self) -> list[ClusterNode]:
+        listing = self._json("GET", "/api/v0/nodes?detail=1&limit=10000")["data"]["result"]["result"]
+        return [
+            ClusterNode(Node.from_ray(node["resources_total"]), node["node_ip"], "ray.io/node-group" in node["labels"])
+            for node in listing
+            if node["state"] == "ALIVE"
+        ]
+
+    def upload(self, archive: bytes) -> str:
+        """Put a zip file on the cluster, and return its URI for a runtime environment."""
+        name = f"_ray_pkg_{hashlib.sha256(archive).hexdigest()[:32]}.zip"
+        if self._call("GET", f"/api/packages/gcs/{name}").status_code == 404:
+            self._checked(self._call("PUT", f"/api/packages/gcs/{name}", data=archive))
+        return f"gcs://{name}"
+
+    def submit(self, job_id: str, entrypoint: str, runtime_env: dict[str, Any], metadata: dict[str, str]) -> None:
+        body = {
+            "submission_id": job_id,
+            "entrypoint": entrypoint,
+            "runtime_env": runtime_env,
+            "metadata": metadata,
+        }
+        self._json("POST", "/api/jobs/", json=body)
+
+    def job(self, job_id: str) -> RayJob | None:
+        response = self._call("GET", f"/api/jobs/{job_id}", seconds=3)
+        return None if response.status_code == 404 else _ray_job(self._checked(response).json())
+
+    def active_jobs(self) -> list[RayJob]:
+        jobs = (_ray_job(each) for each in self._json("GET", "/api/jobs/") if each["submission_id"])
+        return [job for job in jobs if job.active]
+
+    def stop(self, job_id: str) -> None:
+        self._call("POST", f"/api/jobs/{job_id}/stop")
+
+    def _json(self, method: str, path: str, **options: Any) -> Any:
+        response = self._checked(self._call(method, path, **options))
+        try:
+            return response.json()
+        except ValueError:
+            raise self._not_ray() from None
+
+    def _checked(self, response: "requests.Response") -> "requests.Response":
+        if response.status_code == 404:
+            raise self._not_ray()
+        if not response.ok:
+            last_line = response.text.strip().rpartition("\n")[2][:300]
+            raise ServiceError(f"Ray at {self._shown} answered {response.status_code}: {last_line}")
+        return response
+
+    def _call(self, method: str, path: str, seconds: float = 60, **options: Any) -> "requests.Response":
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        try:
+            with _session(self.address) as session:
+                timeout = (min(seconds, 5), seconds)
+                response = session.request(method, self.address + path, headers=headers, timeout=timeout, **options)
+        except (OSError, ValueError):
+            raise Unreachable(
+                f"No Ray dashboard answers at {self._shown}. Check --address or RAY_ADDRESS (the usual port is "
+                "8265), or leave both out to use the embedded cluster."
+            ) from None
+        if response.status_code in (401, 403):
+            sent = "refused the token" if self.token else "needs a token"
+            raise InputError(
+                f"Ray at {self._shown} {sent}. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's."
+            )
+        return response
+
+    def _not_ray(self) -> InputError:
+        return InputError(f"{self._shown} is not a Ray dashboard. Check the port; the usual one is 8265.")
+
+    @property
+    def _shown(self) -> str:
+        return without_password(self.address)
+
+
+def _ray_job(values: dict[str, Any]) -> RayJob:
+    folder = (values.get("metadata") or {}).get(RUN_FOLDER_KEY)
+    active = values["status"] in ("PENDING", "RUNNING")
+    return RayJob(
+        values["submission_id"],
+        active,
+        values.get("message") or "",
+        folder and RunFolder(Store(Path(folder))),
+    )

@@ -1,0 +1,39 @@
+"""What a kind is given when it runs."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from raykiln.runs.checkpoints import Checkpoint
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.journal import Journal
+from raykiln.spec.job import Job
+from raykiln.spec.placement import Placement
+
+JobT = TypeVar("JobT", bound=Job, covariant=True)
+
+
+@dataclass(frozen=True)
+class Attempt(Generic[JobT]):
+    """One try at a job. It can be sent to workers."""
+
+    job: JobT
+    folder: RunFolder
+    number: int
+    placement: Placement
+    checkpoint: Checkpoint | None = None
+    """Where to go on from, as the driver chose it."""
+    data: Any = None
+    """What the kind's preflight prepared."""
+
+    def journal(self) -> Journal:
+        """A context manager that logs metrics. Open it in one process at a time."""
+        return self.folder.journal(self.number)
+
+    def newest_checkpoint(self) -> Checkpoint | None:
+        """The last one that this attempt saved, or else the one that it started from."""
+        own = (each for each in self.folder.checkpoints.committed() if each.attempt == self.number)
+        return next(own, self.checkpoint)
+
+    def stop_requested(self) -> bool:
+        """Once this is true, save a checkpoint and raise `Stopped`."""
+        return self.folder.stop_request() is not None

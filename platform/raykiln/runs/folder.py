@@ -1,0 +1,140 @@
+"""One run's folder: the place of each thing in it, and the run's true status."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import yaml
+
+from raykiln.errors import InputError
+from raykiln.runs.checkpoints import Checkpoints
+from raykiln.runs.journal import Journal, Progress
+from raykiln.runs.lease import Leases
+from raykiln.runs.record import FORMAT, Record
+from raykiln.runs.store import Store
+from raykiln.spec.document import Document, read_document
+from raykiln.spec.job import Job
+
+RECORD_FILE = "run.json"
+JOB_FILE = "job.yaml"
+_STOP_FILE = "control/stop.json"
+_MIRROR_FILE = "mlflow.json"
+
+
+@dataclass(frozen=True)
+class StopRequest:
+    reason: str
+    now: bool = False
+    """End at once, with no checkpoint."""
+
+
+@dataclass(frozen=True)
+class MirrorState:
+    """What the mirror knows of the run's place in MLflow."""
+
+    run_id: str | None = None
+    experiment_id: str | None = None
+    error: str | None = None
+    """Why MLflow lags behind the run folder, while it does."""
+
+
+class _JobDumper(yaml.SafeDumper):
+    """Quotes all text, as PyYAML would leave bare a name such as 1e3, which a job file reads as a number."""
+
+    def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, dict):
+            pairs = [(self.represent_str(key), self.represent_data(value)) for key, value in data.items()]
+            return yaml.MappingNode("tag:yaml.org,2002:map", pairs, flow_style=False)
+        if isinstance(data, str):
+            return self.represent_scalar("tag:yaml.org,2002:str", str(data), style='"')
+        return super().represent_data(data)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    store: Store
+
+    @property
+    def leases(self) -> Leases:
+        return Leases(self.store / "control/leases")
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.store / "checkpoints")
+
+    @property
+    def metrics(self) -> Store:
+        return self.store / "metrics"
+
+    @property
+    def logs(self) -> Store:
+        return self.store / "logs"
+
+    @property
+    def artifacts(self) -> Store:
+        return self.store / "artifacts"
+
+    def journal(self, attempt: int) -> Journal:
+        return Journal(self.metrics, self.store / "control/progress", attempt)
+
+    def append_log(self, attempt: int, data: bytes) -> None:
+        self.logs.append(f"attempt-{attempt:03}.log", data)
+
+    def progress(self) -> Progress | None:
+        store = self.store / "control/progress"
+        names = store.names()
+        return Progress(**store.read_json(names[-1])) if names else None
+
+    def write_job(self, job: Job) -> None:
+        text = yaml.dump(job.values(), Dumper=_JobDumper, allow_unicode=True, width=1 << 20)
+        self.store.write(JOB_FILE, text.encode())
+
+    def job_document(self) -> Document:
+        return read_document(self.store.path(JOB_FILE))
+
+    def write_record(self, record: Record) -> None:
+        self.store.write_json(RECORD_FILE, record.model_dump(mode="json"))
+
+    def record(self) -> Record:
+        """`run.json` as it was written. A dead driver leaves it saying `running`: see `state`."""
+        try:
+            values = self.store.read_json(RECORD_FILE)
+            if values["format"] > FORMAT:
+                raise InputError(
+                    f"{self.store} has format version {values['format']}, and this Raykiln reads up to "
+                    f"{FORMAT}. Upgrade Raykiln to open it."
+                )
+            return Record.model_validate(values)
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self.store.path(RECORD_FILE)} is damaged or gone. Restore it from a copy.") from None
+
+    def state(self) -> Record:
+        """The record, with a status that takes the driver's life into account."""
+        # The lease is read first: a driver writes its last record before it lets go.
+        lease = self.leases.newest()
+        alive = lease is not None and lease.alive()
+        record = self.record()
+        if lease is not None and lease.attempt < record.attempts[-1].number:
+            return record
+        if record.active and not alive:
+            return record.but(status="failed", reason="the driver died, or its cluster did")
+        if not record.active and alive and lease and lease.started:
+            return record.but(status="running", reason="finishing")
+        return record
+
+    def request_stop(self, request: StopRequest) -> None:
+        earlier = self.stop_request()
+        if earlier is None or (request.now and not earlier.now):
+            self.store.write_json(_STOP_FILE, asdict(request))
+
+    def stop_request(self) -> StopRequest | None:
+        values = self.store.read_json(_STOP_FILE)
+        return StopRequest(**values) if values else None
+
+    def clear_stop_request(self) -> None:
+        self.store.remove(_STOP_FILE)
+
+    def mirror_state(self) -> MirrorState:
+        return MirrorState(**(self.store.read_json(_MIRROR_FILE) or {}))
+
+    def write_mirror_state(self, state: MirrorState) -> None:
+        self.store.write_json(_MIRROR_FILE, asdict(state))

@@ -1,0 +1,83 @@
+"""One driver owns a run at a time: the holder of the lease with the highest attempt number."""
+
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from raykiln.runs.store import Store
+
+RENEWED_SECONDS = 60.0
+"""How long a driver may go without renewing. It also covers the clock difference between machines."""
+UNSTARTED_SECONDS = 1800.0
+"""How long Ray may take to start a driver, the install of the job's packages included."""
+
+
+@dataclass(frozen=True)
+class Lease:
+    attempt: int
+    expires_at: float
+    machine: str | None = None
+    """With `pid` and `process_start`, lets the driver's own machine see its death at once."""
+    pid: int | None = None
+    process_start: float | None = None
+
+    @property
+    def started(self) -> bool:
+        return self.pid is not None
+
+    def alive(self) -> bool:
+        if self.expires_at and self.pid and self.machine and self.machine == machine_id():
+            return process_start(self.pid) == self.process_start
+        return time.time() < self.expires_at
+
+
+def process_start(pid: int) -> float | None:
+    """Seconds from boot to the start of a live process. This tells it from a later one of the same id."""
+    try:
+        # The command's name, in brackets, may hold spaces.
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    state, start_ticks = fields[0], fields[19]
+    return None if state.decode() == "Z" else int(start_ticks) / os.sysconf("SC_CLK_TCK")
+
+
+def machine_id() -> str | None:
+    """Equal for two processes only if they see the same process ids."""
+    try:
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return None
+
+
+@dataclass(frozen=True)
+class Leases:
+    store: Store
+
+    def newest(self) -> Lease | None:
+        names = self.store.names()
+        return Lease(**self.store.read_json(names[-1])) if names else None
+
+    def claim(self, attempt: int) -> bool:
+        """Take the run for a driver that is yet to start. Of several who claim one number, one gets it."""
+        try:
+            self._write(Lease(attempt, time.time() + UNSTARTED_SECONDS), exclusive=True)
+        except FileExistsError:
+            return False
+        return True
+
+    def renew(self, attempt: int) -> bool:
+        """Hold the run for this process. False if a later attempt has taken it."""
+        newest = self.newest()
+        if newest is None or newest.attempt != attempt or not newest.expires_at:
+            return False
+        pid = os.getpid()
+        self._write(Lease(attempt, time.time() + RENEWED_SECONDS, machine_id(), pid, process_start(pid)))
+        return True
+
+    def release(self, attempt: int) -> None:
+        self._write(Lease(attempt, expires_at=0))
+
+    def _write(self, lease: Lease, exclusive: bool = False) -> None:
+        self.store.write_json(f"{lease.attempt:06}.json", asdict(lease), exclusive=exclusive)

@@ -1,0 +1,87 @@
+"""What `run.json` holds."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from raykiln.errors import Problem
+from raykiln.spec.placement import Placement
+
+FORMAT = 1
+
+Status = Literal["queued", "running", "succeeded", "failed", "stopped"]
+ACTIVE: tuple[Status, ...] = ("queued", "running")
+
+
+class AttemptRecord(BaseModel):
+    """One try at the job. Times are in seconds since 1970."""
+
+    model_config = ConfigDict(frozen=True)
+
+    number: int
+    queued_at: float
+    started_at: float | None = None
+    ended_at: float | None = None
+    from_step: int = 0
+    placement: Placement | None = None
+    outcome: str | None = None
+
+
+class Submission(BaseModel):
+    """Where the run was last handed over, by `submit` or `resume`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    address: str
+    job_id: str
+    """The Ray job's submission id."""
+    embedded_ray: bool
+    tracking_uri: str
+    """Without its password."""
+    embedded_mlflow: bool
+    cache: str
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+    id: str
+    name: str
+    kind: str
+    entry: str
+    """The import path of the kind, as entry points do not travel with shipped code."""
+    status: Status = "queued"
+    reason: str | None = None
+    """What the run waits for, or why it failed or stopped."""
+    problems: list[Problem] = Field(default_factory=list)
+    """The mistakes in the input, if those are why the run failed."""
+    user: str | None = None
+    created_at: float
+    ended_at: float | None = None
+    submission: Submission
+    attempts: list[AttemptRecord]
+    places: dict[str, str] = Field(default_factory=dict)
+    """Where each key was written, so that the driver's messages can name the line."""
+    versions: dict[str, str] = Field(default_factory=dict)
+    git_commit: str | None = None
+    git_dirty: bool | None = None
+    data_fingerprint: str | None = None
+    plan: dict[str, Any] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)
+    result: dict[str, Any] | None = None
+
+    @property
+    def active(self) -> bool:
+        return self.status in ACTIVE
+
+    def but(self, **changes: Any) -> "Record":
+        return self.model_copy(update=changes)
+
+    def with_attempt(self, **changes: Any) -> "Record":
+        """The record with its latest attempt changed."""
+        return self.but(attempts=[*self.attempts[:-1], self.attempts[-1].model_copy(update=changes)])
+
+    def ended(self, status: Status, reason: str | None, now: float, **changes: Any) -> "Record":
+        record = self.with_attempt(ended_at=now, outcome=reason or status)
+        return record.but(status=status, reason=reason, ended_at=now, **changes)

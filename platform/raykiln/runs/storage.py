@@ -1,0 +1,70 @@
+"""Where runs are kept, and how a name finds one."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from raykiln.errors import InputError, suggest
+from raykiln.runs.folder import RECORD_FILE, RunFolder
+from raykiln.runs.record import Record
+from raykiln.runs.store import Store
+
+PathLike = str | os.PathLike[str]
+
+
+def _absolute(path: PathLike) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def home() -> Path:
+    return _absolute(os.environ.get("RAYKILN_HOME") or "~/.raykiln")
+
+
+def default_storage() -> Store:
+    return Store(home() / "runs")
+
+
+def open_storage(location: PathLike | None = None) -> Store:
+    text = os.fspath(location or os.environ.get("RAYKILN_STORAGE") or default_storage().root)
+    text = text.removeprefix("file://")
+    if "://" in text:
+        scheme = text.partition("://")[0]
+        raise InputError(f"Runs cannot be kept on {scheme}://. Give --storage a folder that every node mounts.")
+    return Store(_absolute(text))
+
+
+def cache_for(storage: Store) -> Store:
+    """Where prepared data goes. It lies with the runs, as every node can read those."""
+    if location := os.environ.get("RAYKILN_CACHE"):
+        return Store(_absolute(location))
+    return Store(home() / "cache") if storage == default_storage() else storage / ".cache"
+
+
+def all_runs(storage: Store) -> list[tuple[RunFolder, Record]]:
+    """Every run that this version can open, newest first."""
+    runs = []
+    for name in storage.names():
+        if storage.exists(f"{name}/{RECORD_FILE}"):
+            with contextlib.suppress(InputError, PermissionError):
+                folder = RunFolder(storage / name)
+                runs.append((folder, folder.record()))
+    return sorted(runs, key=lambda run: -run[1].created_at)
+
+
+def find_run(reference: PathLike, storage: Store) -> RunFolder:
+    """The run with this folder, id, name (the newest of that name) or unique id prefix."""
+    text = os.fspath(reference)
+    for store in (storage / text, Store(_absolute(text))):
+        if text and store.exists(RECORD_FILE):
+            return RunFolder(store)
+    runs = all_runs(storage)
+    if named := [folder for folder, record in runs if record.name == text]:
+        return named[0]
+    prefixed = {record.id: folder for folder, record in runs if text and record.id.startswith(text)}
+    if len(prefixed) == 1:
+        return next(iter(prefixed.values()))
+    if prefixed:
+        raise InputError(f"{text!r} starts several runs: {', '.join(prefixed)}. Give more of the id.")
+    advice = suggest(text, [word for _, record in runs for word in (record.name, record.id)])
+    advice = advice if advice.startswith("Did") else "`raykiln ls` lists the runs; --storage looks elsewhere."
+    raise InputError(f"No run {text!r} in {storage}. {advice}")

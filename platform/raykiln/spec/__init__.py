@@ -1,0 +1,1 @@
+"""Job files: their types, overrides, error messages and JSON Schema."""

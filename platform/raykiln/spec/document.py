@@ -1,0 +1,154 @@
+"""Read YAML into plain values, and remember the line of every key."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raykiln.errors import InputError, Problem
+from raykiln.spec.encoding import sniff_encoding
+from raykiln.spec.scalars import read_scalar, written_text
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+"""Counted with aliases expanded."""
+
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+@dataclass
+class Document:
+    """A job's settings before validation."""
+
+    values: dict[str, Any]
+    places: dict[str, str] = field(default_factory=dict)
+    """Dotted key to where it was written. The empty key names the file."""
+
+
+def locate(error: InputError, places: Mapping[str, str]) -> InputError:
+    """`error` with each problem placed at its key's line, or else at the nearest section that was written."""
+
+    def placed(problem: Problem) -> Problem:
+        if problem.place or not problem.key:
+            return problem
+        key = problem.key
+        while key and key not in places:
+            key = key.rpartition(".")[0]
+        return replace(problem, place=places.get(key, ""))
+
+    return InputError(*map(placed, error.problems))
+
+
+def read_document(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        advice = "Give the path of a YAML job file; `raykiln init KIND` prints one."
+        raise InputError(Problem(f"{error.strerror}. {advice}", place=str(path))) from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(Problem("a job file may hold 1 MiB at most. Is this a data file?", place=str(path)))
+    codec = sniff_encoding(raw[:4096])
+    try:
+        text = raw.decode(codec)
+    except UnicodeError as error:
+        line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(Problem("this is not UTF-8. Save the file as UTF-8.", place=f"{path}:{line}")) from None
+
+    reader = YamlReader(str(path), path.absolute().parent)
+    values = reader.read(text)
+    if not isinstance(values, dict):
+        message = "a job file is a list of `key: value` lines. `raykiln init KIND` prints one."
+        raise InputError(Problem(message, place=str(path)))
+    return Document(values, {"": str(path), **reader.places})
+
+
+@dataclass
+class YamlReader:
+    """Builds values from YAML's node tree, as `yaml.safe_load` drops lines and hides duplicate keys."""
+
+    source: str
+    folder: Path
+    numbered: bool = True
+    places: dict[str, str] = field(default_factory=dict)
+    _count: int = 0
+
+    def read(self, text: str, key: str = "") -> Any:
+        try:
+            node = yaml.compose(text, Loader=yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_error(error, key) from None
+        except yaml.reader.ReaderError as error:
+            message = f"holds the control character U+{error.character:04X}. Remove it."
+            raise self._error(text.count("\n", 0, error.position), key, message) from None
+        except RecursionError:
+            raise self._error(0, key, f"nests deeper than {MAX_DEPTH} levels. Flatten it.") from None
+        except (ValueError, OverflowError) as error:  # PyYAML lets these through for a bad \U escape.
+            raise self._error(0, key, f"not valid YAML: {error}. Use single quotes around a backslash.") from None
+        return None if node is None else self._value(node, key, depth=0)
+
+    def _value(self, node: yaml.Node, key: str, depth: int) -> Any:
+        self._count += 1
+        if depth > MAX_DEPTH or self._count > MAX_VALUES:
+            message = f"a job may nest {MAX_DEPTH} levels and hold {MAX_VALUES:,} values, aliases expanded."
+            raise self._error(node.start_mark.line, "", message)
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise self._error(node.start_mark.line, key, "YAML tags are not read. Quote text that starts with !.")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, key, depth)
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self.places[f"{key}.{index}"] = self._place(item.start_mark.line)
+            return [self._value(item, f"{key}.{index}", depth + 1) for index, item in enumerate(node.value)]
+        assert isinstance(node, yaml.ScalarNode)
+        return (written_text if node.style else read_scalar)(node.value, self.folder)
+
+    def _mapping(self, node: yaml.MappingNode, prefix: str, depth: int) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for name_node, value_node in node.value:
+            if name_node.tag == _MERGE_TAG:
+                merged = self._value(value_node, prefix, depth + 1)
+                for source in merged if isinstance(merged, list) else [merged]:
+                    if not isinstance(source, dict):
+                        raise self._error(name_node.start_mark.line, prefix, "<< needs a mapping to merge.")
+                    values = {**source, **values}
+        lines: dict[str, int] = {}
+        for name_node, value_node in node.value:
+            line = name_node.start_mark.line
+            if not isinstance(name_node, yaml.ScalarNode):
+                raise self._error(line, prefix, "a key must be a name. Quote text that starts with { or [.")
+            if name_node.tag == _MERGE_TAG:
+                continue
+            name = name_node.value
+            key = f"{prefix}.{name}" if prefix else name
+            if name in lines:
+                raise self._error(line, key, f"duplicate key, first set on line {lines[name] + 1}. Keep one.")
+            lines[name] = line
+            self.places[key] = self._place(line)
+            values[name] = self._value(value_node, key, depth + 1)
+        return values
+
+    def _syntax_error(self, error: yaml.MarkedYAMLError, key: str) -> InputError:
+        found = " ".join(filter(None, (error.context, error.problem)))
+        advice = "Check the indentation, brackets and quotes."
+        if "'\\t'" in found:
+            advice = "Indent with spaces, not tabs."
+        elif "alias" in found:
+            advice = 'Quote a pattern that starts with *, as in "*.txt".'
+        elif "escape" in found:
+            advice = "Use single quotes around a backslash."
+        elif "single document" in found:
+            advice = "Keep one job in a file."
+        mark = error.problem_mark or error.context_mark
+        if error.context_mark and mark and error.context_mark.line != mark.line:
+            found += f" (it starts on line {error.context_mark.line + 1})"
+        return self._error(mark.line if mark else 0, key, f"not valid YAML: {found}. {advice}")
+
+    def _place(self, line_index: int) -> str:
+        return f"{self.source}:{line_index + 1}" if self.numbered else self.source
+
+    def _error(self, line_index: int, key: str, message: str) -> InputError:
+        return InputError(Problem(message, key, self._place(line_index)))

@@ -1,0 +1,127 @@
+"""The keys that every kind of job takes."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from raykiln.errors import InputError
+from raykiln.spec.values import Auto, Count, Duration, Label, Settings, Text, as_list
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        # The text is not repeated, as it may be a secret's value.
+        raise ValueError("expected the name of an environment variable: letters, digits and _, with no value.")
+    return name
+
+
+def _tag_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w\-. ]{0,199}", name):
+        raise ValueError("MLflow takes letters, digits, spaces and _ - . in a tag's name. Rename it.")
+    if name.startswith(("mlflow.", "raykiln.")):
+        raise ValueError("names that start with mlflow. or raykiln. are reserved. Rename it.")
+    return name
+
+
+def _ordered(bounds: tuple[int, int]) -> tuple[int, int]:
+    if bounds[0] > bounds[1]:
+        raise ValueError(f"the range is reversed. Write [{bounds[1]}, {bounds[0]}].")
+    return bounds
+
+
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+_one_or_many = BeforeValidator(as_list, json_schema_input_type=str | list[str])
+
+
+class Resources(Settings):
+    """What the job takes from the cluster."""
+
+    workers: Count | Annotated[tuple[Count, Count], AfterValidator(_ordered)] = 1
+    """Worker processes. With [min, max], each attempt takes the most that the cluster can hold."""
+    cpus_per_worker: Count = 1
+    """CPU cores, and so threads, of each worker."""
+    gpus_per_worker: Annotated[int, Field(ge=0)] | Auto = "auto"
+    """GPUs of each worker. auto is 1 if the cluster has GPUs and else 0, settled anew at each attempt."""
+    gpu_type: Label | None = None
+    """Ray's name for the GPU model to use, such as A100 or H100."""
+
+    @model_validator(mode="after")
+    def _type_needs_a_gpu(self) -> Self:
+        if self.gpu_type and self.gpus_per_worker == 0:
+            raise InputError.at("resources.gpu_type", "is set, but gpus_per_worker is 0. Remove one of them.")
+        return self
+
+
+class Checkpointing(Settings):
+    """When the run saves its state. It also saves when it is stopped, and at the end."""
+
+    every: Count | Duration = "10m"
+    """Steps between checkpoints, or a time such as 10m."""
+    keep: Count = 2
+    """How many of the newest checkpoints stay."""
+
+
+class Environment(Settings):
+    """What the driver and the workers find in their environment."""
+
+    vars: dict[VariableName, Text] = Field(default_factory=dict)
+    """Environment variables. They are saved with the job, so put no secret here."""
+    secrets: Annotated[list[VariableName], _one_or_many] = Field(default_factory=list)
+    """Names of variables whose values are taken from your shell at submit and resume, and never saved."""
+    pip: Annotated[list[Label], _one_or_many] = Field(default_factory=list)
+    """Extra packages, as pip requirements."""
+
+
+class Job(Settings):
+    """The base of every kind's settings."""
+
+    RESUMABLE: ClassVar[tuple[str, ...]] = (
+        "resources",
+        "checkpoint",
+        "retries",
+        "priority",
+        "time_limit",
+        "env",
+    )
+    """Keys and sections that `resume` may change, as they leave the answer alone."""
+
+    kind: str
+    """What to run. `raykiln kinds` lists the choices."""
+    name: Label = "job"
+    """The run's name. The default is the job file's, without its ending."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Seeds the first weights, the data order and every other random choice."""
+    resources: Resources = Resources()
+    priority: int = 0
+    """Among jobs that wait for room, a higher one starts first."""
+    time_limit: Duration | None = None
+    """Checkpoint and stop after running this long, such as 12h. A resume gets the full time again."""
+    experiment: Label = "raykiln"
+    """The MLflow experiment. It is created if it is missing."""
+    tags: dict[Annotated[str, AfterValidator(_tag_name)], Text] = Field(default_factory=dict)
+    """Tags of the MLflow run."""
+    env: Environment = Environment()
+    checkpoint: Checkpointing = Checkpointing()
+    retries: Annotated[int, Field(ge=0)] = 3
+    """New attempts after a lost worker or node. A mistake in the job is never retried."""
+
+    def worker_counts(self) -> list[int]:
+        """The worker counts that this job can run on, the preferred one first."""
+        workers = self.resources.workers
+        least, most = (workers, workers) if isinstance(workers, int) else workers
+        return list(range(min(most, least + 100_000), least - 1, -1))
+
+    def values(self) -> dict[str, Any]:
+        """Every setting, with the defaults filled in."""
+        return self.model_dump(mode="json")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings as (dotted key, value) pairs."""
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

@@ -1,0 +1,46 @@
+"""Change a job's settings with `key=value` words, or with a mapping from Python."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from raykiln.errors import InputError, Problem
+from raykiln.spec.document import Document, YamlReader
+from raykiln.spec.scalars import read_scalar
+
+Overrides = Sequence[str] | Mapping[str, Any]
+
+PLACE = "override"
+
+
+def apply_overrides(document: Document, overrides: Overrides) -> None:
+    if isinstance(overrides, Mapping):
+        pairs = [(key, copy.deepcopy(value)) for key, value in overrides.items()]
+    else:
+        pairs = [parse_override(word) for word in ([overrides] if isinstance(overrides, str) else overrides)]
+    for key, value in pairs:
+        *sections, name = key.split(".")
+        target = document.values
+        for section in sections:
+            # A switch such as `blockwise: true` gives way to the section that refines it.
+            if not isinstance(target.get(section), dict):
+                target[section] = {}
+                document.places.setdefault(section, PLACE)
+            target = target[section]
+        target[name] = value
+        kept = {old: place for old, place in document.places.items() if not old.startswith(f"{key}.")}
+        document.places = {**kept, key: PLACE}
+
+
+def parse_override(word: str) -> tuple[str, Any]:
+    key, equals, text = word.partition("=")
+    key, text = key.strip(), text.strip()
+    if not equals or not all(key.split(".")):
+        raise InputError(f"{word!r} is not an override. Write key=value, as in train.steps=100.")
+    if not text:
+        raise InputError(Problem(f"has no value. Give one, or write {key}=null for the default.", key, PLACE))
+    # Only brackets and quotes start YAML, so that `*.txt`, `#1` and `a: b` stay text.
+    if text[0] in "[{\"'":
+        return key, YamlReader(PLACE, Path.cwd(), numbered=False).read(text, key)
+    return key, read_scalar(text, Path.cwd())

@@ -1,0 +1,104 @@
+"""Fit a job's workers onto a cluster's nodes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from raykiln.errors import InputError
+from raykiln.spec.job import Job
+
+_GPU_TYPE_PREFIX = "accelerator_type:"
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: float = 0
+    gpu_type: str | None = None
+
+    @classmethod
+    def from_ray(cls, resources: Mapping[str, float]) -> "Node":
+        types = [name.removeprefix(_GPU_TYPE_PREFIX) for name in resources if name.startswith(_GPU_TYPE_PREFIX)]
+        return cls(resources.get("CPU", 0), resources.get("GPU", 0), types[0] if types else None)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The workers of one attempt."""
+
+    workers: int
+    cpus_per_worker: int = 1
+    gpus_per_worker: int = 0
+    gpu_type: str | None = None
+
+    def __str__(self) -> str:
+        each = _plural(self.cpus_per_worker, "CPU")
+        if self.gpus_per_worker:
+            each += " and " + _plural(self.gpus_per_worker, f"{self.gpu_type or ''} GPU".strip())
+        return f"{_plural(self.workers, 'worker')} with {each}" + (" each" if self.workers > 1 else "")
+
+    def room_on(self, node: Node) -> int:
+        """How many of these workers `node` can hold."""
+        if self.gpu_type and self.gpu_type != node.gpu_type:
+            return 0
+        by_cpu = int(node.cpus // self.cpus_per_worker)
+        return min(by_cpu, int(node.gpus // self.gpus_per_worker)) if self.gpus_per_worker else by_cpu
+
+
+def fits(placements: Iterable[Placement], nodes: Sequence[Node]) -> bool:
+    """Whether all of `placements` can run at once."""
+    # Workers that need no GPU go last, and onto nodes without one first.
+    free = sorted(nodes, key=lambda node: node.gpus)
+    for placement in sorted(placements, key=lambda each: (not each.gpu_type, -each.gpus_per_worker)):
+        left = placement.workers
+        for index, node in enumerate(free):
+            taken = min(left, placement.room_on(node))
+            cpus, gpus = taken * placement.cpus_per_worker, taken * placement.gpus_per_worker
+            free[index] = Node(node.cpus - cpus, node.gpus - gpus, node.gpu_type)
+            left -= taken
+        if left:
+            return False
+    return True
+
+
+def requested(job: Job, nodes: Sequence[Node]) -> list[Placement]:
+    """The placements that would suit `job` on these nodes, the preferred one first."""
+    wanted = job.resources
+    gpus = wanted.gpus_per_worker
+    if gpus == "auto":
+        gpus = int(bool(wanted.gpu_type) or any(node.gpus for node in nodes))
+    return [Placement(count, wanted.cpus_per_worker, gpus, wanted.gpu_type) for count in job.worker_counts()]
+
+
+def place(job: Job, nodes: Sequence[Node], *, embedded: bool = False) -> Placement:
+    """The best placement that the cluster can hold when it is idle."""
+    choices = requested(job, nodes)
+    least = choices[-1]
+    room = sum(least.room_on(node) for node in nodes)
+    for placement in choices:
+        if placement.workers <= room:
+            return placement
+
+    types = sorted({node.gpu_type for node in nodes if node.gpu_type})
+    if least.gpu_type and least.gpu_type not in types:
+        has = f"only {', '.join(types)}" if types else "no GPU of a known type"
+        raise InputError.at(
+            "resources.gpu_type", f"no node has {least.gpu_type}; the cluster has {has}. Change or remove it."
+        )
+    cpus, gpus = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
+    short_of_gpus = least.workers * least.gpus_per_worker > gpus
+    if room:
+        key, advice = "workers", f"Set it to {room} or fewer"
+    elif short_of_gpus:
+        key, advice = "gpus_per_worker", "Lower it"
+    else:
+        key, advice = "cpus_per_worker", "Lower it"
+    if short_of_gpus:
+        advice += ", or train on CPUs with resources.gpus_per_worker=0"
+    elif embedded:
+        advice += f", or overcommit the cores with `raykiln up --cpus {least.workers * least.cpus_per_worker}`"
+    has = f"{_plural(cpus, 'CPU')} and {_plural(gpus, 'GPU')} on {_plural(len(nodes), 'node')}"
+    raise InputError.at(f"resources.{key}", f"{least} can never run on a cluster of {has}. {advice}.")
+
+
+def _plural(count: float, noun: str) -> str:
+    return f"{count:g} {noun}{'' if count == 1 else 's'}"

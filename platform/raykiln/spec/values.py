@@ -1,0 +1,112 @@
+"""The base class of settings, and the value types that kinds build theirs from."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from raykiln.spec.scalars import WrittenFloat, WrittenInt
+
+
+class Settings(BaseModel):
+    """A section of a job file. Unknown keys are refused, and `null` stands for a key's default."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and info.field_name:
+            annotation = cls.model_fields[info.field_name].annotation
+            if not _mentions(annotation, bool) and (_mentions(annotation, int) or _mentions(annotation, float)):
+                raise ValueError(f"expected a number, got {str(value).lower()}.")
+        return value
+
+
+def _mentions(annotation: Any, wanted: type) -> bool:
+    return annotation is wanted or any(_mentions(part, wanted) for part in get_args(annotation))
+
+
+def as_text(value: Any) -> Any:
+    """A number or a boolean as it was spelled, for keys that hold text."""
+    if isinstance(value, WrittenInt | WrittenFloat):
+        return value.text
+    if isinstance(value, bool | int | float):
+        return str(value).lower()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float | os.PathLike) else value
+
+
+def absolute_path(text: str) -> Path:
+    """A path from the folder where it was written: the job file's, or the current one for an override."""
+    return Path(os.path.abspath(getattr(text, "folder", Path.cwd()) / Path(os.path.expanduser(text))))
+
+
+def absolute_pattern(value: Any) -> Any:
+    """A glob pattern that means the same from any folder."""
+    text = as_text(value)
+    if not isinstance(text, str) or not text:
+        return text
+    if "://" in text:
+        raise ValueError(f"{text} is a URL. Download it to a folder that every node can read.")
+    # The brackets in an existing name, or in the job's folder, are not wildcards.
+    if os.path.exists(literal := absolute_path(text)):
+        return glob.escape(str(literal))
+    folder = glob.escape(str(getattr(text, "folder", Path.cwd())))
+    return os.path.normpath(os.path.join(folder, os.path.expanduser(text)))
+
+
+_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) *([smhd]) *")
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def seconds(duration: str) -> float:
+    """The length of a duration such as `90s`, `10m` or `1h30m`."""
+    total = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _DURATION_PART.findall(duration))
+    if total <= 0 or _DURATION_PART.sub("", duration):
+        raise ValueError(f"expected a time such as 90s, 10m or 1h30m, got {duration!r}.")
+    return total
+
+
+def _duration(text: str) -> str:
+    seconds(text)
+    return text
+
+
+def _one_line(text: str) -> str:
+    if not text.strip() or not text.isprintable():
+        raise ValueError(f"expected one line of text, got {text!r}.")
+    return text
+
+
+_SCALAR = str | float | bool
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1)]
+Text = Annotated[str, BeforeValidator(as_text, json_schema_input_type=_SCALAR)]
+Label = Annotated[Text, AfterValidator(_one_line), Field(max_length=200)]
+Duration = Annotated[str, BeforeValidator(as_text), AfterValidator(_duration)]
+Pattern = Annotated[str, Field(min_length=1), BeforeValidator(absolute_pattern)]
+Patterns = Annotated[list[Pattern], BeforeValidator(as_list, json_schema_input_type=str | list[str])]

@@ -1,0 +1,1 @@
+"""The mirror from a run folder to MLflow."""

@@ -1,0 +1,15 @@
+"""Addresses of an MLflow server and its pages."""
+
+from urllib.parse import urlsplit
+
+
+def without_password(uri: str) -> str:
+    """`uri` as it may be stored or shown."""
+    parts = urlsplit(uri)
+    return uri.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1) if "@" in parts.netloc else uri
+
+
+def run_page(tracking_uri: str, experiment_id: str | None, run_id: str | None) -> str | None:
+    if not (run_id and tracking_uri.startswith("http")):
+        return None
+    return f"{tracking_uri.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"

@@ -1,0 +1,188 @@
+"""Bring one MLflow run up to date with one run folder."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from typing import Any
+
+from raykiln.offline import silence_telemetry
+from raykiln.runs.folder import JOB_FILE, RECORD_FILE, MirrorState, RunFolder
+from raykiln.runs.journal import Entry, JournalReader
+from raykiln.runs.record import Record
+from raykiln.spec.job import flatten
+
+silence_telemetry()
+# By default a dead server holds one call for minutes. The mirror retries by itself, from the journal.
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
+
+from mlflow import MlflowClient  # noqa: E402
+from mlflow.entities import Metric, Param, RunTag  # noqa: E402
+from mlflow.exceptions import MlflowException  # noqa: E402
+
+_STATUSES = {
+    "queued": "SCHEDULED",
+    "running": "RUNNING",
+    "succeeded": "FINISHED",
+    "failed": "FAILED",
+    "stopped": "KILLED",
+}
+_ID_TAG = "raykiln.run_id"
+_ENTRIES_PER_CALL = 200
+
+
+class Mirror:
+    """`sync` may be called any number of times, from any process: MLflow gets each point once."""
+
+    def __init__(self, folder: RunFolder, tracking_uri: str) -> None:
+        self._folder = folder
+        self._client = MlflowClient(tracking_uri)
+        self._reader = JournalReader(folder.metrics)
+        self._unsent: list[Entry] = []
+        self._run_id = ""
+        self._params: dict[str, str] = {}
+        self._sent_steps: dict[str, set[int]] = {}
+        self._sent_record: Record | None = None
+
+    def sync(self, record: Record) -> None:
+        """Send what is new. After an exception nothing is lost, and the next call goes on."""
+        try:
+            if not self._run_id:
+                self._open(record)
+            self._unsent += self._reader.new_entries()
+            while entries := self._unsent[:_ENTRIES_PER_CALL]:
+                self._send_entries(entries)
+                del self._unsent[: len(entries)]
+            if record != self._sent_record:
+                self._send_record(record)
+                self._sent_record = record
+        except Exception:
+            self._run_id = ""  # Part of a batch may have arrived, so ask again what the server has.
+            raise
+
+    def _open(self, record: Record) -> None:
+        state = self._folder.mirror_state()
+        run = self._existing_run(state.run_id) or self._find_or_create_run(record)
+        found = replace(state, run_id=run.info.run_id, experiment_id=run.info.experiment_id)
+        if found != state:
+            self._folder.write_mirror_state(found)
+        self._params = dict(run.data.params)
+        self._sent_steps = {
+            name: {point.step for point in self._client.get_metric_history(run.info.run_id, name)}
+            for name in run.data.metrics
+        }
+        self._run_id = run.info.run_id
+
+    def _existing_run(self, run_id: str | None) -> Any:
+        try:
+            return self._client.get_run(run_id) if run_id else None
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return None
+            raise
+
+    def _find_or_create_run(self, record: Record) -> Any:
+        experiment_id = self._experiment(str(self._folder.job_document().values["experiment"]))
+        # The run may exist already, if the server's answer to `create_run` was lost.
+        if re.fullmatch(r"\w+", record.id) and (
+            runs := self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{record.id}'")
+        ):
+            return runs[0]
+        return self._client.create_run(experiment_id, _ms(record.created_at), {_ID_TAG: record.id}, record.name)
+
+    def _experiment(self, name: str) -> str:
+        # Of two jobs that create one experiment at once, one fails here and finds it at its next sync.
+        if experiment := self._client.get_experiment_by_name(name):
+            return str(experiment.experiment_id)
+        # Without this tag, MLflow's page opens the experiment as one for tracing LLM applications.
+        return str(self._client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"}))
+
+    def _send_entries(self, entries: list[Entry]) -> None:
+        # MLflow would add a second value for a redone step, so it keeps the first.
+        points: dict[tuple[str, int], Metric] = {}
+        for entry in entries:
+            for name, value in entry.metrics.items():
+                if entry.step not in self._sent_steps.get(name, ()):
+                    points.setdefault((name, entry.step), Metric(name, value, _ms(entry.time), entry.step))
+            for name, text in entry.texts.items():
+                self._client.log_text(self._run_id, text, f"{name}/step-{entry.step:07}.txt")
+        if points:
+            self._client.log_batch(self._run_id, metrics=list(points.values()))
+        for name, step in points:
+            self._sent_steps.setdefault(name, set()).add(step)
+
+    def _send_record(self, record: Record) -> None:
+        job = self._folder.job_document().values
+        tags = {**job.pop("tags"), **_describe(record, self._folder)}
+        settings = {key: _spell(value) for key, value in flatten(job) if value is not None}
+        # A param is written once. What a resume has changed since goes into a tag.
+        new_params = {key: value for key, value in settings.items() if key not in self._params}
+        tags |= {
+            f"raykiln.now.{key}": value for key, value in settings.items() if self._params.get(key, value) != value
+        }
+        self._client.log_batch(
+            self._run_id,
+            params=[Param(key, value) for key, value in new_params.items()],
+            tags=[RunTag(key, _spell(value)) for key, value in tags.items() if value is not None],
+        )
+        self._params |= new_params
+        if record.status == "succeeded" and (progress := self._folder.progress()):
+            results = {f"result/{name}": value for name, value in (record.result or {}).items()}
+            numbers = {name: value for name, value in results.items() if type(value) in (int, float)}
+            self._send_entries([Entry(progress.step, record.ended_at or 0, numbers)])
+        if self._sent_record is None:
+            self._client.log_artifact(self._run_id, str(self._folder.store.path(JOB_FILE)))
+        if record.active:
+            self._client.update_run(self._run_id, _STATUSES[record.status])
+            return
+        self._client.log_dict(self._run_id, record.model_dump(mode="json"), RECORD_FILE)
+        if not record.reason and self._client.get_run(self._run_id).data.tags.get("raykiln.reason"):
+            self._client.delete_tag(self._run_id, "raykiln.reason")
+        self._client.set_terminated(self._run_id, _STATUSES[record.status], _ms(record.ended_at or 0) or None)
+
+
+def _describe(record: Record, folder: RunFolder) -> dict[str, Any]:
+    tags: dict[str, Any] = {
+        "mlflow.source.name": record.places.get("") or record.kind,
+        "mlflow.source.type": "JOB",
+        "mlflow.source.git.commit": record.git_commit,
+        "mlflow.user": record.user,
+        "raykiln.git_dirty": record.git_dirty,
+        "raykiln.status": record.status,
+        "raykiln.reason": None if record.active else record.reason,
+        "raykiln.dir": str(folder.store),
+        "raykiln.data_fingerprint": record.data_fingerprint,
+        "mlflow.note.content": (f"Follow: `raykiln logs {record.id} -f`  \nResume: `raykiln resume {record.id}`"),
+    }
+    tags |= {f"version.{name}": version for name, version in record.versions.items()}
+    tags |= {f"plan.{name}": value for name, value in flatten(record.plan)}
+    for attempt in record.attempts:
+        if attempt.placement:
+            tags[f"raykiln.attempt.{attempt.number}"] = f"from step {attempt.from_step} on {attempt.placement}"
+    return tags
+
+
+def _spell(value: Any) -> str:
+    """A param or tag value, cut to the length that MLflow would cut it to."""
+    return (str(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:5000]
+
+
+def _ms(seconds: float) -> int:
+    return int(seconds * 1000)
+
+
+def sync_once(mirror: Mirror, folder: RunFolder, record: Record) -> str | None:
+    """Sync, and keep in the run folder what went wrong, if anything did."""
+    error_text = None
+    try:
+        mirror.sync(record)
+    except Exception as error:  # MLflow lets through the errors of requests, SQLAlchemy and the OS.
+        error_text = re.sub(r"//[^/@\s]*@", "//", " ".join(str(error).split()))[:300]
+        if "Max retries exceeded" in str(error):
+            error_text = "the server does not answer"
+    state = folder.mirror_state()
+    if state.error != error_text:
+        folder.write_mirror_state(MirrorState(state.run_id, state.experiment_id, error_text))
+    return error_text
