@@ -50,7 +50,7 @@ def ui(
 ) -> dict[str, str | None]:
     """Start MLflow if it is the embedded one, and open its page, or a run's. Ray's opens too if it is up."""
     opened = open_run(run, storage=storage) if run else None
-    target, embedded = Target.choose("local", opened and opened.record.submission), Embedded()
+    target, embedded = Target.choose("local", opened.record.submission if opened else None), Embedded()
     if target.tracking_uri is None:
         embedded.start(["mlflow"], keep=True, notify=notify)
     uri = without_password(target.tracking())

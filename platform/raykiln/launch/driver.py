@@ -28,6 +28,7 @@ from raykiln.launch.capture import captured_output
 from raykiln.launch.checking import preflight
 from raykiln.launch.cluster import Admission, cluster_nodes
 from raykiln.launch.environment import mask, secret_values
+from raykiln.launch.hook import collect_garbage_less_often
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
 from raykiln.runs.logs import log_to_stderr
@@ -213,6 +214,7 @@ def _versions() -> dict[str, str]:
 
 
 def main(path: str, attempt: str) -> None:
+    collect_garbage_less_often()
     folder = RunFolder(Store(Path(path)))
     if not folder.store.exists(RECORD_FILE):
         sys.exit(f"the cluster's head cannot read {path}. Give --storage a folder that every node mounts.")

@@ -1,6 +1,7 @@
 """Runs first in every Ray process of a job, also in the one that starts the driver."""
 
 import base64
+import gc
 import json
 import os
 import sys
@@ -24,3 +25,9 @@ def prepare_process() -> None:
     os.environ.update(json.loads(base64.b64decode(os.environ[_PACKED_VARIABLE])))
     # The `python` on a node's PATH need not be the one that runs Ray.
     os.environ[PYTHON_VARIABLE] = sys.executable
+    collect_garbage_less_often()
+
+
+def collect_garbage_less_often() -> None:
+    # At the default of 700 new objects, the collector takes a tenth of the time to import torch or Ray Train.
+    gc.set_threshold(20_000)

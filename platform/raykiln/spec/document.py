@@ -19,6 +19,14 @@ MAX_VALUES = 100_000
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
+    """LibYAML's parser, which allows a tab after a value, with PyYAML's composer, which survives deep nesting."""
+
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
+
+
 @dataclass
 class Document:
     """A job's settings before validation."""
@@ -78,16 +86,16 @@ class YamlReader:
 
     def read(self, text: str, key: str = "") -> Any:
         try:
-            node = yaml.compose(text, Loader=yaml.SafeLoader)
+            node = _Loader(text).get_single_node()
         except yaml.MarkedYAMLError as error:
-            raise self._syntax_error(error, key) from None
+            raise self._syntax_error(error, text, key) from None
         except yaml.reader.ReaderError as error:
             message = f"holds the control character U+{error.character:04X}. Remove it."
-            raise self._error(text.count("\n", 0, error.position), key, message) from None
+            raise self._error(text.encode().count(b"\n", 0, error.position), key, message) from None
         except RecursionError:
             raise self._error(0, key, f"nests deeper than {MAX_DEPTH} levels. Flatten it.") from None
-        except (ValueError, OverflowError) as error:  # PyYAML lets these through for a bad \U escape.
-            raise self._error(0, key, f"not valid YAML: {error}. Use single quotes around a backslash.") from None
+        except UnicodeError:
+            raise self._error(0, key, "is not valid UTF-8. Check your terminal's encoding.") from None
         return None if node is None else self._value(node, key, depth=0)
 
     def _value(self, node: yaml.Node, key: str, depth: int) -> Any:
@@ -131,10 +139,11 @@ class YamlReader:
             values[name] = self._value(value_node, key, depth + 1)
         return values
 
-    def _syntax_error(self, error: yaml.MarkedYAMLError, key: str) -> InputError:
+    def _syntax_error(self, error: yaml.MarkedYAMLError, text: str, key: str) -> InputError:
         found = " ".join(filter(None, (error.context, error.problem)))
         advice = "Check the indentation, brackets and quotes."
-        if "'\\t'" in found:
+        mark = error.problem_mark or error.context_mark
+        if mark and "\t" in "".join(text.split("\n")[mark.line : mark.line + 1])[: mark.column + 1]:
             advice = "Indent with spaces, not tabs."
         elif "alias" in found:
             advice = 'Quote a pattern that starts with *, as in "*.txt".'
@@ -142,7 +151,6 @@ class YamlReader:
             advice = "Use single quotes around a backslash."
         elif "single document" in found:
             advice = "Keep one job in a file."
-        mark = error.problem_mark or error.context_mark
         if error.context_mark and mark and error.context_mark.line != mark.line:
             found += f" (it starts on line {error.context_mark.line + 1})"
         return self._error(mark.line if mark else 0, key, f"not valid YAML: {found}. {advice}")

@@ -55,7 +55,7 @@ def _join_team(uses_gpu: bool) -> Team:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         address, descriptor = (host, listener.getsockname()[1]), listener.detach()
     host, port = broadcast_from_rank_zero(address)
-    store = dist.TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=descriptor)
+    store = dist.TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=descriptor)  # type: ignore[attr-defined]
     backend = "nccl" if uses_gpu else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
     return Team(rank, size, device)

@@ -1,6 +1,8 @@
 """The DeepSpeed engine. All that depends on its private layout of shards is in this file."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,10 +31,24 @@ class Shard:
         return tensor.detach().view(-1)[self.flat_start : self.flat_start + self.length]
 
 
+@contextlib.contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    """Make a module that is not loaded yet fail to import."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(module, None)
+    try:
+        yield
+    finally:
+        if modules[module] is None:
+            del modules[module]
+
+
 def _import_deepspeed(device: torch.device) -> Any:
     # Without this, a CPU job on a machine with GPUs would take one.
     os.environ["DS_ACCELERATOR"] = device.type
-    import deepspeed
+    # DeepSpeed's autotuner imports MLflow if it can, which costs each worker seconds and 100 MiB.
+    with _hidden("mlflow"):
+        import deepspeed
 
     # On CPUs DeepSpeed would compile a shared-memory all-reduce first. That takes over a minute, and a
     # kill in that minute leaves a lock on which every later job waits for ever. Gloo does the same work.

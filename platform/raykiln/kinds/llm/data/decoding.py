@@ -2,13 +2,10 @@
 
 import codecs
 import io
-import lzma
-import zipfile
-import zlib
 from collections.abc import Iterator
 
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.sources import Source
+from raykiln.kinds.llm.data.sources import DAMAGE, Source
 from raykiln.spec.encoding import sniff_encoding
 
 _CHUNK_BYTES = 1 << 18
@@ -19,11 +16,8 @@ def read_bytes(source: Source) -> Iterator[bytes]:
         with source.open() as file:
             while chunk := file.read(_CHUNK_BYTES):
                 yield chunk
-    except Exception as error:
-        damaged = OSError | EOFError | lzma.LZMAError | zlib.error | zipfile.BadZipFile
-        if isinstance(error, damaged) or type(error).__name__ == "ZstdError":
-            raise source.error(f"cannot be read ({error}). Fetch it again, or correct its ending.") from None
-        raise
+    except DAMAGE as error:
+        raise source.error(f"cannot be read ({error}). Fetch it again, or correct its ending.") from None
 
 
 def read_text(source: Source, encoding: str) -> Iterator[str]:

@@ -111,7 +111,8 @@ def _find_header(source: Source, head: list[str], field: str) -> tuple[int, str,
     for reading in readings:
         if field.casefold() in _folded(reading[2]):
             return reading
-    raise source.error(no_such_field(field, max((names for _, _, names in readings[: len(delimiters)]), key=len)), 1)
+    first_row = max((names for number, _, names in readings if number == 1), key=len)
+    raise source.error(no_such_field(field, first_row), 1)
 
 
 def _folded(names: list[str]) -> list[str]:

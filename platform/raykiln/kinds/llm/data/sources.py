@@ -5,8 +5,10 @@ import glob
 import gzip
 import lzma
 import os
+import sys
 import sysconfig
 import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal, cast
@@ -14,6 +16,14 @@ from typing import IO, Literal, cast
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.settings import STDLIB, DataSettings
 from raykiln.spec.files import match_files
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, zstd.ZstdError)
+"""What reading a damaged file can raise."""
 
 Format = Literal["text", "json", "csv", "parquet", "tokens"]
 
@@ -63,9 +73,8 @@ class Source:
             case ".xz":
                 return lzma.open(self.path)
             case ".zst" | ".zstd":
-                import zstandard
-
-                return zstandard.ZstdDecompressor(max_window_size=1 << 31).stream_reader(self.path.open("rb"))
+                # Large corpora are packed with a window beyond the default limit.
+                return cast(IO[bytes], zstd.open(self.path, options={zstd.DecompressionParameter.window_log_max: 31}))
             case ".zip":
                 return self._only_member()
         return self.path.open("rb")

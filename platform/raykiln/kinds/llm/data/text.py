@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from raykiln.errors import InputError
+from raykiln.kinds.llm.data.decoding import read_bytes
 from raykiln.kinds.llm.data.documents import Document, cell_text, no_such_field, read_documents
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import Source
@@ -54,13 +54,13 @@ def _parquet_documents(source: Source, field: str, scratch: Path) -> Iterator[Do
     plain.unlink(missing_ok=True)
     try:
         if source.compression:
-            with source.open() as packed, plain.open("wb") as unpacked:
-                shutil.copyfileobj(packed, unpacked)
+            with plain.open("wb") as unpacked:
+                unpacked.writelines(read_bytes(source))
         else:
             plain.symlink_to(source.path)
         table = datasets.Dataset.from_parquet(str(plain), streaming=True, cache_dir=str(scratch))
         yield from _column(table, field)
-    except (OSError, EOFError, ValueError) as error:
+    except (OSError, ValueError) as error:
         ours = type(error) is ValueError
         raise source.error(str(error) if ours else f"is not a Parquet file ({error}). Fetch it again.") from None
 

@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from raykiln.offline import silence_telemetry
+from support.cli import Cli
+from support.text import write_prose
+
+silence_telemetry()
+settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
+settings.load_profile("quick")
+
+for name in list(os.environ):
+    if name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "MLFLOW_TRACKING_URI", "RAYKILN_STORAGE", "RAYKILN_CACHE"):
+        del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYKILN_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture(scope="session")
+def prose(tmp_path_factory):
+    return write_prose(tmp_path_factory.mktemp("text") / "prose.txt")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    folder = Path(os.environ.get("RAYKILN_TEST_DATA") or Path(__file__).parents[2] / "shared/data")
+    if not folder.is_dir():
+        pytest.skip("RAYKILN_TEST_DATA names no folder of real data")
+    return folder
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """The command line, with a home of its own in which nothing is up."""
+    cli = Cli(tmp_path / "home", cwd=tmp_path)
+    yield cli
+    if (cli.home / "services").exists():
+        cli("down")
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """The command line, with the embedded services that the end-to-end tests share."""
+    folder = tmp_path_factory.mktemp("shared")
+    cli = Cli(folder / "home of é", cwd=folder)
+    # Started without the test plug-in on its path, so that kind runs only if the job ships it.
+    cli.services = cli.json("up", "--cpus", "2", env={"PYTHONPATH": ""})
+    yield cli
+    cli("down")

@@ -1,0 +1,141 @@
+"""The platform's own promises, on a plug-in kind that starts quickly."""
+
+import hashlib
+import json
+import signal
+import zipfile
+
+import psutil
+import pytest
+import requests
+
+import raykiln
+from support.cli import PLUGIN, eventually
+
+pytestmark = pytest.mark.timeout(300)
+
+ENDLESS = {"kind": "counter", "steps": 100_000, "pause": 0.05}
+
+
+@pytest.fixture(autouse=True)
+def plug_in(monkeypatch):
+    monkeypatch.syspath_prepend(PLUGIN)
+
+
+def tracked_status(client, run):
+    return client.get_run(run.refresh().mirror.run_id).info.status
+
+
+def going(name):
+    return eventually(lambda: next((run for run in raykiln.list_runs() if run.name == name and run.step), None))
+
+
+def test_variables_and_secrets_arrive_exactly_and_secrets_are_kept_nowhere(cluster):
+    values = {"PLAIN": "two words; $HOME ${X} 'é'", "SECRET": 'hunter2-$PATH-"x"'}
+    env = {"vars": {"PLAIN": values["PLAIN"]}, "secrets": ["SECRET"]}
+    job = cluster.job("secret", kind="counter", env=env, echo=list(values))
+    uri = cluster.services["tracking_uri"].replace("//", "//me:swordfish@")
+    result = cluster("run", job, "--json", env={"SECRET": values["SECRET"], "MLFLOW_TRACKING_URI": uri})
+    run = json.loads(result.stdout)
+    digests = {name: hashlib.sha256(value.encode()).hexdigest() for name, value in values.items()}
+    assert run["result"]["driver"] == run["result"]["worker"] == digests
+    assert run["mlflow"]["run_id"]
+    assert "SECRET is ***" in cluster("logs", "secret").stdout
+    stored = [
+        path.read_bytes() for name in ("runs", "mlflow") for path in (cluster.home / name).rglob("*") if path.is_file()
+    ]
+    for content in (*stored, (result.stdout + result.stderr).encode()):
+        assert b"hunter2" not in content and b"swordfish" not in content
+
+
+def test_a_mistake_that_the_preflight_finds_exits_2_with_its_line(cluster):
+    job = cluster.job("late", kind="counter", fault="input")
+    assert f"error: {job}:2 fault: the preflight found it." in cluster("run", job, code=2).stderr
+    assert cluster.json("wait", "late", code=2)["status"] == "failed"
+
+
+def test_a_bug_is_not_retried_and_a_loss_is_until_the_retries_run_out(mlflow_client):
+    lossy = raykiln.submit({"kind": "counter", "fault": "loss", "retries": 2})
+    with pytest.raises(raykiln.RunFailed, match="ZeroDivisionError: a bug in the kind") as caught:
+        raykiln.run({"kind": "counter", "fault": "bug"})
+    assert caught.value.run.to_json()["attempts"] == 1
+    assert "Traceback" in caught.value.run.logs()
+    assert (lossy.wait().status, lossy.to_json()["attempts"]) == ("failed", 3)
+    assert "2 retries are used up" in lossy.reason
+    assert tracked_status(mlflow_client, lossy) == "FAILED"
+
+
+def test_the_time_limit_stops_at_a_checkpoint(cluster):
+    run = raykiln.open_run(cluster.json("run", cluster.job("limited", **ENDLESS, time_limit="1s"), code=130)["id"])
+    assert (run.status, run.reason) == ("stopped", "it reached its time limit")
+    assert run.folder.checkpoints.newest_whole().step == run.step
+
+
+def test_ctrl_c_stops_at_a_checkpoint(cluster):
+    client = cluster.start("run", cluster.job("interrupted", **ENDLESS), "--json")
+    run = going("interrupted")
+    client.send_signal(signal.SIGINT)
+    answer = json.loads(client.communicate()[0])
+    assert (client.returncode, answer["status"]) == (130, "stopped")
+    assert run.folder.checkpoints.newest_whole().step == answer["step"]
+
+
+def test_a_job_outlives_its_client_and_a_killed_driver_is_reported_and_resumed(cluster, mlflow_client):
+    client = cluster.start("run", cluster.job("orphan", **ENDLESS))
+    run = going("orphan")
+    client.kill()
+    client.communicate()
+    step = run.refresh().step
+    eventually(lambda: run.refresh().step > step + 20 and run.mirror.run_id)
+    assert "already going" in cluster("resume", run.id, code=2).stderr
+
+    psutil.Process(run.folder.leases.newest().pid).kill()
+    assert "the driver died" in cluster.json("wait", run.id, code=1)["reason"]
+    eventually(lambda: tracked_status(mlflow_client, run) == "FAILED")
+
+    both = [cluster.start("resume", run.id, "--detach") for _ in range(2)]
+    assert sorted(each.wait() for each in both) == [0, 2]
+    eventually(lambda: run.refresh().progress.attempt == 2 and tracked_status(mlflow_client, run) == "RUNNING")
+    assert cluster.json("stop", run.id, "--now")["status"] == "stopped"
+    assert (tracked_status(mlflow_client, run), run.folder.checkpoints.newest_whole()) == ("KILLED", None)
+
+
+def test_waiting_jobs_say_why_and_start_by_priority():
+    whole = {"resources.workers": 2}
+    first = raykiln.submit(ENDLESS, whole)
+    eventually(lambda: first.refresh().step)
+    waiting = [raykiln.submit({"kind": "counter", "priority": priority}, whole) for priority in (0, 9)]
+    for run in waiting:
+        eventually(lambda run=run: "waiting for room for 2 workers" in run.refresh().reason)
+    first.stop()
+    low, high = (run.wait().record.attempts[0] for run in waiting)
+    assert [run.status for run in waiting] == ["succeeded", "succeeded"]
+    assert first.record.attempts[0].ended_at <= high.started_at < high.ended_at <= low.started_at
+
+
+def test_a_run_can_be_stopped_before_its_driver_starts():
+    run = raykiln.submit(ENDLESS).stop()
+    assert (run.status, run.step) == ("stopped", 0)
+
+
+def test_a_run_ends_well_while_mlflow_is_down(cluster):
+    result = cluster("run", cluster.job("outage", kind="counter"), env={"MLFLOW_TRACKING_URI": "http://127.0.0.1:1"})
+    assert "MLflow is behind the run folder" in result.stderr
+    assert "was not updated" in cluster("sync", "outage", code=1).stderr
+
+
+def test_extra_packages_are_installed_for_the_job(cluster, tmp_path):
+    wheel = tmp_path / "kiln_extra-1.0-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("kiln_extra.py", "VALUE = 42\n")
+        archive.writestr("kiln_extra-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: kiln-extra\nVersion: 1.0\n")
+        archive.writestr("kiln_extra-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr("kiln_extra-1.0.dist-info/RECORD", "")
+    job = cluster.job("extra", kind="counter", imports="kiln_extra", env={"pip": [str(wheel)]})
+    assert cluster.json("run", job)["result"]["imported"] == 42
+
+
+def test_the_embedded_head_needs_its_token(cluster):
+    assert requests.get(f"{cluster.services['ray_address']}/api/jobs/", timeout=10).status_code == 401
+    assert cluster.json("up") == cluster.services
+    assert "already up with 2 CPUs" in cluster("up", "--cpus", 5, code=2).stderr

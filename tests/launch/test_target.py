@@ -1,0 +1,44 @@
+import socket
+
+import pytest
+
+from raykiln import InputError
+from raykiln.launch.jobs import ClusterNode, JobsClient
+from raykiln.launch.processes import free_ports
+from raykiln.launch.target import Target
+from raykiln.runs.storage import default_storage
+from raykiln.runs.store import Store
+from raykiln.spec.job import Job
+from raykiln.spec.placement import Node
+
+
+@pytest.fixture
+def remote_nodes(monkeypatch):
+    """Stands in for the node list of a cluster on other machines. Nothing is contacted."""
+    nodes = [ClusterNode(Node(4), "192.0.2.7", in_group=False)]
+    monkeypatch.setattr(JobsClient, "nodes", lambda self: nodes)
+    return nodes
+
+
+def test_a_remote_cluster_refuses_what_only_this_machine_reaches(remote_nodes, tmp_path):
+    with pytest.raises(InputError, match=r"(?s)--storage.*MLFLOW_TRACKING_URI"):
+        Target("http://127.0.0.1:1", None).require_reach(default_storage())
+    with pytest.raises(InputError, match="MLFLOW_TRACKING_URI"):
+        Target("http://127.0.0.1:1", "http://localhost:5000").require_reach(Store(tmp_path))
+    Target("http://127.0.0.1:1", "http://mlflow.invalid").require_reach(Store(tmp_path))
+
+
+def test_a_cluster_that_may_scale_up_is_not_judged_by_its_present_size(remote_nodes):
+    job, target = Job(kind="any", resources={"workers": 8}), Target("http://127.0.0.1:1", None)
+    with pytest.raises(InputError, match="can never run"):
+        target.place(job)
+    remote_nodes[0] = ClusterNode(Node(4), "192.0.2.7", in_group=True)
+    assert target.place(job).workers == 8
+
+
+def test_a_remembered_port_is_kept_unless_it_is_taken():
+    remembered = free_ports({"a": 0, "b": 0})
+    with socket.create_server(("127.0.0.1", remembered["a"])):
+        ports = free_ports(remembered)
+    assert ports["b"] == remembered["b"]
+    assert ports["a"] not in remembered.values()

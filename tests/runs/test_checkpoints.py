@@ -1,0 +1,64 @@
+import threading
+import time
+
+import pytest
+
+from raykiln.runs.cache import cached
+from raykiln.runs.checkpoints import Checkpoints, file_digest
+from raykiln.runs.store import Store
+
+
+def save(checkpoints, step, attempt=1, keep=2):
+    folder = checkpoints.folder(step, attempt)
+    folder.write("weights", f"step {step}".encode())
+    checkpoints.commit(step, attempt, {"weights": file_digest(folder.path("weights"))}, {}, keep)
+    return folder
+
+
+@pytest.fixture
+def checkpoints(tmp_path):
+    return Checkpoints(Store(tmp_path))
+
+
+def test_a_checkpoint_without_a_manifest_does_not_count_and_is_cleared(checkpoints):
+    save(checkpoints, 10)
+    checkpoints.folder(20, 1).write("weights", b"half")
+    assert checkpoints.newest_whole().step == 10
+    save(checkpoints, 30, attempt=2)
+    assert [name[:14] for name in checkpoints.store.names()] == ["step-000000010", "step-000000030"]
+
+
+@pytest.mark.parametrize("keep", [1, 3])
+def test_only_the_newest_are_kept(checkpoints, keep):
+    for step in (8, 9, 10, 11):
+        save(checkpoints, step, keep=keep)
+    assert [each.step for each in checkpoints.committed()] == [11, 10, 9][:keep]
+
+
+@pytest.mark.parametrize("damage", [("weights", b"step 21"), ("manifest.json", b"{"), ("weights", None)])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(checkpoints, damage, caplog):
+    save(checkpoints, 10)
+    folder = save(checkpoints, 20)
+    folder.write(*damage) if damage[1] else folder.remove(damage[0])
+    assert checkpoints.newest_whole().step == 10
+    assert "damaged" in caplog.text
+
+
+def test_a_cache_is_built_once_and_never_seen_half_made(tmp_path):
+    builds, seen = [], []
+
+    def build(store):
+        builds.append(store)
+        store.write("first", b"")
+        time.sleep(0.2)
+        store.write("second", b"")
+
+    (Store(tmp_path) / ".key.partial").write("left by a kill", b"")
+    threads = [
+        threading.Thread(target=lambda: seen.append(cached(Store(tmp_path), "key", build).names())) for _ in "abc"
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (len(builds), seen) == (1, [["first", "second"]] * 3)

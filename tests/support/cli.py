@@ -1,0 +1,54 @@
+"""Run the real command line."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import yaml
+
+PLUGIN = Path(__file__).parent / "plugin"
+
+
+class Cli:
+    def __init__(self, home, cwd):
+        self.home, self.cwd = home, cwd
+
+    def _options(self, words, env):
+        own = {"RAYKILN_HOME": str(self.home), "PYTHONPATH": str(PLUGIN)}
+        return {
+            "args": [sys.executable, "-m", "raykiln", *map(str, words)],
+            "env": {**os.environ, **own, **(env or {})},
+            "cwd": self.cwd,
+            "text": True,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        }
+
+    def __call__(self, *words, code=0, env=None):
+        result = subprocess.run(**self._options(words, env), timeout=280)
+        assert result.returncode == code, f"exit {result.returncode}\n{result.stdout}\n{result.stderr}"
+        assert "Traceback" not in result.stderr
+        return result
+
+    def json(self, *words, code=0, env=None):
+        return json.loads(self(*words, "--json", code=code, env=env).stdout)
+
+    def start(self, *words, env=None):
+        return subprocess.Popen(**self._options(words, env))
+
+    def job(self, name, **values):
+        path = self.cwd / f"{name}.yaml"
+        path.write_text(yaml.safe_dump(values, sort_keys=False))
+        return path
+
+
+def eventually(condition, seconds=150):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+    return value

@@ -1,0 +1,34 @@
+"""Run a function on real processes that form one process group."""
+
+import os
+import pickle
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from raykiln.engines.gradient.team import Team
+
+
+def _main(rank, size, folder, device_type, function, arguments):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    device = torch.device("cpu") if device_type == "cpu" else torch.device("cuda", rank)
+    if device_type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "gloo" if device_type == "cpu" else "nccl"
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    result = function(Team(rank, size, device), *arguments)
+    Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(result))
+    dist.barrier()
+    os._exit(0)
+
+
+def on_processes(size, function, *arguments, device_type="cpu"):
+    """Each rank's `function(team, *arguments)`. The function must be in an importable module."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_main, (size, folder, device_type, function, arguments), nprocs=size, daemon=True)
+        return [pickle.loads(Path(folder, f"{rank}.pickle").read_bytes()) for rank in range(size)]

@@ -1,0 +1,85 @@
+"""A tiny pretraining job, and a plain PyTorch loop to hold it to."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch.nn import functional
+
+from raykiln.engines.gradient.loop import train
+from raykiln.errors import TrainingError
+from raykiln.kinds.llm.data.windows import Windows
+from raykiln.kinds.llm.model import Transformer
+from raykiln.kinds.llm.task import PretrainTask
+from raykiln.runs.attempt import Attempt
+from raykiln.spec.placement import Placement
+
+RATIOS = {"emb": 10, "qk": 8, "ffn": 6, "vo": 4, "norm": 1}
+_NAME_PARTS = {"norm": ["norm"], "emb": ["embed", "lm_head"], "qk": ["query", "key"], "vo": ["value", "output"]}
+
+
+def tiny_job(text_file):
+    # The sizes are odd enough that shards cut through rows and need padding.
+    return {
+        "kind": "llm.pretrain",
+        "data": {"files": str(text_file), "tokenizer": "chars", "val_fraction": 0.02},
+        "model": {"layers": 2, "heads": 4, "kv_heads": 2, "width": 40, "ffn": 77, "context": 32},
+        "optimizer": {"lr": 1e-3, "warmup_steps": 2},
+        "train": {"steps": 30, "batch": 6, "precision": "fp32", "clip": 0.9},
+    }
+
+
+def block_of(name):
+    return next((block for block, parts in _NAME_PARTS.items() if any(part in name for part in parts)), "ffn")
+
+
+def paper_rate(step, ratio, peak, warmup, steps):
+    if step <= ratio * warmup:
+        return peak * step / warmup
+    cosine = math.cos(math.pi * (step - ratio * warmup) / (steps - ratio * warmup))
+    return peak / 20 + (1 + cosine) / 2 * (ratio * peak - peak / 20)
+
+
+def plain_loop(job, corpus):
+    """Losses, gradient norms, the validation loss and the model, with no Ray, DeepSpeed or accumulation."""
+    model = Transformer(job.model.shape(corpus.vocab), job.seed)
+    groups = [{"params": [tensor], "ratio": RATIOS[block_of(name)]} for name, tensor in model.named_parameters()]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1)
+    context, batch = job.model.context, job.train.batch
+    windows = Windows(corpus.tokens("train"), context, job.seed)
+    losses, norms = [], []
+    for step in range(1, job.train.steps + 1):
+        for group in optimizer.param_groups:
+            group["lr"] = paper_rate(
+                step, group["ratio"], job.optimizer.lr, job.optimizer.warmup_steps, job.train.steps
+            )
+        tokens = torch.from_numpy(windows.take((step - 1) * batch, batch))
+        loss = functional.cross_entropy(model(tokens[:, :-1]).transpose(1, 2), tokens[:, 1:])
+        optimizer.zero_grad()
+        loss.backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), job.train.clip or math.inf).item())
+        optimizer.step()
+        losses.append(loss.item())
+
+    val = torch.tensor(corpus.tokens("val").astype("int64"))
+    with torch.no_grad():
+        parts = (val[start : start + context + 1] for start in range(0, len(val) - 1, context))
+        total = sum(functional.cross_entropy(model(part[None, :-1])[0], part[1:], reduction="sum") for part in parts)
+    return {"losses": losses, "norms": norms, "val_loss": total.item() / (len(val) - 1), "model": model}
+
+
+def train_all(team, cases):
+    """Run the real loop on each (job, folder, corpus, checkpoint), and return each one's error, if any."""
+    errors = []
+    for job, folder, corpus, checkpoint in cases:
+        attempt = Attempt(job, folder, 1, Placement(team.size), checkpoint, corpus)
+        task = PretrainTask(attempt, team)
+        if job.name != "sampled":
+            task.sample = lambda forward: {}
+        try:
+            train(task, attempt, team)
+            errors.append(None)
+        except TrainingError as error:
+            errors.append(str(error))
+        dist.barrier()
+    return errors

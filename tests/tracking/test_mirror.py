@@ -1,0 +1,71 @@
+"""The mirror, against the real MLflow server."""
+
+import pytest
+from mlflow import MlflowClient
+
+from raykiln.launch.checking import load_job
+from raykiln.launch.processes import free_ports
+from raykiln.tracking.links import without_password
+from raykiln.tracking.mirror import Mirror, sync_once
+from support.runs import make_run
+
+pytestmark = pytest.mark.timeout(300)
+
+
+@pytest.fixture
+def uri(cluster):
+    return cluster.services["tracking_uri"]
+
+
+def log(folder, attempt, steps):
+    with folder.journal(attempt) as journal:
+        for step in steps:
+            journal.log(step, {"loss": attempt})
+
+
+def history(uri, folder):
+    points = MlflowClient(uri).get_metric_history(folder.mirror_state().run_id, "loss")
+    return sorted((point.step, point.value) for point in points)
+
+
+def test_redone_steps_keep_one_value_across_mirrors(uri, tmp_path):
+    folder = make_run(tmp_path, status="running")
+    log(folder, 1, range(1, 1501))
+    Mirror(folder, uri).sync(folder.record())
+    log(folder, 2, range(1400, 1601))
+    Mirror(folder, uri).sync(folder.record())
+    assert history(uri, folder) == [(step, 1 if step <= 1500 else 2) for step in range(1, 1601)]
+
+
+def test_an_outage_is_recorded_and_loses_no_point(uri, tmp_path):
+    folder = make_run(tmp_path, status="failed", reason="a bug", ended_at=2000.0)
+    log(folder, 1, range(1, 4))
+    closed = f"http://127.0.0.1:{free_ports({'port': 0})['port']}"
+    assert sync_once(Mirror(folder, closed), folder, folder.record()) == folder.mirror_state().error is not None
+    assert sync_once(Mirror(folder, uri), folder, folder.record()) is None
+    assert (history(uri, folder), folder.mirror_state().error) == ([(1, 1), (2, 1), (3, 1)], None)
+    run = MlflowClient(uri).get_run(folder.mirror_state().run_id)
+    assert (run.info.status, run.info.end_time, run.data.tags["raykiln.reason"]) == ("FAILED", 2_000_000, "a bug")
+
+
+def test_a_lost_link_finds_its_run_again(uri, tmp_path):
+    folder = make_run(tmp_path)
+    Mirror(folder, uri).sync(folder.record())
+    first = folder.mirror_state()
+    folder.store.remove("mlflow.json")
+    Mirror(folder, uri).sync(folder.record())
+    assert folder.mirror_state() == first
+
+
+def test_users_text_stays_text(uri, tmp_path):
+    text = 'it\'s "<b>100%</b>" `x` OR 1=1'
+    job = {"kind": "llm.pretrain", "name": text, "experiment": text, "tags": {"a b": text}, "data": {"files": "a"}}
+    folder = make_run(tmp_path, load_job(job).job)
+    Mirror(folder, uri).sync(folder.record())
+    client = MlflowClient(uri)
+    run = client.get_run(folder.mirror_state().run_id)
+    assert run.info.run_name == run.data.tags["a b"] == client.get_experiment(run.info.experiment_id).name == text
+
+
+def test_a_password_is_cut_from_a_uri():
+    assert without_password("https://me:p@ss@mlflow.invalid:5000/a@b") == "https://mlflow.invalid:5000/a@b"
