@@ -89,7 +89,7 @@ def from_wheel(tmp_path):
     shutil.copytree(ROOT / "platform", source / "platform", ignore=shutil.ignore_patterns("*.egg-info"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, stdout=-1)
     subprocess.run([sys.executable, "-m", "venv", tmp_path / ".venv"], check=True)
     subprocess.run([python, "-m", "pip", "install", "--no-deps", "--no-index", *source.glob("dist/*.whl")], check=True)
     shutil.rmtree(source)

@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 import glob
 import re
 from pathlib import Path

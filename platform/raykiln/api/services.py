@@ -12,7 +12,7 @@ from raykiln.launch.embedded import BOTH, Embedded
 from raykiln.launch.submission import Notify
 from raykiln.launch.target import Target
 from raykiln.runs.storage import PathLike
-from raykiln.tracking.links import run_page, without_password
+from raykiln.tracking.links import experiments_page, run_page, without_password
 
 _CHECKPOINT_SECONDS = 300
 
@@ -54,7 +54,7 @@ def ui(
     if target.tracking_uri is None:
         embedded.start(["mlflow"], keep=True, notify=notify)
     uri = without_password(target.tracking())
-    page = (opened and run_page(uri, opened.mirror.experiment_id, opened.mirror.run_id)) or uri
+    page = (opened and run_page(uri, opened.mirror.experiment_id, opened.mirror.run_id)) or experiments_page(uri)
     ray_address = embedded.ray_address if embedded.running("ray") else None
     # Without a display, `webbrowser` would start a text browser in this terminal.
     if browser and any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))):

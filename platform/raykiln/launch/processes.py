@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import subprocess
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ import psutil
 from raykiln.runs.lease import machine_id, process_start
 
 _MARK = "RAYKILN_SERVICE"
-_GRACE_SECONDS = 8
+_GRACE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,9 @@ def end_services(services: Iterable[Service]) -> None:
 
 def _wait_until_gone(processes: set[psutil.Process]) -> None:
     # Where nothing reaps orphans, as in many containers, an ended process stays as a zombie.
-    for _ in range(_GRACE_SECONDS * 10):
-        if not (living := [process for process in processes if process_start(process.pid) is not None]):
-            return
-        psutil.wait_procs(living, timeout=0.1)
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while any(process_start(process.pid) is not None for process in processes) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def free_ports(preferred: Mapping[str, int]) -> dict[str, int]:

@@ -36,4 +36,5 @@ class Attempt(Generic[JobT]):
 
     def stop_requested(self) -> bool:
         """Once this is true, save a checkpoint and raise `Stopped`."""
-        return self.folder.stop_request() is not None
+        request = self.folder.stop_request()
+        return request is not None and not request.now

@@ -149,6 +149,8 @@ class YamlReader:
             advice = 'Quote a pattern that starts with *, as in "*.txt".'
         elif "escape" in found:
             advice = "Use single quotes around a backslash."
+        elif "nesting depth" in found:
+            advice = f"A job may nest {MAX_DEPTH} levels."
         elif "single document" in found:
             advice = "Keep one job in a file."
         if error.context_mark and mark and error.context_mark.line != mark.line:

@@ -2,6 +2,9 @@
 
 from urllib.parse import urlsplit
 
+# By default MLflow's page opens in its view for LLM applications, which has no list of training runs.
+_TRAINING_VIEW = "?workflowType=machine_learning"
+
 
 def without_password(uri: str) -> str:
     """`uri` as it may be stored or shown."""
@@ -12,4 +15,8 @@ def without_password(uri: str) -> str:
 def run_page(tracking_uri: str, experiment_id: str | None, run_id: str | None) -> str | None:
     if not (run_id and tracking_uri.startswith("http")):
         return None
-    return f"{tracking_uri.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
+    return f"{tracking_uri.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}{_TRAINING_VIEW}"
+
+
+def experiments_page(tracking_uri: str) -> str:
+    return f"{tracking_uri.rstrip('/')}/#/experiments{_TRAINING_VIEW}"

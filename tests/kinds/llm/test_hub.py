@@ -30,7 +30,7 @@ class Hub(BaseHTTPRequestHandler):
                 and (name := path.split("/resolve/")[1].split("/", 1)[1]) in files
             ):
                 return self.reply(200, files[name])
-            if path.startswith(f"/{repository}/resolve/") or path.startswith(f"/api/{repository}/tree/{COMMIT}/"):
+            if path.startswith((f"/{repository}/resolve/", f"/api/{repository}/tree/{COMMIT}/")):
                 return self.reply(404, b"", "EntryNotFound")
             if path.startswith((f"/api/{repository}/tree", f"/api/{repository}/paths-info")):
                 return self.reply(200, json.dumps(listing).encode())

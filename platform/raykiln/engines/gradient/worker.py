@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import secrets
 import socket
 from datetime import timedelta
 
@@ -10,6 +11,7 @@ import ray.train
 import torch
 import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
+from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
 from raykiln.engines.gradient.loop import train
 from raykiln.engines.gradient.settings import OUT_OF_MEMORY, GradientJob
@@ -49,13 +51,23 @@ def _join_team(uses_gpu: bool) -> Team:
     local_rank = device.index if uses_gpu else context.get_local_rank()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank))
 
+    store = _file_store(rank, size) if context.get_local_world_size() == size else _tcp_store(rank, size)
+    backend = "nccl" if uses_gpu else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
+    return Team(rank, size, device)
+
+
+def _file_store(rank: int, size: int) -> FileStore:
+    """For workers on one node. Even on loopback, a TCPStore would ask the name server who its peer is."""
+    path = os.path.abspath(f"rendezvous-{secrets.token_hex(8)}")  # Ray Train has put the worker in a scratch folder.
+    return FileStore(broadcast_from_rank_zero(path if rank == 0 else None), size)
+
+
+def _tcp_store(rank: int, size: int) -> TCPStore:
     address, descriptor = None, None
     if rank == 0:
         host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         address, descriptor = (host, listener.getsockname()[1]), listener.detach()
     host, port = broadcast_from_rank_zero(address)
-    store = dist.TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=descriptor)  # type: ignore[attr-defined]
-    backend = "nccl" if uses_gpu else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
-    return Team(rank, size, device)
+    return TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=descriptor)
