@@ -50,6 +50,7 @@ def test_quick_commands_import_nothing_heavy(cli, job, words):
         (["resources.gpu_type=Z9000"], "no node has Z9000"),
         (["env.secrets=NOT_SET_ANYWHERE"], "NOT_SET_ANYWHERE is not set"),
         (["--storage", "job.yaml/runs"], "Choose another --storage"),
+        (["--address", "http://[bad"], "is not a valid address"),
         (["--address", "nonsense"], "is no address"),
     ],
 )

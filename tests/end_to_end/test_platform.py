@@ -10,6 +10,7 @@ import pytest
 import requests
 
 import raykiln
+from raykiln.launch.embedded import Embedded
 from support.cli import PLUGIN, eventually
 
 pytestmark = pytest.mark.timeout(300)
@@ -111,6 +112,22 @@ def test_waiting_jobs_say_why_and_start_by_priority():
     low, high = (run.wait().record.attempts[0] for run in waiting)
     assert [run.status for run in waiting] == ["succeeded", "succeeded"]
     assert first.record.attempts[0].ended_at <= high.started_at < high.ended_at <= low.started_at
+
+
+def test_stop_now_ends_the_workers_before_the_run_is_called_stopped():
+    run = raykiln.submit({"kind": "counter", "fault": "deaf"})
+    worker = psutil.Process(eventually(lambda: run.refresh().progress).shown["pid"])
+    run.stop(now=True, wait=False)
+    eventually(lambda: not run.folder.record().active)
+    actors = list_actors(Embedded().jobs())
+    assert [actor["state"] for actor in actors if actor["pid"] == worker.pid] == ["DEAD"]
+    assert run.wait().status == "stopped"
+
+
+def list_actors(jobs):
+    headers = {"Authorization": f"Bearer {jobs.token}"}
+    answer = requests.get(f"{jobs.address}/api/v0/actors?limit=1000", headers=headers, timeout=30)
+    return answer.json()["data"]["result"]["result"]
 
 
 def test_a_run_can_be_stopped_before_its_driver_starts():

@@ -41,3 +41,13 @@ def test_a_new_ledger_learns_what_runs_and_forgets_a_silent_driver():
     ledger.show(replace(ticket("running", 2), granted=True), [], now=0)
     assert ledger.show(ticket("next", 1), NODES, now=1)
     assert ledger.show(ticket("next", 1), NODES, now=SILENCE_SECONDS + 1) is None
+
+
+def test_a_retry_keeps_its_room_only_while_that_room_exists():
+    ledger = Ledger()
+    ledger.show(ticket("retried", 2), NODES)
+    ledger.show(ticket("urgent", 1, priority=9), NODES)
+    assert ledger.show(ticket("retried", 2), NODES) is None
+    assert ledger.show(ticket("retried", 1), NODES) is None
+    assert ledger.show(ticket("urgent", 1, priority=9), NODES) is None
+    assert ledger.show(ticket("retried", 1), [])

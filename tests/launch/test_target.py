@@ -3,13 +3,17 @@ import socket
 import pytest
 
 from raykiln import InputError
+from raykiln.launch.embedded import Embedded
 from raykiln.launch.jobs import ClusterNode, JobsClient
+from raykiln.launch.machine import gpu_type
 from raykiln.launch.processes import free_ports
+from raykiln.launch.submission import current_state
 from raykiln.launch.target import Target
 from raykiln.runs.storage import default_storage
 from raykiln.runs.store import Store
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Node
+from support.runs import make_run
 
 
 @pytest.fixture
@@ -42,3 +46,22 @@ def test_a_remembered_port_is_kept_unless_it_is_taken():
         ports = free_ports(remembered)
     assert ports["b"] == remembered["b"]
     assert ports["a"] not in remembered.values()
+
+
+@pytest.mark.parametrize(
+    "product",
+    ["Tesla T4", "NVIDIA A100-SXM4-40GB", "NVIDIA H100 80GB HBM3", "NVIDIA RTX A6000", "NVIDIA GeForce RTX 4090"],
+)
+def test_a_gpu_gets_the_type_that_ray_gives_it(product):
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager
+
+    assert gpu_type(product) == NvidiaGPUAcceleratorManager._gpu_name_to_accelerator_type(product)
+
+
+@pytest.mark.parametrize(("head_lives", "status"), [(True, "queued"), (False, "failed")])
+def test_a_head_that_does_not_answer_fails_a_starting_run_only_if_it_is_dead(tmp_path, monkeypatch, head_lives, status):
+    folder = make_run(tmp_path)
+    folder.leases.claim(1)
+    monkeypatch.setattr(Embedded, "ray_address", folder.record().submission.address)
+    monkeypatch.setattr(Embedded, "running", lambda self, name: head_lives)
+    assert current_state(folder).status == status

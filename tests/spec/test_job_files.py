@@ -152,6 +152,15 @@ def test_paths_start_at_the_job_file_and_in_an_override_at_the_current_folder(jo
         assert load_job(path, [override]).job.data.files == [f"{tmp_path}/*.txt"]
 
 
+def test_brackets_in_an_existing_folder_are_not_wildcards(job_file):
+    assert raykiln.check(job_file(), [f"data.files={job_file().parent}/*/a.txt"]).plan["files"] == 1
+
+
+def test_keys_that_undo_a_preset_give_a_warning(job_file):
+    assert "also sets width 128" in raykiln.check(job_file(), ["model.preset=llama-0.25b"]).warnings[0]
+    assert not raykiln.check(job_file(), ["model={preset: llama-0.25b, context: 256}"]).warnings
+
+
 def test_overrides_set_refine_and_reset(job_file):
     job = load_job(job_file(), ["optimizer.blockwise=true", "optimizer.blockwise.qk=2", "train.batch=null"]).job
     assert (job.optimizer.ratios()["qk"], job.train.batch) == (2, 24)

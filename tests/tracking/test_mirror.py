@@ -69,3 +69,10 @@ def test_users_text_stays_text(uri, tmp_path):
 
 def test_a_password_is_cut_from_a_uri():
     assert without_password("https://me:p@ss@mlflow.invalid:5000/a@b") == "https://mlflow.invalid:5000/a@b"
+
+
+def test_a_deleted_experiment_is_named_with_its_remedy(uri, tmp_path):
+    client = MlflowClient(uri)
+    client.delete_experiment(client.create_experiment("gone"))
+    folder = make_run(tmp_path, load_job({"kind": "llm.pretrain", "experiment": "gone", "data": {"files": "a"}}).job)
+    assert "mlflow experiments restore" in sync_once(Mirror(folder, uri), folder, folder.record())

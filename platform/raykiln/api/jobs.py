@@ -12,7 +12,7 @@ from raykiln.launch.embedded import Embedded
 from raykiln.launch.environment import missing_secrets
 from raykiln.launch.submission import Notify, submit_again, submit_new
 from raykiln.launch.target import Target, given_address
-from raykiln.runs.storage import PathLike, cache_for, open_storage
+from raykiln.runs.storage import PathLike, cache_for, open_storage, require_writable
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides
 from raykiln.spec.placement import Placement, requested
@@ -56,7 +56,8 @@ def check(
             if unset:
                 raise InputError(*unset)
             placement = Target.choose(address).place(checked)
-            plan = preflight(loaded.kind, checked, placement.workers, cache_for(open_storage(storage))).plan
+            require_writable(cache := cache_for(open_storage(storage)))
+            plan = preflight(loaded.kind, checked, placement.workers, cache).plan
             return Report(checked, plan.facts, placement, plan.warnings)
 
         # A job for a cluster can be checked on a laptop, so what this machine lacks is only a warning.

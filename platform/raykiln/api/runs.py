@@ -97,6 +97,7 @@ class Run:
                 **asdict(self.mirror),
                 "url": self.mlflow_url,
             },
+            "problems": [asdict(problem) for problem in record.problems],
             "result": self.result,
         }
 

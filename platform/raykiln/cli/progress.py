@@ -75,6 +75,8 @@ class ProgressView:
             lines.append(f"{again} {attempt.placement}")
         if run.mlflow_url:
             lines.append(f"MLflow: {run.mlflow_url}")
+        if run.mirror.error:
+            lines.append(f"warning: MLflow is behind the run folder: {run.mirror.error}")
         for line in lines:
             if line not in self._said:
                 self._said.add(line)

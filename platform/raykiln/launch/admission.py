@@ -29,7 +29,9 @@ class Ledger:
         """None once the ticket is granted, and until then what it waits for."""
         now = time.monotonic() if now is None else now
         self._seen_at[ticket.id] = now
-        if not (ticket.id in self._tickets and self._tickets[ticket.id].granted):
+        # A retry keeps its room, unless it wants other workers or the nodes that held them are gone.
+        held = self._tickets.get(ticket.id)
+        if not (held and held.granted and held.placement == ticket.placement and fits([held.placement], nodes)):
             self._tickets[ticket.id] = ticket
         for silent in [each for each, seen_at in self._seen_at.items() if now - seen_at > SILENCE_SECONDS]:
             self.release(silent)

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 import ray.exceptions
 from ray._private.state import state as global_state
+from ray._private.worker import global_worker
 
 from raykiln.launch.admission import Ledger, Ticket
 from raykiln.spec.placement import Node
@@ -17,6 +18,7 @@ from raykiln.spec.placement import Node
 _MOST_NODES_IN_A_GROUP = 1000
 _WAITING_POLL_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 3.0
+_ENDING_SECONDS = 5.0
 
 
 def cluster_nodes() -> list[Node]:
@@ -29,6 +31,20 @@ def cluster_nodes() -> list[Node]:
     ]
     live = [Node.from_ray(node["Resources"]) for node in ray.nodes() if node["Alive"]]
     return max(live, scalable, key=len)
+
+
+def end_own_actors() -> None:
+    """End this driver's actors, and with them theirs, and wait a little until they are gone."""
+    job_id, deadline = ray.get_runtime_context().get_job_id(), time.monotonic() + _ENDING_SECONDS
+    while time.monotonic() < deadline:
+        actors = global_state.actor_table(None, ray.JobID.from_hex(job_id)).values()
+        if not (alive := [each for each in actors if each["State"] != "DEAD" and not each["IsDetached"]]):
+            return
+        for actor in alive:
+            # It refuses an actor that this process has no handle of. Such a one ends with its owner.
+            with contextlib.suppress(ValueError, ray.exceptions.RayError):
+                global_worker.core_worker.kill_actor(ray.ActorID.from_hex(actor["ActorID"]), True)
+        time.sleep(0.1)
 
 
 class _LedgerActor(Ledger):

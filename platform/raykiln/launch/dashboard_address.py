@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from urllib.parse import urlsplit
 
 from raykiln.errors import InputError
 from raykiln.launch.jobs import JobsClient, Unreachable, users_token
@@ -12,7 +13,15 @@ from raykiln.offline import LOOPBACK, SWITCHES
 _ASK_RAY = "import sys; from ray.dashboard.utils import ray_address_to_api_server_url as find; print(find(sys.argv[1]))"
 
 
+def require_well_formed(url: str, what: str) -> None:
+    try:
+        urlsplit(url)
+    except ValueError as error:
+        raise InputError(f"{what} is not a valid address ({error}). Write it as http://host:port.") from None
+
+
 def dashboard_url(address: str) -> str:
+    require_well_formed(address, "The cluster's address")
     if address.startswith(("http://", "https://")):
         return address.rstrip("/")
     host, _, port = address.rpartition(":")

@@ -26,7 +26,7 @@ from raykiln.kinds import Kind, Prepared, load_kind
 from raykiln.launch.admission import Ticket
 from raykiln.launch.capture import captured_output
 from raykiln.launch.checking import preflight
-from raykiln.launch.cluster import Admission, cluster_nodes
+from raykiln.launch.cluster import Admission, cluster_nodes, end_own_actors
 from raykiln.launch.environment import mask, secret_values
 from raykiln.launch.hook import collect_garbage_less_often
 from raykiln.runs.attempt import Attempt
@@ -110,6 +110,7 @@ class Driver:
                 self._folder.request_stop(StopRequest("it reached its time limit"))
             # Before the kind runs, there is nothing to save.
             if (request := self._folder.stop_request()) and (request.now or self._record.status == "queued"):
+                end_own_actors()
                 raise Stopped
         return outcome.result()
 
@@ -170,7 +171,7 @@ class Driver:
         logger.warning("Attempt %d ended: %s.", self._number, cause)
         with self._changing:
             now, following = time.time(), self._number + 1
-            if not self._record.active or not self._folder.leases.claim(following):
+            if self._folder.stop_request() or not self._folder.leases.claim(following):
                 raise Stopped
             self._folder.leases.renew(following)
             attempts = [

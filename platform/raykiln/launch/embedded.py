@@ -5,6 +5,7 @@ import fcntl
 import os
 import secrets
 import shutil
+import site
 import sys
 import tempfile
 import time
@@ -167,6 +168,7 @@ class Embedded:
         # Ray puts sockets here, whose paths may have 107 bytes at most.
         state.ray_temp = tempfile.mkdtemp(prefix="raykiln-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
         env = {
+            "PYTHONUSERBASE": site.getuserbase(),
             "XDG_CACHE_HOME": os.path.expanduser("~/.cache"),
             "XDG_CONFIG_HOME": os.path.expanduser("~/.config"),
             **_environment(),

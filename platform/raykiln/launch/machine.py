@@ -16,9 +16,18 @@ from raykiln.spec.placement import Node
 @functools.cache
 def this_machine() -> Node:
     names = _gpu_names()
-    # Ray takes the second word of the first GPU's name as the node's accelerator type.
-    model = re.match(r"\w+\s+([A-Z0-9]+)", names[0]) if names else None
-    return Node(_cpus(), len(names), model[1] if model else None)
+    return Node(_cpus(), len(names), gpu_type(names[0]) if names else None)
+
+
+def gpu_type(product: str) -> str:
+    """Ray's name for a GPU: the capitals after the maker up to a model number, or else the whole product name."""
+    words = product.split()[1:]
+    for index, word in enumerate(words):
+        if number := re.match(r"[A-Z0-9]*\d[A-Z0-9]*", word):
+            return "-".join([*words[:index], number[0]])
+        if not word.isupper():
+            break
+    return product.removeprefix("NVIDIA ").replace(" ", "-")
 
 
 def _cpus() -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from raykiln.errors import InputError, Problem, RaykilnError
 from raykiln.launch.checking import LoadedJob, load_document, located
+from raykiln.launch.embedded import Embedded
 from raykiln.launch.environment import mask, missing_secrets, runtime_env, secret_values
 from raykiln.launch.hook import PYTHON_VARIABLE
 from raykiln.launch.jobs import RUN_FOLDER_KEY, Unreachable
@@ -19,7 +20,7 @@ from raykiln.launch.shipping import pack_code
 from raykiln.launch.target import Target, jobs_of
 from raykiln.runs.folder import JOB_FILE, RunFolder
 from raykiln.runs.record import AttemptRecord, Record, Submission
-from raykiln.runs.storage import cache_for
+from raykiln.runs.storage import cache_for, require_writable
 from raykiln.runs.store import Store
 from raykiln.spec.job import flatten
 from raykiln.spec.overrides import Overrides
@@ -35,7 +36,7 @@ def submit_new(loaded: LoadedJob, target: Target, storage: Store, *, keep_servic
     _check_and_start_services(loaded, target, storage, keep_services, notify)
     run_id, now = secrets.choice("abcdef") + secrets.token_hex(5)[1:], time.time()
     folder = RunFolder(storage / run_id)
-    commit, dirty = _git_state(Path(loaded.places.get("", ".")).absolute().parent)
+    commit, dirty = _git_state(Path(loaded.places[""]).absolute().parent if "" in loaded.places else Path.cwd())
     record = Record(
         id=run_id,
         name=loaded.job.name,
@@ -108,12 +109,7 @@ def _check_and_start_services(loaded: LoadedJob, target: Target, storage: Store,
             raise InputError(*problems)
         loaded.kind.check(loaded.job, target.place(loaded.job).workers)
     target.require_reach(storage)
-    try:
-        probe = f".probe-{secrets.token_hex(4)}"
-        storage.write(probe, b"", durable=False)
-        storage.remove(probe)
-    except OSError as error:
-        raise InputError(f"Runs cannot be written to {storage}: {error.strerror}. Choose another --storage.") from None
+    require_writable(storage)
     target.start_services(keep=keep, notify=notify)
 
 
@@ -164,7 +160,9 @@ def current_state(folder: RunFolder) -> Record:
             return state
         message = job.message if job else "the cluster has no such job"
     except Unreachable:
-        if not state.submission.embedded_ray:
+        # A busy head may be slow to answer. Only one that is known to be dead ends the run.
+        own_head = state.submission.embedded_ray and state.submission.address == Embedded().ray_address
+        if not own_head or Embedded().running("ray"):
             return state
         message = "the embedded cluster went down"
     except RaykilnError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from raykiln.errors import InputError
-from raykiln.launch.dashboard_address import dashboard_url
+from raykiln.launch.dashboard_address import dashboard_url, require_well_formed
 from raykiln.launch.embedded import Embedded, Name
 from raykiln.launch.jobs import JobsClient, users_token
 from raykiln.launch.machine import is_loopback, is_own_address
@@ -33,6 +33,7 @@ class Target:
     def choose(cls, address: str | None, earlier: Submission | None = None) -> "Target":
         """From the argument and the environment. A resumed run keeps its MLflow, and by default its cluster."""
         address, uri = given_address(address), os.environ.get("MLFLOW_TRACKING_URI") or None
+        require_well_formed(uri or "", "MLFLOW_TRACKING_URI")
         if earlier:
             address = address or (None if earlier.embedded_ray else earlier.address)
             if earlier.embedded_mlflow:

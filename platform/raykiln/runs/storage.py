@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 from pathlib import Path
 
 from raykiln.errors import InputError, suggest
@@ -31,6 +32,15 @@ def open_storage(location: PathLike | None = None) -> Store:
         scheme = text.partition("://")[0]
         raise InputError(f"Runs cannot be kept on {scheme}://. Give --storage a folder that every node mounts.")
     return Store(_absolute(text))
+
+
+def require_writable(store: Store) -> None:
+    probe = f".probe-{secrets.token_hex(4)}"
+    try:
+        store.write(probe, b"", durable=False)
+        store.remove(probe)
+    except OSError as error:
+        raise InputError(f"{store} cannot be written to: {error.strerror}. Choose another --storage.") from None
 
 
 def cache_for(storage: Store) -> Store:

@@ -19,7 +19,7 @@ MAX_VALUES = 100_000
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
-class _Loader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
     """LibYAML's parser, which allows a tab after a value, with PyYAML's composer, which survives deep nesting."""
 
     def __init__(self, text: str) -> None:

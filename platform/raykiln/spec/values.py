@@ -71,11 +71,10 @@ def absolute_pattern(value: Any) -> Any:
         return text
     if "://" in text:
         raise ValueError(f"{text} is a URL. Download it to a folder that every node can read.")
-    # The brackets in an existing name, or in the job's folder, are not wildcards.
-    if os.path.exists(literal := absolute_path(text)):
-        return glob.escape(str(literal))
-    folder = glob.escape(str(getattr(text, "folder", Path.cwd())))
-    return os.path.normpath(os.path.join(folder, os.path.expanduser(text)))
+    # The brackets in the name of a file or folder that exists are not wildcards.
+    path = absolute_path(text)
+    literal = next(each for each in (path, *path.parents) if os.path.exists(each))
+    return os.path.normpath(os.path.join(glob.escape(str(literal)), path.relative_to(literal)))
 
 
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) *([smhd]) *")

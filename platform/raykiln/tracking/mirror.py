@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from raykiln.errors import ServiceError
 from raykiln.offline import silence_telemetry
 from raykiln.runs.folder import JOB_FILE, RECORD_FILE, MirrorState, RunFolder
 from raykiln.runs.journal import Entry, JournalReader
@@ -95,6 +96,11 @@ class Mirror:
     def _experiment(self, name: str) -> str:
         # Of two jobs that create one experiment at once, one fails here and finds it at its next sync.
         if experiment := self._client.get_experiment_by_name(name):
+            if experiment.lifecycle_stage == "deleted":
+                raise ServiceError(
+                    f"the experiment {name!r} is deleted, which keeps its name taken. Bring it back with "
+                    f"`mlflow experiments restore -x {experiment.experiment_id}`, or set another `experiment`."
+                )
             return str(experiment.experiment_id)
         # Without this tag, MLflow's page opens the experiment as one for tracing LLM applications.
         return str(self._client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"}))

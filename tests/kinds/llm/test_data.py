@@ -212,7 +212,7 @@ def test_token_files_made_elsewhere_are_read(prepare, files, settings):
 BAD_DATA = [
     ("a.txt", b"plain\n" * 9 + "café".encode("cp1252") + b" x" * 99, {}, r"a.txt:10 is not UTF-8.*data.encoding"),
     ("a.txt", b"\x89PNG\0\0\0", {"encoding": "latin-1"}, "zero bytes"),
-    ("a.txt", "too short", {}, r"9 bytes, shorter than one window.*lower model.context"),
+    ("a.txt", "too short", {}, r"8 bytes, shorter than one window.*lower model.context"),
     ("a.txt", "", {}, "shorter than one window"),
     ("a.txt", "word " * 100, {"tokenizer": "bpe:300"}, r"\d+ tokens, shorter than one window"),
     ("a.txt", TEXT, {"val_fraction": 1e-9}, r"data.val_fraction: leaves 1 validation"),

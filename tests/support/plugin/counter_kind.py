@@ -32,10 +32,22 @@ def read_variables(names):
     return {name: hashlib.sha256(os.environ[name].encode()).hexdigest() for name in names}
 
 
+class Deaf:
+    """A worker that never looks for a stop request."""
+
+    def count(self, attempt):
+        with attempt.journal() as journal:
+            journal.set_progress(Progress(1, 2, shown={"pid": os.getpid()}))
+            time.sleep(250)
+
+
 def run(attempt):
     import ray
 
     job = attempt.job
+    if job.fault == "deaf":
+        deaf = ray.remote(Deaf).remote()
+        ray.get(deaf.count.remote(attempt))
     with attempt.journal() as journal:
         for step in range(attempt.checkpoint.step + 1 if attempt.checkpoint else 1, job.steps + 1):
             time.sleep(job.pause)

@@ -76,14 +76,16 @@ def _work(config: dict[str, Any]) -> None:
 
 def root_cause(failures: Iterable[Exception]) -> RaykilnError:
     """One worker's fault makes the others fail too. Any fault but a loss outranks a loss."""
-    lost = WorkerLost("a worker lost its connection to another")
+    losses: list[RaykilnError] = []
     for failure in failures:
         if isinstance(failure, WorkerHealthCheckFailedError):
             if isinstance(failure.health_check_failure, ray.exceptions.OutOfMemoryError):
                 return TrainingError(OUT_OF_MEMORY)
-            lost = WorkerLost("a worker died")
-        elif not isinstance(failure, WorkerLost):
-            if isinstance(failure, RaykilnError):
-                return failure
+            losses.insert(0, WorkerLost("a worker died"))
+        elif isinstance(failure, WorkerLost):
+            losses.append(failure)
+        elif isinstance(failure, RaykilnError):
+            return failure
+        else:
             return TrainingError(f"A worker raised {type(failure).__name__}: {failure}")
-    return lost
+    return losses[0]

@@ -2,10 +2,12 @@
 
 import os
 import pkgutil
+import re
 import secrets
 import socket
 from datetime import timedelta
 
+import psutil
 import ray
 import ray.train
 import torch
@@ -32,7 +34,8 @@ def work(task_path: str, attempt: Attempt[GradientJob]) -> None:
             raise TrainingError(OUT_OF_MEMORY) from error
         # Gloo reports a dead peer as a plain RuntimeError.
         if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
-            raise WorkerLost("a worker lost its connection to another") from error
+            cause = re.sub(r"^\[.*?\] *", "", str(error)).partition("\n")[0][:120]
+            raise WorkerLost(f"a worker lost its connection to another ({cause})") from error
         raise
     dist.destroy_process_group()
 
@@ -51,6 +54,10 @@ def _join_team(uses_gpu: bool) -> Team:
     local_rank = device.index if uses_gpu else context.get_local_rank()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank))
 
+    # Gloo would use the address of the host's name, which on many systems no other node can reach.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == ray.util.get_node_ip_address() for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     store = _file_store(rank, size) if context.get_local_world_size() == size else _tcp_store(rank, size)
     backend = "nccl" if uses_gpu else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)

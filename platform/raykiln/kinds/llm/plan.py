@@ -6,7 +6,7 @@ from raykiln.engines.gradient.settings import micro_batches, state_bytes
 from raykiln.kinds import Plan
 from raykiln.kinds.llm.data.quick import check_data, guess_vocab
 from raykiln.kinds.llm.settings import PretrainJob
-from raykiln.kinds.llm.shape import Shape
+from raykiln.kinds.llm.shape import PRESETS, Shape
 
 _PROCESS_MIB = 500
 """Python, Ray, torch and DeepSpeed."""
@@ -18,7 +18,7 @@ def check(job: PretrainJob, workers: int) -> Plan:
     vocab, exact = guess_vocab(job.data)
     if not exact:
         facts["assumed_vocabulary"] = vocab
-    return Plan(_facts(job, workers, vocab) | facts)
+    return Plan(_facts(job, workers, vocab) | facts, _preset_warnings(job))
 
 
 def exact_plan(job: PretrainJob, workers: int, vocab: int, train_tokens: int, val_tokens: int) -> Plan:
@@ -31,7 +31,14 @@ def exact_plan(job: PretrainJob, workers: int, vocab: int, train_tokens: int, va
         "epochs": round(epochs, 2),
     }
     warning = f"The run passes over its text {epochs:,.0f} times, and may learn it by heart."
-    return Plan(facts, (warning,) if epochs > _MANY_EPOCHS else ())
+    return Plan(facts, _preset_warnings(job) + ((warning,) if epochs > _MANY_EPOCHS else ()))
+
+
+def _preset_warnings(job: PretrainJob) -> tuple[str, ...]:
+    preset, given = PRESETS.get(job.model.preset or "", {}), dict(job.model)
+    changed = [f"{key} {given[key]}" for key, value in preset.items() if given[key] != value and key != "context"]
+    warning = f"The model is not {job.model.preset}: the job also sets {', '.join(changed)}. Remove those to get it."
+    return (warning,) if changed else ()
 
 
 def _facts(job: PretrainJob, workers: int, vocab: int) -> dict[str, Any]:

@@ -26,16 +26,19 @@ def check_data(data: DataSettings, context: int) -> dict[str, Any]:
         return {"dataset": data.dataset}
 
     size = sum(source.path.stat().st_size for source in train)
+    kept = 1 if val else 1 - data.val_fraction
     if train[0].format == "tokens":
         _check_token_settings(data, train + val)
-        if size <= context:
-            raise too_short(data, f"{size:,} bytes", context)
+        id_bytes = {"auto": 2, "uint8": 1, "uint16": 2, "int64": 8}.get(data.token_dtype, 4)
+        ids = sum(each.path.stat().st_size // (id_bytes if each.suffix == ".bin" else 1) for each in train)
+        if (ids := int(ids * kept)) <= context:
+            raise too_short(data, f"at most {ids:,} tokens", context)
     else:
         data.refuse_if_set("vocab_size", "token_dtype", because="applies only to token files")
         _text_bytes(val, data)
         # No token is shorter than a byte.
-        if (text_bytes := _text_bytes(train, data)) is not None and text_bytes <= context:
-            raise too_short(data, f"{text_bytes:,} bytes", context)
+        if (text_bytes := _text_bytes(train, data)) is not None and int(text_bytes * kept) <= context:
+            raise too_short(data, f"{int(text_bytes * kept):,} bytes", context)
     return {
         "files": len(train) + len(val),
         "file_bytes": size + sum(each.path.stat().st_size for each in val),
@@ -56,6 +59,12 @@ def _check_token_settings(data: DataSettings, sources: list[Source]) -> None:
 
 def _text_bytes(sources: list[Source], data: DataSettings) -> int | None:
     """Read the start of the text. If that turns out to be all of it, return its size."""
+    for source in sources[:_MOST_FILES]:
+        if source.format == "parquet" and not source.compression:
+            with source.open() as file:
+                file.seek(max(0, source.path.stat().st_size - 4))
+                if file.read() != b"PAR1":
+                    raise source.error("is not a Parquet file, or is cut off. Fetch it again.")
     readable = [source for source in sources[:_MOST_FILES] if source.format != "parquet"]
     total, whole = 0, len(readable) == len(sources)
     for source in readable:

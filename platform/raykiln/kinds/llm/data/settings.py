@@ -36,7 +36,7 @@ def _tokenizer(value: Any) -> Any:
     text = as_text(value)
     if not isinstance(text, str) or text in _OWN_TOKENIZERS:
         return text
-    if re.match(r"bpe\b", text, re.IGNORECASE) and not text.endswith(".json") and "/" not in text:
+    if re.match(r"bpe(\b|\d|_)", text, re.IGNORECASE) and not text.endswith(".json") and "/" not in text:
         size = re.fullmatch(r"bpe:(\d{1,7}(_\d{3})?)", text)
         if not size or int(size[1]) < FEWEST_BPE_TOKENS:
             raise ValueError(f"expected bpe:N with N of {FEWEST_BPE_TOKENS} or more, as in bpe:4096, got {text!r}.")
