@@ -69,3 +69,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(word.lower(), names, n=1):
         return f"Did you mean {near[0]}?"
     return f"Choose from: {', '.join(names)}."
+
+
+def nearest_multiples(number: int, unit: int) -> str:
+    below = number - number % unit
+    return " or ".join(str(each) for each in (below, below + unit) if each)

@@ -13,8 +13,8 @@ from raykiln.launch.checking import load_job
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.runs.store import Store
-from support.distributed import on_processes
-from support.pretraining import RATIOS, block_of, paper_rate, plain_loop, tiny_job, train_all
+from support.distributed import on_processes, train_all
+from support.pretraining import RATIOS, block_of, paper_rate, plain_loop, silent_task, tiny_job
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -53,7 +53,7 @@ class Bench:
             (self.job(changes), self.folder(name), self.corpus, start) for name, (changes, start) in cases.items()
         ]
         self.errors |= dict(
-            zip(cases, on_processes(size, train_all, arguments, device_type=device_type)[0], strict=True)
+            zip(cases, on_processes(size, train_all, silent_task, arguments, device_type=device_type)[0], strict=True)
         )
 
     def values(self, name, metric="train/loss"):

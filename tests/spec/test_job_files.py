@@ -188,7 +188,7 @@ def test_durations():
     assert [seconds(text) for text in ("90s", "1.5m", "1h30m", "2d")] == [90, 90, 5400, 172_800]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("jobs/*/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("jobs/**/*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_job_is_valid_and_fits_the_schema(path):
     job = load_job(path).job
     for schema in (raykiln.schema(), raykiln.schema(job.kind)):

@@ -9,7 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from raykiln.engines.gradient.loop import train
 from raykiln.engines.gradient.team import Team
+from raykiln.errors import TrainingError
+from raykiln.runs.attempt import Attempt
+from raykiln.spec.placement import Placement
 
 
 def _main(rank, size, folder, device_type, function, arguments):
@@ -32,3 +36,17 @@ def on_processes(size, function, *arguments, device_type="cpu"):
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_main, (size, folder, device_type, function, arguments), nprocs=size, daemon=True)
         return [pickle.loads(Path(folder, f"{rank}.pickle").read_bytes()) for rank in range(size)]
+
+
+def train_all(team, make_task, cases):
+    """Run the real loop on each (job, folder, data, checkpoint), and return each one's error, if any."""
+    errors = []
+    for job, folder, data, checkpoint in cases:
+        attempt, grouped = Attempt(job, folder, 1, Placement(team.size), checkpoint, data), team.in_groups(job.shards)
+        try:
+            train(make_task(attempt, grouped), attempt, grouped)
+            errors.append(None)
+        except TrainingError as error:
+            errors.append(str(error))
+        dist.barrier()
+    return errors

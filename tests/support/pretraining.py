@@ -3,16 +3,11 @@
 import math
 
 import torch
-import torch.distributed as dist
 from torch.nn import functional
 
-from raykiln.engines.gradient.loop import train
-from raykiln.errors import TrainingError
 from raykiln.kinds.llm.data.windows import Windows
 from raykiln.kinds.llm.model import Transformer
 from raykiln.kinds.llm.task import PretrainTask
-from raykiln.runs.attempt import Attempt
-from raykiln.spec.placement import Placement
 
 RATIOS = {"emb": 10, "qk": 8, "ffn": 6, "vo": 4, "norm": 1}
 _NAME_PARTS = {"norm": ["norm"], "emb": ["embed", "lm_head"], "qk": ["query", "key"], "vo": ["value", "output"]}
@@ -68,18 +63,9 @@ def plain_loop(job, corpus):
     return {"losses": losses, "norms": norms, "val_loss": total.item() / (len(val) - 1), "model": model}
 
 
-def train_all(team, cases):
-    """Run the real loop on each (job, folder, corpus, checkpoint), and return each one's error, if any."""
-    errors = []
-    for job, folder, corpus, checkpoint in cases:
-        attempt = Attempt(job, folder, 1, Placement(team.size), checkpoint, corpus)
-        task = PretrainTask(attempt, team)
-        if job.name != "sampled":
-            task.sample = lambda forward: {}
-        try:
-            train(task, attempt, team)
-            errors.append(None)
-        except TrainingError as error:
-            errors.append(str(error))
-        dist.barrier()
-    return errors
+def silent_task(attempt, team):
+    """Sampling is slow under ZeRO-3, so only the jobs named `sampled` do it."""
+    task = PretrainTask(attempt, team)
+    if attempt.job.name != "sampled":
+        task.sample = lambda forward, step: {}
+    return task

@@ -27,7 +27,7 @@ def init(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write this new file instead.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print a commented job file that runs as it is."""
+    """Print a commented job file."""
     text = api.init(kind)
     if output:
         try:

@@ -45,7 +45,7 @@ class Kind:
     summary: str
     job: type[Job]
     template: str
-    """A commented job file that runs as it is."""
+    """A commented job file."""
     objective: Objective
     run: str
     """`run(attempt) -> result`, called in the driver once the cluster has room."""

@@ -74,7 +74,7 @@ class RunFolder:
         return self.store / "artifacts"
 
     def journal(self, attempt: int) -> Journal:
-        return Journal(self.metrics, self.store / "control/progress", attempt)
+        return Journal(self.metrics, self.store / "control/progress", self.artifacts, attempt)
 
     def append_log(self, attempt: int, data: bytes) -> None:
         self.logs.append(f"attempt-{attempt:03}.log", data)

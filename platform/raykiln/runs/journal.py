@@ -24,6 +24,8 @@ class Entry:
     time: float
     metrics: dict[str, float] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
+    files: tuple[str, ...] = ()
+    """Paths under the run's artifacts."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class _Segment(NamedTuple):
 class Journal:
     """The writing side. Logging costs a list append: a thread does the writing."""
 
-    def __init__(self, segments: Store, progress: Store, attempt: int) -> None:
+    def __init__(self, segments: Store, progress: Store, artifacts: Store, attempt: int) -> None:
+        self._artifacts = artifacts
         self._segments, self._progress_store, self._attempt = segments, progress, attempt
         self._pending: list[Entry] = []
         self._progress: Progress | None = None
@@ -83,6 +86,11 @@ class Journal:
     def log_text(self, step: int, name: str, text: str) -> None:
         self._pending.append(Entry(step, time.time(), texts={name: text}))
 
+    def log_picture(self, step: int, name: str, png: bytes) -> None:
+        path = f"pictures/{name}/step-{step:07}.png"
+        self._artifacts.write(path, png)
+        self._pending.append(Entry(step, time.time(), files=(path,)))
+
     def set_progress(self, progress: Progress) -> None:
         self._progress = progress
 
@@ -92,7 +100,8 @@ class Journal:
             if entries := self._pending[:]:
                 segment = _Segment(self._attempt, self._count, self._count + len(entries))
                 lines = (
-                    json.dumps({key: value for key, value in vars(each).items() if value != {}}) for each in entries
+                    json.dumps({key: value for key, value in vars(each).items() if value not in ({}, ())})
+                    for each in entries
                 )
                 self._segments.write(segment.name, "".join(f"{line}\n" for line in lines).encode())
                 del self._pending[: len(entries)]

@@ -78,3 +78,12 @@ def find_run(reference: PathLike, storage: Store) -> RunFolder:
     advice = suggest(text, [word for _, record in runs for word in (record.name, record.id)])
     advice = advice if advice.startswith("Did") else "`raykiln ls` lists the runs; --storage looks elsewhere."
     raise InputError(f"No run {text!r} in {storage}. {advice}")
+
+
+def find_run_of(family: str, reference: PathLike, location: PathLike | None) -> RunFolder:
+    """For a kind's own commands: the run, which must be of that family."""
+    folder = find_run(reference, open_storage(location))
+    record = folder.record()
+    if record.kind.partition(".")[0] != family:
+        raise InputError(f"Run {record.id} is of kind {record.kind}. Give a run of a {family} kind.")
+    return folder

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from raykiln.errors import InputError
-from raykiln.spec.values import Auto, Count, Duration, Label, Settings, Text, as_list
+from raykiln.spec.values import Auto, Count, Duration, Label, Labels, OneOrMany, Settings, Text
 
 
 def _variable_name(name: str) -> str:
@@ -32,7 +32,6 @@ def _ordered(bounds: tuple[int, int]) -> tuple[int, int]:
 
 
 VariableName = Annotated[str, AfterValidator(_variable_name)]
-_one_or_many = BeforeValidator(as_list, json_schema_input_type=str | list[str])
 
 
 class Resources(Settings):
@@ -68,9 +67,9 @@ class Environment(Settings):
 
     vars: dict[VariableName, Text] = Field(default_factory=dict)
     """Environment variables. They are saved with the job, so put no secret here."""
-    secrets: Annotated[list[VariableName], _one_or_many] = Field(default_factory=list)
+    secrets: Annotated[list[VariableName], OneOrMany] = Field(default_factory=list)
     """Names of variables whose values are taken from your shell at submit and resume, and never saved."""
-    pip: Annotated[list[Label], _one_or_many] = Field(default_factory=list)
+    pip: Labels = Field(default_factory=list)
     """Extra packages, as pip requirements."""
 
 

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from raykiln.errors import InputError
 from raykiln.spec.scalars import WrittenFloat, WrittenInt
 
 
@@ -41,6 +42,12 @@ class Settings(BaseModel):
                 raise ValueError(f"expected a number, got {str(value).lower()}.")
         return value
 
+    def refuse_if_set(self, section: str, *keys: str, because: str) -> None:
+        """A setting that would be ignored is an error."""
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
+                raise InputError.at(f"{section}.{key}", f"{because}. Remove it.")
+
 
 def _mentions(annotation: Any, wanted: type) -> bool:
     return annotation is wanted or any(_mentions(part, wanted) for part in get_args(annotation))
@@ -62,6 +69,11 @@ def as_list(value: Any) -> Any:
 def absolute_path(text: str) -> Path:
     """A path from the folder where it was written: the job file's, or the current one for an override."""
     return Path(os.path.abspath(getattr(text, "folder", Path.cwd()) / Path(os.path.expanduser(text))))
+
+
+def _absolute_text(value: Any) -> Any:
+    text = as_text(value)
+    return str(absolute_path(text)) if isinstance(text, str) and text else text
 
 
 def absolute_pattern(value: Any) -> Any:
@@ -104,8 +116,11 @@ _SCALAR = str | float | bool
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
 Text = Annotated[str, BeforeValidator(as_text, json_schema_input_type=_SCALAR)]
 Label = Annotated[Text, AfterValidator(_one_line), Field(max_length=200)]
 Duration = Annotated[str, BeforeValidator(as_text), AfterValidator(_duration)]
-Pattern = Annotated[str, Field(min_length=1), BeforeValidator(absolute_pattern)]
-Patterns = Annotated[list[Pattern], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
+OneOrMany = BeforeValidator(as_list, json_schema_input_type=str | list[str])
+Labels = Annotated[list[Label], OneOrMany]
+FilePath = Annotated[str, Field(min_length=1), BeforeValidator(_absolute_text)]
+Patterns = Annotated[list[Annotated[str, Field(min_length=1), BeforeValidator(absolute_pattern)]], OneOrMany]

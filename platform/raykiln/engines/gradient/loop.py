@@ -39,7 +39,7 @@ class _Loop:
     def __init__(self, task: Task, attempt: Attempt[GradientJob], team: Team, journal: Journal | None) -> None:
         self.task, self.attempt, self.team, self.journal = task, attempt, team, journal
         self.settings = attempt.job.train
-        self.micro_batches = micro_batches(team.share(self.settings.batch), task.micro_batch)
+        self.micro_batches = micro_batches(team.replica_share(self.settings.batch), task.micro_batch)
         self.engine = self._build_engine()
         saved = attempt.checkpoint.state if attempt.checkpoint else {}
         self.meter = Meter(saved.get("timed_steps", 0), saved.get("timed_seconds", 0.0))
@@ -60,7 +60,7 @@ class _Loop:
         engine = ZeroEngine(task.model, task.build_optimizer(), settings, team, accumulation=accumulation, bf16=bf16)
         if checkpoint:
             load_optimizer(engine, checkpoint)
-        flops = task.flops_per_sample * settings.batch * settings.steps / team.size
+        flops = task.compilable_flops * settings.batch * settings.steps / team.size
         if compiled := wants_compile(settings, team.device, flops):
             engine.compile()
         if team.leads:
@@ -77,7 +77,7 @@ class _Loop:
             self.engine.set_rates(self.task.rates(step))
             own_loss = 0.0
             for rows in self.micro_batches:
-                weight = len(rows) * self.team.size / self.settings.batch
+                weight = len(rows) * self.team.replicas / self.settings.batch
                 part = self.task.loss(self.engine, step, rows) * weight
                 self.engine.accumulate(part)
                 own_loss += part.item()
@@ -136,12 +136,15 @@ class _Loop:
         with _evaluating(self.task.model):
             self.validation = self.task.evaluate(self.engine)
             _require_finite(step, self.validation)
-            texts = self.task.sample(self.engine)
+            samples = self.task.sample(self.engine, step)
         if self.journal:
             logger.info("Step %d: %s", step, ", ".join(f"{key} {value:.4f}" for key, value in self.validation.items()))
             self.journal.log(step, self.validation)
-            for name, text in texts.items():
-                self.journal.log_text(step, name, text)
+            for name, sample in samples.items():
+                if isinstance(sample, str):
+                    self.journal.log_text(step, name, sample)
+                else:
+                    self.journal.log_picture(step, name, sample)
 
     def _save(self, step: int) -> None:
         if self.journal:

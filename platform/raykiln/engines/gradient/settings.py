@@ -4,13 +4,15 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raykiln.errors import InputError
+from raykiln.errors import InputError, nearest_multiples
 from raykiln.spec.job import Job
 from raykiln.spec.values import Auto, Count, Settings
 
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
 OUT_OF_MEMORY = (
     "A worker ran out of memory. Resume with a lower train.micro_batch, with "
-    "train.activation_checkpointing=true, or with train.zero=3 on more workers."
+    "train.activation_checkpointing=true, or on more workers with a higher train.zero (or train.shards)."
 )
 
 
@@ -53,19 +55,26 @@ class GradientJob(Job):
 
     train: TrainSettings = TrainSettings()
 
+    @property
+    def shards(self) -> int:
+        """Workers that share each sample. Each such group is one replica, and the replicas share the batch."""
+        return 1
+
     def worker_counts(self) -> list[int]:
-        return [count for count in super().worker_counts() if self.train.batch % count == 0]
+        whole_groups = (count for count in super().worker_counts() if count % self.shards == 0)
+        return [count for count in whole_groups if self.train.batch % (count // self.shards) == 0]
 
     @model_validator(mode="after")
     def _workers_can_share_the_work(self) -> Self:
+        counts, batch, shards = super().worker_counts(), self.train.batch, self.shards
+        if all(count % shards for count in counts):
+            advice = f"Try {nearest_multiples(counts[0], shards)} workers, or fewer shards."
+            raise InputError.at("train.shards", f"{shards} does not divide resources.workers ({counts[0]}). {advice}")
         if not self.worker_counts():
-            batch, workers = self.train.batch, super().worker_counts()[-1]
-            below = batch - batch % workers
-            near = " or ".join(str(size) for size in (below, below + workers) if size)
-            raise InputError.at(
-                "train.batch",
-                f"{batch} cannot be split evenly over resources.workers ({workers}). Try {near}.",
-            )
+            replicas = min(count // shards for count in counts if count % shards == 0)
+            over = "resources.workers" if shards == 1 else "the replicas, resources.workers / train.shards"
+            advice = f"Try {nearest_multiples(batch, replicas)}."
+            raise InputError.at("train.batch", f"{batch} cannot be split evenly over {over} ({replicas}). {advice}")
         if self.resources.gpus_per_worker not in (0, 1, "auto"):
             advice = "a worker drives one GPU. Set it to 1, and resources.workers to the number of GPUs."
             raise InputError.at("resources.gpus_per_worker", advice)

@@ -1,6 +1,6 @@
 """What a kind supplies to the training loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -22,7 +22,8 @@ class Task(Protocol):
     unit: str
     """What throughput counts, such as tokens."""
     units_per_sample: float
-    flops_per_sample: float
+    compilable_flops: float
+    """A sample's work that torch.compile would speed up. It settles `compile: auto`."""
     micro_batch: int
     eval_every: int
 
@@ -33,13 +34,13 @@ class Task(Protocol):
         """Each group's learning rate, by name. Steps count from 1."""
 
     def loss(self, forward: Forward, step: int, rows: range) -> torch.Tensor:
-        """The mean loss over these rows of the step's global batch."""
+        """The mean loss over these rows of the step's global batch. Every shard of a replica returns it whole."""
 
     def evaluate(self, forward: Forward) -> dict[str, float]:
         """Validation metrics such as `val/loss`, the same on every worker."""
 
-    def sample(self, forward: Forward) -> dict[str, str]:
-        """Texts that show what the model can do, by name."""
+    def sample(self, forward: Forward, step: int) -> Mapping[str, str | bytes]:
+        """Texts or PNG pictures that show what the model can do, by name. It follows each `evaluate`."""
 
     def describe_model(self, folder: Store) -> None:
         """Write what is needed, beside the weights, to use the model."""

@@ -2,11 +2,15 @@
 
 import resource
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+
+def _part(count: int, index: int, parts: int) -> range:
+    return range(count * index // parts, count * (index + 1) // parts)
 
 
 @dataclass(frozen=True)
@@ -14,14 +18,33 @@ class Team:
     rank: int
     size: int
     device: torch.device
+    shards: int = 1
+    shard_group: dist.ProcessGroup | None = None
+    """The workers of this replica, if it has several."""
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
+    @property
+    def replicas(self) -> int:
+        return self.size // self.shards
+
+    def in_groups(self, shards: int) -> "Team":
+        """The team with each `shards` neighbours, which Ray puts on one node where it can, as a replica."""
+        return self if shards == 1 else replace(self, shards=shards, shard_group=dist.new_subgroups(shards)[0])
+
     def share(self, count: int) -> range:
         """This worker's part of `count` items."""
-        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+        return _part(count, self.rank, self.size)
+
+    def replica_share(self, count: int) -> range:
+        """This replica's part of `count` samples."""
+        return _part(count, self.rank // self.shards, self.replicas)
+
+    def shard_share(self, count: int) -> range:
+        """This worker's part of one sample's `count` items."""
+        return _part(count, self.rank % self.shards, self.shards)
 
     def gather(self, values: Sequence[float]) -> list[list[float]]:
         """For each of `values`, every worker's value of it."""

@@ -30,3 +30,10 @@ def read_weights(run: RunFolder) -> dict[str, torch.Tensor]:
     if checkpoint := run.checkpoints.newest_whole():
         return SliceReader(checkpoint).weights()
     raise InputError(f"Run {run.record().id} has no checkpoint yet. Wait for one, or stop the run to get one.")
+
+
+def load_trained(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:
+    # Not `load_state_dict`, which wants a tied parameter under both of its names.
+    for name, tensor in model.named_parameters():
+        tensor.detach().copy_(weights[name])
+    model.eval()

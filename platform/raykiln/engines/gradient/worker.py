@@ -27,7 +27,7 @@ _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 def work(task_path: str, attempt: Attempt[GradientJob]) -> None:
     torch.set_num_threads(attempt.placement.cpus_per_worker)
     try:
-        team = _join_team(uses_gpu=attempt.placement.gpus_per_worker > 0)
+        team = _join_team(uses_gpu=attempt.placement.gpus_per_worker > 0).in_groups(attempt.job.shards)
         train(pkgutil.resolve_name(task_path)(attempt, team), attempt, team)
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):

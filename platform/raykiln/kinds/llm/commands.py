@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from raykiln.errors import InputError
-from raykiln.runs.storage import find_run, open_storage
+from raykiln.runs.storage import find_run_of
 from raykiln.terminal import AsJson, RunName, StorageOption, printable, say_json
 
 app = typer.Typer(no_args_is_help=True)
@@ -28,10 +27,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt, with a run's final weights or else its newest checkpoint."""
-    folder = find_run(run, open_storage(storage))
-    record = folder.record()
-    if not record.kind.startswith("llm."):
-        raise InputError(f"Run {record.id} is of kind {record.kind}. Give a run of llm.pretrain.")
+    folder = find_run_of("llm", run, storage)
 
     import torch
 

@@ -4,15 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raykiln.engines.gradient.settings import GradientJob
-from raykiln.errors import InputError, suggest
+from raykiln.engines.gradient.settings import Beta, GradientJob
+from raykiln.errors import InputError, nearest_multiples, suggest
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.schedule import Decay, Schedule, longest_warmup
 from raykiln.kinds.llm.shape import PRESETS, Family, Shape
-from raykiln.spec.values import Auto, Count, Settings
-
-Positive = Annotated[float, Field(gt=0)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
+from raykiln.spec.values import Auto, Count, Positive, Settings
 
 _WARMUP_FRACTION = 0.02
 _MICRO_BATCH_TOKENS = 8192
@@ -61,8 +58,7 @@ class ModelSettings(Settings):
         # RoPE turns pairs of channels, so a LLaMA head needs an even width.
         unit = self.heads * (2 if self.family == "llama" else 1)
         if self.width % unit:
-            below = self.width - self.width % unit
-            near = " or ".join(str(width) for width in (below, below + unit) if width)
+            near = nearest_multiples(self.width, unit)
             pairs = "" if self.width % self.heads else " of an even width, which RoPE needs"
             message = f"{self.width} does not divide into model.heads ({self.heads}){pairs}. Try {near}."
             raise InputError.at("model.width", message)

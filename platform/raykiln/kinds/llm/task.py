@@ -43,7 +43,7 @@ class PretrainTask:
         checkpointing = job.train.activation_checkpointing
         self.model: torch.nn.Module = Transformer(self._shape, job.seed, activation_checkpointing=checkpointing)
         self.units_per_sample = float(context)
-        self.flops_per_sample = float(self._shape.flops_per_token() * context)
+        self.compilable_flops = float(self._shape.flops_per_token() * context)
         self.micro_batch = job.micro_batch()
         # A forward pass is a third of a step, so validating this often takes about a tenth of the run.
         usual = 10 * math.ceil(max(job.train.steps / 20, 3 * len(self._val_starts) / batch) / 10)
@@ -88,7 +88,7 @@ class PretrainTask:
             metrics["val/bits_per_byte"] = metrics["val/loss"] * tokens_per_byte / math.log(2)
         return metrics
 
-    def sample(self, forward: Forward) -> dict[str, str]:
+    def sample(self, forward: Forward, step: int) -> dict[str, str]:
         if self._tokenizer is None:
             return {}
         prompt = self._val_tokens[:_PROMPT_TOKENS].tolist()

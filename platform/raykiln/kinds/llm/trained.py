@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from raykiln.engines.gradient.trained import model_folder, read_weights
+from raykiln.engines.gradient.trained import load_trained, model_folder, read_weights
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE, Corpus, read_tokenizer
 from raykiln.kinds.llm.data.tokenizer import end_of_text, separator, unknown_characters, vocab_size
@@ -84,6 +84,5 @@ def describe_model(folder: Store, shape: Shape, corpus: Corpus) -> None:
 def load_model(run: RunFolder) -> LanguageModel:
     weights, folder = read_weights(run), model_folder(run)
     model = Transformer(Shape(**folder.read_json(_SHAPE_FILE)))
-    for name, tensor in model.named_parameters():
-        tensor.detach().copy_(weights[name])
-    return LanguageModel(model.eval(), read_tokenizer(folder))
+    load_trained(model, weights)
+    return LanguageModel(model, read_tokenizer(folder))

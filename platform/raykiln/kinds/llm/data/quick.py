@@ -22,7 +22,7 @@ def check_data(data: DataSettings, context: int) -> dict[str, Any]:
         advice = "Give bpe:N, bytes, chars, a hub id, or the path of a tokenizer.json."
         raise InputError.at("data.tokenizer", f"{data.tokenizer} is not a file. {advice}")
     if data.dataset:
-        data.refuse_if_set("vocab_size", "token_dtype", because="applies only to token files")
+        data.refuse_if_set("data", "vocab_size", "token_dtype", because="applies only to token files")
         return {"dataset": data.dataset}
 
     size = sum(source.path.stat().st_size for source in train)
@@ -34,7 +34,7 @@ def check_data(data: DataSettings, context: int) -> dict[str, Any]:
         if (ids := int(ids * kept)) <= context:
             raise too_short(data, f"at most {ids:,} tokens", context)
     else:
-        data.refuse_if_set("vocab_size", "token_dtype", because="applies only to token files")
+        data.refuse_if_set("data", "vocab_size", "token_dtype", because="applies only to token files")
         _text_bytes(val, data)
         # No token is shorter than a byte.
         if (text_bytes := _text_bytes(train, data)) is not None and int(text_bytes * kept) <= context:
@@ -46,12 +46,12 @@ def check_data(data: DataSettings, context: int) -> dict[str, Any]:
 
 
 def _check_token_settings(data: DataSettings, sources: list[Source]) -> None:
-    data.refuse_if_set("text_field", "encoding", because="does not apply to token files")
+    data.refuse_if_set("data", "text_field", "encoding", because="does not apply to token files")
     if data.tokenizer != "auto":
         if data.learns_tokenizer:
             advice = "is learned from text, but the files hold ids. Name the tokenizer that made them, or remove it."
             raise InputError.at("data.tokenizer", f"{data.tokenizer} {advice}")
-        data.refuse_if_set("vocab_size", because="follows from data.tokenizer")
+        data.refuse_if_set("data", "vocab_size", because="follows from data.tokenizer")
     for source in sources:
         if source.compression:
             raise source.error("is compressed, and token files are memory-mapped. Unpack it.")

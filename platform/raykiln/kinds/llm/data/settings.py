@@ -12,11 +12,11 @@ from raykiln.spec.values import (
     Auto,
     Count,
     Label,
+    OneOrMany,
     Settings,
     Text,
     absolute_path,
     absolute_pattern,
-    as_list,
     as_text,
 )
 
@@ -65,10 +65,7 @@ def _encoding(name: str) -> str:
         raise ValueError(f"there is no encoding {name!r}. Common ones are utf-8, cp1252 and latin-1.") from None
 
 
-TextPatterns = Annotated[
-    list[Annotated[str, Field(min_length=1), BeforeValidator(_pattern)]],
-    BeforeValidator(as_list, json_schema_input_type=str | list[str]),
-]
+TextPatterns = Annotated[list[Annotated[str, Field(min_length=1), BeforeValidator(_pattern)]], OneOrMany]
 
 
 class DataSettings(Settings):
@@ -105,15 +102,10 @@ class DataSettings(Settings):
             advice = 'give either files, as in `files: ["books/*.txt"]`, or the hub id of a dataset.'
             raise InputError.at("data.dataset" if self.dataset else "data.files", advice)
         if not self.dataset:
-            self.refuse_if_set("subset", "split", because="applies only with data.dataset")
+            self.refuse_if_set("data", "subset", "split", because="applies only with data.dataset")
         if self.val_files:
-            self.refuse_if_set("val_fraction", because="does not apply beside data.val_files")
+            self.refuse_if_set("data", "val_fraction", because="does not apply beside data.val_files")
         return self
-
-    def refuse_if_set(self, *keys: str, because: str) -> None:
-        for key in keys:
-            if getattr(self, key) != type(self).model_fields[key].default:
-                raise InputError.at(f"data.{key}", f"{because}. Remove it.")
 
     @property
     def text_tokenizer(self) -> str:

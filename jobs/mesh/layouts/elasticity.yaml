@@ -1,0 +1,6 @@
+# Elasticity, for 500 epochs. Give data.root=FOLDER.
+kind: mesh.transolver
+data: {layout: elasticity, root: elasticity}
+model: {layers: 8, width: 128, heads: 8, slices: 64, mlp_ratio: 1}
+optimizer: {lr: 1e-3, weight_decay: 1e-5}
+train: {steps: 500_000, batch: 1, loss: rel_l2, clip: 0.1, log_every: 50}

@@ -1,0 +1,1 @@
+"""Surrogates for solvers on meshes: Transolver and Transolver++."""

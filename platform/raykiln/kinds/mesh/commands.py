@@ -1,0 +1,142 @@
+"""`raykiln mesh ...`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from raykiln.errors import InputError
+from raykiln.runs.storage import find_run_of
+from raykiln.terminal import AsJson, RunName, StorageOption, columns, command, note, say, say_json, show
+
+if TYPE_CHECKING:
+    from raykiln.kinds.mesh.trained import Surrogate
+
+MeshFile = Annotated[Path, typer.Argument(metavar="FILE", help="A mesh file.")]
+ConditionWords = Annotated[
+    list[str] | None,
+    typer.Option("--condition", metavar="NAME=VALUE", help="A condition of the sample, such as mach=0.8. Repeatable."),
+]
+
+app = typer.Typer(no_args_is_help=True)
+
+
+@app.callback()
+def mesh() -> None:
+    """Look at meshes, make some, and use a trained surrogate."""
+
+
+def _print(facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        say_json(facts)
+    else:
+        say(columns((name.replace("_", " "), show(value) or "none") for name, value in facts.items()))
+
+
+@app.command()
+def inspect(
+    file: MeshFile,
+    coordinates: Annotated[str | None, typer.Option(help="The array of coordinates in a .npz or .h5 file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Count a file's points and cells, and list its fields with their components."""
+    from raykiln.kinds.mesh.data.reading import inspect_file
+
+    facts = inspect_file(file, coordinates)
+    if not as_json:
+        facts["bounds"] = ", ".join(
+            f"{axis} {low:.5g} to {high:.5g}" for axis, low, high in zip("xyz", *facts["bounds"], strict=True)
+        )
+        for sort in ("point_fields", "cell_fields", "conditions"):
+            facts[sort] = ", ".join(name + f"[{size}]" * (size > 1) for name, size in facts[sort].items())
+    _print(facts, as_json)
+
+
+@app.command()
+def synth(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Gets train/ and val/.")],
+    points: Annotated[int, typer.Option(min=5, help="Points of each mesh.")] = 2000,
+    train: Annotated[int, typer.Option(min=0, help="Training meshes.")] = 64,
+    val: Annotated[int, typer.Option(min=0, help="Validation meshes.")] = 8,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the proportions.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Write ellipsoids of random proportions, with their normals and exact potential-flow pressure."""
+    from raykiln.kinds.mesh.data.synth import write_ellipsoids
+
+    files = [str(path) for path in write_ellipsoids(folder, points, train, val, seed)]
+    if as_json:
+        say_json({"points": points, "train": files[:train], "val": files[train:]})
+        return
+    say(f"Wrote {train} training and {val} validation meshes of {points:,} points to {folder}.")
+    run = command("run", "job.yaml", f"data.train={folder / 'train'}", f"data.val={folder / 'val'}")
+    note(f"\nNext:\n  {command('init', 'mesh.transolver')} > job.yaml\n  {run}")
+
+
+@app.command()
+def predict(
+    run: RunName,
+    file: MeshFile,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT.vtu", help="Write the fields here.")
+    ] = None,
+    condition: ConditionWords = None,
+    sample: Annotated[int, typer.Option(min=0, help="Which mesh, in a file that holds several.")] = 0,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Predict a mesh's fields, and its drag and lift if it is a surface."""
+    if output and output.suffix != ".vtu":
+        raise InputError(f"{output} must end in .vtu, which is what is written.")
+    if output and output.resolve() == file.resolve():
+        raise InputError(f"{output} is the input, whose own fields would be lost. Choose another name.")
+    conditions = _parse_conditions(condition)
+    prediction = _load(run, storage).predict(file, conditions, sample=sample)
+    if output:
+        prediction.save(output)
+    _print(prediction.summary() | ({"output": str(output)} if output else {}), as_json)
+
+
+@app.command("eval")
+def evaluate(
+    run: RunName,
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Meshes that have the targets.")],
+    condition: ConditionWords = None,
+    conditions_file: Annotated[Path | None, typer.Option(help="A CSV table of each file's conditions.")] = None,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run on other meshes, as its validation does."""
+    from raykiln.kinds.mesh.data.conditions import read_conditions
+
+    conditions, surrogate = _parse_conditions(condition), _load(run, storage)
+    table = conditions_file and read_conditions(conditions_file, list(surrogate.description.schema.conditions))
+    _print(
+        surrogate.evaluate({path: (table.of(path.absolute()) if table else {}) | conditions for path in files}), as_json
+    )
+
+
+def _parse_conditions(words: list[str] | None) -> dict[str, list[float]]:
+    conditions = {}
+    for word in words or ():
+        name, _, values = word.rpartition("=")
+        try:
+            conditions[name] = [float(value) for value in values.split(",")]
+        except ValueError:
+            name = ""
+        if not name:
+            raise InputError(f"{word!r} is not a condition. Write NAME=VALUE, as in mach=0.8 or wind=1,0,0.")
+    return conditions
+
+
+def _load(run: str, storage: str | None) -> "Surrogate":
+    folder = find_run_of("mesh", run, storage)
+
+    import torch
+
+    from raykiln.kinds.mesh.trained import load_model
+
+    surrogate = load_model(folder)
+    if torch.cuda.is_available():
+        surrogate.model.cuda()
+    return surrogate

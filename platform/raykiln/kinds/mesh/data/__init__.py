@@ -1,0 +1,1 @@
+"""From solver files to memory-mapped rows of points."""

@@ -1,0 +1,68 @@
+"""Per-sample conditions from a CSV table."""
+
+import csv
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from raykiln.errors import InputError
+from raykiln.spec.encoding import sniff_encoding
+
+_KEY = "data.conditions_file"
+
+
+@dataclass(frozen=True)
+class ConditionsTable:
+    path: Path
+    rows: dict[str, dict[str, list[float]]]
+
+    def of(self, mesh_path: Path) -> dict[str, list[float]]:
+        """The row that names the longest end of the mesh's path, with or without its ending."""
+        for depth in range(len(mesh_path.parts), 0, -1):
+            end = Path(*mesh_path.parts[-depth:])
+            for name in (end.as_posix(), end.with_suffix("").as_posix()):
+                if name in self.rows:
+                    return self.rows[name]
+        raise InputError.at(_KEY, f"{self.path} has no row for {mesh_path}. Add one that starts with {mesh_path.name}.")
+
+
+def read_conditions(path: Path, names: Sequence[str]) -> ConditionsTable:
+    """Those of `names` that the table has. Its header is the first line that has one of them."""
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(sniff_encoding(raw[:4096]))
+    except OSError as error:
+        raise InputError.at(_KEY, f"{path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise InputError.at(_KEY, f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    wanted = {name.casefold(): name for name in names}
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+        lines = ([cell.strip() for cell in row] for row in reader)
+        if header := next((row for row in lines if wanted.keys() & map(str.casefold, row[1:])), None):
+            break
+    else:
+        raise InputError.at(_KEY, f"{path} has no column {' or '.join(names)}. Name it in the header line.")
+
+    columns = {wanted[cell.casefold()]: index for index, cell in enumerate(header) if cell.casefold() in wanted}
+    rows: dict[str, dict[str, list[float]]] = {}
+    for row in filter(any, lines):
+        place, name = f"{path}:{reader.line_num}", row[0].replace("\\", "/").removeprefix("./")
+        if name in rows:
+            raise InputError.at(_KEY, f"{place} names {name} a second time. Keep one row.")
+        if any(row[len(header) :]):
+            raise InputError.at(_KEY, f"{place} has more cells than the header. Write numbers like 0.85.")
+        cells = row + [""] * len(header)
+        rows[name] = {column: [_number(cells[index], column, place)] for column, index in columns.items()}
+    return ConditionsTable(path, rows)
+
+
+def _number(cell: str, column: str, place: str) -> float:
+    try:
+        if math.isfinite(value := float(cell)):
+            return value
+    except ValueError:
+        pass
+    raise InputError.at(_KEY, f"{place} has {cell!r} as {column}. Write a number like 0.85.")

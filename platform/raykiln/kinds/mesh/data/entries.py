@@ -1,0 +1,97 @@
+"""One case in the cache: its rows as raw float32, and a description of each sample in it.
+
+A row holds the coordinates, the inputs and the targets, each less its sample's mean, so that float32 keeps
+the small variation of a large value. The last four columns are the area vector and the area, or zeros.
+"""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raykiln.kinds.mesh.data.layout_readers import read_case
+from raykiln.kinds.mesh.data.layouts import Case
+from raykiln.kinds.mesh.data.mesh import BadMesh
+from raykiln.kinds.mesh.data.moments import Moments
+from raykiln.kinds.mesh.data.reading import naming
+from raykiln.kinds.mesh.data.table import Location, tabulate
+from raykiln.runs.cache import cached
+from raykiln.runs.checkpoints import file_digest
+from raykiln.runs.store import Store
+
+ROWS_FILE = "rows.f32"
+AREA_COLUMNS = 4
+_DESCRIPTION_FILE = "samples.json"
+_VERSION = 1
+"""Part of the key. Raise it whenever the same input would give other files."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to take from a file."""
+
+    inputs: tuple[str, ...]
+    targets: tuple[str, ...]
+    location: Location | None
+    coordinates: str | None
+
+
+def cache_case(case: Case, recipe: Recipe, cache: Store) -> str:
+    """Put a case in the cache if it is not there, and return its key."""
+    identity = {
+        "version": _VERSION,
+        "files": [(file_digest(path), path.suffix.lower()) for path in _with_companions(case)],
+        # A layout's reader depends on the part, and may take conditions from the folder's name.
+        "layout": case.layout and (case.layout, case.part, case.paths[0].parent.name),
+        **asdict(recipe),
+    }
+    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+    with naming(case.paths[0], case.key):
+        cached(cache, key, lambda store: _build(store, case, recipe))
+    return key
+
+
+def _with_companions(case: Case) -> list[Path]:
+    path = case.paths[0]
+    if path.suffix.lower() not in (".xdmf", ".xmf"):
+        return list(case.paths)
+    names = sorted(set(re.findall(r">\s*([^<>]+?\.(?:h5|hdf5?|h5m)):", path.read_text(errors="replace"))))
+    return [path, *(path.parent / name for name in names if (path.parent / name).is_file())]
+
+
+def _build(store: Store, case: Case, recipe: Recipe) -> None:
+    samples, digest = [], hashlib.sha256()
+    with store.writing(ROWS_FILE) as path, path.open("wb") as file:
+        for mesh in read_case(case, recipe.coordinates):
+            table = tabulate(mesh, recipe.inputs, recipe.targets, recipe.location)
+            blocks = [table.positions, *table.fields.values()]
+            moments = Moments.of(blocks)
+            areas = np.zeros((len(table.positions), AREA_COLUMNS)) if table.areas is None else table.areas
+            centre = np.pad(moments.means[0], (0, AREA_COLUMNS))
+            for start in range(0, len(areas), 1 << 16):
+                rows = np.concatenate([block[start : start + (1 << 16)] for block in (*blocks, areas)], axis=1)
+                data = (rows - centre).astype("<f4").tobytes()
+                file.write(data)
+                digest.update(data)
+            samples.append(
+                {
+                    "rows": len(areas),
+                    "location": table.location,
+                    "components": {name: values.shape[1] for name, values in table.fields.items()},
+                    "computed_normals": table.computed_normals,
+                    "surface": table.areas is not None,
+                    "conditions": {name: values.tolist() for name, values in mesh.conditions.items()},
+                    "moments": [values[0].tolist() for values in vars(moments).values()],
+                }
+            )
+    if not samples:
+        raise BadMesh(f"has no {case.part} sample. Give a file with more of them.")
+    store.write(_DESCRIPTION_FILE, json.dumps({"digest": digest.hexdigest(), "samples": samples}).encode())
+
+
+def describe_entry(entry: Store) -> dict[str, Any]:
+    return dict(entry.read_json(_DESCRIPTION_FILE))

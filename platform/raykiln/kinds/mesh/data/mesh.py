@@ -1,0 +1,55 @@
+"""One mesh with its fields, whatever file it came from."""
+
+import importlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from raykiln.errors import InputError
+
+
+class BadMesh(Exception):
+    """What is wrong with a file and how to mend it, worded to follow the file's name."""
+
+
+@dataclass(frozen=True)
+class Mesh:
+    points: np.ndarray
+    """[points, 3]"""
+    point_fields: dict[str, np.ndarray] = field(default_factory=dict)
+    """Each [points, components]."""
+    cell_fields: dict[str, np.ndarray] = field(default_factory=dict)
+    conditions: dict[str, np.ndarray] = field(default_factory=dict)
+    """Numbers that hold for the whole mesh, each [components]."""
+    grid: Any = None
+    """The cells, as a pyvista data set. None for a cloud of points."""
+    partial: frozenset[str] = frozenset()
+    """Fields in which NaN means that a point has no value, such as a wall pressure away from the wall."""
+    wall_areas: np.ndarray | None = None
+    """For a volume with a wall in it: each point's share of the wall, as in `surface.Areas`."""
+
+    @property
+    def cells(self) -> int:
+        return 0 if self.grid is None else int(self.grid.n_cells)
+
+
+def in_3d(points: np.ndarray) -> np.ndarray:
+    return np.pad(np.asarray(points, np.float64), ((0, 0), (0, 3 - points.shape[1])))
+
+
+def as_columns(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values).reshape(len(values), int(np.prod(values.shape[1:])))
+
+
+def grid_points(*sizes: int, ends: bool = False) -> np.ndarray:
+    """A regular grid on the unit square or cube. Without `ends`, a coarser one is a subset of a finer one."""
+    axes = [np.linspace(0, 1, size, endpoint=ends) for size in sizes]
+    return in_3d(np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(sizes)))
+
+
+def require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise InputError(f"This needs {module}. Install Raykiln with its extra: pip install 'PATH[mesh]'.") from None

@@ -1,0 +1,64 @@
+"""Ellipsoids in potential flow along x, whose surface pressure has a closed form (Lamb, Hydrodynamics, §114)."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from raykiln.errors import InputError
+from raykiln.kinds.mesh.data.array_files import polygons
+from raykiln.kinds.mesh.data.surface import unit
+from raykiln.kinds.mesh.data.writing import write_vtu
+
+_LOW_AXES, _HIGH_AXES = (0.8, 0.4, 0.4), (1.6, 1.0, 1.0)
+
+
+def sphere(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Exactly `count` points, 5 or more, spread evenly in rings around the x axis, and their outward triangles."""
+    rings = max(1, min((count - 2) // 3, round(np.sqrt(np.pi * count / 4)) - 1))
+    polar = np.pi * np.arange(1, rings + 1) / (rings + 1)
+    spare = np.round(np.cumsum(np.sin(polar)) / np.sin(polar).sum() * (count - 2 - 3 * rings)).astype(int)
+    sizes = np.concatenate([[1], 3 + np.diff(spare, prepend=0), [1]])
+    firsts = np.cumsum(sizes) - sizes
+    polar = np.repeat(np.concatenate([[0], polar, [np.pi]]), sizes)
+    around = 2 * np.pi * (np.arange(count) - np.repeat(firsts, sizes)) / np.repeat(sizes, sizes)
+    points = np.stack([np.cos(polar), np.sin(polar) * np.cos(around), np.sin(polar) * np.sin(around)], axis=1)
+
+    triangles = []
+    for first, size, next_first, next_size in zip(firsts, sizes, firsts[1:], sizes[1:], strict=False):
+        # Walk around both rings, each time along the edge whose middle comes first. A pole has no edge.
+        middles = [(np.arange(n) + 0.5) / n if n > 1 else np.empty(0) for n in (size, next_size)]
+        on_next = np.argsort(np.concatenate(middles), kind="stable") >= len(middles[0])
+        there: np.ndarray = np.cumsum(on_next) - on_next
+        here = np.arange(len(there)) - there
+        third = np.where(on_next, next_first + (there + 1) % next_size, first + (here + 1) % size)
+        triangles.append(np.stack([first + here % size, next_first + there % next_size, third], axis=1))
+    return points, np.concatenate(triangles)
+
+
+def ellipsoid_flow(directions: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Points, unit normals and the pressure coefficient of the unit sphere stretched to these semi-axes."""
+    from scipy.special import elliprd
+
+    a, b, c = axes
+    # On the surface the velocity is the tangential part of a uniform stream that is this much faster.
+    speed_up = 1 / (1 - a * b * c * elliprd(b * b, c * c, a * a) / 3)
+    normals = unit(directions / axes)
+    return directions * axes, normals, 1 - speed_up**2 * (1 - normals[:, 0] ** 2)
+
+
+def write_ellipsoids(folder: Path, points: int, train: int, val: int, seed: int = 0) -> Iterator[Path]:
+    """Write `folder/train/*.vtu` and `folder/val/*.vtu`, and yield each path."""
+    counts = {"train": train, "val": val}
+    for part in counts:
+        if any((folder / part).glob("*.vtu")):
+            raise InputError(f"{folder / part} already has .vtu files. Choose another folder, or remove them.")
+    directions, triangles = sphere(points)
+    for number, (part, count) in enumerate(counts.items()):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            axes = np.random.default_rng([seed, number, index]).uniform(_LOW_AXES, _HIGH_AXES)
+            positions, normals, cp = (each.astype(np.float32) for each in ellipsoid_flow(directions, axes))
+            path = folder / part / f"ellipsoid-{index:04}.vtu"
+            write_vtu(polygons(positions, triangles, {"normals": normals, "cp": cp}), path)
+            yield path

@@ -1,0 +1,83 @@
+"""A mesh as the model sees it: one row for each point, or for each cell's centre."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from raykiln.errors import suggest
+from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh, as_columns
+from raykiln.kinds.mesh.data.surface import surface_areas, unit
+
+Location = Literal["point", "cell"]
+
+NORMALS = "normals"
+"""An input of this name is computed from the surface, if the file has none."""
+
+
+@dataclass(frozen=True)
+class Table:
+    location: Location
+    positions: np.ndarray
+    fields: dict[str, np.ndarray]
+    areas: np.ndarray | None
+    """[rows, 4], for a surface."""
+    computed_normals: bool
+
+
+def tabulate(mesh: Mesh, inputs: Sequence[str], targets: Sequence[str], location: Location | None = None) -> Table:
+    """By default the rows are points if every target is a point field. Fields of the other sort are averaged over."""
+    if location is None:
+        location = (
+            "cell" if any(name in mesh.cell_fields and name not in mesh.point_fields for name in targets) else "point"
+        )
+    if location == "cell" and not mesh.cells:
+        raise BadMesh("has no cells, and the fields are on cells. Give a file with cells.")
+    _require_finite("its coordinates", mesh.points, "point", partial=False)
+    areas = mesh.wall_areas
+    if areas is None and (found := surface_areas(mesh.grid)):
+        areas = found.of_points if location == "point" else found.of_cells
+
+    fields, computed_normals = {}, False
+    for name in dict.fromkeys([*inputs, *targets]):
+        if name in mesh.point_fields or name in mesh.cell_fields:
+            fields[name] = _at(mesh, name, location)
+        elif name == NORMALS and name in inputs and areas is not None:
+            fields[name], computed_normals = unit(areas), True
+        else:
+            raise BadMesh(_missing(mesh, name))
+    positions = mesh.points if location == "point" else np.asarray(mesh.grid.cell_centers().points)
+    return Table(location, positions, fields, areas, computed_normals)
+
+
+def _at(mesh: Mesh, name: str, location: Location) -> np.ndarray:
+    fields = {"point": mesh.point_fields, "cell": mesh.cell_fields}
+    source = location if name in fields[location] else "cell" if location == "point" else "point"
+    values = fields[source][name]
+    _require_finite(f"the field {name!r}", values, source, partial=name in mesh.partial)
+    if source == location:
+        return values
+    bare = type(mesh.grid)()
+    bare.CopyStructure(mesh.grid)
+    getattr(bare, f"{source}_data")["values"] = values.astype(np.float64)
+    moved = bare.point_data_to_cell_data() if location == "cell" else bare.cell_data_to_point_data()
+    return as_columns(getattr(moved, f"{location}_data")["values"])
+
+
+def _require_finite(what: str, values: np.ndarray, unit_name: str, *, partial: bool) -> None:
+    bad = np.flatnonzero((np.isinf(values) if partial else ~np.isfinite(values)).any(axis=1))
+    if len(bad):
+        kind = "NaN" if np.isnan(values[bad[0]]).any() else "infinity"
+        where = f"{unit_name} {bad[0]}" + (f" and {len(bad) - 1:,} more" if len(bad) > 1 else "")
+        raise BadMesh(f"has {kind} in {what}, at {where}. Mend the file, or leave it out.")
+
+
+def _missing(mesh: Mesh, name: str) -> str:
+    sorts = {"point fields": mesh.point_fields, "cell fields": mesh.cell_fields, "conditions": mesh.conditions}
+    has = "; ".join(f"{sort} {', '.join(names)}" for sort, names in sorts.items() if names) or "no fields"
+    by_case = {each.lower(): each for each in (*mesh.point_fields, *mesh.cell_fields)}
+    advice = "Name one of those, or leave the file out."
+    if (near := suggest(name, by_case)).startswith("Did"):
+        advice = f"Did you mean {by_case[near.removeprefix('Did you mean ')[:-1]]}?"
+    return f"has no field {name!r}. It has {has}. {advice}"

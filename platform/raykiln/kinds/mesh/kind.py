@@ -1,0 +1,19 @@
+"""The kind `mesh.transolver`."""
+
+from pathlib import Path
+
+from raykiln.kinds import Kind, Objective
+from raykiln.kinds.mesh.plan import check
+from raykiln.kinds.mesh.settings import TransolverJob
+
+TRANSOLVER = Kind(
+    name="mesh.transolver",
+    summary="Train a Transolver++ surrogate on CFD or FEA meshes, each sharded across workers.",
+    job=TransolverJob,
+    template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
+    objective=Objective("val/rel_l2", "min"),
+    check=check,
+    preflight="raykiln.kinds.mesh.training:preflight",
+    run="raykiln.kinds.mesh.training:run",
+    load_model="raykiln.kinds.mesh.trained:load_model",
+)

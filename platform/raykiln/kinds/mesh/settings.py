@@ -1,0 +1,193 @@
+"""The settings of a `mesh.transolver` job."""
+
+import math
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from raykiln.engines.gradient.settings import Beta, GradientJob, TrainSettings
+from raykiln.errors import InputError, nearest_multiples
+from raykiln.kinds.mesh.data.settings import DataSettings
+from raykiln.kinds.mesh.model.shape import Shape
+from raykiln.spec.values import Auto, Count, Label, Positive, Settings
+
+if TYPE_CHECKING:
+    from raykiln.kinds.mesh.data.schema import Schema
+
+Axis = Literal["x", "y", "z", "-x", "-y", "-z"]
+
+_USUAL_PRESSURES = ("cp", "pressure_coefficient", "p", "pressure", "pmean", "pmeantrim")
+_WARMUP_FRACTION = 0.1
+
+
+class ModelSettings(Settings):
+    """The model's shape. With both switches off it is the original Transolver."""
+
+    width: Count = 64
+    """Hidden values of a point."""
+    layers: Count = 4
+    """Blocks of physics attention."""
+    heads: Count = 4
+    """Attention heads."""
+    slices: Count = 32
+    """Slices that each head sorts the points into."""
+    mlp_ratio: Count = 2
+    """The MLP's width, as a multiple of the model's."""
+    adaptive_temperature: bool = True
+    """Learn a temperature for each point, as Transolver++ does."""
+    gumbel: bool = True
+    """Add Gumbel noise to the slice logits, as Transolver++ does."""
+    value_projection: bool | Auto = "auto"
+    """Pool a second projection, as the original does. auto does when both switches are off."""
+    min_temperature: Positive = 0.01
+    """The floor of the slices' temperature."""
+    max_temperature: Positive | None = None
+    """Its ceiling, which can steady training."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the attention's output."""
+    reference_grid: Annotated[int, Field(ge=0, le=16)] = 0
+    """Also give each point its distances to a lattice with this many points along each axis."""
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.width % self.heads:
+            advice = f"Try {nearest_multiples(self.width, self.heads)}."
+            raise InputError.at(
+                "model.width", f"{self.width} does not divide into model.heads ({self.heads}). {advice}"
+            )
+        if self.max_temperature and self.max_temperature < self.min_temperature:
+            raise InputError.at(
+                "model.max_temperature", f"is below min_temperature ({self.min_temperature}). Raise it."
+            )
+        return self
+
+    def shape(self, features: int, outputs: int, conditions: int, dimensions: int) -> Shape:
+        given = dict(self)
+        if self.value_projection == "auto":
+            given["value_projection"] = not (self.adaptive_temperature or self.gumbel)
+        return Shape(features, outputs, conditions, dimensions=dimensions, **given)
+
+    def shape_for(self, schema: "Schema") -> Shape:
+        outputs, conditions = sum(schema.targets.values()), sum(schema.conditions.values())
+        return self.shape(schema.features, outputs, conditions, schema.dimensions)
+
+
+class OptimizerSettings(Settings):
+    """AdamW, with a linear warm-up and a cosine decay."""
+
+    name: Literal["adamw"] = "adamw"
+    """The optimiser."""
+    lr: Positive = 2e-3
+    """The peak rate."""
+    warmup_steps: Annotated[int, Field(ge=0)] | Auto = "auto"
+    """auto is a tenth of train.steps."""
+    min_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.01
+    """The last step's rate, as a fraction of lr."""
+    betas: tuple[Beta, Beta] = (0.9, 0.99)
+    """Adam's decay rates."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    """Decoupled weight decay."""
+
+
+class MeshTrainSettings(TrainSettings):
+    """How long to train, and how the work is spread."""
+
+    batch: Count = 4
+    """Meshes in a step. The replicas, resources.workers / shards, must be able to share it evenly."""
+    shards: Count = 1
+    """Workers that each mesh's points are spread over."""
+    tile: Count | Auto = "auto"
+    """The most points that a worker holds intermediate values for. auto suits the device."""
+    loss: Literal["mse", "rel_l2"] = "mse"
+    """The mean squared error of standardised targets, or each field's relative L2 in its own units."""
+
+
+class ForceSettings(Settings):
+    """How drag and lift follow from the targets on a surface."""
+
+    pressure: Label = "auto"
+    """The target that holds the pressure. auto looks for a usual name, such as cp or p."""
+    shear: Label | None = None
+    """The target that holds the wall shear stress, as a vector."""
+    shear_acts_on: Literal["wall", "fluid"] = "wall"
+    """Whose stress that is. Its sign is turned for fluid."""
+    speed: Positive | Label | None = None
+    """The free stream's speed, or the condition that holds it. Without it the fields count as coefficients."""
+    density: Positive = 1.0
+    """Leave it at 1 for a pressure that is already divided by the density."""
+    reference_pressure: float = 0.0
+    """The free stream's pressure."""
+    reference_area: Positive = 1.0
+    """The area that the coefficients refer to. In 2D, the chord."""
+    drag_axis: Axis = "x"
+    """The free stream's direction at no angle of attack."""
+    lift_axis: Axis | Auto = "auto"
+    """The direction of lift. auto is z, or y in 2D or when drag is along z."""
+    angle_of_attack: float | Label = 0.0
+    """Degrees from the drag axis towards the lift axis, or the condition that holds them."""
+
+    def pressure_among(self, targets: list[str]) -> str | None:
+        if self.pressure != "auto":
+            return self.pressure
+        return next((name for usual in _USUAL_PRESSURES for name in targets if name.lower() == usual), None)
+
+
+class TransolverJob(GradientJob):
+    """Train a surrogate on a solver's meshes."""
+
+    RESUMABLE: ClassVar[tuple[str, ...]] = (*GradientJob.RESUMABLE, "train.shards", "train.tile")
+
+    data: DataSettings
+    model: ModelSettings = ModelSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    train: MeshTrainSettings = MeshTrainSettings()
+    forces: ForceSettings = ForceSettings()
+
+    @property
+    def shards(self) -> int:
+        return self.train.shards
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.train.zero == 3:
+            raise InputError.at(
+                "train.zero",
+                "stage 3 gathers the weights at every layer call, so workers with different numbers of tiles "
+                "would wait for each other for ever. Use 0 to 2: the points fill the memory, not the weights.",
+            )
+        if self.warmup_steps() >= self.train.steps:
+            raise InputError.at("optimizer.warmup_steps", f"must be below train.steps ({self.train.steps}). Lower it.")
+        forces, data = self.forces, self.data
+        pressure = forces.pressure_among(data.targets)
+        if pressure is None and forces != ForceSettings():
+            raise InputError.at("forces.pressure", f"is needed. Name one of data.targets: {', '.join(data.targets)}.")
+        named = {
+            "pressure": pressure,
+            "shear": forces.shear,
+            "speed": forces.speed,
+            "angle_of_attack": forces.angle_of_attack,
+        }
+        for key, name in named.items():
+            among = "targets" if key in ("pressure", "shear") else "conditions"
+            if isinstance(name, str) and name not in getattr(data, among):
+                raise InputError.at(f"forces.{key}", f"{name!r} is not in data.{among}. Add it there.")
+        if forces.lift_axis[-1] == forces.drag_axis[-1]:
+            raise InputError.at("forces.lift_axis", "lies along forces.drag_axis. Choose another axis.")
+        if forces.speed is None:
+            forces.refuse_if_set("forces", "density", because="applies only with forces.speed")
+        if forces.shear is None:
+            forces.refuse_if_set("forces", "shear_acts_on", because="applies only with forces.shear")
+        return self
+
+    def warmup_steps(self) -> int:
+        given = self.optimizer.warmup_steps
+        return round(_WARMUP_FRACTION * self.train.steps) if given == "auto" else given
+
+    def rate(self, step: int) -> float:
+        peak, floor, warmup = self.optimizer.lr, self.optimizer.min_lr_fraction, self.warmup_steps()
+        if step <= warmup:
+            return peak * step / warmup
+        done = (step - warmup) / (self.train.steps - warmup)
+        return peak * (floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2)

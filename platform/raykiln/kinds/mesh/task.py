@@ -1,0 +1,132 @@
+"""Learning fields on meshes, as the training loop needs it."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raykiln.engines.gradient.order import shuffled_indices
+from raykiln.engines.gradient.task import Forward
+from raykiln.engines.gradient.team import Team
+from raykiln.kinds.mesh.batches import Batch, load_batch
+from raykiln.kinds.mesh.data.dataset import Dataset, Sample
+from raykiln.kinds.mesh.data.entries import AREA_COLUMNS
+from raykiln.kinds.mesh.model.noise import sample_key
+from raykiln.kinds.mesh.model.sharding import sum_over_shards
+from raykiln.kinds.mesh.model.transolver import Transolver, tile_points
+from raykiln.kinds.mesh.scores import Scorer, safe_names
+from raykiln.kinds.mesh.settings import TransolverJob
+from raykiln.kinds.mesh.trained import Description
+from raykiln.runs.attempt import Attempt
+from raykiln.runs.store import Store
+
+_PICTURE_SECONDS = 60
+_PICTURE_POINTS = 30_000
+
+
+class TransolverTask:
+    unit = "points"
+
+    def __init__(self, attempt: Attempt[TransolverJob], team: Team) -> None:
+        job, train = attempt.job, attempt.job.train
+        data: Dataset = attempt.data
+        self._job, self._team, self._data, self._schema = job, team, data, data.schema
+        self._description = Description.of(job, data.schema)
+        self._scorer = Scorer(data.schema, job.forces)
+        shape = self._description.shape
+        self._tile = tile_points(shape, team.device) if train.tile == "auto" else train.tile
+        self._shown: np.ndarray | None = None
+        self._shown_at = time.monotonic()
+
+        self.model: torch.nn.Module = Transolver(shape, job.seed)
+        self.units_per_sample = float(np.mean([sample.rows for sample in data.train]))
+        # On a CPU a tile stays in the cache, and compiled steps were measured to be no faster.
+        self.compilable_flops = 8 * shape.parameters() * self.units_per_sample * (team.device.type != "cpu")
+        largest = max(sample.rows for sample in data.train + data.val)
+        fitting = max(1, self._tile // math.ceil(largest / team.shards))
+        self.micro_batch = fitting if train.micro_batch == "auto" else train.micro_batch
+        # A forward pass is about a quarter of a step, so validating this often takes a tenth of the run.
+        val_steps = sum(sample.rows for sample in data.val) / (self.units_per_sample * train.batch)
+        usual = 10 * math.ceil(max(train.steps / 20, 2.5 * val_steps) / 10)
+        self.eval_every = usual if train.eval_every == "auto" else train.eval_every
+
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        given, groups = self._job.optimizer, [{"name": "all", "params": list(self.model.parameters())}]
+        return torch.optim.AdamW(groups, betas=given.betas, eps=given.eps, weight_decay=given.weight_decay, fused=True)
+
+    def rates(self, step: int) -> dict[str, float]:
+        return {"all": self._job.rate(step)}
+
+    def _predict(self, forward: Forward, batch: Batch) -> Tensor:
+        how = {
+            "group": self._team.shard_group,
+            "tile": self._tile,
+            "recompute": self._job.train.activation_checkpointing,
+        }
+        outputs: Tensor = forward(batch.features, batch.conditions, noise=batch.noise, real=batch.real, **how)
+        return outputs
+
+    def loss(self, forward: Forward, step: int, rows: range) -> Tensor:
+        before, seed = (step - 1) * self._job.train.batch, self._job.seed
+        numbers = range(before + rows.start, before + rows.stop)
+        samples = [self._data.train[index] for index in shuffled_indices(numbers, len(self._data.train), seed)]
+        batch = load_batch(samples, [sample_key(seed, number) for number in numbers], self._schema, self._team)
+        errors = (self._predict(forward, batch) - batch.targets.nan_to_num()) * ~batch.targets.isnan()
+        squares = sum_over_shards(errors.square().sum(dim=1), self._team.shard_group)  # [samples, outputs]
+        return self._mean_loss(squares, samples)
+
+    def _mean_loss(self, squares: Tensor, samples: Sequence[Sample]) -> Tensor:
+        """Each sample weighs the same, whatever its size. The cache knows its whole counts and norms."""
+        columns = self._schema.target_columns
+        counts, means, deviations = np.stack([sample.moments[:, columns] for sample in samples], axis=1)
+        if self._job.train.loss == "mse":
+            return (squares / squares.new_tensor(np.maximum(1, counts))).mean()
+        variances, sizes = np.square(self._schema.spread[columns]), deviations + counts * np.square(means)
+        ratios = []
+        for field in self._schema.target_slices().values():
+            size = sizes[:, field].sum(axis=1, keepdims=True)
+            weights = variances[field] / np.where(size > 0, size, np.inf)
+            ratios.append((squares[:, field] * squares.new_tensor(weights)).sum(dim=1).clamp(min=1e-20).sqrt())
+        return torch.stack(ratios).mean()
+
+    def evaluate(self, forward: Forward) -> dict[str, float]:
+        team, schema, val = self._team, self._schema, self._data.val
+        sums, own = np.zeros((len(val), self._scorer.width)), team.replica_share(len(val))
+        for first in range(0, len(own), self.micro_batch):
+            indices = own[first : first + self.micro_batch]
+            keys = [self._description.noise_key] * len(indices)
+            batch = load_batch([val[index] for index in indices], keys, schema, team)
+            outputs = self._predict(forward, batch).cpu().numpy()
+            for index, rows, output, start in zip(indices, batch.rows, outputs, batch.noise.starts, strict=True):
+                predicted, truth = schema.physical(output[: len(rows)]), rows[:, schema.target_columns]
+                areas = rows[:, -AREA_COLUMNS:] if val[index].surface else None
+                sums[index] = self._scorer.sums(predicted, truth, areas, val[index].conditions)
+                if index == 0:
+                    stride = math.ceil(val[0].rows / _PICTURE_POINTS)
+                    self._shown = np.hstack(
+                        [each[-start % stride :: stride] for each in (rows[:, :3], truth, predicted)]
+                    )
+        total = np.sum(team.gather(sums.ravel().tolist()), axis=1).reshape(sums.shape)
+        return {f"val/{name}": value for name, value in self._scorer.metrics(total).items()}
+
+    def sample(self, forward: Forward, step: int) -> dict[str, bytes]:
+        """Pictures of the first validation mesh: at the end, and before that once a minute at most."""
+        parts = [part for part in self._team.gather_objects(self._shown) if part is not None]
+        due = step == self._job.train.steps or time.monotonic() - self._shown_at >= _PICTURE_SECONDS
+        if not (self._team.leads and due):
+            return {}
+        from raykiln.kinds.mesh.pictures import draw_field
+
+        self._shown_at, shown = time.monotonic(), np.concatenate(parts)
+        truth, predicted = np.hsplit(shown[:, 3:], 2)
+        fields, source = self._schema.target_slices(), self._data.val[0].case.paths[0].name
+        return {
+            safe: draw_field(f"{name} on {source}, step {step}", shown[:, :3], truth[:, columns], predicted[:, columns])
+            for safe, (name, columns) in zip(safe_names(list(fields)), fields.items(), strict=True)
+        }
+
+    def describe_model(self, folder: Store) -> None:
+        self._description.write(folder)

@@ -1,0 +1,133 @@
+"""A trained surrogate, and its predictions on new meshes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from raykiln.engines.gradient.trained import load_trained, model_folder, read_weights
+from raykiln.kinds.mesh.data.dataset import choose_conditions
+from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh
+from raykiln.kinds.mesh.data.reading import naming, read_meshes
+from raykiln.kinds.mesh.data.schema import Schema
+from raykiln.kinds.mesh.data.table import tabulate
+from raykiln.kinds.mesh.model.noise import sample_key
+from raykiln.kinds.mesh.model.shape import Shape
+from raykiln.kinds.mesh.model.transolver import Transolver, tile_points
+from raykiln.kinds.mesh.prediction import Prediction
+from raykiln.kinds.mesh.scores import Scorer
+from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.storage import PathLike
+from raykiln.runs.store import Store
+
+_DESCRIPTION_FILE = "model.json"
+
+Conditions = Mapping[str, float | Sequence[float]]
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that is needed, beside the weights, to predict."""
+
+    shape: Shape
+    schema: Schema
+    forces: ForceSettings
+    noise_key: int
+    """A model that trained with noise predicts best with it. One fixed key makes that repeatable."""
+    coordinates: str | None
+
+    @classmethod
+    def of(cls, job: TransolverJob, schema: Schema) -> "Description":
+        shape = job.model.shape_for(schema)
+        return cls(shape, schema, job.forces, sample_key(job.seed), job.data.coordinates)
+
+    def write(self, folder: Store) -> None:
+        folder.write_json(_DESCRIPTION_FILE, asdict(self) | {"forces": self.forces.model_dump()})
+
+    @classmethod
+    def read(cls, folder: Store) -> "Description":
+        values = folder.read_json(_DESCRIPTION_FILE)
+        parts = {"shape": Shape, "schema": Schema, "forces": ForceSettings}
+        return cls(**values | {name: part(**values[name]) for name, part in parts.items()})
+
+
+@dataclass(frozen=True)
+class Surrogate:
+    model: Transolver
+    description: Description
+
+    def predict(self, path: PathLike, conditions: Conditions | None = None, *, sample: int = 0) -> Prediction:
+        """Predict one mesh of a file. `conditions` replace those that the file holds."""
+        with naming(path):
+            count = 0
+            for count, mesh in enumerate(read_meshes(Path(path), self.description.coordinates), start=1):
+                if count == sample + 1:
+                    return self.predict_mesh(mesh, conditions)
+            raise BadMesh(f"has {count} samples, counted from 0. Choose one of those.")
+
+    def evaluate(self, files: Mapping[Path, Conditions]) -> dict[str, Any]:
+        """The validation metrics, on every mesh of these files."""
+        scorer, sums = Scorer(self.description.schema, self.description.forces), []
+        for path, conditions in files.items():
+            with naming(path):
+                for mesh in read_meshes(path, self.description.coordinates):
+                    sums.append(self.predict_mesh(mesh, conditions, needs_truth=True).sums())
+        return {**scorer.metrics(np.stack(sums)), "samples": len(sums)}
+
+    def predict_mesh(
+        self, mesh: Mesh, conditions: Conditions | None = None, *, needs_truth: bool = False
+    ) -> Prediction:
+        """Beside the mesh and the result, this takes the memory of one tile."""
+        schema = self.description.schema
+        has_truth = needs_truth or schema.targets.keys() <= {*mesh.point_fields, *mesh.cell_fields}
+        table = tabulate(mesh, list(schema.inputs), list(schema.targets) if has_truth else [], schema.location)
+        given = {name: np.atleast_1d(value) for name, value in (conditions or {}).items()}
+        if unknown := given.keys() - schema.conditions.keys():
+            raise BadMesh(
+                f"was given the condition {min(unknown)!r}. The model takes: {', '.join(schema.conditions) or 'none'}."
+            )
+        chosen = choose_conditions(
+            list(schema.conditions), mesh.conditions | given, "or give it as --condition NAME=VALUE"
+        )
+        sizes = {name: values.shape[1] for name, values in table.fields.items()} | {
+            name: len(each) for name, each in chosen.items()
+        }
+        for name, size in sizes.items():
+            if size != (trained := (schema.inputs | schema.targets | schema.conditions)[name]):
+                raise BadMesh(
+                    f"has {size} components in {name!r}, and the model was trained on {trained}. Export it alike."
+                )
+
+        columns = [table.positions, *(table.fields[name] for name in schema.inputs)]
+        values = self._stream(columns, np.array([value for each in chosen.values() for value in each]))
+        truth = np.hstack([table.fields[name] for name in schema.targets]).astype(np.float64) if has_truth else None
+        scorer = Scorer(schema, self.description.forces)
+        return Prediction(mesh, values, truth, table.areas, chosen, scorer)
+
+    def _stream(self, columns: list[np.ndarray], conditions: np.ndarray) -> np.ndarray:
+        schema, key, device = self.description.schema, self.description.noise_key, self.model.offset.device
+        count, length = len(columns[0]), tile_points(self.model.shape, device)
+        standard = torch.from_numpy(schema.standard_conditions(conditions[None])).to(device)
+
+        def chunks() -> Iterator[tuple[int, torch.Tensor]]:
+            for start in range(0, count, length):
+                rows = np.hstack([each[start : start + length] for each in columns]).astype(np.float64)
+                yield start, torch.from_numpy(schema.standard_features(rows))[None].to(device)
+
+        states = self.model.cache_states(chunks, standard, key)
+        values = np.empty((count, self.model.shape.outputs))
+        for start, features in chunks():
+            outputs = self.model.predict(states, start, features, standard, key)
+            values[start : start + length] = schema.physical(outputs[0].cpu().numpy())
+        return values
+
+
+def load_model(run: RunFolder) -> Surrogate:
+    weights, description = read_weights(run), Description.read(model_folder(run))
+    model = Transolver(description.shape)
+    load_trained(model, weights)
+    return Surrogate(model, description)

@@ -1,0 +1,58 @@
+"""The driver's side of `mesh.transolver`."""
+
+import math
+from typing import Any
+
+from raykiln.engines.gradient.settings import state_bytes
+from raykiln.errors import InputError
+from raykiln.kinds import Plan, Prepared
+from raykiln.kinds.mesh.data.cases import list_cases
+from raykiln.kinds.mesh.data.dataset import Dataset, load_dataset
+from raykiln.kinds.mesh.plan import check
+from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
+from raykiln.runs.attempt import Attempt
+from raykiln.runs.store import Store
+
+_PROCESS_MIB = 600
+"""Python, Ray, torch, DeepSpeed and one tile."""
+
+
+def preflight(job: TransolverJob, workers: int, cache: Store) -> Prepared:
+    quick, data = check(job, workers), load_dataset(list_cases(job.data), job.data, cache)
+    _check_forces(job, data)
+    shape = job.model.shape_for(data.schema)
+    largest = max(sample.rows for sample in data.train + data.val)
+    samples = 1 if job.train.micro_batch == "auto" else min(job.train.micro_batch, job.train.batch)
+    # Each block's input and the head's, and three gradients of that size.
+    hidden = 4 * (shape.layers + 4) * shape.width * samples * math.ceil(largest / job.shards)
+    memory = hidden + state_bytes(shape.parameters(), job.train.zero, workers)
+    facts = {
+        "parameters": shape.parameters(),
+        "train_samples": len(data.train),
+        "val_samples": len(data.val),
+        "location": data.schema.location,
+        "largest_mesh": largest,
+        "epochs": round(job.train.steps * job.train.batch / len(data.train), 2),
+        "memory_per_worker_mib": round(_PROCESS_MIB + memory / 2**20),
+    }
+    return Prepared(Plan(quick.facts | facts, quick.warnings), data.fingerprint(), data)
+
+
+def _check_forces(job: TransolverJob, data: Dataset) -> None:
+    """Forces that the job asks for must be computable. Those that it does not ask for are a bonus."""
+    if job.forces == ForceSettings():
+        return
+    if volume := next((sample for sample in data.val if not sample.surface), None):
+        raise InputError.at("forces", f"{volume.case.paths[0]} is not a body's surface. Remove this section.")
+    wanted = {"pressure": (job.forces.pressure_among(job.data.targets), (1,)), "shear": (job.forces.shear, (2, 3))}
+    for key, (name, sizes) in wanted.items():
+        if name and (size := data.schema.targets[name]) not in sizes:
+            raise InputError.at(
+                f"forces.{key}", f"{name!r} has {size} components, and needs {sizes[-1]}. Name another."
+            )
+
+
+def run(attempt: Attempt[TransolverJob]) -> dict[str, Any]:
+    from raykiln.engines.gradient.trainer import train_on_ray
+
+    return train_on_ray("raykiln.kinds.mesh.task:TransolverTask", attempt)

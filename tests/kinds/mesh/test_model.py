@@ -1,0 +1,171 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from raykiln.kinds.mesh.model.noise import Noise, negative_gumbel, sample_key, uniform
+from raykiln.kinds.mesh.model.shape import Shape
+from raykiln.kinds.mesh.model.transolver import Transolver
+from support.direct_transolver import direct_forward
+from support.distributed import on_processes
+from support.sharded_model import KEYS, POINTS, SHAPE, Split, gradients, inputs, relative_l2, scrambled, sharded_steps
+
+CPU = torch.device("cpu")
+NOISE = Noise(KEYS, [0, 0])
+UNTILED = 10**9
+EXACT = {"atol": 1e-10, "rtol": 0}
+PLAIN = replace(SHAPE, dropout=0)
+SHAPES = {
+    "plus": PLAIN,
+    "original": replace(PLAIN, adaptive_temperature=False, gumbel=False, value_projection=True),
+    "noise only": replace(PLAIN, adaptive_temperature=False),
+    "bounded": replace(PLAIN, gumbel=False, min_temperature=0.45, max_temperature=0.8),
+}
+
+
+def step(model, forward):
+    """The outputs, and the gradients of the parameters and the inputs."""
+    features, conditions, targets = inputs()
+    model.zero_grad()
+    outputs = forward(features.requires_grad_(), conditions.requires_grad_())
+    relative_l2(outputs, targets).backward()
+    return outputs.detach(), gradients(model), features.grad, conditions.grad
+
+
+@pytest.mark.parametrize(("width", "heads", "count"), [(64, 4, 118_298), (256, 8, 1_741_738)])
+def test_parameter_counts_are_those_of_the_authors_model(width, heads, count):
+    shape = Shape(features=7, outputs=6, conditions=3, width=width, heads=heads)
+    assert shape.parameters() == sum(tensor.numel() for tensor in Transolver(shape).parameters()) == count
+
+
+@pytest.mark.parametrize("shape", [*SHAPES.values(), replace(SHAPE, conditions=0, reference_grid=3, dimensions=2)])
+def test_the_plan_counts_parameters_exactly(shape):
+    assert shape.parameters() == sum(tensor.numel() for tensor in Transolver(shape).parameters())
+
+
+@pytest.mark.parametrize("tile", [UNTILED, 34, 2])
+@pytest.mark.parametrize("variant", SHAPES)
+def test_outputs_and_gradients_match_the_equations(variant, tile):
+    model = scrambled(SHAPES[variant])
+
+    def same_noise(block, shape):
+        words = NOISE.channel_words(block, model.blocks[block].noise_channels, CPU)[..., : shape[1] * shape[3]]
+        return uniform(NOISE.point_words(POINTS, CPU), words, torch.float64).unflatten(1, (shape[1], -1)).mT
+
+    expected = step(model, lambda *given: direct_forward(model, *given, draw_uniform=same_noise))
+    torch.testing.assert_close(step(model, lambda *given: model(*given, noise=NOISE, tile=tile)), expected, **EXACT)
+    assert min(gradient.abs().max() for gradient in expected[1].values()) > 1e-8
+
+
+@pytest.mark.parametrize("how", [{"tile": 14}, {"tile": UNTILED, "recompute": True}])
+def test_tiles_change_nothing_with_dropout_and_reference_distances(how):
+    model = scrambled(replace(SHAPE, reference_grid=2))
+    expected = step(model, lambda *given: model(*given, noise=NOISE, tile=UNTILED))
+    torch.testing.assert_close(step(model, lambda *given: model(*given, noise=NOISE, **how)), expected, **EXACT)
+    assert not torch.allclose(model.eval()(*inputs()[:2], noise=NOISE), expected[0], atol=1e-3)
+
+
+SPLITS = {
+    2: [Split((0, 37, 100), (16, 26)), Split((0, 100, 100), (30, 30)), Split((0, 1, 100), (UNTILED, UNTILED))],
+    3: [Split((0, 70, 70, 100), (20, 20, UNTILED)), Split((0, 9, 64, 100), (8, 22, 14))],
+    4: [Split((0, 61, 100), (13, 7))],  # 2 shards x 2 replicas
+}
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("workers", SPLITS)
+def test_shards_on_real_processes_match_one_untiled_process(workers):
+    model = scrambled()
+    outputs, expected, *_ = step(model, lambda *given: model(*given, noise=NOISE, tile=UNTILED))
+    for results in on_processes(workers, sharded_steps, SPLITS[workers]):
+        for samples, points, own_outputs, averaged in results:
+            torch.testing.assert_close(own_outputs, outputs[samples, points], **EXACT)
+            torch.testing.assert_close(averaged, expected, **EXACT)
+
+
+@pytest.mark.parametrize("tile", [UNTILED, 30])
+def test_padding_changes_nothing(tile):
+    model, (features, conditions, targets) = scrambled(), inputs()
+    alone = model(features[1:, :60], conditions[1:], noise=Noise(KEYS[1:], [0]))
+    expected = torch.autograd.grad(relative_l2(alone, targets[1:, :60]), list(model.parameters()))
+    real = torch.arange(POINTS) < torch.tensor([[POINTS], [60]])
+    padded = model(features, conditions, noise=NOISE, real=real, tile=tile)[1:, :60]
+    found = torch.autograd.grad(relative_l2(padded, targets[1:, :60]), list(model.parameters()))
+    torch.testing.assert_close((padded, found), (alone, expected), **EXACT)
+
+
+def test_cached_states_give_a_full_forward_pass():
+    model, (features, conditions, _) = scrambled().eval(), inputs()
+
+    def chunks():
+        return ((start, features[:1, start : start + 17]) for start in range(0, POINTS, 17))
+
+    states = model.cache_states(chunks, conditions[:1], KEYS[0])
+    streamed = torch.cat([model.predict(states, *chunk, conditions[:1], KEYS[0]) for chunk in chunks()], dim=1)
+    torch.testing.assert_close(streamed, model(features, conditions, noise=NOISE)[:1], **EXACT)
+
+
+def test_no_tensor_of_points_times_slices_is_ever_whole():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **(options or {}))
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    def largest(tile):
+        model, features = Transolver(Shape(3, 1, width=8, layers=2, heads=2, slices=32)), torch.randn(1, 2000, 3)
+        with Largest() as mode:
+            model(features, tile=tile).sum().backward()
+        return mode.size
+
+    assert largest(UNTILED) == 2000 * 2 * 32
+    assert largest(100) == 100 * 2 * 32
+
+
+def test_bf16_recomputes_what_it_computed_and_stays_near_fp32():
+    model, (features, conditions, targets) = scrambled().float(), (each.float() for each in inputs())
+
+    def gradient(tile, bf16):
+        with torch.autocast("cpu", torch.bfloat16, bf16):
+            loss = relative_l2(model(features, conditions, noise=NOISE, tile=tile), targets)
+        return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])
+
+    exact, whole, tiled = gradient(UNTILED, False), gradient(UNTILED, True), gradient(50, True)
+    assert 0 < (tiled - whole).norm() < (whole - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.timeout(300)
+def test_compiled_tiles_match_plain_ones():
+    model = scrambled(replace(SHAPE, layers=2))
+    expected = step(model, lambda *given: model(*given, noise=NOISE, tile=64))
+    model.compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(step(model, lambda *given: model(*given, noise=NOISE, tile=64)), expected, **EXACT)
+
+
+def test_noise_is_gumbel_and_uncorrelated_across_points_channels_blocks_and_samples():
+    noise = Noise([sample_key(0, number) for number in range(2)], [0, 0])
+    words = [noise.channel_words(block, 16, CPU) for block in range(2)]
+    values = -torch.cat([negative_gumbel(noise.point_words(20_000, CPU), each, torch.float32) for each in words])
+    rows = values.flatten(0, 1).numpy()
+    assert stats.kstest(rows.ravel(), "gumbel_r").pvalue > 0.01
+    shifted = np.concatenate([rows, np.roll(rows[:8], 1, axis=1), np.roll(rows[:8], 256, axis=1)])
+    assert np.abs(np.corrcoef(shifted) - np.eye(len(shifted))).max() < 0.035
+
+
+def test_the_most_extreme_noise_is_finite():
+    words = torch.tensor([[-(2**31), 2**31 - 1]], dtype=torch.int32)
+    identity = torch.tensor([0, 1], dtype=torch.int32).view(2, 1, 1)
+    assert negative_gumbel(words, identity, torch.float32).isfinite().all()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_gives_what_a_cpu_does():
+    model, (features, conditions, _) = scrambled(), inputs()
+    expected = model(features, conditions, noise=NOISE)
+    found = model.cuda()(features.cuda(), conditions.cuda(), noise=NOISE, tile=30)
+    torch.testing.assert_close(found.cpu(), expected, **EXACT)
