@@ -85,5 +85,5 @@ def find_run_of(family: str, reference: PathLike, location: PathLike | None) -> 
     folder = find_run(reference, open_storage(location))
     record = folder.record()
     if record.kind.partition(".")[0] != family:
-        raise InputError(f"Run {record.id} is of kind {record.kind}. Give a run of a {family} kind.")
+        raise InputError(f"Run {record.id} is of kind {record.kind}. Give a run whose kind starts with {family}.")
     return folder

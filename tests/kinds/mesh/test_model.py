@@ -22,7 +22,7 @@ SHAPES = {
     "plus": PLAIN,
     "original": replace(PLAIN, adaptive_temperature=False, gumbel=False, value_projection=True),
     "noise only": replace(PLAIN, adaptive_temperature=False),
-    "bounded": replace(PLAIN, gumbel=False, min_temperature=0.45, max_temperature=0.8),
+    "bounded": replace(PLAIN, gumbel=False, min_temperature=0.45, max_temperature=0.6),
 }
 
 
@@ -57,7 +57,9 @@ def test_outputs_and_gradients_match_the_equations(variant, tile):
 
     expected = step(model, lambda *given: direct_forward(model, *given, draw_uniform=same_noise))
     torch.testing.assert_close(step(model, lambda *given: model(*given, noise=NOISE, tile=tile)), expected, **EXACT)
-    assert min(gradient.abs().max() for gradient in expected[1].values()) > 1e-8
+    # No gradient matches by being zero, but that of a temperature held at its bound.
+    vanished = [name for name, gradient in expected[1].items() if gradient.abs().max() < 1e-8]
+    assert all(variant == "bounded" and "temperature" in name for name in vanished)
 
 
 @pytest.mark.parametrize("how", [{"tile": 14}, {"tile": UNTILED, "recompute": True}])

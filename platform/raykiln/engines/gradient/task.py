@@ -14,7 +14,9 @@ Forward = Callable[..., Any]
 class Task(Protocol):
     """Built on every worker, from the attempt and the team.
 
-    Under ZeRO-3 each call of `forward` is a collective, so all workers must make the same number.
+    Under ZeRO-3 each call of `forward` is a collective, so all workers must make the same number. Under ZeRO-2
+    the parameters' gradients must become ready in the same order on all of them: DeepSpeed packs them as
+    they come, and would add up unrelated ones without noticing.
     """
 
     model: torch.nn.Module

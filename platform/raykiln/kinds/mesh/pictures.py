@@ -35,7 +35,8 @@ def draw_field(title: str, positions: np.ndarray, truth: np.ndarray, predicted: 
     low, high = (truth.min(), truth.max()) if len(truth) else (0, 1)
     panels = [("truth", truth, "viridis", low, high), ("prediction", predicted, "viridis", low, high)]
     panels.append(("absolute error", error, "magma", 0, None))
-    size = float(np.clip(90_000 / max(1, len(seen)), 3, 250 if len(seen) < 300 else 80))
+    # Dots just large enough to touch. Half of a body's points are behind it, and its surface is curved.
+    size = float(np.clip((400_000 if seen[:, 2].any() else 70_000) / max(1, len(seen)), 3, 250))
     for axes, (name, values, colours, least, most) in zip(figure.subplots(1, 3), panels, strict=True):
         dots = axes.scatter(*seen[:, :2].T, c=values, s=size, cmap=colours, vmin=least, vmax=most, linewidths=0)
         axes.set(title=name, aspect="equal")

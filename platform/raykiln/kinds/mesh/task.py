@@ -46,8 +46,11 @@ class TransolverTask:
         # On a CPU a tile stays in the cache, and compiled steps were measured to be no faster.
         self.compilable_flops = 8 * shape.parameters() * self.units_per_sample * (team.device.type != "cpu")
         largest = max(sample.rows for sample in data.train + data.val)
-        fitting = max(1, self._tile // math.ceil(largest / team.shards))
-        self.micro_batch = fitting if train.micro_batch == "auto" else train.micro_batch
+        fitting = self._tile // math.ceil(largest / team.shards)
+        most = max(1, fitting) if train.micro_batch == "auto" else train.micro_batch
+        self.micro_batch = min(most, train.batch // team.replicas)
+        # If one worker may ever need tiles, all use them always: the two ways give gradients in different orders.
+        self._recompute = train.activation_checkpointing or self.micro_batch > fitting
         # A forward pass is about a quarter of a step, so validating this often takes a tenth of the run.
         val_steps = sum(sample.rows for sample in data.val) / (self.units_per_sample * train.batch)
         usual = 10 * math.ceil(max(train.steps / 20, 2.5 * val_steps) / 10)
@@ -64,7 +67,7 @@ class TransolverTask:
         how = {
             "group": self._team.shard_group,
             "tile": self._tile,
-            "recompute": self._job.train.activation_checkpointing,
+            "recompute": self._recompute,
         }
         outputs: Tensor = forward(batch.features, batch.conditions, noise=batch.noise, real=batch.real, **how)
         return outputs

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import re
-import struct
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -12,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.formats import CUT_OFF
 from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh, as_columns, in_3d, require
+from raykiln.kinds.mesh.data.wholeness import require_whole
 
 _MESHIO_FORMATS = {".msh": "gmsh", ".su2": "su2"}
 _BOOKKEEPING = ("gmsh:", "su2:", "vtk")
@@ -22,8 +23,11 @@ _BOOKKEEPING = ("gmsh:", "su2:", "vtk")
 def read_solver_file(path: Path) -> Mesh:
     suffix = path.suffix.lower()
     try:
+        require_whole(path)
         grid = _read_with_meshio(path, suffix) if suffix in _MESHIO_FORMATS else _read_with_vtk(path, suffix)
-    except (OSError, ValueError, IndexError, KeyError, AssertionError, RuntimeError, struct.error) as error:
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # On a damaged file these readers raise whatever their parser stumbles on.
         raise BadMesh(f"cannot be read ({str(error).strip()[:200] or type(error).__name__}). {CUT_OFF}") from None
     if grid is None or not grid.n_points:
         raise BadMesh(f"has no points. {CUT_OFF}")
@@ -62,8 +66,9 @@ def _read_with_vtk(path: Path, suffix: str) -> Any:
     with _complaints() as complaints, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         reader = pyvista.get_reader(path, force_ext=suffix)
-        if suffix in (".xdmf", ".xmf") and reader.number_time_points > 1:
-            reader.set_active_time_value(reader.time_values[-1])
+        if suffix in (".xdmf", ".xmf"):
+            with contextlib.suppress(TypeError):  # What pyvista raises for a file with no times.
+                reader.set_active_time_value(reader.time_values[-1])
         grid = reader.read()
     if complaints:
         raise ValueError(complaints[0])
@@ -86,5 +91,7 @@ def _complaints() -> Iterator[list[str]]:
         finally:
             core.vtkLogger.EndLogToFile(log.name)
         for level, text in re.findall(r"(ERR|WARN)\| (?:vtk\w+ \(\w+\): )?(.*)", log.read()):
+            if "InformationKey" in text:
+                continue  # A cached range, which is unreadable if a value is infinite.
             if level == "ERR" or re.search(r"error|unexpected|premature|EOF|could not|cannot", text, re.IGNORECASE):
                 found.append(text)

@@ -123,12 +123,12 @@ class Transolver(nn.Module):
             # The last tile has another length in every mesh, and is not worth a second compilation.
             return self._compiled(step) if self._compiled and hidden.shape[1] == min(length, points) > 0 else step
 
-        if points <= length and not recompute:
+        if points <= length and not (recompute or self._compiled):
             hidden = self._encode(features, shift)
             for block, whole in wholes:
-                weights, values, _ = run(Block.assign, hidden)(block, hidden, whole)
+                weights, values, _ = block.assign(hidden, whole)
                 states = block.attend(sum_over_shards(block.pool(weights, values), group))
-                hidden = run(Block.finish, hidden)(block, hidden, block.spread(weights, states), whole)
+                hidden = block.finish(hidden, block.spread(weights, states), whole)
             return self._decode(hidden)
 
         cuts = [slice(start, start + length) for start in range(0, max(1, points), length)]

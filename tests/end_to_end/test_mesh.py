@@ -1,0 +1,54 @@
+"""`mesh.transolver` through the command line, Ray and MLflow."""
+
+import pytest
+import pyvista
+
+from support.meshes import write_mixed_set
+
+pytestmark = pytest.mark.timeout(400)
+
+
+@pytest.fixture(scope="module")
+def job(cluster):
+    return cluster.job("surrogate", **write_mixed_set(cluster.cwd / "meshes"))
+
+
+@pytest.fixture(scope="module")
+def sharded(cluster, job):
+    return cluster.json("run", job, "resources.workers=2", "train.shards=2", "train.tile=20")
+
+
+def test_one_and_two_shards_give_the_same_losses_with_an_empty_shard(cluster, job, sharded):
+    whole = cluster.json("run", job)
+    one, two = (dict(cluster.json("metrics", run["id"])["train/loss"]) for run in (whole, sharded))
+    assert len(one) == 12
+    assert two == pytest.approx(one, abs=1e-4)
+    assert sharded["result"]["val_rel_l2"] == pytest.approx(whole["result"]["val_rel_l2"], abs=1e-4)
+    assert sharded["result"]["points_per_second"] > 0 < sharded["result"]["peak_memory_mib"]
+    assert "Reading 9 cases in Ray tasks" in cluster("logs", sharded["id"]).stdout
+
+
+def test_mlflow_gets_the_scores_and_the_pictures(sharded, mlflow_client, tmp_path):
+    run_id = sharded["mlflow"]["run_id"]
+    metrics = mlflow_client.get_run(run_id).data.metrics
+    assert {"val/rel_l2/cp", "val/rel_l2/wall_heat", "val/drag_error", "val/drag_r2", "val/lift_spearman"} <= set(
+        metrics
+    )
+    with open(mlflow_client.download_artifacts(run_id, "pictures/cp/step-0000012.png", str(tmp_path)), "rb") as file:
+        assert file.read(4) == b"\x89PNG"
+
+
+def test_predict_writes_fields_and_prints_forces(cluster, sharded):
+    output = cluster("mesh", "predict", sharded["id"], "meshes/val/0.vtu", "-o", "out.vtu").stdout
+    assert {"drag", "lift"} <= {line.split()[0] for line in output.splitlines()}
+    assert {"cp", "cp_error"} <= set(pyvista.read(cluster.cwd / "out.vtu").point_data)
+    scores = cluster.json("mesh", "eval", sharded["id"], *(cluster.cwd / "meshes/val").iterdir())
+    assert scores["rel_l2"] == pytest.approx(sharded["result"]["val_rel_l2"], abs=1e-4)
+    assert "is the input" in cluster("mesh", "predict", sharded["id"], "out.vtu", "-o", "out.vtu", code=2).stderr
+    assert "whose kind starts with llm" in cluster("llm", "generate", sharded["id"], code=2).stderr
+
+
+def test_a_mistake_that_a_ray_task_finds_exits_2_and_names_the_file(cluster, job):
+    error = cluster("run", job, "data.targets=pressure", code=2).stderr
+    assert "has no field 'pressure'. It has point fields" in error
+    assert str(cluster.cwd / "meshes/train") in error
