@@ -145,6 +145,8 @@ class YamlReader:
         mark = error.problem_mark or error.context_mark
         if mark and "\t" in "".join(text.split("\n")[mark.line : mark.line + 1])[: mark.column + 1]:
             advice = "Indent with spaces, not tabs."
+        elif ":\N{NO-BREAK SPACE}" in text:
+            advice = "A colon is followed by a no-break space, as web pages leave them. Type a plain space."
         elif "alias" in found:
             advice = 'Quote a pattern that starts with *, as in "*.txt".'
         elif "escape" in found:

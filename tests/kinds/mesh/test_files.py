@@ -39,7 +39,7 @@ def test_real_files_give_their_counts_and_fields(expected):
     assert {path: {key: inspect_file(path)[key] for key in KEYS} for path in expected} == expected
 
 
-@pytest.mark.parametrize("fraction", [0, 0.02, 0.3, 0.6, 0.9, 0.99])
+@pytest.mark.parametrize("fraction", [0, 0.02, 0.3, 0.6, 0.9, 0.99, 0.998])
 def test_real_files_that_are_cut_off_are_refused(expected, tmp_path, fraction):
     accepted = []
     for path in [*expected, *(each.with_suffix(".h5") for each in expected if each.suffix == ".xdmf")]:
@@ -111,6 +111,36 @@ def test_stacked_arrays_are_samples(tmp_path):
         for mesh in (list(read_meshes(tmp_path / f"{name}.npz"))[2] for name in ("fine", "coarse"))
     )
     assert len(coarse_rows) == 16 and coarse_rows < fine_rows
+
+
+ARRAY_SHAPES = [
+    ({"points": (3, 50), "normals": (3, 50), "cp": (50,)}, (1, 50, {"normals": 3, "cp": 1}, {})),
+    ({"nodes": (50, 1), "coordinates": (50, 3)}, (1, 50, {"nodes": 1}, {})),
+    ({"coord_x": (50, 1), "coord_y": (50, 1), "p": (50, 1)}, (1, 50, {"p": 1}, {})),
+    ({"x": (50,), "y": (50,), "z": (50,), "p": (50,), "wind": (3,)}, (1, 50, {"p": 1}, {"wind": 3})),
+    ({"x": (7, 1, 16, 16), "y": (7, 16, 16, 2)}, (7, 256, {"x": 1, "y": 2}, {})),
+    ({"points": (50, 2), "u": (7, 3, 50), "mask": (50,), "mach": (7,)}, (7, 50, {"u": 3, "mask": 1}, {"mach": 1})),
+    ({"pos": (50, 50, 3), "p": (50, 50), "mach": (50,)}, (50, 50, {"p": 1}, {"mach": 1})),
+]
+
+
+@pytest.mark.parametrize(("shapes", "understood"), ARRAY_SHAPES)
+def test_arrays_get_their_roles_from_their_shapes(tmp_path, shapes, understood):
+    np.savez(tmp_path / "a.npz", log=np.zeros(999), **{name: np.ones(shape) for name, shape in shapes.items()})
+    facts = inspect_file(tmp_path / "a.npz")
+    assert tuple(facts[key] for key in ("samples", "points", "point_fields", "conditions")) == understood
+    assert facts["unplaced_arrays"] == ["log [999]"]
+
+
+def test_two_candidates_for_the_coordinates_are_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", points=np.ones((9, 3)), coords=np.ones((9, 3)))
+    with pytest.raises(InputError, match=r"Set data\.coordinates"):
+        inspect_file(tmp_path / "a.npz")
+
+
+def test_rounding_noise_in_z_is_not_a_third_dimension(tmp_path):
+    np.savez(tmp_path / "a.npz", pos=np.random.default_rng(0).random((4, 20, 3)) * [1, 1, 1e-17], p=np.ones((4, 20)))
+    assert dataset(tmp_path, train=tmp_path / "a.npz", targets="p").schema.dimensions == 2
 
 
 def test_the_cache_keeps_small_changes_of_large_values_and_measures_the_training_set(tmp_path):
@@ -211,6 +241,15 @@ def test_bad_input_names_its_file_and_its_fix(tmp_path, write, changes, message)
         raykiln.check(job, changes, deep=True)
 
 
+def test_the_quick_plan_agrees_with_the_exact_one_where_headers_count_the_points(tmp_path):
+    for name, size in (("a.vtu", 50), ("b.vtp", 9000), ("c.vtk", 70)):
+        save(ellipsoid(size), tmp_path / name)
+    job = {"kind": "mesh.transolver", "data": {"train": f"{tmp_path}/*.vt?", "inputs": "normals", "targets": "cp"}}
+    quick, exact = (raykiln.check(job, deep=deep).plan for deep in (False, True))
+    assert quick["largest_mesh"] == 9000
+    assert quick.items() <= exact.items()
+
+
 def test_synth_and_inspect(cli):
     written = cli.json("mesh", "synth", "é set", "--points", 321, "--train", 2, "--val", 1)
     assert (len(written["train"]), len(written["val"])) == (2, 1)
@@ -220,3 +259,10 @@ def test_synth_and_inspect(cli):
     assert len({str(each["bounds"]) for each in facts}) == 3
     assert "already has .vtu files" in cli("mesh", "synth", "é set", code=2).stderr
     assert "gone.vtu is not a file" in cli("mesh", "inspect", "gone.vtu", code=2).stderr
+
+
+def test_a_time_series_gives_its_last_time(test_data):
+    [mesh] = read_meshes(test_data / "mesh/files/no_checkpoint.xdmf")
+    with h5py.File(test_data / "mesh/files/no_checkpoint.h5") as file:
+        first, last = (file[f"VisualisationVector/{time}"][()] for time in (0, 4))
+    assert mesh.point_fields["f_5"] == pytest.approx(last, rel=1e-6) != first

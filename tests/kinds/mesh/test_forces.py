@@ -9,7 +9,7 @@ from raykiln.kinds.mesh.data.mesh import in_3d
 from raykiln.kinds.mesh.data.reading import read_meshes
 from raykiln.kinds.mesh.data.surface import surface_areas
 from raykiln.kinds.mesh.data.synth import ellipsoid_flow, sphere
-from raykiln.kinds.mesh.forces import coefficients
+from raykiln.kinds.mesh.forces import coefficients, load
 from raykiln.kinds.mesh.scores import agreement, safe_names
 from raykiln.kinds.mesh.settings import ForceSettings
 from support.meshes import ellipsoid
@@ -102,9 +102,49 @@ def test_mixed_windings_and_separate_bodies_all_face_outward():
     assert volume_inside(both) == pytest.approx(first.volume + second.volume)
 
 
+def test_patches_that_repeat_their_seam_are_one_body():
+    body = ellipsoid(500)
+    upper = body.cell_centers().points[:, 2] > 0.2
+    faces = np.concatenate([body.regular_faces[upper], body.regular_faces[~upper, ::-1] + body.n_points])
+    assert volume_inside(polygons(np.tile(body.points, (2, 1)), faces)) == pytest.approx(body.volume)
+
+
+@pytest.mark.parametrize("height", [0.1, -0.1])
+def test_a_panel_keeps_its_winding_whether_it_has_a_bump_or_a_dent(height):
+    panel = pyvista.Plane()
+    panel.points[:, 2] = height * np.cos(np.pi * panel.points[:, :2]).prod(axis=1)
+    assert drag_and_lift(panel, np.ones(panel.n_points)) == pytest.approx([0, -1], abs=1e-6)
+
+
+@pytest.mark.parametrize("linear", [ellipsoid(300), pyvista.Box(level=2)], ids=["triangles", "quads"])
+def test_mid_side_nodes_of_quadratic_faces_get_normals(linear):
+    from vtkmodules.vtkFiltersGeometry import vtkLinearToQuadraticCellsFilter
+
+    lift = vtkLinearToQuadraticCellsFilter()
+    lift.SetInputData(linear.cast_to_unstructured_grid())
+    lift.Update()
+    grid = pyvista.wrap(lift.GetOutput())
+    assert grid.n_points > 2 * linear.n_points
+    assert ((surface_areas(grid).of_points[:, :3] * grid.points).sum(axis=1) > 0).all()
+    assert volume_inside(grid) == pytest.approx(linear.volume, rel=1e-5)
+
+
+def test_the_load_does_not_depend_on_the_ambient_pressure():
+    grid = ellipsoid()
+    areas = surface_areas(grid).of_points
+    gauge, absolute = load(
+        np.stack([coefficients(grid["cp"] + each, None, areas, ForceSettings(), {}) for each in (0, 1e5)])
+    )
+    assert absolute == pytest.approx(gauge, rel=1e-3)
+    assert gauge > 1
+
+
 def test_volumes_and_flat_domains_are_not_surfaces():
     assert surface_areas(pyvista.ImageData(dimensions=(3, 3, 3)).cast_to_unstructured_grid()) is None
-    assert surface_areas(pyvista.Plane()) is None
+    for direction in ((0, 0, 1), (0, 1, 0)):
+        plane = pyvista.Plane(direction=direction)
+        plane.points += 1e-9 * np.random.default_rng(0).random(plane.points.shape)
+        assert surface_areas(plane) is None
 
 
 def test_real_aircraft_give_their_known_figures(test_data):

@@ -1,6 +1,6 @@
 """The shared loop on meshes, under DeepSpeed on real processes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -135,3 +135,19 @@ def test_a_bare_surface_can_be_predicted(bench, tmp_path):
         surrogate.predict(stl)
     with pytest.raises(InputError, match="The model takes: angle"):
         surrogate.predict(stl, {"angel": 4})
+
+
+def test_inward_normals_and_an_unusable_truth_do_not_change_a_prediction(bench, tmp_path):
+    surrogate, grid = load_model(bench.folder("replicas")), ellipsoid()
+    expected = surrogate.predict(save(grid, tmp_path / "a.vtu"), {"angle": 4})
+    grid["normals"], grid["wall heat"] = -grid["normals"], np.full(60, np.nan)
+    found = surrogate.predict(save(grid, tmp_path / "b.vtu"), {"angle": 4})
+    assert np.array_equal(found.values, expected.values)
+    assert found.truth is None
+    assert "has NaN in the field 'wall heat'" in found.warnings[0]
+
+
+def test_a_condition_that_never_varied_is_named_when_it_does(bench):
+    schema = replace(bench.data.schema, spread=[*bench.data.schema.spread[:-1], 0])
+    assert list(schema.unlearned({"angle": np.array([[99.0]])})) == ["angle"]
+    assert not list(schema.unlearned({"angle": np.array([schema.mean[-1:]]), "normals": np.ones((5, 3))}))

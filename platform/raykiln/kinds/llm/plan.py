@@ -8,7 +8,7 @@ from raykiln.kinds.llm.data.quick import check_data, guess_vocab
 from raykiln.kinds.llm.settings import PretrainJob
 from raykiln.kinds.llm.shape import PRESETS, Shape
 
-_PROCESS_MIB = 500
+_PROCESS_MIB = 600
 """Python, Ray, torch and DeepSpeed."""
 _MANY_EPOCHS = 8
 

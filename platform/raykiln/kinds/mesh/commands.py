@@ -47,6 +47,8 @@ def inspect(
         facts["bounds"] = ", ".join(
             f"{axis} {low:.5g} to {high:.5g}" for axis, low, high in zip("xyz", *facts["bounds"], strict=True)
         )
+        if unplaced := facts.pop("unplaced_arrays"):
+            facts["arrays_of_an_unknown_shape"] = ", ".join(unplaced)
         for sort in ("point_fields", "cell_fields", "conditions"):
             facts[sort] = ", ".join(name + f"[{size}]" * (size > 1) for name, size in facts[sort].items())
     _print(facts, as_json)
@@ -92,6 +94,8 @@ def predict(
         raise InputError(f"{output} is the input, whose own fields would be lost. Choose another name.")
     conditions = _parse_conditions(condition)
     prediction = _load(run, storage).predict(file, conditions, sample=sample)
+    for warning in prediction.warnings:
+        note(f"warning: {warning}")
     if output:
         prediction.save(output)
     _print(prediction.summary() | ({"output": str(output)} if output else {}), as_json)

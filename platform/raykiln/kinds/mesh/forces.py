@@ -6,6 +6,9 @@ import numpy as np
 
 from raykiln.kinds.mesh.settings import ForceSettings
 
+SUMS = 5
+"""The length of `coefficients`."""
+
 
 def coefficients(
     pressure: np.ndarray,
@@ -15,7 +18,7 @@ def coefficients(
     conditions: Mapping[str, Sequence[float]],
     dimensions: int = 3,
 ) -> np.ndarray:
-    """Drag, lift, and the size that they would have if nothing cancelled. All three add up over shards.
+    """Drag, lift, and the three sums that `load` needs. All add up over shards.
 
     `pressure` is [rows], `shear` [rows, 2 or 3] is the stress along the wall, and `areas` is as in `surface.Areas`.
     """
@@ -35,7 +38,14 @@ def coefficients(
     drag = force @ (np.cos(angle) * along + np.sin(angle) * across)
     lift = force @ (np.cos(angle) * across - np.sin(angle) * along)
     dynamic_pressure = 1.0 if settings.speed is None else settings.density * number(settings.speed) ** 2 / 2
-    return np.array([drag, lift, np.abs(gauge) @ areas[:, 3]]) / (dynamic_pressure * settings.reference_area)
+    sums = [(gauge / dynamic_pressure) ** power @ areas[:, 3] for power in range(3)]
+    return np.array([drag / dynamic_pressure, lift / dynamic_pressure, *sums]) / settings.reference_area
+
+
+def load(rows: np.ndarray) -> np.ndarray:
+    """For rows of `coefficients`: the area times the pressure's spread. It bounds a closed body's pressure force."""
+    area, first, second = rows[:, 2:].T
+    return np.sqrt(np.maximum(0, area * second - first**2))
 
 
 def _direction(axis: str) -> np.ndarray:

@@ -1,16 +1,22 @@
 """The quick check of a `mesh.transolver` job."""
 
 import importlib.util
+import math
 from pathlib import Path
+from typing import Any
 
+from raykiln.engines.gradient.settings import state_bytes
 from raykiln.errors import InputError
 from raykiln.kinds import Plan
 from raykiln.kinds.mesh.data.cases import list_cases
 from raykiln.kinds.mesh.data.conditions import read_conditions
-from raykiln.kinds.mesh.data.formats import ending_problem
+from raykiln.kinds.mesh.data.formats import declared_points, ending_problem
+from raykiln.kinds.mesh.model.shape import Shape
 from raykiln.kinds.mesh.settings import TransolverJob
 
 _PEEKED_FILES = 500
+_PROCESS_MIB = 650
+"""Python, Ray, torch, DeepSpeed and one tile."""
 
 
 def check(job: TransolverJob, workers: int) -> Plan:
@@ -20,18 +26,24 @@ def check(job: TransolverJob, workers: int) -> Plan:
     for case in cases[:_PEEKED_FILES]:
         if problem := ending_problem(case.paths[0]):
             raise InputError.at(case.key, f"{case.paths[0]} {problem}")
+    warnings: list[str] = []
     if data.conditions_file:
         table = read_conditions(Path(data.conditions_file), data.conditions)
-        for case in cases:
-            table.of(case.paths[0])
+        served: dict[str, Path] = {}
+        for path in (case.paths[0] for case in cases):
+            if (other := served.setdefault(table.row_name(path), path)) != path and not warnings:
+                advice = "If they differ, start each row with the file's folder."
+                warnings.append(f"{other} and {path} take their conditions from one row of {table.path}. {advice}")
 
     switches = [name for name in ("adaptive_temperature", "gumbel") if getattr(model, name)]
     variant = {0: "Transolver", 2: "Transolver++"}.get(len(switches)) or f"Transolver with {switches[0]}"
     paths = {path for case in cases for path in case.paths}
-    facts = {
+    # The files are not read yet, so the fields' components are guessed. The preflight has the exact figures.
+    features = 3 + sum(3 if name.lower() == "normals" else 1 for name in data.inputs)
+    shape = model.shape(features, len(data.targets), len(data.conditions), dimensions=3)
+    facts: dict[str, Any] = {
         "model": f"{variant}, {model.layers} layers, {model.heads} heads, width {model.width}, {model.slices} slices",
-        # The files are not read yet, so each field counts as one number. The preflight has the exact figure.
-        "parameters": model.shape(3 + len(data.inputs), len(data.targets), len(data.conditions), 3).parameters(),
+        "parameters": shape.parameters(),
         "steps": job.train.steps,
         "batch": job.train.batch,
         "shards": job.shards,
@@ -40,8 +52,17 @@ def check(job: TransolverJob, workers: int) -> Plan:
         "files": len(paths),
         "file_bytes": sum(path.stat().st_size for path in paths),
     }
+    if all(sizes := [declared_points(case.paths[0]) or 0 for case in cases[:_PEEKED_FILES]]):
+        facts |= size_facts(job, shape, max(sizes), workers)
     parts = [{case.paths[0].resolve() for case in cases if case.part == part} for part in ("train", "val")]
-    shared = set() if data.layout else parts[0] & parts[1]
-    return Plan(
-        facts, (f"{min(shared)} is in both data.train and data.val, so validation is too kind.",) if shared else ()
-    )
+    if not data.layout and (shared := parts[0] & parts[1]):
+        warnings.append(f"{min(shared)} is in both data.train and data.val, so validation is too kind.")
+    return Plan(facts, tuple(warnings))
+
+
+def size_facts(job: TransolverJob, shape: Shape, largest_mesh: int, workers: int) -> dict[str, int]:
+    samples = 1 if job.train.micro_batch == "auto" else min(job.train.micro_batch, job.train.batch)
+    # Each block's input and the head's, and three gradients of that size.
+    hidden = 4 * (shape.layers + 4) * shape.width * samples * math.ceil(largest_mesh / job.shards)
+    memory = hidden + state_bytes(shape.parameters(), job.train.zero, workers)
+    return {"largest_mesh": largest_mesh, "memory_per_worker_mib": round(_PROCESS_MIB + memory / 2**20)}

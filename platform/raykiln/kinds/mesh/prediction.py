@@ -22,6 +22,7 @@ class Prediction:
     areas: np.ndarray | None
     conditions: dict[str, list[float]]
     scorer: Scorer
+    warnings: tuple[str, ...] = ()
 
     @property
     def fields(self) -> dict[str, np.ndarray]:

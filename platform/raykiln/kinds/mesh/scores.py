@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raykiln.kinds.mesh.data.schema import Schema
-from raykiln.kinds.mesh.forces import coefficients
+from raykiln.kinds.mesh.forces import SUMS, coefficients, load
 from raykiln.kinds.mesh.settings import ForceSettings
 
 _NEGLIGIBLE = 1e-3
@@ -32,14 +32,14 @@ class Scorer:
     @property
     def width(self) -> int:
         """The length of `sums`."""
-        return 2 * len(self.schema.targets) + 6
+        return 2 * (len(self.schema.targets) + SUMS)
 
     def forces(
         self, values: np.ndarray, areas: np.ndarray | None, conditions: Mapping[str, Sequence[float]]
     ) -> np.ndarray:
         """`coefficients` of [rows, targets], or NaNs if there is no surface or no pressure."""
         if areas is None or self.pressure is None:
-            return np.full(3, np.nan)
+            return np.full(SUMS, np.nan)
         columns = self.schema.target_slices()
         shear = values[:, columns[self.settings.shear]] if self.settings.shear else None
         pressure = values[:, columns[self.pressure].start]
@@ -71,7 +71,7 @@ class Scorer:
 
         predicted, truth = np.hsplit(sums[~np.isnan(sums[:, -1]), 2 * count :], 2)
         for column, name in enumerate(("drag", "lift") if len(truth) else ()):
-            scores = agreement(predicted[:, column], truth[:, column], _NEGLIGIBLE * truth[:, 2].mean())
+            scores = agreement(predicted[:, column], truth[:, column], _NEGLIGIBLE * load(truth).mean())
             metrics |= {f"{name}_{key}": value for key, value in scores.items()}
         return metrics
 

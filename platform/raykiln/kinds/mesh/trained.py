@@ -10,10 +10,10 @@ import torch
 
 from raykiln.engines.gradient.trained import load_trained, model_folder, read_weights
 from raykiln.kinds.mesh.data.dataset import choose_conditions
-from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh
+from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh, flat_axes
 from raykiln.kinds.mesh.data.reading import naming, read_meshes
 from raykiln.kinds.mesh.data.schema import Schema
-from raykiln.kinds.mesh.data.table import tabulate
+from raykiln.kinds.mesh.data.table import Table, tabulate
 from raykiln.kinds.mesh.model.noise import sample_key
 from raykiln.kinds.mesh.model.shape import Shape
 from raykiln.kinds.mesh.model.transolver import Transolver, tile_points
@@ -83,8 +83,15 @@ class Surrogate:
     ) -> Prediction:
         """Beside the mesh and the result, this takes the memory of one tile."""
         schema = self.description.schema
+        warnings: list[str] = []
         has_truth = needs_truth or schema.targets.keys() <= {*mesh.point_fields, *mesh.cell_fields}
-        table = tabulate(mesh, list(schema.inputs), list(schema.targets) if has_truth else [], schema.location)
+        try:
+            table = self._table(mesh, has_truth)
+        except BadMesh as error:
+            if needs_truth or not has_truth:
+                raise
+            table, has_truth = self._table(mesh, with_truth=False), False
+            warnings.append(f"The prediction is not compared with the file, which {str(error).partition('. ')[0]}.")
         given = {name: np.atleast_1d(value) for name, value in (conditions or {}).items()}
         if unknown := given.keys() - schema.conditions.keys():
             raise BadMesh(
@@ -93,20 +100,24 @@ class Surrogate:
         chosen = choose_conditions(
             list(schema.conditions), mesh.conditions | given, "or give it as --condition NAME=VALUE"
         )
-        sizes = {name: values.shape[1] for name, values in table.fields.items()} | {
-            name: len(each) for name, each in chosen.items()
-        }
-        for name, size in sizes.items():
-            if size != (trained := (schema.inputs | schema.targets | schema.conditions)[name]):
-                raise BadMesh(
-                    f"has {size} components in {name!r}, and the model was trained on {trained}. Export it alike."
-                )
+        _require_sizes({name: len(values) for name, values in chosen.items()}, schema.conditions)
+        given_values = {name: np.array([values]) for name, values in chosen.items()}
+        for name in schema.unlearned({name: table.fields[name] for name in schema.inputs} | given_values):
+            warnings.append(f"{name!r} had one value in all of training, so the model ignores that it differs here.")
 
         columns = [table.positions, *(table.fields[name] for name in schema.inputs)]
         values = self._stream(columns, np.array([value for each in chosen.values() for value in each]))
         truth = np.hstack([table.fields[name] for name in schema.targets]).astype(np.float64) if has_truth else None
         scorer = Scorer(schema, self.description.forces)
-        return Prediction(mesh, values, truth, table.areas, chosen, scorer)
+        return Prediction(mesh, values, truth, table.areas, chosen, scorer, tuple(warnings))
+
+    def _table(self, mesh: Mesh, with_truth: bool) -> Table:
+        schema = self.description.schema
+        table = tabulate(mesh, list(schema.inputs), list(schema.targets) if with_truth else [], schema.location)
+        _require_sizes({name: values.shape[1] for name, values in table.fields.items()}, schema.inputs | schema.targets)
+        if schema.dimensions == 2 and not flat_axes(np.ptp(table.positions, axis=0))[2]:
+            raise BadMesh("varies in z, and the model was trained on flat meshes. Give one in the xy plane.")
+        return table
 
     def _stream(self, columns: list[np.ndarray], conditions: np.ndarray) -> np.ndarray:
         schema, key, device = self.description.schema, self.description.noise_key, self.model.offset.device
@@ -124,6 +135,12 @@ class Surrogate:
             outputs = self.model.predict(states, start, features, standard, key)
             values[start : start + length] = schema.physical(outputs[0].cpu().numpy())
         return values
+
+
+def _require_sizes(found: Mapping[str, int], trained: Mapping[str, int]) -> None:
+    for name, size in found.items():
+        if size != trained[name]:
+            raise BadMesh(f"has {size} components in {name!r}, and the model has {trained[name]}. Export it alike.")
 
 
 def load_model(run: RunFolder) -> Surrogate:

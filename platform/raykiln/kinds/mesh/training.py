@@ -1,20 +1,15 @@
 """The driver's side of `mesh.transolver`."""
 
-import math
 from typing import Any
 
-from raykiln.engines.gradient.settings import state_bytes
 from raykiln.errors import InputError
 from raykiln.kinds import Plan, Prepared
 from raykiln.kinds.mesh.data.cases import list_cases
 from raykiln.kinds.mesh.data.dataset import Dataset, load_dataset
-from raykiln.kinds.mesh.plan import check
+from raykiln.kinds.mesh.plan import check, size_facts
 from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.store import Store
-
-_PROCESS_MIB = 600
-"""Python, Ray, torch, DeepSpeed and one tile."""
 
 
 def preflight(job: TransolverJob, workers: int, cache: Store) -> Prepared:
@@ -22,18 +17,13 @@ def preflight(job: TransolverJob, workers: int, cache: Store) -> Prepared:
     _check_forces(job, data)
     shape = job.model.shape_for(data.schema)
     largest = max(sample.rows for sample in data.train + data.val)
-    samples = 1 if job.train.micro_batch == "auto" else min(job.train.micro_batch, job.train.batch)
-    # Each block's input and the head's, and three gradients of that size.
-    hidden = 4 * (shape.layers + 4) * shape.width * samples * math.ceil(largest / job.shards)
-    memory = hidden + state_bytes(shape.parameters(), job.train.zero, workers)
     facts = {
         "parameters": shape.parameters(),
         "train_samples": len(data.train),
         "val_samples": len(data.val),
         "location": data.schema.location,
-        "largest_mesh": largest,
         "epochs": round(job.train.steps * job.train.batch / len(data.train), 2),
-        "memory_per_worker_mib": round(_PROCESS_MIB + memory / 2**20),
+        **size_facts(job, shape, largest, workers),
     }
     return Prepared(Plan(quick.facts | facts, quick.warnings), data.fingerprint(), data)
 

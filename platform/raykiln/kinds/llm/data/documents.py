@@ -55,7 +55,7 @@ def _json_rows(source: Source, data: DataSettings) -> Iterator[tuple[int | None,
         # Files that were joined with `cat` can have a byte-order mark at the start of any line.
         if not (line := line.lstrip("\ufeff \t\n")):
             continue
-        is_array = line.startswith("[") and source.suffix == ".json"
+        is_array = line.startswith("[") and (source.suffix == ".json" or number == 1)
         try:
             value = json.loads(line + "".join(rest for _, rest in lines) if is_array else line, strict=False)
         except (ValueError, RecursionError) as error:

@@ -24,7 +24,7 @@ STDLIB = "stdlib:"
 """A pattern that starts with this is matched in the folder of Python's standard library."""
 FEWEST_BPE_TOKENS = 257
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _OWN_TOKENIZERS = ("auto", "bytes", "chars")
 
 

@@ -19,12 +19,15 @@ class ConditionsTable:
     rows: dict[str, dict[str, list[float]]]
 
     def of(self, mesh_path: Path) -> dict[str, list[float]]:
+        return self.rows[self.row_name(mesh_path)]
+
+    def row_name(self, mesh_path: Path) -> str:
         """The row that names the longest end of the mesh's path, with or without its ending."""
         for depth in range(len(mesh_path.parts), 0, -1):
             end = Path(*mesh_path.parts[-depth:])
             for name in (end.as_posix(), end.with_suffix("").as_posix()):
                 if name in self.rows:
-                    return self.rows[name]
+                    return name
         raise InputError.at(_KEY, f"{self.path} has no row for {mesh_path}. Add one that starts with {mesh_path.name}.")
 
 

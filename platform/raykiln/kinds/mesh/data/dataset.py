@@ -13,7 +13,7 @@ from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.conditions import ConditionsTable, read_conditions
 from raykiln.kinds.mesh.data.entries import AREA_COLUMNS, ROWS_FILE, Recipe, describe_entry
 from raykiln.kinds.mesh.data.layouts import Case
-from raykiln.kinds.mesh.data.mesh import BadMesh
+from raykiln.kinds.mesh.data.mesh import BadMesh, flat_axes
 from raykiln.kinds.mesh.data.moments import Moments
 from raykiln.kinds.mesh.data.parallel import cache_cases
 from raykiln.kinds.mesh.data.reading import naming
@@ -143,6 +143,7 @@ def load_dataset(cases: Sequence[Case], data: DataSettings, cache: Store) -> Dat
     of_rows = Moments(*np.stack([each.moments for each in train], axis=1))
     of_conditions = Moments.of([np.stack([each.condition_values() for each in train])])
     mean, spread = np.concatenate([of_rows.mean_and_spread(), of_conditions.mean_and_spread()], axis=1).tolist()
+    spread[:3] = np.where(flat_axes(np.array(spread[:3])), 0, spread[:3]).tolist()
     sizes = train[0].form["components"]
     inputs, targets, conditions = (
         {name: sizes[name] for name in names} for names in (data.inputs, data.targets, data.conditions)

@@ -26,3 +26,10 @@ def ending_problem(path: Path) -> str | None:
     else:
         whole = size > 0
     return None if whole else f"ends early. {CUT_OFF}"
+
+
+def declared_points(path: Path) -> int | None:
+    """The number of points in a VTK file's header."""
+    with path.open("rb") as file:
+        found = re.search(rb'NumberOfPoints *= *["\'] *(\d+)|^POINTS +(\d+)', file.read(4096), re.MULTILINE)
+    return int(found[1] or found[2]) if found else None

@@ -28,6 +28,8 @@ class Mesh:
     """Fields in which NaN means that a point has no value, such as a wall pressure away from the wall."""
     wall_areas: np.ndarray | None = None
     """For a volume with a wall in it: each point's share of the wall, as in `surface.Areas`."""
+    unplaced: tuple[str, ...] = ()
+    """Arrays of the file, with their shapes, that fit neither its points nor its cells."""
 
     @property
     def cells(self) -> int:
@@ -36,6 +38,11 @@ class Mesh:
 
 def in_3d(points: np.ndarray) -> np.ndarray:
     return np.pad(np.asarray(points, np.float64), ((0, 0), (0, 3 - points.shape[1])))
+
+
+def flat_axes(extents: np.ndarray) -> np.ndarray:
+    """Which of x, y and z vary by no more than rounding."""
+    return extents <= 1e-6 * extents.max()
 
 
 def as_columns(values: np.ndarray) -> np.ndarray:

@@ -45,6 +45,7 @@ def inspect_file(path: Path, coordinates: str | None = None) -> dict[str, Any]:
             "point_fields": {name: values.shape[1] for name, values in mesh.point_fields.items()},
             "cell_fields": {name: values.shape[1] for name, values in mesh.cell_fields.items()},
             "conditions": {name: len(values) for name, values in mesh.conditions.items()},
+            "unplaced_arrays": list(mesh.unplaced),
             "samples": 1 + sum(1 for _ in meshes),
             "bounds": [mesh.points.min(axis=0).tolist(), mesh.points.max(axis=0).tolist()],
         }

@@ -65,17 +65,25 @@ def _read_with_vtk(path: Path, suffix: str) -> Any:
     pyvista = require("pyvista")
     with _complaints() as complaints, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        reader = pyvista.get_reader(path, force_ext=suffix)
-        if suffix in (".xdmf", ".xmf"):
-            with contextlib.suppress(TypeError):  # What pyvista raises for a file with no times.
-                reader.set_active_time_value(reader.time_values[-1])
-        grid = reader.read()
+        grid = _read_xdmf(path) if suffix in (".xdmf", ".xmf") else pyvista.get_reader(path, force_ext=suffix).read()
     if complaints:
         raise ValueError(complaints[0])
     if isinstance(grid, pyvista.MultiBlock):
         blocks = [block for block in grid.recursive_iterator() if block is not None]
         grid = blocks[0] if len(blocks) == 1 else grid.combine()
     return grid
+
+
+def _read_xdmf(path: Path) -> Any:
+    """The last time of a series. pyvista's own reader fails on a file that has no times."""
+    reader = require("vtkmodules.vtkIOXdmf2").vtkXdmfReader()
+    reader.SetFileName(str(path))
+    reader.UpdateInformation()
+    if times := reader.GetOutputInformation(0).Get(reader.GetExecutive().TIME_STEPS()):
+        reader.UpdateTimeStep(times[-1])
+    else:
+        reader.Update()
+    return require("pyvista").wrap(reader.GetOutputDataObject(0))
 
 
 @contextlib.contextmanager

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.mesh import require
+from raykiln.kinds.mesh.data.mesh import flat_axes, require
 
-_CLOSED = 1e-6
+_CLOSED, _PANEL = 1e-6, 0.7
+"""The length of the summed area vectors over the area: 0 for a closed body, 0.5 for half a sphere, 1 for a plane."""
 
 
 @dataclass(frozen=True)
@@ -22,27 +23,32 @@ def surface_areas(grid: Any) -> Areas | None:
     """None for what is no body's surface: a volume, a flat domain or a cloud of points."""
     if grid is None or not grid.n_cells or grid.GetMaxSpatialDimension() not in (1, 2):
         return None
-    is_contour, flat = grid.GetMaxSpatialDimension() == 1, np.ptp(grid.points[:, 2]) == 0
-    if is_contour != flat:
+    is_contour, flat = grid.GetMaxSpatialDimension() == 1, flat_axes(np.ptp(grid.points, axis=0))
+    if not flat[2] if is_contour else flat.any():
         return None
     bare = type(grid)()
     bare.CopyStructure(grid)
     bare.point_data["point"], bare.cell_data["cell"] = np.arange(grid.n_points), np.arange(grid.n_cells)
-    skin = bare.extract_surface(
-        pass_pointid=False, pass_cellid=False, nonlinear_subdivision=0, algorithm="dataset_surface"
-    )
-    corners, sizes, cells = _segments(skin) if is_contour else _polygons(skin)
+    # Quadratic faces are cut along their mid-side nodes, so that those get a share too.
+    how = {"nonlinear_subdivision": 1, "algorithm": "dataset_surface"}
+    skin = bare.extract_surface(pass_pointid=False, pass_cellid=False, **how)
+    skin = skin.triangulate(pass_lines=is_contour) if is_contour or skin.n_strips else skin
+    corners, sizes = _cell_arrays(skin.GetLines() if is_contour else skin.GetPolys())
+    cells = np.asarray(skin.cell_data["cell"])[-len(sizes) :]  # Polygons follow lines, and lines vertices.
 
-    points = np.asarray(skin.points, np.float64)
-    points = points - points.mean(axis=0)
+    # Patches that were exported one by one repeat the points of their seams.
+    points, welded = _weld(np.asarray(skin.points, np.float64))
+    points -= points.mean(axis=0)
     firsts = np.cumsum(sizes) - sizes
     if is_contour:
-        vectors = np.cross(points[corners[1::2]] - points[corners[::2]], [0.0, 0.0, 1.0])
+        wound = _wind_segments_alike(welded[corners])
+        vectors = np.cross(points[wound[1::2]] - points[wound[::2]], [0.0, 0.0, 1.0])
     else:
-        following = np.roll(corners, -1)
-        following[firsts + sizes - 1] = corners[firsts]
-        vectors = np.add.reduceat(np.cross(points[corners], points[following]), firsts) / 2
-    vectors *= _outward(vectors, points[corners[firsts]], _parts(corners, firsts, sizes, len(points)))[:, None]
+        wound = _wind_polygons_alike(points, welded[corners], firsts)
+        following = np.roll(wound, -1)
+        following[firsts + sizes - 1] = wound[firsts]
+        vectors = np.add.reduceat(np.cross(points[wound], points[following]), firsts) / 2
+    vectors *= _outward(vectors, points[wound[firsts]], _parts(wound, firsts, sizes, len(points)))[:, None]
 
     vectors = np.column_stack([vectors, np.linalg.norm(vectors, axis=1)])
     shares = np.repeat(vectors / sizes[:, None], sizes, axis=0)
@@ -63,19 +69,24 @@ def _cell_arrays(cells: Any) -> tuple[np.ndarray, np.ndarray]:
     return to_numpy(cells.GetConnectivityArray()).copy(), np.diff(to_numpy(cells.GetOffsetsArray()))
 
 
-def _polygons(skin: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Corners, corners per face, and each face's cell, with neighbours wound alike."""
-    skin = skin.triangulate() if skin.n_strips else skin
-    orient = require("vtkmodules.vtkFiltersCore").vtkOrientPolyData()
-    orient.SetInputData(skin)
+def _weld(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct points, and each point's number among them."""
+    order = np.lexsort(points.T)
+    is_new = np.concatenate([[True], np.diff(points[order], axis=0).any(axis=1)])
+    numbers = np.empty(len(points), np.int64)
+    numbers[order] = np.cumsum(is_new) - 1
+    return points[order[is_new]], numbers
+
+
+def _wind_polygons_alike(points: np.ndarray, corners: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    pyvista, orient = require("pyvista"), require("vtkmodules.vtkFiltersCore").vtkOrientPolyData()
+    faces = pyvista.CellArray.from_arrays(np.append(firsts, len(corners)), corners, deep=True)
+    orient.SetInputData(pyvista.PolyData(points, faces=faces))
     orient.Update()
-    corners, sizes = _cell_arrays(orient.GetOutput().GetPolys())
-    return corners, sizes, np.asarray(skin.cell_data["cell"])[-len(sizes) :]  # Polygons follow vertices and lines.
+    return _cell_arrays(orient.GetOutput().GetPolys())[0]
 
 
-def _segments(skin: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    skin = skin.triangulate(pass_lines=True)  # Cuts polylines into segments.
-    corners, sizes = _cell_arrays(skin.GetLines())
+def _wind_segments_alike(corners: np.ndarray) -> np.ndarray:
     pairs = corners.reshape(-1, 2)
     touching: dict[int, list[int]] = {}
     for index, point in enumerate(corners.tolist()):
@@ -92,7 +103,7 @@ def _segments(skin: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
                         pairs[neighbour] = pairs[neighbour, ::-1].copy()
                     unseen.remove(neighbour)
                     front.append(neighbour)
-    return corners, sizes, np.asarray(skin.cell_data["cell"])[-len(sizes) :]
+    return corners
 
 
 def _parts(corners: np.ndarray, firsts: np.ndarray, sizes: np.ndarray, points: int) -> np.ndarray:
@@ -108,13 +119,15 @@ def _parts(corners: np.ndarray, firsts: np.ndarray, sizes: np.ndarray, points: i
 def _outward(vectors: np.ndarray, positions: np.ndarray, parts: np.ndarray) -> np.ndarray:
     """+1 or -1 for each face, so that the volume inside comes out positive.
 
-    Each closed part is judged alone. Open ones are judged together, as they may be patches of one body.
+    Each closed part is judged alone. Open ones are judged together, as they may be patches of one body. If they
+    do not even half enclose one, as a panel does not, they have no inside and keep the file's winding.
     """
     count = parts.max() + 1
     volumes = np.bincount(parts, (vectors * positions).sum(axis=1), count)
-    gaps = np.linalg.norm(_sum_by(parts, vectors, count), axis=1)
-    is_open = gaps > _CLOSED * np.bincount(parts, np.linalg.norm(vectors, axis=1), count)
-    volumes[is_open] = volumes[is_open].sum()
+    gaps, areas = _sum_by(parts, vectors, count), np.bincount(parts, np.linalg.norm(vectors, axis=1), count)
+    is_open = np.linalg.norm(gaps, axis=1) > _CLOSED * areas
+    is_panel = np.linalg.norm(gaps[is_open].sum(axis=0)) > _PANEL * areas[is_open].sum()
+    volumes[is_open] = 0 if is_panel else volumes[is_open].sum()
     signs: np.ndarray = np.where(volumes < 0, -1.0, 1.0)[parts]
     return signs
 

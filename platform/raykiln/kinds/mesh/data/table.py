@@ -1,6 +1,6 @@
 """A mesh as the model sees it: one row for each point, or for each cell's centre."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,6 +47,11 @@ def tabulate(mesh: Mesh, inputs: Sequence[str], targets: Sequence[str], location
             fields[name], computed_normals = unit(areas), True
         else:
             raise BadMesh(_missing(mesh, name))
+    # Exporters disagree on which way stored normals point. The model always gets them outward.
+    if NORMALS in inputs and areas is not None and mesh.wall_areas is None:
+        normals = fields[NORMALS]
+        if normals.shape[1] in (2, 3) and (normals * areas[:, : normals.shape[1]]).sum() < 0:
+            fields[NORMALS] = -normals
     positions = mesh.points if location == "point" else np.asarray(mesh.grid.cell_centers().points)
     return Table(location, positions, fields, areas, computed_normals)
 
@@ -74,7 +79,12 @@ def _require_finite(what: str, values: np.ndarray, unit_name: str, *, partial: b
 
 
 def _missing(mesh: Mesh, name: str) -> str:
-    sorts = {"point fields": mesh.point_fields, "cell fields": mesh.cell_fields, "conditions": mesh.conditions}
+    sorts: dict[str, Mapping[str, object]] = {
+        "point fields": mesh.point_fields,
+        "cell fields": mesh.cell_fields,
+        "conditions": mesh.conditions,
+    }
+    sorts |= {"arrays of an unknown shape": dict.fromkeys(mesh.unplaced)}
     has = "; ".join(f"{sort} {', '.join(names)}" for sort, names in sorts.items() if names) or "no fields"
     by_case = {each.lower(): each for each in (*mesh.point_fields, *mesh.cell_fields)}
     advice = "Name one of those, or leave the file out."

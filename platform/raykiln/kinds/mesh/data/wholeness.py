@@ -1,4 +1,4 @@
-"""Count what a file holds against what it declares, where VTK would make up the rest or crash."""
+"""Count what a file holds against what it declares, where its reader would make up the rest or crash."""
 
 import mmap
 import re
@@ -16,9 +16,9 @@ def require_whole(path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix in (".xdmf", ".xmf"):
         ElementTree.parse(path)
-    elif suffix in (".ply", ".vtk"):
+    elif is_whole := {".ply": _ply_is_whole, ".vtk": _legacy_vtk_is_whole, ".su2": _su2_is_whole}.get(suffix):
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            whole = _ply_is_whole(content) if suffix == ".ply" else _legacy_vtk_is_whole(content)
+            whole = is_whole(content)
         if not whole:
             raise ValueError("it holds fewer values than it declares")
 
@@ -84,3 +84,11 @@ def _legacy_vtk_is_whole(content: mmap.mmap) -> bool:
         elif len(numbers) == 2 and len(words) == 3 and words[2] != "STRING":  # An array of a FIELD.
             wanted = numbers[0] * numbers[1]
     return len(content[start:].split(maxsplit=wanted)) >= wanted
+
+
+def _su2_is_whole(content: mmap.mmap) -> bool:
+    sections = list(re.finditer(rb"(NELEM|NPOIN|NMARK|MARKER_ELEMS) *= *(\d+)[^\n]*", content))
+    markers = sum(int(each[2]) if each[1] == b"NMARK" else -(each[1] == b"MARKER_ELEMS") for each in sections)
+    return (
+        bool(sections) and markers <= 0 and content[sections[-1].end() :].rstrip().count(b"\n") >= int(sections[-1][2])
+    )
