@@ -1,6 +1,6 @@
 """Time a training step of our Transolver++ beside a direct, untiled one, all in one run.
 
-python benchmarks/mesh_step.py [--rounds 5]. Run it on an idle machine with two cores or more.
+python benchmarks/mesh_step.py [--rounds 7]. Run it on an idle machine with two cores or more.
 Width 64, 4 layers, 4 heads, 32 slices; forward and backward; one thread per process.
 """
 
@@ -34,7 +34,7 @@ def step_seconds(team: Team, case: Case) -> float:
     """One step. With one shard, the second process sleeps in the barrier."""
     name, bf16, points, shards = case
     own = team.shard_share(points) if shards > 1 else range(points)
-    group = team.shard_group if shards > 1 else None
+    group = team.shard_group if shards > 1 and name == "ours" else None
     model, features, targets = Transolver(Shape(6, 1)), torch.randn(1, len(own), 6), torch.randn(1, len(own), 1)
     dist.barrier()
     started = time.perf_counter()
@@ -66,10 +66,15 @@ def measure(team: Team, cases: list[Case], rounds: int) -> dict[Case, list[float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="2 or more. Every second one includes a million points.")
+    parser.add_argument("--rounds", type=int, default=7, help="2 or more. Every second one includes a million points.")
     usual = has_fast_bf16(torch.device("cpu"))
     cases = [(name, bf16, SMALL, 1) for bf16 in sorted({False, usual}) for name in ("direct", "ours")]
-    cases += [("ours", usual, SMALL, 2), ("ours", usual, LARGE, 1), ("ours", usual, LARGE, 2)]
+    cases += [
+        ("ours", usual, SMALL, 2),
+        ("unconnected halves", usual, SMALL, 2),
+        ("ours", usual, LARGE, 1),
+        ("ours", usual, LARGE, 2),
+    ]
     seconds = on_processes(2, measure, cases, parser.parse_args().rounds)[0]
     median = {case: statistics.median(each) for case, each in seconds.items()}
 
@@ -85,6 +90,7 @@ def main() -> None:
         "Time per point at 1,000,000 over that at 100,000": large / ours * SMALL / LARGE,
         "Two shards against one, at 100,000 points": ours / median["ours", usual, SMALL, 2],
         "Two shards against one, at 1,000,000 points": large / median["ours", usual, LARGE, 2],
+        "The machine's limit: two unconnected halves against one": ours / median["unconnected halves", usual, SMALL, 2],
     }
     print("\n| Ratio | |\n|---|---|")
     for name, ratio in ratios.items():
