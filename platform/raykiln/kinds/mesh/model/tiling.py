@@ -43,6 +43,22 @@ class TiledBlock:
         return outputs
 
 
+class _Shelf:
+    """Keeps one tensor per tile in a single allocation. The first tile is the largest.
+
+    Kept apart, they would lie between the tiles' short-lived values, and the holes would cost a gigabyte.
+    """
+
+    def __init__(self, tiles: int) -> None:
+        self._free: Tensor | None = None
+        self._tiles = tiles
+
+    def keep(self, values: Tensor) -> Tensor:
+        free = values.new_empty(self._tiles * values.numel()) if self._free is None else self._free
+        self._free = free[values.numel() :]
+        return free[: values.numel()].view(values.shape).copy_(values).detach()
+
+
 class _Gradients:
     """Parameter gradients, summed over tiles."""
 
@@ -79,17 +95,18 @@ class _TiledBlock(torch.autograd.Function):
         block, run = call.block, call.run
         hidden = [each.detach() for each in tensors[: len(call.tiles)]]
         total, temperatures = torch.zeros((), dtype=torch.float64, device=hidden[0].device), []
+        temperature_shelf, output_shelf = _Shelf(len(hidden)), _Shelf(len(hidden))
         for values, tile in zip(hidden, call.tiles, strict=True):
             sums, temperature = run(pool_tile, values)(block, values, tile)
             total = total + sums.double()  # A million points are hundreds of tiles.
-            temperatures.append(temperature)
+            temperatures.append(temperature_shelf.keep(temperature))
         sums = sum_over_shards(total.to(hidden[0].dtype), call.group)
         states = block.attend(sums)
 
         context.call, context.autocast = call, _current_autocast(sums)
         context.save_for_backward(sums, *temperatures, *tensors[: len(hidden)])
         return tuple(
-            run(finish_tile, values)(block, values, temperature, states, tile)
+            output_shelf.keep(run(finish_tile, values)(block, values, temperature, states, tile))
             for values, temperature, tile in zip(hidden, temperatures, call.tiles, strict=True)
         )
 
@@ -108,6 +125,7 @@ class _TiledBlock(torch.autograd.Function):
 
         # First sweep: back through the residual branches, as far as the states.
         d_hidden, d_spread, d_states = [], [], torch.zeros_like(states)
+        hidden_shelf, spread_shelf = _Shelf(count), _Shelf(count)
         for values, temperature, tile, d_output in zip(hidden, temperatures, call.tiles, output_gradients, strict=True):
             with context.autocast():
                 weights = run(Block.reassign, values)(block, values, temperature, tile)
@@ -115,8 +133,8 @@ class _TiledBlock(torch.autograd.Function):
                 with torch.enable_grad():
                     output = run(Block.finish, values)(block, *inputs, tile)
             d_values, d_tile_spread = gradients.add([output], [d_output], inputs)
-            d_hidden.append(d_values)
-            d_spread.append(d_tile_spread.contiguous())
+            d_hidden.append(hidden_shelf.keep(d_values))
+            d_spread.append(spread_shelf.keep(d_tile_spread))
             with full_precision(weights):
                 d_states += weights @ d_tile_spread.mT
 
@@ -131,8 +149,7 @@ class _TiledBlock(torch.autograd.Function):
                 factors = torch.cat([d_sums, plain_states], dim=3)  # [B, H, G, 2D + 1]
                 d_weights = factors @ torch.cat([pooled, torch.ones_like(pooled[:, :, :1]), d_spread[index]], dim=2)
                 d_pooled = d_sums[..., :-1].mT @ weights
-            d_spread[index] = torch.empty(0)
-            d_hidden[index] = d_hidden[index] + gradients.add([weights, pooled], [d_weights, d_pooled], [values])[0]
+            d_hidden[index] += gradients.add([weights, pooled], [d_weights, d_pooled], [values])[0]
         return None, *d_hidden, *gradients.of(parameters)
 
 
@@ -149,16 +166,18 @@ class _MapTiles(torch.autograd.Function):
     def forward(context: Any, step: Callable[[Tensor], Tensor], count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         context.step, context.parameters, context.autocast = step, tensors[count:], _current_autocast(tensors[0])
         context.save_for_backward(*tensors[:count])
-        return tuple(step(tile) for tile in tensors[:count])
+        shelf = _Shelf(count)
+        return tuple(shelf.keep(step(tile)) for tile in tensors[:count])
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         gradients = _Gradients(context.parameters)
         d_tiles: list[Tensor | None] = []
+        shelf = _Shelf(len(output_gradients))
         for tile, d_output in zip(context.saved_tensors, output_gradients, strict=True):
             inputs = [_leaf(tile)] if tile.requires_grad else []
             with context.autocast(), torch.enable_grad():
                 output = context.step(*inputs or [tile])
-            d_tiles += gradients.add([output], [d_output], inputs) or [None]
+            d_tiles += [shelf.keep(each) for each in gradients.add([output], [d_output], inputs)] or [None]
         return None, None, *d_tiles, *gradients.of(context.parameters)
