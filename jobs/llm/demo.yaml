@@ -5,4 +5,4 @@ resources: {workers: [1, 2]}
 data: {files: ["stdlib:*.py"], tokenizer: "bpe:2048", val_fraction: 0.02}
 model: {family: llama, layers: 4, heads: 4, width: 128, context: 128}
 optimizer: {lr: 5e-4, blockwise: true}
-train: {steps: 600, batch: 24, zero: 2}
+train: {steps: 400, batch: 24, zero: 2}

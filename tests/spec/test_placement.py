@@ -1,6 +1,7 @@
 import pytest
 
 from raykiln import InputError
+from raykiln.launch.checking import load_job
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Node, Placement, fits, place
 
@@ -41,3 +42,13 @@ def test_what_can_never_fit_is_refused(resources, nodes, message):
 def test_cpu_workers_leave_room_for_gpu_workers():
     assert fits([Placement(14), Placement(4, 1, 1), Placement(2, 1, 1, "H100")], MIXED)
     assert not fits([Placement(15), Placement(6, 1, 1)], MIXED)
+
+
+def test_a_learner_needs_one_gpu_however_many_workers_simulate():
+    def placed(**values):
+        return place(load_job({"kind": "psro", "game": {"name": "kuhn_poker"}, **values}).job, [Node(8, 1, "L4")])
+
+    learned = placed(resources={"workers": 6})
+    assert str(learned) == "1 worker with 1 CPU and 1 GPU, and 5 workers with 1 CPU each"
+    assert fits([learned, Placement(2)], [Node(8, 1)]) and not fits([learned, learned], [Node(16, 1)])
+    assert placed(oracle={"name": "exact"}) == Placement(1)

@@ -2,7 +2,8 @@
 
 from raykiln.api.catalogue import init, list_kinds, schema
 from raykiln.api.jobs import Report, check, resume, run, submit
-from raykiln.api.runs import Run, RunFailed, list_runs, load_model, open_run
+from raykiln.api.models import export, load_model
+from raykiln.api.runs import Run, RunFailed, list_runs, open_run
 from raykiln.api.services import down, ui, up
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "RunFailed",
     "check",
     "down",
+    "export",
     "init",
     "list_kinds",
     "list_runs",

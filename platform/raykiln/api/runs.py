@@ -1,7 +1,6 @@
 """Read and steer runs. All of it works from the run folder, also when the cluster is gone."""
 
 import contextlib
-import pkgutil
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.errors import InputError, RaykilnError, ServiceError
-from raykiln.kinds import load_kind
 from raykiln.launch.embedded import Embedded
 from raykiln.launch.submission import current_state, end_unstarted
 from raykiln.launch.target import Target, jobs_of
@@ -181,12 +179,3 @@ def open_run(run: Run | PathLike, *, storage: PathLike | None = None) -> Run:
 def list_runs(*, storage: PathLike | None = None) -> list[Run]:
     """Newest first."""
     return [Run(folder) for folder, _ in all_runs(open_storage(storage))]
-
-
-def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
-    """The run's trained model, in the form that its kind documents."""
-    opened = open_run(run, storage=storage)
-    kind = load_kind(opened.record.entry)
-    if kind.load_model is None:
-        raise InputError(f"Runs of kind {kind.name} have no model.")
-    return pkgutil.resolve_name(kind.load_model)(opened.folder)

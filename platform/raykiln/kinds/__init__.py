@@ -55,6 +55,10 @@ class Kind:
     """`preflight(job, workers, cache) -> Prepared`, which may read all the data."""
     load_model: str | None = None
     """`load_model(folder)`, which gives a run's trained model."""
+    export: str | None = None
+    """`export(folder, target)`, which fills the store `target` with that model, in its field's usual format."""
+    load_export: str | None = None
+    """`load_export(store)`, which gives the model from such files."""
 
 
 def installed_kinds() -> dict[str, EntryPoint]:

@@ -3,20 +3,24 @@
 import importlib.util
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from raykiln.errors import InputError
+from raykiln.spec.imports import own_code
 
 _LARGEST_UPLOAD = 100 << 20
 
 
-def pack_code(kind_path: str) -> bytes:
-    """A zip of Raykiln and of the kind's package. The same code gives the same bytes, which Ray keeps."""
-    packages = sorted({"raykiln", kind_path.partition(":")[0].partition(".")[0]})
+def pack_code(kind_path: str, import_paths: Iterable[str] = ()) -> bytes:
+    """A zip of Raykiln, the kind's package and the user's. The same code gives the same bytes, which Ray keeps."""
+    packages = {name: _places(name) for name in ("raykiln", kind_path.partition(":")[0].partition(".")[0])}
+    for place in filter(None, map(own_code, import_paths)):
+        packages.setdefault(place.stem, [place])
+    files = {name: path for places in packages.values() for place in places for name, path in _files(place)}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, path in sorted(file for package in packages for file in _files(package)):
+        for name, path in sorted(files.items()):
             archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
     if buffer.tell() > _LARGEST_UPLOAD:
         raise InputError(
@@ -26,14 +30,14 @@ def pack_code(kind_path: str) -> bytes:
     return buffer.getvalue()
 
 
-def _files(package: str) -> Iterator[tuple[str, Path]]:
+def _places(package: str) -> list[Path]:
     spec = importlib.util.find_spec(package)
     assert spec is not None, "the kind was imported from it"
-    if spec.submodule_search_locations is None:
-        yield Path(spec.origin or "").name, Path(spec.origin or "")
-        return
-    for root in map(Path, spec.submodule_search_locations):
-        for path in root.rglob("*"):
-            parts = path.relative_to(root).parts
-            if path.is_file() and not any(part == "__pycache__" or part.startswith(".") for part in parts):
-                yield "/".join((package, *parts)), path
+    return [Path(each) for each in spec.submodule_search_locations or [spec.origin or ""]]
+
+
+def _files(place: Path) -> Iterator[tuple[str, Path]]:
+    for path in place.rglob("*") if place.is_dir() else [place]:
+        parts = path.relative_to(place.parent).parts
+        if path.is_file() and not any(part == "__pycache__" or part.startswith(".") for part in parts):
+            yield "/".join(parts), path

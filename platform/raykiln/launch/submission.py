@@ -129,7 +129,7 @@ def _hand_over(folder: RunFolder, record: Record, loaded: LoadedJob, target: Tar
         folder.write_job(loaded.job)
         folder.write_record(record)
         jobs = target.jobs()
-        code = jobs.upload(pack_code(loaded.entry))
+        code = jobs.upload(pack_code(loaded.entry, loaded.job.import_paths()))
         env = runtime_env(loaded.job, code, target.tracking(), embedded=target.address is None)
         arguments = shlex.join([str(folder.store), str(record.attempts[-1].number)])
         entrypoint = f'exec "${{{PYTHON_VARIABLE}:-python}}" -m raykiln.launch.driver {arguments}'

@@ -112,6 +112,14 @@ class Job(Settings):
         least, most = (workers, workers) if isinstance(workers, int) else workers
         return list(range(min(most, least + 100_000), least - 1, -1))
 
+    def gpu_workers(self) -> int | None:
+        """How many of the workers can use a GPU, if not all can."""
+        return None
+
+    def import_paths(self) -> list[str]:
+        """The user's own code that the settings name. It is shipped with the job."""
+        return []
+
     def values(self) -> dict[str, Any]:
         """Every setting, with the defaults filled in."""
         return self.model_dump(mode="json")

@@ -1,7 +1,7 @@
 """Fit a job's workers onto a cluster's nodes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raykiln.errors import InputError
 from raykiln.spec.job import Job
@@ -29,12 +29,23 @@ class Placement:
     cpus_per_worker: int = 1
     gpus_per_worker: int = 0
     gpu_type: str | None = None
+    gpu_workers: int | None = None
+    """How many of the workers have those GPUs, if not all do."""
 
     def __str__(self) -> str:
+        if len(parts := self.parts()) > 1:
+            return ", and ".join(map(str, parts))
         each = _plural(self.cpus_per_worker, "CPU")
         if self.gpus_per_worker:
             each += " and " + _plural(self.gpus_per_worker, f"{self.gpu_type or ''} GPU".strip())
         return f"{_plural(self.workers, 'worker')} with {each}" + (" each" if self.workers > 1 else "")
+
+    def parts(self) -> list["Placement"]:
+        """The workers in groups of equal ones, those with GPUs first."""
+        if not self.gpus_per_worker or self.gpu_workers is None or self.gpu_workers >= self.workers:
+            return [self]
+        with_gpus = replace(self, workers=self.gpu_workers, gpu_workers=None)
+        return [with_gpus, Placement(self.workers - self.gpu_workers, self.cpus_per_worker)]
 
     def room_on(self, node: Node) -> int:
         """How many of these workers `node` can hold."""
@@ -48,7 +59,8 @@ def fits(placements: Iterable[Placement], nodes: Sequence[Node]) -> bool:
     """Whether all of `placements` can run at once."""
     # Workers that need no GPU go last, and onto nodes without one first.
     free = sorted(nodes, key=lambda node: node.gpus)
-    for placement in sorted(placements, key=lambda each: (not each.gpu_type, -each.gpus_per_worker)):
+    parts = [part for placement in placements for part in placement.parts()]
+    for placement in sorted(parts, key=lambda each: (not each.gpu_type, -each.gpus_per_worker)):
         left = placement.workers
         for index, node in enumerate(free):
             taken = min(left, placement.room_on(node))
@@ -65,8 +77,9 @@ def requested(job: Job, nodes: Sequence[Node]) -> list[Placement]:
     wanted = job.resources
     gpus = wanted.gpus_per_worker
     if gpus == "auto":
-        gpus = int(bool(wanted.gpu_type) or any(node.gpus for node in nodes))
-    return [Placement(count, wanted.cpus_per_worker, gpus, wanted.gpu_type) for count in job.worker_counts()]
+        gpus = int(job.gpu_workers() != 0 and (bool(wanted.gpu_type) or any(node.gpus for node in nodes)))
+    holders = job.gpu_workers() if gpus else None
+    return [Placement(count, wanted.cpus_per_worker, gpus, wanted.gpu_type, holders) for count in job.worker_counts()]
 
 
 def place(job: Job, nodes: Sequence[Node], *, embedded: bool = False) -> Placement:
@@ -74,6 +87,8 @@ def place(job: Job, nodes: Sequence[Node], *, embedded: bool = False) -> Placeme
     choices = requested(job, nodes)
     least = choices[-1]
     room = sum(least.room_on(node) for node in nodes)
+    if least.gpu_workers and room >= least.gpu_workers:
+        room = sum(int(node.cpus // least.cpus_per_worker) for node in nodes)
     for placement in choices:
         if placement.workers <= room:
             return placement
@@ -85,7 +100,7 @@ def place(job: Job, nodes: Sequence[Node], *, embedded: bool = False) -> Placeme
             "resources.gpu_type", f"no node has {least.gpu_type}; the cluster has {has}. Change or remove it."
         )
     cpus, gpus = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
-    short_of_gpus = least.workers * least.gpus_per_worker > gpus
+    short_of_gpus = least.parts()[0].workers * least.gpus_per_worker > gpus
     if room:
         key, advice = "workers", f"Set it to {room} or fewer"
     elif short_of_gpus:

@@ -1,6 +1,7 @@
 """The base class of settings, and the value types that kinds build theirs from."""
 
 import glob
+import json
 import os
 import re
 import unicodedata
@@ -13,6 +14,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -113,6 +115,13 @@ def _one_line(text: str) -> str:
     return text
 
 
+def _plain(value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        raise ValueError("expected finite numbers, text, true, false, or lists and sections of those.") from None
+
+
 _SCALAR = str | float | bool
 
 Auto = Literal["auto"]
@@ -123,5 +132,6 @@ Label = Annotated[Text, AfterValidator(_one_line), Field(max_length=200)]
 Duration = Annotated[str, BeforeValidator(as_text), AfterValidator(_duration)]
 OneOrMany = BeforeValidator(as_list, json_schema_input_type=str | list[str])
 Labels = Annotated[list[Label], OneOrMany]
+Parameters = dict[Label, Annotated[JsonValue, BeforeValidator(_plain)]]
 FilePath = Annotated[str, Field(min_length=1), BeforeValidator(_absolute_text)]
 Patterns = Annotated[list[Annotated[str, Field(min_length=1), BeforeValidator(absolute_pattern)]], OneOrMany]

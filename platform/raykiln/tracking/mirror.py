@@ -166,6 +166,8 @@ def _describe(record: Record, folder: RunFolder) -> dict[str, Any]:
     }
     tags |= {f"version.{name}": version for name, version in record.versions.items()}
     tags |= {f"plan.{name}": value for name, value in flatten(record.plan)}
+    # Numbers go into metrics. These are the words that say how to read them.
+    tags |= {f"result.{name}": value for name, value in (record.result or {}).items() if isinstance(value, str | bool)}
     for attempt in record.attempts:
         if attempt.placement:
             tags[f"raykiln.attempt.{attempt.number}"] = f"from step {attempt.from_step} on {attempt.placement}"

@@ -1,9 +1,9 @@
 """Truth, prediction and error side by side. Matplotlib draws them with no display or OpenGL."""
 
-import io
-
 import numpy as np
 from matplotlib.figure import Figure
+
+from raykiln.engines.charts import png
 
 _AZIMUTH, _ELEVATION = np.radians(35), np.radians(25)
 
@@ -42,6 +42,4 @@ def draw_field(title: str, positions: np.ndarray, truth: np.ndarray, predicted: 
         axes.set(title=name, aspect="equal")
         axes.set_axis_off()
         figure.colorbar(dots, ax=axes, shrink=0.8)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=100)
-    return buffer.getvalue()
+    return png(figure)

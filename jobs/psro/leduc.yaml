@@ -1,0 +1,5 @@
+kind: psro
+game: {name: leduc_poker}
+iterations: 100
+solver: nash
+oracle: {name: exact}

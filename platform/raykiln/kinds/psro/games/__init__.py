@@ -1,0 +1,1 @@
+"""The games, behind one interface that plays many episodes side by side."""

@@ -1,0 +1,27 @@
+"""The kind `psro`."""
+
+from pathlib import Path
+
+from raykiln.kinds import Kind, Objective, Plan
+from raykiln.kinds.psro.settings import PsroJob
+
+
+def _check(job: PsroJob, workers: int) -> Plan:
+    from raykiln.kinds.psro.plan import check  # It loads NumPy and OpenSpiel, which other commands do without.
+
+    return check(job)
+
+
+PSRO = Kind(
+    name="psro",
+    summary="Find an equilibrium of a two-player game with PSRO, or a high-welfare one with Ex²PSRO.",
+    job=PsroJob,
+    template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
+    objective=Objective("nash_conv", "min"),
+    check=_check,
+    preflight="raykiln.kinds.psro.plan:preflight",
+    run="raykiln.kinds.psro.training:run",
+    load_model="raykiln.kinds.psro.trained:load_model",
+    export="raykiln.kinds.psro.trained:export",
+    load_export="raykiln.kinds.psro.trained:load_export",
+)

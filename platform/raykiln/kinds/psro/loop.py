@@ -1,0 +1,116 @@
+"""One iteration of PSRO: respond to the mixtures, grow the empirical game, solve it, and measure the solution."""
+
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from raykiln.engines.rl.work import Spread, Stopwatch, in_this_process
+from raykiln.kinds.psro import regret
+from raykiln.kinds.psro.exploration import Buffer, best_of
+from raykiln.kinds.psro.games.catalogue import is_symmetric
+from raykiln.kinds.psro.payoffs import Plans, Simulator
+from raykiln.kinds.psro.policies import Policy, Uniform
+from raykiln.kinds.psro.settings import PsroJob
+from raykiln.kinds.psro.solvers import CORRELATED, solve
+from raykiln.kinds.psro.state import Populations, State
+
+PAYOFF_STREAM, REGRET_STREAM, RESPONSE_STREAM = range(3)
+
+Response = tuple[Policy, Buffer | None]
+"""With the best episodes of its training, if the job keeps any."""
+
+
+class Oracle(Protocol):
+    def respond(self, state: State, seat: int, beta: float) -> Response:
+        """A response to the other seat's mixture, which depends on nothing but the arguments and the job."""
+
+
+class Psro:
+    def __init__(
+        self,
+        job: PsroJob,
+        oracle: Oracle,
+        plans: Plans | None,
+        spread: Spread = in_this_process,
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        """`plans` is None where the game is too large for a tree."""
+        self._job, self._oracle, self._plans = job, oracle, plans
+        self._simulator, self._stopwatch = Simulator(job.game, spread), stopwatch or Stopwatch()
+        self._fresh: dict[int, list[Response]] = {}
+
+    def first(self) -> State:
+        """Iteration 0: everyone plays at random."""
+        nothing = State((), np.zeros((2, 0, 0)), np.zeros((2, 0, 0)), np.zeros((0, 0)), np.zeros((0, 2, 0)))
+        return self._settle(nothing, ((Uniform(),),) * (1 if is_symmetric(self._job.game) else 2))
+
+    def next(self, state: State) -> State:
+        responses = self._respond(state, self._job.beta(state.iteration + 1))
+        if exploration := self._job.exploration:
+            buffers = [state.buffer, *(episodes for _, episodes in responses)]
+            state = replace(state, buffer=best_of(buffers, exploration.episodes))
+        grown = tuple((*members, policy) for members, (policy, _) in zip(state.populations, responses, strict=True))
+        return self._settle(state, grown)
+
+    def _respond(self, state: State, beta: float) -> list[Response]:
+        # The plain responses that bound one iteration's regret are those that the next would train.
+        if beta == 0 and state.iteration in self._fresh:
+            return self._fresh[state.iteration]
+        responses = [self._oracle.respond(state, seat, beta) for seat in range(len(state.populations))]
+        if beta == 0:
+            self._fresh = {state.iteration: responses}
+        return responses
+
+    def _settle(self, state: State, populations: Populations) -> State:
+        job, iteration = self._job, len(populations[0]) - 1
+        with self._stopwatch.timing("payoffs"):
+            if self._plans and job.payoffs.exact is not False:
+                payoffs = self._plans.extend(state.payoffs, populations)
+                errors = np.zeros_like(payoffs)
+            else:
+                key = (job.seed, PAYOFF_STREAM, iteration)
+                payoffs, errors = self._simulator.extend(
+                    state.payoffs, state.errors, populations, job.payoffs.episodes, key
+                )
+        with self._stopwatch.timing("solving"):
+            joint, finished = solve(
+                job.solver, payoffs, len(populations) == 1, job.solver_options, iteration / job.iterations
+            )
+        history = np.pad(state.history, ((0, 1), (0, 0), (0, 1)))
+        history[-1] = joint.sum(axis=1), joint.sum(axis=0)
+        state = State(populations, payoffs, errors, joint, history, state.buffer)
+
+        measures = self._measure(state) | {"solver/finished": float(finished)}
+        if errors.any():
+            measures["payoffs/largest_standard_error"] = float(errors.max())
+        if job.exploration:
+            measures["exploration/beta"] = job.beta(iteration) if iteration else 0.0
+        if state.buffer:
+            measures["exploration/buffer_score"] = float(state.buffer.scores.mean())
+        return replace(state, measures=measures)
+
+    def _measure(self, state: State) -> dict[str, float]:
+        job, best, measures = self._job, None, {}
+        if self._plans:
+            values, best = regret.exact_values(state, self._plans)
+        else:
+            values, measures["welfare_standard_error"] = regret.simulated_values(state)
+            if state.iteration % job.regret.every == 0 or state.iteration == job.iterations:
+                fresh, key = (
+                    [policy for policy, _ in self._respond(state, 0)],
+                    (job.seed, REGRET_STREAM, state.iteration),
+                )
+                with self._stopwatch.timing("payoffs"):
+                    best, error = regret.best_known(state, fresh, self._simulator, job.regret.episodes, key)
+                measures["nash_conv_standard_error"] = float(np.hypot(error, measures["welfare_standard_error"]))
+        measures |= {"welfare": float(values.sum()), "value/0": float(values[0]), "value/1": float(values[1])}
+        together = (state.joint * state.payoffs).sum(axis=(1, 2))
+        if job.solver in CORRELATED:
+            measures["joint_welfare"] = float(together.sum())
+        if best is not None:
+            label = "" if self._plans else "_lower_bound"
+            measures[f"nash_conv{label}"] = float(np.maximum(best - values, 0).sum())
+            if job.solver in CORRELATED:
+                measures[f"cce_gap{label}"] = float(np.maximum(best - together, 0).sum())
+        return measures

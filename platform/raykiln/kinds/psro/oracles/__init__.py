@@ -1,0 +1,1 @@
+"""Oracles, which find a response to a mixture."""

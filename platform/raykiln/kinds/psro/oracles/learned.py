@@ -1,0 +1,80 @@
+"""The oracle that learns. One RLlib Algorithm trains every response of a run."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from raykiln.engines.rl.algorithm import built
+from raykiln.engines.rl.work import Stopwatch, random_stream
+from raykiln.kinds.psro.games.catalogue import load_game
+from raykiln.kinds.psro.loop import RESPONSE_STREAM, Response
+from raykiln.kinds.psro.oracles import ppo, sac
+from raykiln.kinds.psro.oracles.base import Lesson
+from raykiln.kinds.psro.oracles.cloning import clone
+from raykiln.kinds.psro.oracles.runner import MatchRunner, Opposition
+from raykiln.kinds.psro.plan import random_play
+from raykiln.kinds.psro.policies import Policy, Uniform
+from raykiln.kinds.psro.settings import PsroJob
+from raykiln.kinds.psro.state import State
+from raykiln.spec.placement import Placement
+
+_LEAST_WEIGHT = 1e-9
+
+
+class LearnedOracle:
+    def __init__(self, job: PsroJob, algorithm: Any, stopwatch: Stopwatch, between_batches: Callable[[], None]) -> None:
+        self._job, self._algorithm, self._stopwatch, self._between_batches = job, algorithm, stopwatch, between_batches
+        returns, steps = random_play(job)
+        self._steps_per_episode = max(len(steps) / returns.size, 0.25)
+        sizes = [float(each.std()) or float(np.abs(each).max()) or 1.0 for each in returns.T]
+        self._scales = [1 / size if job.oracle.reward_scale == "auto" else job.oracle.reward_scale for size in sizes]
+
+    def respond(self, state: State, seat: int, beta: float) -> Response:
+        job, algorithm = self._job, self._algorithm
+        key = (job.seed, RESPONSE_STREAM, state.iteration, seat)
+        torch.manual_seed(int(random_stream(*key).integers(2**63)))
+        mixture, others = state.mixture(1 - seat), state.population(1 - seat)
+        playing = np.flatnonzero(mixture > _LEAST_WEIGHT)
+        opposition = Opposition(
+            job.game,
+            seat if len(state.populations) == 2 else None,
+            [others[index] for index in playing],
+            mixture[playing] / mixture[playing].sum(),
+            job.exploration,
+        )
+        guide = self._guide(state, seat) if beta else None
+        lesson = Lesson(opposition, job.oracle, self._scales[seat], self._steps_per_episode, guide, beta, key)
+        algorithm.begin(lesson, self._stopwatch)
+        while algorithm.steps_done < job.oracle.steps:
+            self._between_batches()
+            algorithm.train()
+        return algorithm.policy(), algorithm.best_episodes
+
+    def _guide(self, state: State, seat: int) -> Policy:
+        """The exploration policy. It never joins the population."""
+        exploration = self._job.exploration
+        if exploration and exploration.criterion == "previous-response":
+            return state.population(seat)[-1]
+        if exploration is None or state.buffer is None:
+            return Uniform()
+        steps = state.buffer.steps
+        steps = steps if len(state.populations) == 1 else steps.take(steps.seats == seat)
+        with self._stopwatch.timing("cloning"):
+            return clone(steps, self._job.oracle.hidden, exploration.clone_steps) if len(steps) else Uniform()
+
+
+@contextlib.contextmanager
+def learned_oracle(
+    job: PsroJob, placement: Placement, stopwatch: Stopwatch, between_batches: Callable[[], None] = lambda: None
+) -> Iterator[LearnedOracle]:
+    game, config = load_game(job.game), (ppo if job.oracle.name == "ppo" else sac).configure(job.oracle)
+    seen = spaces.Box(-np.inf, np.inf, (game.observation_size,), np.float32)
+    config.environment(observation_space=seen, action_space=spaces.Discrete(game.actions))
+    # The runners keep no weights or connector states, so there are none to pass around.
+    config.env_runners(env_runner_cls=MatchRunner, merge_env_runner_states=False, broadcast_env_runner_states=False)
+    with built(config, placement) as algorithm:
+        yield LearnedOracle(job, algorithm, stopwatch, between_batches)

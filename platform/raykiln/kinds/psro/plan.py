@@ -1,0 +1,100 @@
+"""The quick check and the preflight of a `psro` job."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from raykiln.engines.rl.work import random_stream
+from raykiln.errors import InputError, TrainingError
+from raykiln.kinds import Plan, Prepared
+from raykiln.kinds.psro.games.catalogue import is_symmetric, load_game
+from raykiln.kinds.psro.games.walk import NoTree, require_plausible, walk
+from raykiln.kinds.psro.play import Steps, record
+from raykiln.kinds.psro.policies import Uniform
+from raykiln.kinds.psro.settings import PsroJob
+from raykiln.runs.store import Store
+from raykiln.spec.imports import require_findable
+
+
+def check(job: PsroJob) -> Plan:
+    exploration, warnings = job.exploration, []
+    facts: dict[str, Any] = {
+        "method": f"Ex²PSRO ({exploration.criterion})" if exploration else "PSRO",
+        "iterations": job.iterations,
+        "solver": job.solver,
+        "oracle": job.oracle.name,
+    }
+    if job.trains_a_network():
+        facts["steps_per_response"] = job.oracle.steps
+    if job.beta(job.iterations):
+        advice = "Lower exploration.anneal, or add iterations."
+        warnings.append(f"Exploration is still on in the last iteration, so its response is not a best one. {advice}")
+    if job.game.pettingzoo:
+        # The user's code may take long to import, so it waits for the preflight.
+        require_findable(job.game.pettingzoo, "game.pettingzoo", installed_later=bool(job.env.pip))
+        _require_no_need_of_a_tree(job, job.game.pettingzoo, NoTree("can only be simulated"))
+        return Plan({"game": job.game.pettingzoo, **facts}, tuple(warnings))
+    game = load_game(job.game)
+    try:
+        require_plausible(game)
+    except NoTree as reason:
+        _require_no_need_of_a_tree(job, game.title, reason)
+    return Plan(_game_facts(job) | facts, tuple(warnings))
+
+
+def preflight(job: PsroJob, workers: int, cache: Store) -> Prepared:
+    quick, game, tree = check(job), load_game(job.game), None
+    facts = quick.facts | _game_facts(job)
+    try:
+        tree = walk(game)
+        facts["information_states"] = sum(len(side.parents) for side in tree.sides)
+    except NoTree as reason:
+        _require_no_need_of_a_tree(job, game.title, reason)
+    if job.game.pettingzoo:
+        _try_users_game(job)
+    facts["payoffs"] = "exact" if tree and job.payoffs.exact is not False else f"{job.payoffs.episodes} episodes a cell"
+    facts["nash_conv"] = "exact" if tree else "a lower bound, from fresh responses"
+    shape = f"{game.actions} {game.observation_size} {facts.get('information_states')}"
+    return Prepared(Plan(facts, quick.warnings), hashlib.sha256(shape.encode()).hexdigest()[:16], tree)
+
+
+def random_play(job: PsroJob) -> tuple[np.ndarray, Steps]:
+    """A few episodes, which show the size of the returns and the length of a game."""
+    game = load_game(job.game)
+    return record(game, [Uniform()], np.zeros((game.chunk, 2), dtype=np.int64), random_stream(0))
+
+
+def _game_facts(job: PsroJob) -> dict[str, Any]:
+    game = load_game(job.game)
+    if job.trains_a_network() and not game.observation_size:
+        advice = "Use oracle.name=exact if it is small, or choose another game."
+        raise InputError.at("game.name", f"OpenSpiel gives {game.title} no tensor for a network to read. {advice}")
+    populations = "one, as the game is symmetric" if is_symmetric(job.game) else "one for each player"
+    return {
+        "game": game.title,
+        "actions": game.actions,
+        "observation_size": game.observation_size,
+        "populations": populations,
+    }
+
+
+def _require_no_need_of_a_tree(job: PsroJob, title: str, reason: NoTree) -> None:
+    if not job.trains_a_network():
+        raise InputError.at("oracle.name", f"exact walks the whole game, and {title} {reason}. Use ppo or sac.")
+    if job.payoffs.exact is True:
+        raise InputError.at("payoffs.exact", f"needs the whole game tree, and {title} {reason}. Remove it.")
+
+
+def _try_users_game(job: PsroJob) -> None:
+    try:
+        returns, _ = random_play(job)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = error if isinstance(error, TrainingError) else f"it raised {type(error).__name__}: {error}. Correct it."
+        raise InputError.at("game.pettingzoo", f"under random legal play, {cause}") from error
+    lead = returns[:, 0] - returns[:, 1]
+    if is_symmetric(job.game) and abs(lead.mean()) > 5 * lead.std(ddof=1) / len(lead) ** 0.5 + 1e-9:
+        got = " and ".join(f"{mean:.3g}" for mean in returns.mean(axis=0))
+        raise InputError.at("game.symmetric", f"the game is not symmetric: random players get {got}. Remove it.")

@@ -1,0 +1,152 @@
+"""A run's populations and mixtures, as a policy that plays."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from raykiln.engines.rl.saving import Saved, read_model
+from raykiln.engines.rl.work import draw, in_this_process
+from raykiln.errors import InputError
+from raykiln.kinds.psro.games.catalogue import load_game
+from raykiln.kinds.psro.games.interface import Game, Views
+from raykiln.kinds.psro.games.lockstep import views_of
+from raykiln.kinds.psro.games.settings import GameSettings
+from raykiln.kinds.psro.games.spiel import SpielGame
+from raykiln.kinds.psro.games.table import TableGame
+from raykiln.kinds.psro.games.walk import NoTree, walk
+from raykiln.kinds.psro.payoffs import Plans, Simulator
+from raykiln.kinds.psro.policies import Tabular
+from raykiln.kinds.psro.state import State
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.store import Store
+
+
+class Population:
+    """It also serves wherever OpenSpiel takes a policy, as in `exploitability.nash_conv(game, population)`."""
+
+    def __init__(self, settings: GameSettings, state: State) -> None:
+        self.settings, self.state = settings, state
+        self.mixtures = [state.mixture(seat) for seat in (0, 1)]
+        self.has_tables = isinstance(state.populations[0][-1], Tabular)
+
+    @property
+    def game(self) -> Game:
+        return load_game(self.settings)
+
+    def player(self, seat: int, seed: int | None = None) -> "Player":
+        if seat not in (0, 1):
+            raise InputError(f"The seat is {seat!r}. Give 0 or 1.")
+        return Player(self, seat, np.random.default_rng(seed))
+
+    def play(self, episodes: int = 1000, seed: int = 0) -> np.ndarray:
+        """The returns, [episodes, seats], when both seats draw from their mixtures."""
+        random, size = np.random.default_rng(seed), self.state.iteration + 1
+        pairs = np.stack(
+            [random.choice(size, episodes, p=self.mixtures[seat]) + seat * size for seat in (0, 1)], axis=1
+        )
+        policies = [*self.state.population(0), *self.state.population(1)]
+        return Simulator(self.settings, in_this_process).returns(policies, pairs, False, (seed,))
+
+    def strategies(self) -> list[list[float]]:
+        """For a payoff table: each player's probability of each action."""
+        if not isinstance(game := self.game, TableGame):
+            raise InputError(f"{game.title} is not a payoff table. Use action_probabilities or player.")
+        rows = [self.mixtures[seat] @ self._by_member(seat, game.views(np.array([seat])))[:, 0] for seat in (0, 1)]
+        return [(row[:count] / row.sum()).tolist() for row, count in zip(rows, game.payoffs.shape[1:], strict=True)]
+
+    def action_probabilities(self, state: Any, player_id: int | None = None) -> dict[int, float]:
+        """At an OpenSpiel state. Each member counts by the chance that it made the player's moves so far."""
+        game, role = self.spiel_game(), state.current_player() if player_id is None else player_id
+        replay, history, decisions, taken = game.spiel.new_initial_state(), iter(state.history()), [], []
+        for action in history:
+            actions = [action, next(history)] if replay.is_simultaneous_node() else [action]
+            if role in game.roles_to_move(replay):
+                decisions.append(game.decision(replay, role, role, self.has_tables))
+                taken.append(actions[role % len(actions)])
+            game.apply(replay, (0, 1), actions)
+        decisions.append(game.decision(state, role, role, self.has_tables))
+        by_member = self._by_member(role, views_of(game, decisions, self.has_tables))
+        weights = self.mixtures[role]
+        for index, action in enumerate(taken):
+            # Past a move that no member makes, the weights stay as they were.
+            if (after := weights * by_member[:, index, action]).any():
+                weights = after / after.sum()
+        mixed = weights @ by_member[:, -1]
+        return {int(action): float(mixed[action] / mixed.sum()) for action in decisions[-1].legal}
+
+    def spiel_game(self) -> SpielGame:
+        if not isinstance(game := self.game, SpielGame):
+            raise InputError(f"{game.title} is not an OpenSpiel game. Give its observations to player(seat).act.")
+        return game
+
+    def _by_member(self, seat: int, views: Views) -> np.ndarray:
+        rows = np.array([member.probabilities(views) for member in self.state.population(seat)], dtype=np.float64)
+        return rows / rows.sum(axis=-1, keepdims=True)
+
+
+class Player:
+    """One seat. It draws a member of the population at each `reset`, and plays it for the episode."""
+
+    def __init__(self, population: Population, seat: int, random: np.random.Generator) -> None:
+        self._population, self._seat, self._random = population, seat, random
+        self.reset()
+
+    def reset(self) -> None:
+        members = self._population.state.population(self._seat)
+        self._member = members[self._random.choice(len(members), p=self._population.mixtures[self._seat])]
+
+    def act(self, observation: Any = None, legal: Sequence[int] | None = None) -> int:
+        """`observation` is an OpenSpiel state, a PettingZoo observation, Harvest's vector, or nothing for a table."""
+        game, seat, keys = self._population.game, self._seat, self._population.has_tables
+        first = 0
+        if isinstance(game, TableGame):
+            views = game.views(np.array([seat]))
+        elif isinstance(game, SpielGame):
+            if seat not in game.roles_to_move(observation):
+                raise InputError(f"It is not player {seat}'s turn in this state.")
+            views = views_of(game, [game.decision(observation, seat, seat, keys)], keys)
+        elif self._population.settings.pettingzoo:
+            views, first = views_of(game, [game.decision(seat, observation, {})], keys), game.env_action(seat, 0)  # type: ignore[attr-defined]
+        else:
+            views = Views(np.reshape(observation, (1, game.observation_size)), np.ones((1, game.actions), dtype=bool))
+        if legal is not None:
+            views = replace(views, masks=views.masks & np.isin(first + np.arange(game.actions), legal))
+        if not views.masks.any() or not (probabilities := self._member.probabilities(views) * views.masks).any():
+            raise InputError(f"The policy plays none of the actions {legal} here.")
+        return first + int(draw(probabilities, self._random)[0])
+
+
+def _population(saved: Saved) -> Population:
+    return Population(GameSettings.model_validate(saved.values["game"]), replace(State.restore(saved), buffer=None))
+
+
+def load_model(run: RunFolder) -> Population:
+    return _population(read_model(run))
+
+
+def load_export(folder: Store) -> Population:
+    return _population(Saved.read(folder))
+
+
+def export(run: RunFolder, target: Store) -> None:
+    population = load_model(run)
+    population.state.saved(population.settings).write(target)
+    if not population.settings.pettingzoo:
+        with contextlib.suppress(NoTree):
+            target.write_json("policy.json", _as_table(population.state, Plans(walk(population.game))))
+
+
+def _as_table(state: State, plans: Plans) -> list[dict[str, dict[int, float]]]:
+    """For each seat: information state, action, probability. Where the mixture never goes, it is uniform."""
+    tables = []
+    for seat, side in enumerate(plans.tree.sides):
+        weights = plans.mixed(seat, state.population(seat), state.mixture(seat))[1:].reshape(side.views.masks.shape)
+        weights = np.where(weights.any(axis=1, keepdims=True), weights, side.views.masks)
+        rows = zip(side.views.keys, weights / weights.sum(axis=1, keepdims=True), side.views.masks, strict=True)
+        tables.append(
+            {key: {int(each): float(row[each]) for each in np.flatnonzero(legal)} for key, row, legal in rows}
+        )
+    return tables

@@ -1,0 +1,84 @@
+"""Settings that name the user's own Python code, as `module:name` or `file.py:name`."""
+
+import importlib
+import importlib.util
+import operator
+import os
+import site
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from raykiln.errors import InputError
+from raykiln.spec.scalars import written_text
+from raykiln.spec.values import absolute_path
+
+
+def _settled(text: Any) -> Any:
+    """Code beside the job file gets its file's full path, so that a resume finds it from any folder."""
+    if not isinstance(text, str):
+        return text
+    module, _, name = text.rpartition(":")
+    words = name.split(".") + ([] if module.endswith(".py") else module.split("."))
+    if not all(word.isidentifier() for word in words):
+        raise ValueError(f"expected module:name or file.py:name, as in my_envs:make_env, got {text!r}.")
+    folder = getattr(text, "folder", Path.cwd())
+    if module.endswith(".py"):
+        return f"{absolute_path(written_text(module, folder))}:{name}"
+    for root in (folder, Path.cwd()):
+        base = Path(os.path.abspath(root), *module.split("."))
+        for path in (base / "__init__.py", base.with_suffix(".py")):
+            if path.is_file():
+                return f"{path}:{name}"
+    return str(text)
+
+
+ImportPath = Annotated[str, BeforeValidator(_settled)]
+
+
+def _locate(path: str) -> tuple[Path | None, str]:
+    """The folder to import from, where the path names a file, and the module's name."""
+    module = path.rpartition(":")[0]
+    if not module.endswith(".py"):
+        return None, module
+    file = Path(module)
+    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+    while (root / "__init__.py").is_file():
+        root, parts = root.parent, [root.name, *parts]
+    return root, ".".join(parts)
+
+
+def own_code(path: str) -> Path | None:
+    """The module or top package that holds `path`, unless it is installed or is not on this machine."""
+    root, module = _locate(path)
+    top = module.partition(".")[0]
+    if root:
+        return next((each for each in (root / f"{top}.py", root / top) if each.exists()), None)
+    spec = importlib.util.find_spec(top)
+    if spec is None or not spec.has_location:
+        return None
+    place = Path(spec.origin or "").parent if spec.submodule_search_locations else Path(spec.origin or "")
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return None if any(place.is_relative_to(folder) for folder in installed) else place
+
+
+def require_findable(path: str, key: str, *, installed_later: bool = False) -> None:
+    """The quick check, which imports nothing. `installed_later` says that `env.pip` may bring the module."""
+    root, module = _locate(path)
+    top = module.partition(".")[0]
+    if (root and own_code(path)) or importlib.util.find_spec(top) or (installed_later and not root):
+        return
+    raise InputError.at(key, f"there is no module {top!r}. Put it beside the job file, install it, or add to env.pip.")
+
+
+def import_named(path: str, key: str) -> Any:
+    root, module = _locate(path)
+    if root and str(root) not in sys.path:
+        sys.path.append(str(root))  # Last, so that the copy that was shipped with the job wins.
+    try:
+        return operator.attrgetter(path.rpartition(":")[2])(importlib.import_module(module))
+    except Exception as error:
+        raise InputError.at(key, f"importing {path} raised {type(error).__name__}: {error}. Correct it.") from error
