@@ -126,7 +126,7 @@ def test_no_tensor_of_points_times_slices_is_ever_whole():
         return mode.size
 
     assert largest(UNTILED) == 2000 * 2 * 32
-    assert largest(100) == 1000 * 16  # Points x width: a block's input, which has to be kept.
+    assert largest(100) == 100 * 2 * 32
 
 
 def test_bf16_recomputes_what_it_computed_and_stays_near_fp32():

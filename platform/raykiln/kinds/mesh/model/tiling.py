@@ -47,13 +47,18 @@ class _Shelf:
     """Keeps one tensor per tile in a single allocation. The first tile is the largest.
 
     Kept apart, they would lie between the tiles' short-lived values, and the holes would cost a gigabyte.
+    A few tiles are left as they are, as their holes cost less than the copies would.
     """
+
+    FEW = 64
 
     def __init__(self, tiles: int) -> None:
         self._free: Tensor | None = None
         self._tiles = tiles
 
     def keep(self, values: Tensor) -> Tensor:
+        if self._tiles <= self.FEW:
+            return values
         free = values.new_empty(self._tiles * values.numel()) if self._free is None else self._free
         self._free = free[values.numel() :]
         return free[: values.numel()].view(values.shape).copy_(values).detach()
@@ -134,7 +139,7 @@ class _TiledBlock(torch.autograd.Function):
                     output = run(Block.finish, values)(block, *inputs, tile)
             d_values, d_tile_spread = gradients.add([output], [d_output], inputs)
             d_hidden.append(hidden_shelf.keep(d_values))
-            d_spread.append(spread_shelf.keep(d_tile_spread))
+            d_spread.append(spread_shelf.keep(d_tile_spread.contiguous()))
             with full_precision(weights):
                 d_states += weights @ d_tile_spread.mT
 
@@ -149,6 +154,7 @@ class _TiledBlock(torch.autograd.Function):
                 factors = torch.cat([d_sums, plain_states], dim=3)  # [B, H, G, 2D + 1]
                 d_weights = factors @ torch.cat([pooled, torch.ones_like(pooled[:, :, :1]), d_spread[index]], dim=2)
                 d_pooled = d_sums[..., :-1].mT @ weights
+            d_spread[index] = torch.empty(0)
             d_hidden[index] += gradients.add([weights, pooled], [d_weights, d_pooled], [values])[0]
         return None, *d_hidden, *gradients.of(parameters)
 
