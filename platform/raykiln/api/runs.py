@@ -82,6 +82,7 @@ class Run:
             "id": self.id,
             "name": self.name,
             "kind": self.kind,
+            "parent": record.parent,
             "status": self.status,
             "reason": self.reason,
             "step": self.step,
@@ -139,8 +140,9 @@ class Run:
         lease = self.folder.leases.newest()
         if lease and not lease.started and lease.attempt == self.record.attempts[-1].number:
             end_unstarted(self.folder, self.record.ended("stopped", reason, time.time()))
-            with contextlib.suppress(RaykilnError):
-                jobs_of(self.record.submission).stop(self.record.submission.job_id)
+            if not self.record.parent:  # A child has no Ray job of its own.
+                with contextlib.suppress(RaykilnError):
+                    jobs_of(self.record.submission).stop(self.record.submission.job_id)
         return self.wait() if wait else self.refresh()
 
     def sync(self) -> "Run":

@@ -1,6 +1,6 @@
 """Kinds are plug-ins, found through the entry-point group `raykiln.kinds`. The built-in ones are too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Literal
@@ -53,6 +53,8 @@ class Kind:
     """The quick check, `check(job, workers)`: paths and sizes, in well under a second."""
     preflight: str | None = None
     """`preflight(job, workers, cache) -> Prepared`, which may read all the data."""
+    children: Callable[[Any], Mapping[str, Job]] = lambda job: {}
+    """Jobs of this kind to finish first, each as a child run. They become `attempt.children`, by the same names."""
     load_model: str | None = None
     """`load_model(folder)`, which gives a run's trained model."""
     export: str | None = None

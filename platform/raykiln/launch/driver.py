@@ -21,11 +21,12 @@ from typing import Any
 import ray
 
 import raykiln
-from raykiln.errors import InputError, RaykilnError, Stopped, WorkerLost, WorkersNotPlaced
+from raykiln.errors import InputError, RaykilnError, Stopped, TrainingError, WorkerLost, WorkersNotPlaced
 from raykiln.kinds import Kind, Prepared, load_kind
 from raykiln.launch.admission import Ticket
 from raykiln.launch.capture import captured_output
 from raykiln.launch.checking import preflight
+from raykiln.launch.children import Child
 from raykiln.launch.cluster import Admission, cluster_nodes, end_own_actors
 from raykiln.launch.environment import mask, secret_values
 from raykiln.launch.hook import collect_garbage_less_often
@@ -59,7 +60,7 @@ class Driver:
         self._admission = Admission()
         self._time_limit: float | None = None
         self._running_since: float | None = None
-        self._terminated = False
+        self._terminated, self._started_by = False, os.getppid()
 
     @property
     def _number(self) -> int:
@@ -104,6 +105,8 @@ class Driver:
 
         threading.Thread(target=work, daemon=True).start()
         while not wait([outcome], _POLL_SECONDS).done:
+            if self._record.parent and os.getppid() != self._started_by:
+                os._exit(1)  # The parent's driver died. Its resume takes this run up again.
             if self._terminated:
                 self._folder.request_stop(StopRequest("its Ray job was stopped"))
             if self._time_limit and self._running_since and time.monotonic() - self._running_since > self._time_limit:
@@ -119,10 +122,11 @@ class Driver:
         job = validate(self._folder.job_document(), kind.job)
         self._time_limit = seconds(job.time_limit) if job.time_limit else None
         prepared = self._prepare(kind, job)
+        children = {name: self._finish_child(name, child) for name, child in kind.children(job).items()}
         losses = 0
         while True:
             try:
-                return self._attempt(kind, job, prepared)
+                return self._attempt(kind, job, prepared, children)
             except WorkersNotPlaced:
                 logger.warning("Ray found no room for the workers in time. Waiting again.")
                 self._change(lambda record: record.but(status="queued", reason="waiting for free nodes"))
@@ -144,7 +148,20 @@ class Driver:
         self._change(lambda record: record.but(data_fingerprint=prepared.fingerprint, plan=plan, warnings=warnings))
         return prepared
 
-    def _attempt(self, kind: Kind, job: Job, prepared: Prepared) -> dict[str, Any]:
+    def _finish_child(self, name: str, job: Job) -> RunFolder:
+        """This run holds no workers meanwhile, so it cannot keep its child from getting any."""
+        child = Child.of(self._folder, self._record, name)
+        self._change(lambda record: record.but(status="running", reason=f"running its {name}, {child.id}"))
+        self._running_since = self._running_since or time.monotonic()
+        state = child.finish(job, self._folder.stop_request)
+        if state.status == "stopped":
+            raise Stopped
+        if state.status == "failed":
+            raise InputError(*state.problems) if state.problems else TrainingError(f"its {name} failed: {state.reason}")
+        self._change(lambda record: record.but(status="queued", reason="asking the cluster for room"))
+        return child.folder
+
+    def _attempt(self, kind: Kind, job: Job, prepared: Prepared, children: dict[str, RunFolder]) -> dict[str, Any]:
         def ticket(nodes: list[Node]) -> Ticket:
             try:
                 placement = place(job, nodes)
@@ -164,7 +181,7 @@ class Driver:
         self._change(lambda record: record.with_attempt(**started).but(status="running", reason=None))
         self._running_since = self._running_since or time.monotonic()
         logger.info("Attempt %d starts from step %d on %s.", self._number, started["from_step"], placement)
-        attempt = Attempt(job, self._folder, self._number, placement, checkpoint, prepared.data)
+        attempt = Attempt(job, self._folder, self._number, placement, checkpoint, prepared.data, children)
         return dict(pkgutil.resolve_name(kind.run)(attempt) or {})
 
     def _open_next_attempt(self, cause: str) -> None:

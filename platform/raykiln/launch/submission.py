@@ -74,16 +74,8 @@ def submit_again(
     if not folder.leases.claim(number):
         raise busy
     folder.clear_stop_request()
-    if record.attempts[-1].outcome is None:
-        record = record.with_attempt(outcome=record.reason)
-    record = record.but(
-        status="queued",
-        reason=_STARTING,
-        problems=[],
-        ended_at=None,
-        submission=_submission(target, f"{record.id}-{number}", cache_for(storage)),
-        attempts=[*record.attempts, AttemptRecord(number=number, queued_at=time.time())],
-    )
+    submission = _submission(target, f"{record.id}-{number}", cache_for(storage))
+    record = record.reopened(number, submission, _STARTING, time.time())
     _hand_over(folder, record, loaded, target)
 
 

@@ -1,6 +1,7 @@
 """What a kind is given when it runs."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from raykiln.runs.checkpoints import Checkpoint
@@ -24,6 +25,8 @@ class Attempt(Generic[JobT]):
     """Where to go on from, as the driver chose it."""
     data: Any = None
     """What the kind's preflight prepared."""
+    children: Mapping[str, RunFolder] = field(default_factory=dict)
+    """The finished runs that the kind's `children` asked for."""
 
     def journal(self) -> Journal:
         """A context manager that logs metrics. Open it in one process at a time."""

@@ -73,6 +73,10 @@ class RunFolder:
     def artifacts(self) -> Store:
         return self.store / "artifacts"
 
+    def beside(self, run_id: str) -> "RunFolder":
+        """Another run of the same storage."""
+        return RunFolder(Store(self.store.root.with_name(run_id)))
+
     def journal(self, attempt: int) -> Journal:
         return Journal(self.metrics, self.store / "control/progress", self.artifacts, attempt)
 

@@ -57,6 +57,8 @@ class Record(BaseModel):
     problems: list[Problem] = Field(default_factory=list)
     """The mistakes in the input, if those are why the run failed."""
     user: str | None = None
+    parent: str | None = None
+    """The id of the run that started this one. Both lie in one storage."""
     created_at: float
     ended_at: float | None = None
     submission: Submission
@@ -81,6 +83,14 @@ class Record(BaseModel):
     def with_attempt(self, **changes: Any) -> "Record":
         """The record with its latest attempt changed."""
         return self.but(attempts=[*self.attempts[:-1], self.attempts[-1].model_copy(update=changes)])
+
+    def reopened(self, number: int, submission: Submission, reason: str, now: float) -> "Record":
+        """The record of a run that has ended, with a new attempt in the queue."""
+        closed = self.with_attempt(outcome=self.attempts[-1].outcome or self.reason)
+        attempts = [*closed.attempts, AttemptRecord(number=number, queued_at=now)]
+        return self.but(
+            status="queued", reason=reason, problems=[], ended_at=None, submission=submission, attempts=attempts
+        )
 
     def ended(self, status: Status, reason: str | None, now: float, **changes: Any) -> "Record":
         record = self.with_attempt(ended_at=now, outcome=reason or status)

@@ -156,6 +156,7 @@ def _describe(record: Record, folder: RunFolder) -> dict[str, Any]:
         "mlflow.source.name": record.places.get("") or record.kind,
         "mlflow.source.type": "JOB",
         "mlflow.source.git.commit": record.git_commit,
+        "mlflow.parentRunId": folder.beside(record.parent).mirror_state().run_id if record.parent else None,
         "mlflow.user": record.user,
         "raykiln.git_dirty": record.git_dirty,
         "raykiln.status": record.status,

@@ -53,7 +53,7 @@ class PpoResponder(Responder, PPO):  # type: ignore[misc]
             Columns.VALUE_TARGETS: targets,
             Columns.ADVANTAGES: (advantages - advantages.mean()) / max(1e-4, advantages.std()),
         }
-        # RLlib would shuffle with a generator that no seed reaches, so the epochs are laid out here.
+        # RLlib would shuffle with NumPy's global generator, which a resume does not restore, so the order is set here.
         random = random_stream(*self.lesson.key, self.steps_done)
         order = np.concatenate([random.permutation(len(steps)) for _ in range(settings.epochs)])
         size = len(steps) // max(1, round(len(steps) / settings.minibatch))

@@ -1,0 +1,1 @@
+"""Environments: finite models from files and recipes, and Gymnasium's, made continuing."""

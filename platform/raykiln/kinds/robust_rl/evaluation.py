@@ -1,0 +1,68 @@
+"""Score a policy on the model as it is, and on a grid of perturbed ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from raykiln.engines.rl.network import Network
+from raykiln.engines.rl.work import Spread, random_stream
+from raykiln.kinds.robust_rl.envs.continuing import GymSystem
+from raykiln.kinds.robust_rl.envs.finite import load_mdp, uncertainty_set
+from raykiln.kinds.robust_rl.problem import Problem
+from raykiln.kinds.robust_rl.settings import RobustJob
+from raykiln.kinds.robust_rl.tabular.iteration import gain_of
+
+Policy = np.ndarray | Network
+_ROLLOUT_STREAM = 1 << 32
+
+
+def evaluate(job: RobustJob, problem: Problem, policy: Policy, spread: Spread) -> dict[str, Any]:
+    grid = job.grid()
+    points = [{}, *([{"radius": job.uncertainty.radius}] if problem.model else []), *grid]
+    distinct = [point for index, point in enumerate(points) if point not in points[:index]]
+    scored = spread(_score, (job, problem, policy), distinct)
+    scores = [scored[distinct.index(point)] for point in points]
+    curve = [{"at": point, **score} for point, score in zip(grid, scores[len(points) - len(grid) :], strict=True)]
+    result: dict[str, Any] = {
+        "robust_gain": scores[1]["gain"] if problem.model else min(score["gain"] for score in scores),
+        "robust_gain_is": "exact" if problem.model else "the worst of the simulated points",
+        "nominal_gain": scores[0]["gain"],
+    }
+    if curve:
+        worst = min(curve, key=lambda each: each["gain"])
+        result |= {"worst_case_gain": worst["gain"], "worst_case_at": worst["at"]}
+    return result | {"curve": curve}
+
+
+def _score(shared: tuple[RobustJob, Problem, Policy], point: Mapping[str, float]) -> dict[str, float]:
+    job, problem, policy = shared
+    if isinstance(policy, Network):
+        return _roll_out(job, policy, point)
+    changes = {name: value for name, value in point.items() if name != "radius"}
+    model = load_mdp(job.env, changes) if changes or problem.model is None else problem.model
+    return {"gain": gain_of(policy, model, uncertainty_set(job.uncertainty, problem.cost, point.get("radius", 0.0)))}
+
+
+def greedy(outputs: np.ndarray, action_space: Any) -> np.ndarray:
+    return outputs.argmax(axis=-1) if isinstance(action_space, spaces.Discrete) else outputs
+
+
+def _roll_out(job: RobustJob, network: Network, point: Mapping[str, float]) -> dict[str, float]:
+    """Every point gets the same random numbers, so that the differences between points are less noisy."""
+    settings = job.evaluation
+    systems = [GymSystem(job.env, point) for _ in range(settings.episodes)]
+    seen = [system.restart(random_stream(job.seed, _ROLLOUT_STREAM, index)) for index, system in enumerate(systems)]
+    totals = np.zeros(len(systems))
+    for step in range(-settings.burn_in, settings.steps):
+        for index, action in enumerate(greedy(network(np.stack(seen)), systems[0].action_space)):
+            systems[index].failures *= step > 0
+            seen[index], reward = systems[index].step(action)
+            totals[index] += reward * (step >= 0)
+    gains = totals / settings.steps
+    return {
+        "gain": float(gains.mean()),
+        "standard_error": float(gains.std(ddof=1) / len(gains) ** 0.5),
+        "failures_per_step": sum(system.failures for system in systems) / (len(systems) * settings.steps),
+    }

@@ -1,0 +1,28 @@
+"""The kind `robust-rl`."""
+
+from pathlib import Path
+
+from raykiln.kinds import Kind, Objective, Plan
+from raykiln.kinds.robust_rl.settings import RobustJob
+
+
+def _check(job: RobustJob, workers: int) -> Plan:
+    from raykiln.kinds.robust_rl.plan import check  # It loads NumPy, which other commands do without.
+
+    return check(job)
+
+
+ROBUST_RL = Kind(
+    name="robust-rl",
+    summary="Learn the policy with the best long-run reward under the worst dynamics near a model.",
+    job=RobustJob,
+    template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
+    objective=Objective("robust_gain", "max"),
+    check=_check,
+    preflight="raykiln.kinds.robust_rl.plan:preflight",
+    children=lambda job: {"baseline": job.as_baseline()} if job.baseline else {},
+    run="raykiln.kinds.robust_rl.training:run",
+    load_model="raykiln.kinds.robust_rl.trained:load_model",
+    export="raykiln.kinds.robust_rl.trained:export",
+    load_export="raykiln.kinds.robust_rl.trained:load_export",
+)

@@ -1,0 +1,1 @@
+"""RLlib's PPO with a robust critic target."""

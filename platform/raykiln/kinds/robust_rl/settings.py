@@ -1,0 +1,181 @@
+"""The settings of a `robust-rl` job."""
+
+import itertools
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from raykiln.engines.rl.settings import Fraction, RlJob, Weight, Widths
+from raykiln.errors import InputError
+from raykiln.kinds.robust_rl.envs.settings import EnvSettings
+from raykiln.spec.job import Checkpointing
+from raykiln.spec.values import Auto, Count, Duration, FilePath, Label, Positive, Settings
+
+SetName = Literal["contamination", "tv", "chi2", "kl", "wasserstein", "double-sampling"]
+
+LARGEST_RADIUS = {"contamination": 1.0, "tv": 1.0, "double-sampling": 0.5}
+_MOST_GRID_POINTS = 1000
+_PPO_KEYS = ("steps", "batch", "minibatch", "epochs", "lr", "hidden", "entropy", "clip", "gae_lambda", "envs")
+
+
+class Uncertainty(Settings):
+    """How far the real dynamics may be from the model's, for each state and action."""
+
+    set: SetName = "tv"
+    """The measure of distance. tv is half the L1 distance."""
+    radius: Weight = 0.1
+    """At most 1 for contamination and tv, and 0.5 for double-sampling. 0 trusts the model."""
+    cost: list[list[Weight]] | FilePath | None = None
+    """wasserstein: the cost of moving between states, as a table or a .json or .npy file. Default: |i - j|."""
+
+    @model_validator(mode="after")
+    def _in_range(self) -> Self:
+        if self.radius > (most := LARGEST_RADIUS.get(self.set, math.inf)):
+            raise InputError.at(
+                "uncertainty.radius", f"{self.radius:g} is out of {self.set}'s range. Give 0 to {most:g}."
+            )
+        if self.set != "wasserstein":
+            self.refuse_if_set("uncertainty", "cost", because="only wasserstein has a cost")
+        return self
+
+
+class Learner(Settings):
+    """How the policy is found."""
+
+    name: Literal["model-based", "exact", "ppo"] = "model-based"
+    """model-based solves a model made of samples, exact solves the true one, and ppo learns a network."""
+    robust: bool = True
+    """false learns as if the radius were 0. The policy is still scored on the whole set."""
+    samples: Annotated[int, Field(ge=1, le=10**15)] = 1_000_000
+    """model-based: next states drawn for each state and action."""
+    steps: Count = 100_000
+    """ppo: environment steps in all."""
+    batch: Count = 2000
+    """ppo: steps sampled for each iteration."""
+    minibatch: Count = 500
+    """ppo: steps in one gradient step."""
+    epochs: Count = 4
+    """ppo: passes over each batch."""
+    lr: Positive = 3e-3
+    """ppo: Adam's first learning rate. It falls to a tenth."""
+    hidden: Widths = [64, 64]  # noqa: RUF012
+    """ppo: the widths of the hidden layers."""
+    entropy: Weight | Auto = "auto"
+    """ppo: the entropy bonus. auto falls from 0.2 to 0.01 on a finite model, and is 0 elsewhere."""
+    clip: Positive = 0.2
+    """ppo: the bound on the probability ratio."""
+    gae_lambda: Fraction | Auto = "auto"
+    """ppo: GAE's lambda. auto is 0 on a finite model, and else the largest safe one up to 0.9."""
+    envs: Count = 20
+    """ppo: environments that each worker steps side by side."""
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        idle = {"ppo": ("samples",), "model-based": _PPO_KEYS, "exact": ("samples", *_PPO_KEYS)}[self.name]
+        self.refuse_if_set("learner", *idle, because=f"the {self.name} learner has no use for it")
+        if self.minibatch > self.batch:
+            raise InputError.at(
+                "learner.minibatch", f"{self.minibatch} is more than learner.batch ({self.batch}). Lower it."
+            )
+        return self
+
+
+class Evaluation(Settings):
+    """The perturbed dynamics on which the trained policy is scored."""
+
+    perturb: dict[Label, Annotated[list[float], Field(min_length=1)]] = Field(default_factory=dict)
+    """Parameters and their values. Every combination is scored. A finite model's default varies `radius`."""
+    episodes: Annotated[int, Field(ge=2)] = 8
+    """Gymnasium: independent rollouts at each point."""
+    steps: Count = 2000
+    """Gymnasium: the steps of a rollout that count."""
+    burn_in: Annotated[int, Field(ge=0)] = 200
+    """Gymnasium: the steps before those."""
+
+
+class EveryMinute(Checkpointing):
+    """When the run saves its state. It also saves when it is stopped, and at the end."""
+
+    every: Count | Duration = "1m"
+    """Sweeps or PPO iterations between checkpoints, or a time."""
+
+
+class RobustJob(RlJob):
+    RESUMABLE = (*(key for key in RlJob.RESUMABLE if key != "env"), "env.vars", "env.secrets", "env.pip")
+
+    checkpoint: EveryMinute = EveryMinute()
+    env: EnvSettings
+    uncertainty: Uncertainty = Uncertainty()
+    epsilon: Positive | Auto = "auto"
+    """The reward per step that may be lost to discounting. auto is 1% of the rewards' range."""
+    span: Positive | Literal["auto", "bounded", "halving"] = "auto"
+    """A bound on the bias span, or how to find one. auto is bounded where that holds, and else halving."""
+    learner: Learner = Learner()
+    baseline: bool = False
+    """Also train a non-robust learner on the same budget, as a child run."""
+    evaluation: Evaluation = Evaluation()
+
+    def trains_a_network(self) -> bool:
+        return self.learner.name == "ppo"
+
+    def import_paths(self) -> list[str]:
+        return [self.env.id] if self.env.id and self.env.is_import_path else []
+
+    @property
+    def training_radius(self) -> float:
+        return self.uncertainty.radius if self.learner.robust else 0.0
+
+    @property
+    def has_bounded_span(self) -> bool:
+        return self.uncertainty.set in ("contamination", "tv") and self.uncertainty.radius > 0
+
+    @property
+    def largest_lambda(self) -> float:
+        """Up to here, fitting the critic to its robust target is a contraction."""
+        return 1 - self.uncertainty.radius * (2 if self.uncertainty.set == "double-sampling" else 1)
+
+    def grid(self) -> list[dict[str, float]]:
+        values, radius = self.evaluation.perturb, self.uncertainty.radius
+        if not values and not self.env.id:
+            most = LARGEST_RADIUS.get(self.uncertainty.set, math.inf)
+            values = {"radius": sorted({min(round(radius * share, 12), most) for share in (0, 0.5, 1, 1.5, 2)})}
+        return (
+            [dict(zip(values, point, strict=True)) for point in itertools.product(*values.values())] if values else []
+        )
+
+    def as_baseline(self) -> "RobustJob":
+        learner = self.learner.model_copy(update={"robust": False})
+        return self.model_copy(
+            update={"name": f"{self.name[:190]}-baseline", "baseline": False, "learner": learner, "time_limit": None}
+        )
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        name, chosen = self.learner.name, self.uncertainty.set
+        if name == "ppo" and chosen not in ("contamination", "double-sampling"):
+            instead = "" if self.env.id else ", or use learner.name=model-based"
+            advice = f"Choose contamination or double-sampling{instead}."
+            raise InputError.at(
+                "uncertainty.set",
+                f"ppo sees one next state, from which {chosen} cannot be estimated; model-based can. {advice}",
+            )
+        if name != "ppo" and self.env.id:
+            raise InputError.at("learner.name", f"{name} needs a finite model, and env.id names a simulator. Use ppo.")
+        if self.span == "bounded" and not self.has_bounded_span:
+            raise InputError.at(
+                "span", "is bounded only for contamination and tv with a radius. Use halving, or a number."
+            )
+        if self.learner.gae_lambda != "auto" and self.learner.gae_lambda > self.largest_lambda + 1e-12:
+            advice = f"can make the robust critic diverge. Give at most {self.largest_lambda:g}."
+            raise InputError.at("learner.gae_lambda", f"{self.learner.gae_lambda:g} {advice}")
+        if self.baseline and not self.training_radius:
+            raise InputError.at("baseline", "would repeat this run, which is not robust itself. Remove it.")
+        if (points := math.prod(map(len, self.evaluation.perturb.values()))) > _MOST_GRID_POINTS:
+            raise InputError.at("evaluation.perturb", f"has {points:,} combinations. Keep it to {_MOST_GRID_POINTS:,}.")
+        if not self.env.id:
+            because = "a finite model is scored exactly"
+            self.evaluation.refuse_if_set("evaluation", "episodes", "steps", "burn_in", because=because)
+        if name != "ppo":
+            self.env.refuse_if_set("env", "episode_steps", because="only ppo plays episodes")
+        return self

@@ -1,0 +1,1 @@
+"""Finite models: their uncertainty sets, and the iterations that solve them."""

@@ -1,0 +1,113 @@
+"""Support functions: the least expected value that nature can reach from a row of the model.
+
+`p` and `v` are [rows, successors]: the model's probabilities, and the successors' values.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raykiln.kinds.robust_rl.settings import SetName
+from raykiln.kinds.robust_rl.tabular.model import Mdp
+from raykiln.kinds.robust_rl.tabular.transport import Transport
+
+
+@dataclass(frozen=True)
+class UncertaintySet:
+    name: SetName
+    radius: float
+    transport: Transport | None = None
+    """Wasserstein's costs."""
+
+    def worst(self, model: Mdp, values: np.ndarray) -> np.ndarray:
+        """[state, action]: the support function of `values`."""
+        radius, least, worst = self.radius, values.min(), np.empty(model.rewards.size)
+        moves = self.transport.moves(values) if self.transport and radius else None
+        for block in model.blocks:
+            p, v = block.probabilities, values[block.successors]
+            if radius == 0:
+                worst[block.rows] = _mean(p, v)
+            elif moves:
+                worst[block.rows] = _mean(p, v) - moves.largest_drop(p, block.successors, radius)
+            elif self.name == "contamination":
+                worst[block.rows] = (1 - radius) * _mean(p, v) + radius * least
+            elif self.name == "tv":
+                worst[block.rows] = _keep_lowest(p, v, 1 - radius) + radius * least
+            else:
+                worst[block.rows] = _WITHIN_SUPPORT[self.name](p, v, radius)
+        return worst.reshape(model.rewards.shape)
+
+
+NOMINAL = UncertaintySet("contamination", 0.0)
+
+
+def _mean(p: np.ndarray, v: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", p, v)
+
+
+def _ascending(p: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = v.argsort(axis=1) + np.arange(0, v.size, v.shape[1])[:, None]
+    return p.take(order), v.take(order)
+
+
+def _keep_lowest(p: np.ndarray, v: np.ndarray, mass: float) -> np.ndarray:
+    """What the lowest-valued `mass` of the probability contributes. TV moves the rest to the worst state."""
+    p, v = _ascending(p, v)
+    return _mean(np.clip(mass + p - p.cumsum(axis=1), 0, p), v)
+
+
+def _double_sampling(p: np.ndarray, v: np.ndarray, radius: float) -> np.ndarray:
+    p, v = _ascending(p, v)
+    below = p.cumsum(axis=1)[:, :-1]
+    return _mean(p, v) - 2 * radius * _mean(below * (1 - below), np.diff(v, axis=1))
+
+
+def _chi2(p: np.ndarray, v: np.ndarray, radius: float) -> np.ndarray:
+    """The dual, max over t of t - sqrt((1 + radius) E[(t - v)+²]), has a closed form between neighbouring values."""
+    p, v = _ascending(p, v)
+    least = v[:, :1]
+    v = v - least
+    mass = np.maximum(p.cumsum(axis=1), 1e-300)
+    mean = (p * v).cumsum(axis=1) / mass
+    variance = np.maximum((p * v * v).cumsum(axis=1) / mass - mean * mean, 0)
+    mass /= mass[:, -1:]
+    room = mass * radius - (1 - mass)
+    peak = np.where(room > 0, mean + np.sqrt(variance / np.maximum(room, 1e-300)), np.inf)
+    above = np.clip(peak, v, np.concatenate([v[:, 1:], np.full_like(least, np.inf)], axis=1)) - mean
+    root = np.sqrt((1 + radius) * mass * (above * above + variance))
+    # above - root, without the cancellation of a small radius.
+    gap = -(room * above * above + (1 + radius) * mass * variance) / np.maximum(above + root, 1e-300)
+    return least[:, 0] + (mean + gap).max(axis=1)
+
+
+def _kl(p: np.ndarray, v: np.ndarray, radius: float) -> np.ndarray:
+    """Nature tilts the row by exp(-t v), as far as the radius allows. Newton's method finds log t."""
+    worst, size = v.min(axis=1), np.ptp(v, axis=1)
+    v = (v - worst[:, None]) / np.maximum(size, 1e-300)[:, None]
+    # The other rows can afford to put everything on their worst successor.
+    rows = np.flatnonzero((_mean(p, v == 0) < np.exp(-radius)) & (size > 0))
+    p, v = p[rows], v[rows]
+    low, high = np.full(len(rows), np.log(8 * radius) / 2), np.full(len(rows), 60.0)
+    spread = _mean(p, (v - _mean(p, v)[:, None]) ** 2)
+    log_t = np.clip(np.log(2 * radius / np.maximum(spread, 1e-300)) / 2, low, high)
+    for _ in range(100):
+        if not len(rows):
+            break
+        t = np.exp(log_t)
+        q = p * np.exp(-t[:, None] * v)
+        total = q.sum(axis=1)
+        near_one = np.log1p(np.maximum(_mean(p, np.expm1(-t[:, None] * v)), -0.5))
+        log_total, mean = np.where(total > 0.5, near_one, np.log(total)), _mean(q, v) / total
+        excess = -t * mean - log_total - radius
+        low, high = np.where(excess < 0, log_t, low), np.where(excess < 0, high, log_t)
+        step = excess / np.maximum(t * t * _mean(q, (v - mean[:, None]) ** 2) / total, 1e-100)
+        # The dual's value is flat at its peak, so an error of 1e-7 in t is one of 1e-14 in the answer.
+        going = np.minimum(np.abs(step), high - low) > 1e-7
+        worst[rows[~going]] += (size[rows] * np.maximum(-(radius + log_total) / t, 0))[~going]
+        log_t = log_t - np.clip(step, -3, 3)
+        log_t = np.where((low < log_t) & (log_t < high), log_t, (low + high) / 2)
+        rows, p, v, log_t, low, high = (each[going] for each in (rows, p, v, log_t, low, high))
+    return worst
+
+
+_WITHIN_SUPPORT = {"double-sampling": _double_sampling, "chi2": _chi2, "kl": _kl}

@@ -1,0 +1,72 @@
+"""A run's policy, acting greedily."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from raykiln.engines.rl.network import Network
+from raykiln.engines.rl.saving import Saved, read_model
+from raykiln.engines.rl.work import in_this_process
+from raykiln.errors import InputError
+from raykiln.kinds.robust_rl.envs.continuing import GymSystem
+from raykiln.kinds.robust_rl.evaluation import Policy, evaluate, greedy
+from raykiln.kinds.robust_rl.problem import Problem
+from raykiln.kinds.robust_rl.settings import RobustJob
+from raykiln.kinds.robust_rl.tabular.model import Mdp
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.store import Store
+
+
+class Controller:
+    def __init__(self, job: RobustJob, problem: Problem, policy: Policy) -> None:
+        self.job, self.problem, self.policy = job, problem, policy
+
+    @functools.cached_property
+    def _system(self) -> GymSystem:
+        return GymSystem(self.job.env)
+
+    def act(self, observation: Any) -> Any:
+        """From a state's number to an action's, or from a Gymnasium observation to an action in its space."""
+        if isinstance(self.policy, Network):
+            system = self._system
+            return system.own_action(greedy(self.policy(system.flat(observation)), system.action_space))
+        if not isinstance(observation, int | np.integer) or not 0 <= observation < len(self.policy):
+            raise InputError(f"{observation!r} is not a state. Give a whole number from 0 to {len(self.policy) - 1}.")
+        return int(self.policy[observation])
+
+    def evaluate(self) -> dict[str, Any]:
+        """Score the policy again as the run did."""
+        return evaluate(self.job, self.problem, self.policy, in_this_process)
+
+    def saved(self) -> Saved:
+        """The model comes along, so that the score does not depend on the user's file staying as it is."""
+        arrays = self.policy.arrays("policy") if isinstance(self.policy, Network) else {"policy": self.policy}
+        arrays |= self.problem.model.arrays() if self.problem.model else {}
+        arrays |= {} if self.problem.cost is None else {"cost": self.problem.cost}
+        job = self.job.model_copy(update={"env": self.job.env.model_copy(update={"vars": {}})})
+        return Saved({"job": job.values()}, arrays)
+
+
+def _controller(saved: Saved) -> Controller:
+    arrays = saved.arrays
+    if "job" not in saved.values:
+        raise InputError("The run has not found its policy yet. Resume it, or wait for its end.")
+    problem = Problem(Mdp.from_arrays(arrays) if "mdp.rewards" in arrays else None, arrays.get("cost"))
+    policy = arrays["policy"] if "policy" in arrays else Network.from_arrays(arrays, "policy")
+    return Controller(RobustJob.model_validate(saved.values["job"]), problem, policy)
+
+
+def load_model(run: RunFolder) -> Controller:
+    return _controller(read_model(run))
+
+
+def load_export(folder: Store) -> Controller:
+    return _controller(Saved.read(folder))
+
+
+def export(run: RunFolder, target: Store) -> None:
+    controller = load_model(run)
+    controller.saved().write(target)
+    if isinstance(controller.policy, np.ndarray):
+        target.write_json("policy.json", controller.policy.tolist())

@@ -1,0 +1,117 @@
+"""Run a `robust-rl` job on its workers: learn, evaluate, and report."""
+
+import logging
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from raykiln.engines.rl.crew import run_on_crew
+from raykiln.engines.rl.saving import Saved, Saver, model_folder
+from raykiln.engines.rl.work import Spread
+from raykiln.errors import Stopped
+from raykiln.kinds.robust_rl.envs.finite import uncertainty_set
+from raykiln.kinds.robust_rl.evaluation import evaluate
+from raykiln.kinds.robust_rl.planning import plan_policy
+from raykiln.kinds.robust_rl.problem import Learned, Problem
+from raykiln.kinds.robust_rl.settings import RobustJob
+from raykiln.kinds.robust_rl.tabular.iteration import Iterate, Unsettled, solve_average
+from raykiln.kinds.robust_rl.trained import Controller
+from raykiln.runs.attempt import Attempt
+from raykiln.runs.journal import Journal, Progress
+
+logger = logging.getLogger(__name__)
+
+_CURVE_FILE = "evaluation.json"
+_LOOK_SECONDS = 0.25
+_LISTED_STATES = 100
+
+
+def run(attempt: Attempt[RobustJob]) -> dict[str, Any]:
+    return run_on_crew(f"{__name__}:train", attempt)
+
+
+def train(attempt: Attempt[RobustJob], spread: Spread) -> dict[str, Any]:
+    job, (problem, _) = attempt.job, attempt.data
+    with attempt.journal() as journal:
+        if job.trains_a_network():
+            from raykiln.kinds.robust_rl.ppo.learning import learn
+
+            learned = learn(attempt, journal)
+        else:
+            learned = _plan(attempt, journal, spread)
+        journal.set_progress(Progress(learned.step, learned.step))
+        Controller(job, problem, learned.policy).saved().write(model_folder(attempt.folder))
+        scores = evaluate(job, problem, learned.policy, spread)
+        curve = scores.pop("curve")
+        attempt.folder.artifacts.write_json(_CURVE_FILE, curve)
+        result = scores | learned.report | _shortfall(job, problem, scores["robust_gain"])
+        curves = {"robust" if job.training_radius else "not robust": curve}
+        if baseline := attempt.children.get("baseline"):
+            record, curves["baseline"] = baseline.record(), baseline.artifacts.read_json(_CURVE_FILE)
+            gains = {
+                name: value for name, value in (record.result or {}).items() if name in scores and name.endswith("gain")
+            }
+            result |= {"baseline_run": record.id} | {f"baseline_{name}": value for name, value in gains.items()}
+        journal.log(learned.step, {name: value for name, value in result.items() if name.endswith("gain")})
+        if curve:
+            _log_curves(journal, learned.step, curves)
+    if isinstance(learned.policy, np.ndarray) and len(learned.policy) <= _LISTED_STATES:
+        result["policy"] = learned.policy.tolist()
+    return result
+
+
+def _plan(attempt: Attempt[RobustJob], journal: Journal, spread: Spread) -> Learned:
+    saver, start, looked_at = Saver(attempt, journal), None, 0.0
+    if attempt.checkpoint:
+        saved = Saved.read(attempt.checkpoint.store)
+        start = Iterate(saved.arrays["values"], saved.values["discount"], attempt.checkpoint.step)
+    last_excess = math.inf
+
+    def watch(now: Iterate, excess: float) -> None:
+        nonlocal looked_at, last_excess
+        # A small model makes thousands of sweeps a second, so only some are logged.
+        if now.sweeps % (1 << max(0, now.sweeps.bit_length() - 7)) == 0:
+            journal.log(now.sweeps, {"train/residual_over_tolerance": excess, "train/discount": now.discount})
+        left = math.log(excess) / math.log(last_excess / excess) if excess < last_excess else now.sweeps
+        stop, last_excess = False, excess
+        if time.monotonic() - looked_at > _LOOK_SECONDS:
+            journal.set_progress(Progress(now.sweeps, now.sweeps + 1 + round(left)))
+            looked_at, stop = time.monotonic(), attempt.stop_requested()
+        if stop or saver.due(now.sweeps):
+            saver.save(now.sweeps, Saved({"discount": now.discount}, {"values": now.values}))
+        if stop:
+            raise Stopped
+
+    return plan_policy(attempt.job, attempt.data[0], spread, start, watch)
+
+
+def _shortfall(job: RobustJob, problem: Problem, gain: float) -> dict[str, float]:
+    """What the policy really loses, where the true model is there to say."""
+    if problem.model is None:
+        return {}
+    if job.learner.name == "exact" and job.learner.robust:
+        return {"best_gain": gain, "loss": 0.0}
+    try:
+        best = solve_average(problem.model, uncertainty_set(job.uncertainty, problem.cost)).least_gain
+    except Unsettled as error:
+        logger.warning("The best gain is unknown. %s", error)
+        return {}
+    return {"best_gain": best, "loss": max(0.0, best - gain)}
+
+
+def _log_curves(journal: Journal, step: int, curves: dict[str, list[dict[str, Any]]]) -> None:
+    from raykiln.kinds.robust_rl.pictures import draw_curves
+
+    # MLflow's steps are whole numbers, so these go by the grid's index. The parameters are logged beside them.
+    for index, point in enumerate(next(iter(curves.values()))):
+        gains = {
+            f"perturbed/{'baseline_' * (label == 'baseline')}gain": each[index]["gain"]
+            for label, each in curves.items()
+        }
+        names = {
+            "".join(each if each.isalnum() else "_" for each in name): value for name, value in point["at"].items()
+        }
+        journal.log(index, gains | {f"perturbed/at/{name}": value for name, value in names.items()})
+    journal.log_picture(step, "perturbations", draw_curves(curves))

@@ -1,0 +1,77 @@
+"""A run that another run starts. It is an ordinary one, whose driver is a process under the parent's."""
+
+import hashlib
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
+from raykiln.runs.record import AttemptRecord, Record
+from raykiln.spec.job import Job
+
+_POLL_SECONDS = 0.1
+_STARTING = "starting the driver"
+
+
+@dataclass(frozen=True)
+class Child:
+    parent: Record
+    folder: RunFolder
+
+    @classmethod
+    def of(cls, folder: RunFolder, record: Record, name: str) -> "Child":
+        """The id follows from the name, so a resumed parent finds the child that it had."""
+        digest = hashlib.sha256(f"{record.id}/{name}".encode()).hexdigest()
+        return cls(record, folder.beside("abcdef"[int(digest[0], 16) % 6] + digest[1:10]))
+
+    @property
+    def id(self) -> str:
+        return self.folder.store.root.name
+
+    def state(self) -> Record | None:
+        return self.folder.state() if self.folder.store.exists(RECORD_FILE) else None
+
+    def finish(self, job: Job, stop_request: Callable[[], StopRequest | None]) -> Record:
+        """Start the run or take it up again, pass on any stop, and return how it ended."""
+        while (number := self._open(job)) is None:
+            if (state := self.state()) and state.status == "succeeded":
+                return state
+            if request := stop_request():
+                self.folder.request_stop(request)
+            time.sleep(_POLL_SECONDS)
+        command = [sys.executable, "-m", "raykiln.launch.driver", str(self.folder.store), str(number)]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as driver:
+            while driver.poll() is None:
+                if request := stop_request():
+                    self.folder.request_stop(request)
+                time.sleep(_POLL_SECONDS)
+        self.folder.leases.release(number)
+        return self.folder.state()
+
+    def _open(self, job: Job) -> int | None:
+        """The new attempt's number, unless the run has succeeded or another driver has it."""
+        state, lease, now = self.state(), self.folder.leases.newest(), time.time()
+        if (state and state.status == "succeeded") or (lease and lease.started and lease.alive()):
+            return None
+        number = max(lease.attempt if lease else 0, state.attempts[-1].number if state else 0) + 1
+        if not self.folder.leases.claim(number):
+            return None
+        self.folder.clear_stop_request()
+        if state:
+            record = state.reopened(number, self.parent.submission, _STARTING, now)
+        else:
+            inherited = ("kind", "entry", "user", "submission", "places", "git_commit", "git_dirty")
+            record = Record(
+                id=self.id,
+                name=job.name,
+                parent=self.parent.id,
+                reason=_STARTING,
+                created_at=now,
+                attempts=[AttemptRecord(number=number, queued_at=now)],
+                **{key: getattr(self.parent, key) for key in inherited},
+            )
+        self.folder.write_job(job)
+        self.folder.write_record(record)
+        return number

@@ -1,0 +1,72 @@
+"""`robust-rl` through the command line, Ray, RLlib and MLflow."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import raykiln
+from support.cli import eventually
+from support.controlling import MDP_B, mdp_file
+
+pytestmark = pytest.mark.timeout(400)
+
+
+def scored_in_a_new_process(cluster, run_id):
+    cluster("export", run_id, run_id + "-export")
+    script = "import json, sys, raykiln; print(json.dumps(raykiln.load_model(sys.argv[1]).evaluate()))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", script, cluster.cwd / f"{run_id}-export"]))
+
+
+def test_model_based_beats_its_baseline_which_is_a_child_run(cluster, mlflow_client):
+    uncertainty, env = {"set": "contamination", "radius": 0.2}, mdp_file(cluster.cwd, MDP_B)
+    run = cluster.json(
+        "run",
+        cluster.job("b", kind="robust-rl", env=env, uncertainty=uncertainty, baseline=True),
+        "resources.workers=2",
+    )
+    result = run["result"]
+    assert (result["robust_gain"], result["baseline_robust_gain"]) == pytest.approx((0.5390625, 0.4281843), abs=1e-6)
+    assert (result["nominal_gain"], result["discount"], result["loss_bound_is"]) == (
+        pytest.approx(8 / 11),
+        0.998,
+        "a guarantee",
+    )
+    child = cluster.json("status", result["baseline_run"])
+    assert (child["parent"], child["status"], child["result"]["policy"]) == (run["id"], "succeeded", [1, 1, 1])
+    parent_id = run["mlflow"]["run_id"]
+    assert mlflow_client.get_run(child["mlflow"]["run_id"]).data.tags["mlflow.parentRunId"] == parent_id
+    for name in ("perturbed/gain", "perturbed/baseline_gain"):
+        assert len(mlflow_client.get_metric_history(parent_id, name)) == 5
+    Path(env["mdp"]).unlink()
+    assert scored_in_a_new_process(cluster, run["id"])["robust_gain"] == result["robust_gain"]
+
+
+def test_ppo_learns_the_users_environment_across_a_kill(cluster):
+    shutil.copy(Path(__file__).parents[1] / "support/controlling.py", cluster.cwd / "my_tank.py")
+    job = cluster.job(
+        "tank",
+        kind="robust-rl",
+        env={"id": "my_tank:Tank", "failure_penalty": 5},
+        uncertainty={"set": "double-sampling", "radius": 0.1},
+        epsilon=0.2,
+        learner={"name": "ppo", "steps": 16_000, "batch": 800, "minibatch": 200},
+        evaluation={"perturb": {"leak": [0.1, 0.7]}, "steps": 200},
+        checkpoint={"every": 1},
+    )
+    run = raykiln.submit(job)
+    eventually(lambda: run.refresh().step >= 8)
+    leads = [each for each in psutil.process_iter(["cmdline"]) if "_Lead" in "".join(each.info["cmdline"][:1])]
+    next(each for each in leads if each.parent().environ().get("HOME", "").startswith(str(cluster.home))).kill()
+    result = run.wait().raise_if_failed().result
+    resumed_at, rewards = run.record.attempts[1].from_step, dict(run.metrics()["train/reward_per_step"])
+    assert list(rewards) == list(range(1, 21)) and resumed_at >= 7
+    assert rewards[resumed_at + 1] > rewards[1] / 2  # The env runner has the restored weights at once.
+    assert result["nominal_gain"] > -0.1 > result["worst_case_gain"] and result["worst_case_at"] == {"leak": 0.7}
+    assert result["discount"] > 0.5 and result["loss_bound_is"] == "a diagnostic"
+    assert scored_in_a_new_process(cluster, run.id)["robust_gain"] == pytest.approx(result["robust_gain"])
+    assert raykiln.load_model(run).act([0.5])[0] > 0.2
