@@ -11,7 +11,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from raykiln.engines.rl.algorithm import module_of
 from raykiln.kinds.robust_rl.plan import preflight
-from raykiln.kinds.robust_rl.ppo.config import Task, configure
+from raykiln.kinds.robust_rl.ppo.config import Task, TaskEnv, configure
 from support.controlling import MDP_B, mdp_file, robust_job
 
 STATES = np.eye(3, dtype=np.float32)
@@ -22,7 +22,7 @@ def build(tmp_path, name, radius, gae_lambda=0, learner_class=None, device="cpu"
     learner = {"name": "ppo", "gae_lambda": gae_lambda}
     job = robust_job(env=mdp_file(tmp_path, MDP_B), uncertainty={"set": name, "radius": radius}, learner=learner)
     task = Task.of(job, preflight(job, 1, None).data[0].model, None)
-    config, env = configure(task, 0.9, 0, 1), task.make_env()
+    config, env = configure(task, 0.9, 0, 1), TaskEnv({"task": task})
     config.environment(observation_space=env.observation_space, action_space=env.action_space)
     config.learners(
         num_gpus_per_learner=int(device == "cuda"), **({"learner_class": learner_class} if learner_class else {})

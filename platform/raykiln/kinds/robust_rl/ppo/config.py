@@ -1,6 +1,7 @@
 """From a job to RLlib's configuration."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,11 +41,14 @@ class Task:
     def reward_unit(self) -> float:
         return _TYPICAL_SPAN * (self.scales.reward_range or 1.0)
 
-    def make_env(self) -> TrainingEnv:
-        env, twice = self.job.env, self.job.uncertainty.set == "double-sampling" and self.job.training_radius > 0
-        steps = (25 if self.model else 1000) if env.episode_steps == "auto" else env.episode_steps
-        system = FiniteSystem(self.model) if self.model else GymSystem(env)
-        return TrainingEnv(system, steps, self.scales.reward_mean, self.reward_unit, twice)
+
+class TaskEnv(TrainingEnv):
+    def __init__(self, config: Mapping[str, Task]) -> None:
+        task = config["task"]
+        env, twice = task.job.env, task.job.uncertainty.set == "double-sampling" and task.job.training_radius > 0
+        steps = (25 if task.model else 1000) if env.episode_steps == "auto" else env.episode_steps
+        system = FiniteSystem(task.model) if task.model else GymSystem(env)
+        super().__init__(system, steps, task.scales.reward_mean, task.reward_unit, twice)
 
 
 def configure(task: Task, discount: float, first_iteration: int, workers: int) -> PPOConfig:
@@ -53,7 +57,7 @@ def configure(task: Task, discount: float, first_iteration: int, workers: int) -
         (0.0 if finite else min(0.9, job.largest_lambda)) if settings.gae_lambda == "auto" else settings.gae_lambda
     )
     config = PPOConfig().environment(
-        lambda context: task.make_env(), normalize_actions=False, disable_env_checking=True
+        TaskEnv, env_config={"task": task}, normalize_actions=False, disable_env_checking=True
     )
     config.debugging(seed=int(random_stream(job.seed, first_iteration).integers(2**30)))
     # Each runner's share of a batch is whole steps of all its environments, and none is sampled in vain.
