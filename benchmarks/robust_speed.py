@@ -34,7 +34,7 @@ def main() -> None:
     theirs, ours = time.perf_counter() - started, sweep_seconds(model, TV)
     error = np.abs(TV.worst(model, values).ravel() - expected).max()
     print(
-        f"Dense, 50 x 10: scipy {theirs:.2f} s, ours {ours * 1e3:.2f} ms, {theirs / ours:.0f}x, differing by {error:.0e}\n"
+        f"Dense, 50 x 10: scipy {theirs:.2f} s, ours {ours * 1e3:.2f} ms, {theirs / ours:.0f}x, apart by {error:.0e}\n"
     )
 
     names = ("contamination", "tv", "chi2", "kl", "double-sampling")
@@ -50,9 +50,7 @@ def main() -> None:
         started = time.perf_counter()
         sweeps = planned(robust_job(env=env, uncertainty={"radius": 0.2}, learner={"name": learner}))[1].step
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(
-            f"\n{learner}, 100,000 x 10: {sweeps} sweeps, {time.perf_counter() - started:.1f} s, peak so far {peak:.0f} MiB"
-        )
+        print(f"\n{learner}, 100,000 x 10: {sweeps} sweeps, {time.perf_counter() - started:.1f} s, peak {peak:.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -140,7 +140,8 @@ class Driver:
         placement = place(job, cluster_nodes(), embedded=self._record.submission.embedded_ray)
         prepared = preflight(kind, job, placement.workers, Store(Path(self._record.submission.cache)))
         earlier = self._record.data_fingerprint
-        if earlier not in (None, prepared.fingerprint) and any(self._folder.checkpoints.committed()):
+        built_on = any(self._folder.checkpoints.committed()) or self._folder.store.exists("control/children")
+        if earlier not in (None, prepared.fingerprint) and built_on:
             raise InputError.at("data", "has changed since the run began. Restore it, or start a new run.")
         for warning in prepared.plan.warnings:
             logger.warning("%s", warning)

@@ -1,5 +1,6 @@
 """Settings that name the user's own Python code, as `module:name` or `file.py:name`."""
 
+import hashlib
 import importlib
 import importlib.util
 import operator
@@ -7,6 +8,7 @@ import os
 import site
 import sys
 import sysconfig
+import types
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +17,9 @@ from pydantic import BeforeValidator
 from raykiln.errors import InputError
 from raykiln.spec.scalars import written_text
 from raykiln.spec.values import absolute_path
+
+_ROOT_MARK = "/./"
+"""In a file's path, it ends the folder to import from. A package need not have an __init__.py to show that."""
 
 
 def _settled(text: Any) -> Any:
@@ -27,12 +32,12 @@ def _settled(text: Any) -> Any:
         raise ValueError(f"expected module:name or file.py:name, as in my_envs:make_env, got {text!r}.")
     folder = getattr(text, "folder", Path.cwd())
     if module.endswith(".py"):
-        return f"{absolute_path(written_text(module, folder))}:{name}"
+        return str(text) if os.path.isabs(module) else f"{absolute_path(written_text(module, folder))}:{name}"
     for root in (folder, Path.cwd()):
         base = Path(os.path.abspath(root), *module.split("."))
         for path in (base / "__init__.py", base.with_suffix(".py")):
             if path.is_file():
-                return f"{path}:{name}"
+                return f"{Path(os.path.abspath(root))}{_ROOT_MARK}{path.relative_to(os.path.abspath(root))}:{name}"
     return str(text)
 
 
@@ -45,6 +50,9 @@ def _locate(path: str) -> tuple[Path | None, str]:
     if not module.endswith(".py"):
         return None, module
     file = Path(module)
+    if _ROOT_MARK in module:
+        root = Path(module.partition(_ROOT_MARK)[0])
+        return root, ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
     while (root / "__init__.py").is_file():
         root, parts = root.parent, [root.name, *parts]
@@ -61,14 +69,28 @@ def own_code(path: str) -> Path | None:
     if spec is None or not spec.has_location:
         return None
     place = Path(spec.origin or "").parent if spec.submodule_search_locations else Path(spec.origin or "")
-    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return None if any(place.is_relative_to(folder) for folder in installed) else place
+    return None if _is_installed(place) else place
+
+
+def _is_installed(place: Path) -> bool:
+    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return any(place.is_relative_to(folder) for folder in folders)
+
+
+def _found_at(top: str) -> Path | None:
+    spec = importlib.util.find_spec(top)
+    return Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))) if spec else None
 
 
 def require_findable(path: str, key: str, *, installed_later: bool = False) -> None:
     """The quick check, which imports nothing. `installed_later` says that `env.pip` may bring the module."""
     root, module = _locate(path)
     top = module.partition(".")[0]
+    if root and (
+        top in sys.stdlib_module_names
+        or ((found := _found_at(top)) and _is_installed(found) and not _is_installed(root))
+    ):
+        raise InputError.at(key, f"your {top} in {root} would hide the installed module of that name. Rename it.")
     if (root and own_code(path)) or importlib.util.find_spec(top) or (installed_later and not root):
         return
     raise InputError.at(key, f"there is no module {top!r}. Put it beside the job file, install it, or add to env.pip.")
@@ -78,6 +100,12 @@ def import_named(path: str, key: str) -> Any:
     root, module = _locate(path)
     if root and str(root) not in sys.path:
         sys.path.append(str(root))  # Last, so that the copy that was shipped with the job wins.
+    if root and (own := own_code(path)) and (found := _found_at(module.partition(".")[0])) != own:
+        shipped = found is not None and found.parent == Path(__file__).parents[2]
+        if not shipped:  # Another folder's module has taken the name, so this one goes into a package of its own.
+            package = f"raykiln_user_{hashlib.sha256(os.fsencode(root)).hexdigest()[:12]}"
+            sys.modules.setdefault(package, types.ModuleType(package)).__path__ = [str(root)]
+            module = f"{package}.{module}"
     try:
         return operator.attrgetter(path.rpartition(":")[2])(importlib.import_module(module))
     except Exception as error:

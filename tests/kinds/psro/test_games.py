@@ -158,7 +158,7 @@ TABLE = {"row": [[1, 0], [0, 1]], "column": [[1, 0], [0, 2]]}
         ({"game": {"name": "bargaining", "params": {"discont": 1}}}, "Did you mean discount?"),
         ({"game": {"name": "bargaining", "params": {"discount": "x"}}}, "expected a number"),
         ({"game": {"name": "harvest", "params": {"map": "dens"}}}, "Did you mean dense?"),
-        ({"game": {"name": "kuhn_poker", "symmetric": True}}, "game.symmetric: the game is not symmetric"),
+        ({"game": {"name": "kuhn_poker", "symmetric": True}}, "kuhn_poker is not known to be symmetric"),
         ({"game": {"payoffs": TABLE, "symmetric": True}}, "row[1][1] is 1 and column[1][1] is 2"),
         ({"game": {"payoffs": TABLE | {"row": [[1, 0], [0]]}}}, "game.payoffs.row.1: has 1 payoffs"),
         ({"game": {"payoffs": TABLE | {"column": [[1, 0]]}}}, "game.payoffs.column: has 1 lines"),
@@ -189,3 +189,7 @@ def test_the_quick_check_refuses(values, message):
 def test_the_preflight_tries_the_users_environment(game, message):
     with pytest.raises(InputError, match=message):
         preflight(psro_job(game={"pettingzoo": BIDS, **game}), 1, None)
+
+
+def test_a_game_with_its_own_generator_follows_the_seed():
+    assert np.array_equal(*(random_episodes(30, name="negotiation")[0] for _ in range(2)))

@@ -105,3 +105,9 @@ def test_the_payoffs_unit_and_origin_do_not_matter(name):
     payoffs = np.random.default_rng(3).normal(size=(2, 3, 3))
     assert solved(name, payoffs * 1e-9 + 1e-8) == pytest.approx(solved(name, payoffs), abs=1e-4)
     assert solved(name, np.ones((2, 2, 2))).sum() == pytest.approx(1)
+
+
+def test_prd_keeps_one_mixture_where_the_players_would_gain_by_differing():
+    members = np.array([[0.5, 0.5], [1, 0], [0, 1]])
+    payoffs = both(members @ np.array([[0, 3], [1, 0.0]]) @ members.T)
+    assert nash_conv(payoffs, mixtures(solved("prd", payoffs, symmetric=True))) < 0.01

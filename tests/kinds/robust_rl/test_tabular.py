@@ -179,3 +179,28 @@ def test_the_worked_examples_have_their_closed_forms():
     shop = Inventory(capacity=1, largest_order=1, demand=2, price=5).build()
     assert gain_of(np.array([1, 0]), shop, NOMINAL) == pytest.approx(sold * (5 - 1 - 2) - 0.1 * (1 - sold))
     assert all(len(set(row)) == 5 for row in Garnet(states=6).build().successors.reshape(-1, 5))
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_models_that_mix_slowly_are_solved(name):
+    invest = Mdp.from_dense(np.array([[[1.0, 0], [0, 1]], [[0, 1], [1, 0]]]), np.array([[1, -10_000], [2, 0]]))
+    assert solve_average(invest, ball(name, 1e-9, 2)).least_gain == pytest.approx(2, abs=1e-4)
+    steps = 0.3 * (np.eye(300, k=1) + np.eye(300, k=-1))
+    queue = Mdp.from_dense((steps + np.diag(1 - steps.sum(axis=1)))[:, None], (np.arange(300) < 150)[:, None] * 1.0)
+    assert gain_of(np.zeros(300, int), queue, NOMINAL) == pytest.approx(0.5, abs=1e-8)
+    if name != "wasserstein":
+        solution = solve_average(queue, ball(name, 1e-5, 300))
+        assert 0 < solution.least_gain < 0.5 and solution.most_gain - solution.least_gain < 1e-9
+
+
+def test_a_baseline_is_not_held_to_the_robust_horizon_or_failed_by_a_split_model(tmp_path):
+    climb = np.stack([np.eye(40)[[0] * 40], 0.9 * np.eye(40) + 0.1 * np.eye(40)[np.minimum(np.arange(40) + 1, 39)]], 1)
+    rewards = np.zeros((40, 2))
+    rewards[0, 0], rewards[-1, 1] = 0.5, 1
+    trusting = {"uncertainty": {"radius": 0.5}, "learner": {"robust": False}}
+    problem, learned = planned(
+        robust_job(env=mdp_file(tmp_path, {"P": climb.tolist(), "r": rewards.tolist()}), **trusting)
+    )
+    assert gain_of(learned.policy, problem.model, NOMINAL) == pytest.approx(1)
+    split = mdp_file(tmp_path, {"P": [[[1, 0]], [[0, 1]]], "r": [[0], [1]]})
+    assert planned(robust_job(env=split, **trusting))[1].report["loss_bound_is"] == "a diagnostic"

@@ -9,8 +9,9 @@ from raykiln.engines.rl.work import random_stream
 from raykiln.errors import InputError, TrainingError
 from raykiln.kinds import Plan, Prepared
 from raykiln.kinds.psro.games.catalogue import is_symmetric, load_game
+from raykiln.kinds.psro.games.interface import Views
 from raykiln.kinds.psro.games.walk import NoTree, require_plausible, walk
-from raykiln.kinds.psro.play import Steps, record
+from raykiln.kinds.psro.play import play
 from raykiln.kinds.psro.policies import Uniform
 from raykiln.kinds.psro.settings import PsroJob
 from raykiln.runs.store import Store
@@ -36,6 +37,8 @@ def check(job: PsroJob) -> Plan:
         _require_no_need_of_a_tree(job, job.game.pettingzoo, NoTree("can only be simulated"))
         return Plan({"game": job.game.pettingzoo, **facts}, tuple(warnings))
     game = load_game(job.game)
+    if not game.repeatable:
+        warnings.append(f"{game.title} draws random numbers that no seed reaches, so no two runs of it are alike.")
     try:
         require_plausible(game)
     except NoTree as reason:
@@ -59,10 +62,18 @@ def preflight(job: PsroJob, workers: int, cache: Store) -> Prepared:
     return Prepared(Plan(facts, quick.warnings), hashlib.sha256(shape.encode()).hexdigest()[:16], tree)
 
 
-def random_play(job: PsroJob) -> tuple[np.ndarray, Steps]:
-    """A few episodes, which show the size of the returns and the length of a game."""
-    game = load_game(job.game)
-    return record(game, [Uniform()], np.zeros((game.chunk, 2), dtype=np.int64), random_stream(0))
+def random_play(job: PsroJob) -> tuple[np.ndarray, float]:
+    """The returns of a few episodes, and a player's decisions in one."""
+    game, decisions = load_game(job.game), 0
+
+    class Counted(Uniform):
+        def probabilities(self, views: Views) -> np.ndarray:
+            nonlocal decisions
+            decisions += len(views.masks)
+            return super().probabilities(views)
+
+    returns = play(game, [Counted()], np.zeros((min(game.chunk, 128), 2), dtype=np.int64), random_stream(0))
+    return returns, decisions / returns.size
 
 
 def _game_facts(job: PsroJob) -> dict[str, Any]:

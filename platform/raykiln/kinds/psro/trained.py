@@ -17,6 +17,7 @@ from raykiln.kinds.psro.games.settings import GameSettings
 from raykiln.kinds.psro.games.spiel import SpielGame
 from raykiln.kinds.psro.games.table import TableGame
 from raykiln.kinds.psro.games.walk import NoTree, walk
+from raykiln.kinds.psro.games.zoo import ZooGame
 from raykiln.kinds.psro.payoffs import Plans, Simulator
 from raykiln.kinds.psro.policies import Tabular
 from raykiln.kinds.psro.state import State
@@ -98,7 +99,7 @@ class Player:
         members = self._population.state.population(self._seat)
         self._member = members[self._random.choice(len(members), p=self._population.mixtures[self._seat])]
 
-    def act(self, observation: Any = None, legal: Sequence[int] | None = None) -> int:
+    def act(self, observation: Any = None, legal: Sequence[int] | None = None, *, info: Any = None) -> int:
         """`observation` is an OpenSpiel state, a PettingZoo observation, Harvest's vector, or nothing for a table."""
         game, seat, keys = self._population.game, self._seat, self._population.has_tables
         first = 0
@@ -108,8 +109,13 @@ class Player:
             if seat not in game.roles_to_move(observation):
                 raise InputError(f"It is not player {seat}'s turn in this state.")
             views = views_of(game, [game.decision(observation, seat, seat, keys)], keys)
-        elif self._population.settings.pettingzoo:
-            views, first = views_of(game, [game.decision(seat, observation, {})], keys), game.env_action(seat, 0)  # type: ignore[attr-defined]
+        elif isinstance(game, ZooGame):
+            if info is None and legal is None and game.masks_in_info:
+                raise InputError("This environment gives its action mask in the info. Pass that as info=.")
+            views, first = (
+                views_of(game, [game.decision(seat, observation, info or {})], keys),
+                game.env_action(seat, 0),
+            )
         else:
             views = Views(np.reshape(observation, (1, game.observation_size)), np.ones((1, game.actions), dtype=bool))
         if legal is not None:

@@ -12,7 +12,7 @@ from raykiln.kinds.robust_rl.envs.continuing import GymSystem
 from raykiln.kinds.robust_rl.envs.finite import load_mdp, uncertainty_set
 from raykiln.kinds.robust_rl.problem import Problem
 from raykiln.kinds.robust_rl.settings import RobustJob
-from raykiln.kinds.robust_rl.tabular.iteration import gain_of
+from raykiln.kinds.robust_rl.tabular.iteration import solve_policy
 
 Policy = np.ndarray | Network
 _ROLLOUT_STREAM = 1 << 32
@@ -30,6 +30,10 @@ def evaluate(job: RobustJob, problem: Problem, policy: Policy, spread: Spread) -
         "robust_gain_is": "exact" if problem.model else "the worst of the simulated points",
         "nominal_gain": scores[0]["gain"],
     }
+    # A policy that keeps to one part of the model has a gain for each start.
+    for name, score in zip(("nominal_gain_is", "robust_gain_is"), scores, strict=False):
+        if "gain_at_most" in score:
+            result[name] = f"a lower bound; from the best start it is at most {score['gain_at_most']:.6g}"
     if curve:
         worst = min(curve, key=lambda each: each["gain"])
         result |= {"worst_case_gain": worst["gain"], "worst_case_at": worst["at"]}
@@ -42,7 +46,8 @@ def _score(shared: tuple[RobustJob, Problem, Policy], point: Mapping[str, float]
         return _roll_out(job, policy, point)
     changes = {name: value for name, value in point.items() if name != "radius"}
     model = load_mdp(job.env, changes) if changes or problem.model is None else problem.model
-    return {"gain": gain_of(policy, model, uncertainty_set(job.uncertainty, problem.cost, point.get("radius", 0.0)))}
+    solution = solve_policy(policy, model, uncertainty_set(job.uncertainty, problem.cost, point.get("radius", 0.0)))
+    return {"gain": solution.least_gain} | ({} if solution.settled else {"gain_at_most": solution.most_gain})
 
 
 def greedy(outputs: np.ndarray, action_space: Any) -> np.ndarray:

@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from raykiln.engines.rl.settings import Fraction, RlJob, Weight, Widths
 from raykiln.errors import InputError
@@ -17,6 +17,10 @@ SetName = Literal["contamination", "tv", "chi2", "kl", "wasserstein", "double-sa
 LARGEST_RADIUS = {"contamination": 1.0, "tv": 1.0, "double-sampling": 0.5}
 _MOST_GRID_POINTS = 1000
 _PPO_KEYS = ("steps", "batch", "minibatch", "epochs", "lr", "hidden", "entropy", "clip", "gae_lambda", "envs")
+
+
+def _whole_if_it_is(value: float) -> float:
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 class Uncertainty(Settings):
@@ -84,7 +88,9 @@ class Learner(Settings):
 class Evaluation(Settings):
     """The perturbed dynamics on which the trained policy is scored."""
 
-    perturb: dict[Label, Annotated[list[float], Field(min_length=1)]] = Field(default_factory=dict)
+    perturb: dict[Label, Annotated[list[Annotated[float, AfterValidator(_whole_if_it_is)]], Field(min_length=1)]] = (
+        Field(default_factory=dict)
+    )
     """Parameters and their values. Every combination is scored. A finite model's default varies `radius`."""
     episodes: Annotated[int, Field(ge=2)] = 8
     """Gymnasium: independent rollouts at each point."""

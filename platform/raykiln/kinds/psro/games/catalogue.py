@@ -40,5 +40,5 @@ def is_symmetric(settings: GameSettings) -> bool:
     if settings.symmetric == "auto":
         return game.symmetric_by_default and not game.asymmetry
     if settings.symmetric and game.asymmetry:
-        raise InputError.at("game.symmetric", f"the game is not symmetric: {game.asymmetry}. Remove it.")
+        raise InputError.at("game.symmetric", f"{game.asymmetry}. Remove it.")
     return settings.symmetric

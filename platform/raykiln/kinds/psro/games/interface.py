@@ -52,6 +52,8 @@ class Game:
     asymmetry: str | None = None
     """Why the players cannot share a population, if they cannot."""
     symmetric_by_default = True
+    repeatable = True
+    """Whether all its chance follows from the generator that `start` is given."""
     return_ranges = np.array([[0.0, 1.0], [0.0, 1.0]])
     """Each seat's least and greatest return, where the two are known to be on different scales."""
 

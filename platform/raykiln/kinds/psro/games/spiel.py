@@ -15,6 +15,7 @@ from raykiln.kinds.psro.games.interface import Game, Matches
 from raykiln.kinds.psro.games.lockstep import Decision, Lockstep
 from raykiln.kinds.psro.games.table import asymmetry_of
 
+_MOST_TABLE_ACTIONS = 200
 _KINDS_OF_VALUE = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -38,8 +39,12 @@ class SpielGame(Game):
         tensor = None if self._observer is None else self._observer.tensor
         self.observation_size = 0 if tensor is None else len(tensor) + 2 * random_seats
         if not random_seats:
-            unknown = f"{self.title} gives its players different roles, unless game.random_seats deals them"
-            self.asymmetry = asymmetry_of(self._tables()) if self.one_shot else unknown
+            readable = self.one_shot and self.actions <= _MOST_TABLE_ACTIONS
+            unknown = f"{self.title} is not known to be symmetric, unless game.random_seats=true deals its roles"
+            self.asymmetry = asymmetry_of(self._tables()) if readable else unknown
+        own_chance = kind.chance_mode == pyspiel.GameType.ChanceMode.SAMPLED_STOCHASTIC
+        self._seed_keys = [key for key in ("rng_seed", "seed") if own_chance and key in kind.parameter_specification]
+        self.repeatable = not own_chance or bool(self._seed_keys)
         # Some games deal one of a thousand set-ups first, and listing those costs more than the episode.
         root = self.spiel.new_initial_state()
         self._first_deal = _odds(root) if root.is_chance_node() else None
@@ -81,7 +86,12 @@ class SpielGame(Game):
             state.apply_action(actions[0])
 
     def start(self, count: int, random: np.random.Generator, keys: bool = False) -> Matches:
-        return Lockstep(self, [_Match(self, self._first_deal, random, keys) for _ in range(count)], keys)
+        spiel = self.spiel
+        if self._seed_keys:  # The game draws from a generator of its own, which only loading it can seed.
+            seeds = dict.fromkeys(self._seed_keys, int(random.integers(2**31)))
+            spiel = pyspiel.load_game(spiel.get_type().short_name, spiel.get_parameters() | seeds)
+        states = [spiel.new_initial_state() for _ in range(count)]
+        return Lockstep(self, [_Match(self, state, self._first_deal, random, keys) for state in states], keys)
 
 
 _Odds = tuple[tuple[int, ...], list[float]]
@@ -93,10 +103,12 @@ def _odds(state: Any) -> _Odds:
 
 
 class _Match:
-    def __init__(self, game: SpielGame, first_deal: _Odds | None, random: np.random.Generator, keys: bool) -> None:
+    def __init__(
+        self, game: SpielGame, state: Any, first_deal: _Odds | None, random: np.random.Generator, keys: bool
+    ) -> None:
         self._game, self._random, self._keys = game, random, keys
         self._swap = int(game.random_seats and random.random() < 0.5)
-        self._state = game.spiel.new_initial_state()
+        self._state = state
         if first_deal:
             self._deal(first_deal)
         self._go_to_next_decision()

@@ -28,9 +28,9 @@ class TableGame(Game):
 def asymmetry_of(payoffs: np.ndarray) -> str | None:
     row, column = payoffs
     if row.shape != row.T.shape:
-        return f"the players have {row.shape[0]} and {row.shape[1]} actions"
+        return f"the game is not symmetric: the players have {row.shape[0]} and {row.shape[1]} actions"
     for i, j in np.argwhere(np.abs(row - column.T) > 1e-12 * np.abs(payoffs).max())[:1]:
-        return f"row[{i}][{j}] is {row[i, j]:g} and column[{j}][{i}] is {column[j, i]:g}"
+        return f"the game is not symmetric: row[{i}][{j}] is {row[i, j]:g} and column[{j}][{i}] is {column[j, i]:g}"
     return None
 
 

@@ -107,7 +107,10 @@ class _Walker:
             else:
                 roles = game.roles_to_move(state)
                 numbers = [self._number(game, state, role, role ^ swap, sequences[role ^ swap]) for role in roles]
-                for actions in itertools.product(*map(state.legal_actions, roles)):
+                options = [state.legal_actions(role) for role in roles]
+                if math.prod(map(len, options)) > MOST_HISTORIES:
+                    raise NoTree(f"has more than {MOST_HISTORIES:,} histories")
+                for actions in itertools.product(*options):
                     child, after = state.clone(), list(sequences)
                     game.apply(child, roles, actions)
                     for role, number, action in zip(roles, numbers, actions, strict=True):

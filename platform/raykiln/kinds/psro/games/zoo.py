@@ -1,5 +1,6 @@
 """The user's own PettingZoo environment, on the parallel or the turn-based (AEC) interface."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,7 +38,13 @@ class ZooGame(Game):
         self.actions = max(int(moves.n) for moves in self._moves)
         self.observation_size = max(spaces.flatdim(seen) for seen in self._seen)
         if self._seen[0] != self._seen[1] or self._moves[0] != self._moves[1]:
-            self.asymmetry = "the players have different observation or action spaces"
+            self.asymmetry = "the game is not symmetric: the players have different observation or action spaces"
+
+    @functools.cached_property
+    def masks_in_info(self) -> bool:
+        env = self._make(**self._params)
+        _, infos = env.reset(seed=0) or ({}, env.infos)
+        return any("action_mask" in (info or {}) for info in infos.values())
 
     def decision(self, seat: int, observation: Any, info: Mapping[str, Any]) -> Decision:
         in_observation = observation.get("action_mask") if isinstance(observation, Mapping) else None

@@ -28,8 +28,8 @@ _LEAST_WEIGHT = 1e-9
 class LearnedOracle:
     def __init__(self, job: PsroJob, algorithm: Any, stopwatch: Stopwatch, between_batches: Callable[[], None]) -> None:
         self._job, self._algorithm, self._stopwatch, self._between_batches = job, algorithm, stopwatch, between_batches
-        returns, steps = random_play(job)
-        self._steps_per_episode = max(len(steps) / returns.size, 0.25)
+        returns, decisions = random_play(job)
+        self._steps_per_episode = max(decisions, 0.25)
         sizes = [float(each.std()) or float(np.abs(each).max()) or 1.0 for each in returns.T]
         self._scales = [1 / size if job.oracle.reward_scale == "auto" else job.oracle.reward_scale for size in sizes]
 

@@ -24,10 +24,10 @@ def solve(
         mixtures, finished = nash.max_welfare(unit, symmetric)
         joint = np.outer(*mixtures)
     elif name == "prd":
-        joint = np.outer(*dynamics.projected(unit))
+        joint = np.outer(*dynamics.projected(unit, symmetric))
     elif name == "rrd":
         regret = 1e-3 * scale if options.regret == "auto" else np.interp(progress, (0, 1), np.resize(options.regret, 2))
-        mixtures, finished = dynamics.regularised(unit, float(regret) / scale)
+        mixtures, finished = dynamics.regularised(unit, symmetric, float(regret) / scale)
         joint = np.outer(*mixtures)
     elif name == "max-welfare-cce":
         joint = correlated.max_welfare_cce(unit)

@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from raykiln.kinds.psro.solvers.nash import Mixtures
+from raykiln.kinds.psro.solvers.nash import Mixtures, stacked
 
 
 class _Field:
     """Both mixtures as one vector, so that a step is a few calls."""
 
-    def __init__(self, payoffs: np.ndarray) -> None:
-        rows, columns = payoffs.shape[1:]
-        self._payoffs = np.block([[np.zeros((rows, rows)), payoffs[0]], [payoffs[1].T, np.zeros((columns, columns))]])
-        self._seats = np.repeat([0, 1], [rows, columns])
-        self.own = (self._seats[:, None] == self._seats).astype(np.float64)
-        self.starts = np.array([0, rows])
+    def __init__(self, payoffs: np.ndarray, symmetric: bool) -> None:
+        """A symmetric game has one mixture. With two, rounding would part them where differing pays."""
+        sizes, self._payoffs = payoffs.shape[1 : 3 - symmetric], stacked(payoffs, symmetric)
+        seats = np.repeat(range(len(sizes)), sizes)
+        self.own = (seats[:, None] == seats).astype(np.float64)
+        self.starts = np.cumsum([0, *sizes[:-1]])
         self.uniform = 1 / self.own.sum(axis=1)
 
     def advantages(self, weights: np.ndarray) -> np.ndarray:
@@ -21,20 +21,22 @@ class _Field:
         return returns - self.own @ (weights * returns)
 
     def split(self, weights: np.ndarray) -> Mixtures:
-        first, second = np.split(weights, self.starts[1:])
-        return first / first.sum(), second / second.sum()
+        parts = [part / part.sum() for part in np.split(weights, self.starts[1:])]
+        return parts[0], parts[-1]
 
 
-def regularised(payoffs: np.ndarray, regret: float, steps: int = 50_000, dt: float = 0.05) -> tuple[Mixtures, bool]:
+def regularised(
+    payoffs: np.ndarray, symmetric: bool, regret: float, steps: int = 50_000, dt: float = 0.05
+) -> tuple[Mixtures, bool]:
     """RRD (Wang and Wellman, 2023): go from uniform until the summed regret is below `regret`.
 
     The dynamics can cycle for ever. Then the answer is the point of least regret on the way, marked as unfinished.
     """
-    field = _Field(payoffs)
+    field = _Field(payoffs, symmetric)
     weights, least, best = field.uniform, np.inf, field.uniform
     for _ in range(steps):
         advantages = field.advantages(weights)
-        if (now := np.maximum.reduceat(advantages, field.starts).sum()) < least:
+        if (now := np.maximum.reduceat(advantages, field.starts).sum() * (1 + symmetric)) < least:
             least, best = now, weights
             if now <= regret:
                 break
@@ -42,9 +44,11 @@ def regularised(payoffs: np.ndarray, regret: float, steps: int = 50_000, dt: flo
     return field.split(best), bool(least <= regret)
 
 
-def projected(payoffs: np.ndarray, steps: int = 30_000, dt: float = 0.05, floor: float = 1e-6) -> Mixtures:
+def projected(
+    payoffs: np.ndarray, symmetric: bool, steps: int = 30_000, dt: float = 0.05, floor: float = 1e-6
+) -> Mixtures:
     """PRD (Lanctot et al., 2017): the time average of dynamics that keep every weight at `floor` or more."""
-    field = _Field(payoffs)
+    field = _Field(payoffs, symmetric)
     weights, total = field.uniform, np.zeros_like(field.uniform)
     for _ in range(steps):
         weights = weights * (1 + dt * field.advantages(weights))

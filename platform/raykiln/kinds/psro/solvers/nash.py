@@ -35,7 +35,7 @@ def max_welfare(payoffs: np.ndarray, symmetric: bool) -> tuple[Mixtures, bool]:
     best, proven = _best_by_integer_program(payoffs, symmetric)
     if best and proven:
         return best, True
-    starts = range(len(_stacked(payoffs, symmetric)))
+    starts = range(len(stacked(payoffs, symmetric)))
     if not (found := [each for each in (best, *(_lemke_howson(payoffs, symmetric, s) for s in starts)) if each]):
         raise TrainingError("No Nash equilibrium of the empirical game was found. Choose another solver, such as rrd.")
     return max(found, key=lambda each: float(each[0] @ payoffs.sum(axis=0) @ each[1])), False
@@ -49,7 +49,7 @@ def _maximin(table: np.ndarray) -> np.ndarray:
     return _normalised(solved.x)
 
 
-def _stacked(payoffs: np.ndarray, symmetric: bool) -> np.ndarray:
+def stacked(payoffs: np.ndarray, symmetric: bool) -> np.ndarray:
     """The matrix that turns all the mixtures' weights into each policy's return."""
     if symmetric:
         return payoffs[0]
@@ -69,7 +69,7 @@ def _checked(payoffs: np.ndarray, symmetric: bool, weights: np.ndarray, toleranc
 
 def _lemke_howson(payoffs: np.ndarray, symmetric: bool, start: int) -> Mixtures | None:
     """None if rounding led the path astray. The tableau's columns are the bounds, the slacks and the weights."""
-    matrix = _stacked(payoffs + 1, symmetric)
+    matrix = stacked(payoffs + 1, symmetric)
     size = len(matrix)
     tableau, basis, entering = np.c_[np.ones(size), np.eye(size), matrix], np.arange(size), size + start
     for _ in range(100 * size):
@@ -93,7 +93,7 @@ def _lemke_howson(payoffs: np.ndarray, symmetric: bool, start: int) -> Mixtures 
 
 def _best_by_integer_program(payoffs: np.ndarray, symmetric: bool) -> tuple[Mixtures | None, bool]:
     """Sandholm, Gilpin and Conitzer, 2005. The unknowns are the weights, who may have any, and the players' values."""
-    matrix = _stacked(payoffs, symmetric)
+    matrix = stacked(payoffs, symmetric)
     size = len(matrix)
     seats = np.ones((size, 1)) if symmetric else np.repeat(np.eye(2), payoffs.shape[1:], axis=0)
     players, one, zero = seats.shape[1], np.eye(size), np.zeros((size, size))

@@ -28,12 +28,16 @@ def probe(job: RobustJob) -> Scales:
         for value in {min(values), max(values)}:
             GymSystem(job.env, {name: value})
     try:
-        return _play(system, twice=job.uncertainty.set == "double-sampling" and job.uncertainty.radius > 0)
+        scales = _play(system, twice=job.uncertainty.set == "double-sampling" and job.uncertainty.radius > 0)
     except InputError:
         raise
     except Exception as error:
         cause = error if isinstance(error, TrainingError) else f"it raised {type(error).__name__}: {error}. Correct it."
         raise InputError.at("env.id", f"under random actions, {cause}") from error
+    if not scales.reward_range and (isinstance(job.span, str) or job.epsilon == "auto"):
+        cause = f"random actions always got the reward {scales.reward_mean:g}, so the discount cannot be worked out"
+        raise InputError.at("span", f"{cause}. Give span and epsilon as numbers.")
+    return scales
 
 
 def _play(system: GymSystem, twice: bool) -> Scales:

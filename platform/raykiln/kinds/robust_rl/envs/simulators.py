@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -46,6 +47,11 @@ def make_simulator(settings: EnvSettings, changes: Mapping[str, float] | None = 
         raise InputError.at("env.id", f"{name} cannot be made: {type(error).__name__}: {str(error)[:300]}") from error
     if not isinstance(env, gymnasium.Env):
         raise InputError.at("env.id", f"{name} returned a {type(env).__name__}. Return a gymnasium.Env.")
+    layer = env
+    while isinstance(layer, gymnasium.Wrapper):
+        if isinstance(layer, gymnasium.wrappers.TimeLimit):
+            layer._max_episode_steps = sys.maxsize
+        layer = layer.env
     for key, value in changes.items():
         _change(env.unwrapped, key, value, name)
     return env
@@ -68,12 +74,16 @@ def _change(core: Any, key: str, value: float, name: str) -> None:
     if _is_mujoco(core) and quantity in _MUJOCO:
         _change_mujoco(core, quantity, part, value)
         return
-    numbers = [each for each, held in vars(core).items() if type(held) in (int, float) and not each.startswith("_")]
+    numbers = [
+        each
+        for each, held in (vars(type(core)) | vars(core)).items()
+        if type(held) in (int, float) and not each.startswith("_")
+    ]
     if key not in numbers:
         choices = [*numbers, *(_MUJOCO if _is_mujoco(core) else ())]
         advice = suggest(key, choices) if choices else "Give its constructor such an argument."
         raise InputError.at(f"evaluation.perturb.{key}", f"{name} has no such parameter. {advice}")
-    setattr(core, key, int(value) if type(getattr(core, key)) is int and value.is_integer() else value)
+    setattr(core, key, int(value) if type(getattr(core, key)) is int and value % 1 == 0 else value)
     if type(core).__name__ == "CartPoleEnv" and key in ("masspole", "masscart", "length"):
         core.total_mass, core.polemass_length = core.masspole + core.masscart, core.masspole * core.length
 

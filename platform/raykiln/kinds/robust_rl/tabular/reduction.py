@@ -23,7 +23,7 @@ def known_span(job: RobustJob, reward_range: float) -> tuple[float | None, str]:
     """The bias span, if it is known before learning, and where it comes from."""
     if not isinstance(job.span, str):
         return job.span, "given"
-    if job.span != "halving" and job.has_bounded_span:
+    if job.span != "halving" and job.has_bounded_span and job.learner.robust:
         return reward_range / job.uncertainty.radius, "bounded"
     return None, "halving"
 

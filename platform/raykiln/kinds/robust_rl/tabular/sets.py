@@ -21,21 +21,44 @@ class UncertaintySet:
 
     def worst(self, model: Mdp, values: np.ndarray) -> np.ndarray:
         """[state, action]: the support function of `values`."""
-        radius, least, worst = self.radius, values.min(), np.empty(model.rewards.size)
-        moves = self.transport.moves(values) if self.transport and radius else None
+        least, worst = values.min(), np.empty(model.rewards.size)
+        moves = self.transport.moves(values) if self.transport and self.radius else None
         for block in model.blocks:
-            p, v = block.probabilities, values[block.successors]
-            if radius == 0:
-                worst[block.rows] = _mean(p, v)
-            elif moves:
-                worst[block.rows] = _mean(p, v) - moves.largest_drop(p, block.successors, radius)
-            elif self.name == "contamination":
-                worst[block.rows] = (1 - radius) * _mean(p, v) + radius * least
-            elif self.name == "tv":
-                worst[block.rows] = _keep_lowest(p, v, 1 - radius) + radius * least
-            else:
-                worst[block.rows] = _WITHIN_SUPPORT[self.name](p, v, radius)
+            p = block.probabilities
+            drop = moves.largest_drop(p, block.successors, self.radius) if moves else 0
+            worst[block.rows] = self._among_successors(p, values[block.successors]) + self._anywhere * least - drop
         return worst.reshape(model.rewards.shape)
+
+    def kernel(self, model: Mdp, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Rows, successors and probabilities near nature's choice, which is the support function's gradient."""
+        rows = np.arange(model.rewards.size)
+        parts = [(rows, np.full_like(rows, values.argmin()), np.full(len(rows), self._anywhere))]
+        for block in model.blocks:
+            q, v = block.probabilities, values[block.successors]
+            if self.radius and self.name not in ("contamination", "wasserstein"):
+                p, v = q, (v - v.min(axis=1, keepdims=True)) / np.maximum(np.ptp(v, axis=1, keepdims=True), 1e-300)
+                nudges = 1e-6 * np.eye(v.shape[1])
+                q = np.stack(
+                    [self._among_successors(p, v + each) - self._among_successors(p, v - each) for each in nudges],
+                    axis=1,
+                )
+                q = np.maximum(q, 0) * (p > 0) + 1e-18 * p
+            q = q * (1 - self._anywhere) / q.sum(axis=1, keepdims=True)
+            parts.append((block.rows.repeat(q.shape[1]), block.successors.ravel(), q.ravel()))
+        rows, successors, probabilities = map(np.concatenate, zip(*parts, strict=True))
+        return rows, successors, probabilities
+
+    @property
+    def _anywhere(self) -> float:
+        """The probability that goes to the worst of all states."""
+        return self.radius if self.name in ("contamination", "tv") else 0.0
+
+    def _among_successors(self, p: np.ndarray, v: np.ndarray) -> np.ndarray:
+        if not self.radius or self.name in ("contamination", "wasserstein"):
+            return (1 - self._anywhere) * _mean(p, v)
+        return (
+            _keep_lowest(p, v, 1 - self.radius) if self.name == "tv" else _WITHIN_SUPPORT[self.name](p, v, self.radius)
+        )
 
 
 NOMINAL = UncertaintySet("contamination", 0.0)
