@@ -65,6 +65,10 @@ def show(value: Any) -> str:
     return "-" if value is None else str(value)
 
 
+def show_spread(mean: float | None, spread: float | None) -> str:
+    return show(mean) if spread is None else f"{show(mean)} ± {spread:.2g}"
+
+
 def show_duration(seconds: float) -> str:
     minutes, whole_seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

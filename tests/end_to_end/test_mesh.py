@@ -1,5 +1,6 @@
 """`mesh.transolver` through the command line, Ray and MLflow."""
 
+import numpy as np
 import pytest
 import pyvista
 
@@ -42,6 +43,13 @@ def test_predict_writes_fields_and_prints_forces(cluster, sharded):
     output = cluster("mesh", "predict", sharded["id"], "meshes/val/0.vtu", "-o", "out.vtu").stdout
     assert {"drag", "lift"} <= {line.split()[0] for line in output.splitlines()}
     assert {"cp", "cp_error"} <= set(pyvista.read(cluster.cwd / "out.vtu").point_data)
+    mesh = pyvista.read(cluster.cwd / "out.vtu")
+    arrays = {"points": mesh.points, "normals": mesh["normals"], "angle": mesh.field_data["angle"][None]}
+    np.savez(cluster.cwd / "arrays.npz", **{name: array.astype(float) for name, array in arrays.items()})
+    served = cluster.register_and_predict(
+        sharded["id"], "flow", f"dict(numpy.load({str(cluster.cwd / 'arrays.npz')!r}))"
+    )
+    assert np.ravel(served["cp"]) == pytest.approx(mesh["cp"], abs=1e-4)
     scores = cluster.json("mesh", "eval", sharded["id"], *(cluster.cwd / "meshes/val").iterdir())
     assert scores["rel_l2"] == pytest.approx(sharded["result"]["val_rel_l2"], abs=1e-4)
     assert "is the input" in cluster("mesh", "predict", sharded["id"], "out.vtu", "-o", "out.vtu", code=2).stderr

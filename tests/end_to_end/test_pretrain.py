@@ -96,6 +96,14 @@ def test_generate_continues_a_prompt(cluster, finished):
         model.generate("ж")
 
 
+def test_the_registered_model_continues_a_prompt_and_links_to_its_run(cluster, finished, mlflow_client):
+    inputs = "pandas.DataFrame({'prompt': ['the ']}), params={'max_tokens': 20}"
+    expected = raykiln.load_model(finished["id"]).generate("the ", max_tokens=20)
+    assert cluster.register_and_predict(finished["id"], "writer", inputs) == [expected]
+    assert mlflow_client.get_model_version_by_alias("writer", "best").run_id == finished["mlflow"]["run_id"]
+    assert "cannot be an alias" in cluster("register", finished["id"], "writer", "--alias", "latest", code=2).stderr
+
+
 def test_a_stopped_and_a_killed_run_come_back_on_the_same_curve(cluster, prose, mlflow_client):
     values = tiny_job(prose)
     # The rate is low, so that rounding errors do not grow over this many steps.

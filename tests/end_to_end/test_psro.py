@@ -49,6 +49,11 @@ def test_an_export_plays_in_a_new_process_and_openspiel_agrees(cluster):
     assert run["result"]["nash_conv"] < 1e-6 and run["result"]["values"][0] == pytest.approx(-1 / 18)
     assert "policy.json" in cluster.json("export", run["id"], "kuhn")["files"]
     assert "not an empty folder" in cluster("export", run["id"], "kuhn", code=2).stderr
+    # Holding the king against a bet, player 1 calls. With the jack, they fold.
+    served = cluster.register_and_predict(
+        run["id"], "kuhn", "pandas.DataFrame({'seat': 1, 'history': ['0 2 1', '2 0 1']})"
+    )
+    assert served == [pytest.approx([0, 1]), pytest.approx([1, 0])]
     shutil.rmtree(run["dir"])
     script = (
         "import sys, pyspiel, raykiln; from open_spiel.python.algorithms.exploitability import nash_conv;"

@@ -43,6 +43,7 @@ def test_model_based_beats_its_baseline_which_is_a_child_run(cluster, mlflow_cli
     for name in ("perturbed/gain", "perturbed/baseline_gain"):
         assert len(mlflow_client.get_metric_history(parent_id, name)) == 5
     Path(env["mdp"]).unlink()
+    assert cluster.register_and_predict(run["id"], "controller", "numpy.arange(3)") == [0, 1, 1]
     assert scored_in_a_new_process(cluster, run["id"])["robust_gain"] == result["robust_gain"]
 
 
@@ -66,7 +67,8 @@ def test_ppo_learns_the_users_environment_across_a_kill(cluster):
     resumed_at, rewards = run.record.attempts[1].from_step, dict(run.metrics()["train/reward_per_step"])
     assert list(rewards) == list(range(1, 21)) and resumed_at >= 7
     assert rewards[resumed_at + 1] > rewards[1] / 2  # The env runner has the restored weights at once.
-    assert result["nominal_gain"] > -0.1 > result["worst_case_gain"] and result["worst_case_at"] == {"leak": 0.7}
+    assert result["nominal_gain"] > rewards[1] / 3 > result["worst_case_gain"]  # No action makes up for that leak.
+    assert result["worst_case_at"] == {"leak": 0.7}
     assert result["discount"] > 0.5 and result["loss_bound_is"] == "a diagnostic"
     assert scored_in_a_new_process(cluster, run.id)["robust_gain"] == pytest.approx(result["robust_gain"])
     assert raykiln.load_model(run).act([0.5])[0] > 0.2

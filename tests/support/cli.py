@@ -39,6 +39,17 @@ class Cli:
     def start(self, *words, env=None):
         return subprocess.Popen(**self._options(words, env))
 
+    def register_and_predict(self, run_id, name, inputs):
+        """What the registered model gives, in a new process, for the Python expression `inputs`."""
+        registered = self.json("register", run_id, name, "--alias", "best")
+        script = (
+            "import json, sys, mlflow, numpy, pandas; mlflow.set_tracking_uri(sys.argv[1]);"
+            f"model = mlflow.pyfunc.load_model(sys.argv[2]); assert model.metadata.signature.outputs;"
+            f"print(json.dumps(model.predict({inputs}), default=lambda array: array.tolist()))"
+        )
+        words = [sys.executable, "-c", script, registered["tracking_uri"], f"models:/{name}@best"]
+        return json.loads(subprocess.check_output(words, cwd="/").splitlines()[-1])
+
     def job(self, name, **values):
         path = self.cwd / f"{name}.yaml"
         path.write_text(yaml.safe_dump(values, sort_keys=False))

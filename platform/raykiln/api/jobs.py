@@ -7,15 +7,16 @@ from typing import Any
 from raykiln.api.runs import Run, Watcher, open_run
 from raykiln.errors import InputError
 from raykiln.kinds import Plan
-from raykiln.launch.checking import JobSource, load_job, located, preflight
+from raykiln.launch.checking import JobSource, LoadedJob, load_job, located, preflight
 from raykiln.launch.embedded import Embedded
 from raykiln.launch.environment import missing_secrets
 from raykiln.launch.submission import Notify, submit_again, submit_new
 from raykiln.launch.target import Target, given_address
 from raykiln.runs.storage import PathLike, cache_for, open_storage, require_writable
 from raykiln.spec.job import Job
-from raykiln.spec.overrides import Overrides
+from raykiln.spec.overrides import Overrides, with_spaces
 from raykiln.spec.placement import Placement, requested
+from raykiln.tuning.checks import check_sweep
 
 log_notice: Notify = logging.getLogger("raykiln").info
 
@@ -40,6 +41,13 @@ class Report:
         }
 
 
+def _load(job: JobSource, overrides: Overrides) -> tuple[LoadedJob, Plan]:
+    """With the plan of its sweep, if it is one."""
+    loaded = load_job(job, overrides)
+    with located(loaded.places):
+        return loaded, check_sweep(loaded.kind, loaded.job) if loaded.job.tune else Plan()
+
+
 def check(
     job: JobSource,
     overrides: Overrides = (),
@@ -49,7 +57,7 @@ def check(
     storage: PathLike | None = None,
 ) -> Report:
     """Validate a job and return its plan. `deep` also reads all the data and asks the cluster."""
-    loaded = load_job(job, overrides)
+    loaded, sweep = _load(job, overrides)
     checked, unset = loaded.job, missing_secrets(loaded.job)
     with located(loaded.places):
         if deep:
@@ -58,7 +66,7 @@ def check(
             placement = Target.choose(address).place(checked)
             require_writable(cache := cache_for(open_storage(storage)))
             plan = preflight(loaded.kind, checked, placement.workers, cache).plan
-            return Report(checked, plan.facts, placement, plan.warnings)
+            return Report(checked, sweep.facts | plan.facts, placement, (*sweep.warnings, *plan.warnings))
 
         # A job for a cluster can be checked on a laptop, so what this machine lacks is only a warning.
         warnings = [str(problem) for problem in unset]
@@ -69,7 +77,7 @@ def check(
             except InputError as error:
                 warnings.append(f"It cannot run on this machine. {error}")
         quick: Plan = loaded.kind.check(checked, placement.workers)
-        return Report(checked, quick.facts, placement, (*quick.warnings, *warnings))
+        return Report(checked, sweep.facts | quick.facts, placement, (*sweep.warnings, *quick.warnings, *warnings))
 
 
 def submit(
@@ -81,7 +89,7 @@ def submit(
     notify: Notify = log_notice,
 ) -> Run:
     """Hand a job to a cluster and return at once. Embedded services that it needs stay up until `down`."""
-    loaded = load_job(job, overrides)
+    loaded, _ = _load(job, overrides)
     return Run(submit_new(loaded, Target.choose(address), open_storage(storage), keep_services=True, notify=notify))
 
 
@@ -98,10 +106,31 @@ def run(
 
     Raises InputError or RunFailed if it fails. Ctrl-C stops it at a checkpoint, and a second one at once.
     """
-    loaded = load_job(job, overrides)
+    loaded, _ = _load(job, overrides)
     with Embedded().in_use():
         folder = submit_new(loaded, Target.choose(address), open_storage(storage), keep_services=False, notify=notify)
         return _follow(Run(folder), notify, watch)
+
+
+def tune(
+    job: JobSource,
+    overrides: Overrides = (),
+    *,
+    detach: bool = False,
+    address: str | None = None,
+    storage: PathLike | None = None,
+    notify: Notify = log_notice,
+    watch: Watcher | None = None,
+) -> Run:
+    """Run a sweep. An override whose value is a space, such as `grid(1, 2)`, goes into `tune.space`."""
+    changes = with_spaces(overrides)
+    if load_job(job, changes).job.tune is None:
+        raise InputError(
+            "There is nothing to tune. Add a space, as in 'optimizer.lr=grid(1e-3, 3e-3)', or a tune section."
+        )
+    if detach:
+        return submit(job, changes, address=address, storage=storage, notify=notify)
+    return run(job, changes, address=address, storage=storage, notify=notify, watch=watch)
 
 
 def resume(

@@ -20,7 +20,7 @@ def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
     """The trained model of a run or an exported folder, in the form that its kind documents."""
     if not isinstance(run, Run) and (exported := Store(Path(run).expanduser())).exists(_LABEL_FILE):
         return _load_export(exported)
-    opened = open_run(run, storage=storage)
+    opened = open_run(run, storage=storage).with_model()
     kind = load_kind(opened.record.entry)
     if kind.load_model is None:
         raise InputError(f"Runs of kind {kind.name} have no model.")
@@ -29,7 +29,7 @@ def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
 
 def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = None) -> Path:
     """Write a run's model into a new or empty folder, which needs the run no longer."""
-    opened = open_run(run, storage=storage)
+    opened = open_run(run, storage=storage).with_model()
     kind, target = load_kind(opened.record.entry), Path(os.path.realpath(os.path.expanduser(folder)))
     if kind.export is None:
         raise InputError(f"Runs of kind {kind.name} have no export. Their files are in {opened.folder.artifacts}.")

@@ -11,12 +11,13 @@ from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.launch.embedded import Embedded
 from raykiln.launch.submission import current_state, end_unstarted
 from raykiln.launch.target import Target, jobs_of
-from raykiln.runs.folder import RunFolder, StopRequest
+from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.runs.logs import LogReader
 from raykiln.runs.record import Status
 from raykiln.runs.storage import PathLike, all_runs, find_run, open_storage
 from raykiln.tracking.links import run_page
+from raykiln.tuning.trials import Trial, read_trials
 
 _POLL_SECONDS = 0.25
 
@@ -69,7 +70,31 @@ class Run:
 
     @property
     def result(self) -> dict[str, Any] | None:
-        return self.record.result
+        """A sweep's has `best` and `trials`, as the JSON of runs with each one's `settings` and `objective` added."""
+        result = self.record.result
+        if not (self.record.sweep and result):
+            return result
+        trials = [
+            run.to_json() | {key: getattr(trial, key) for key in ("settings", "seed", "objective")}
+            for trial, run in self.trials()
+        ]
+        return result | {
+            "best": next((each for each in trials if each["id"] == result["best"]), None),
+            "trials": trials,
+        }
+
+    def trials(self, newest: int | None = None) -> list[tuple[Trial, "Run"]]:
+        """A sweep's trials so far, each with its run."""
+        folders = [(trial, self.folder.beside(trial.id)) for trial in read_trials(self.folder)[-(newest or 0) :]]
+        return [(trial, Run(folder)) for trial, folder in folders if folder.store.exists(RECORD_FILE)]
+
+    def with_model(self) -> "Run":
+        """This run, or a sweep's best."""
+        if not self.record.sweep:
+            return self
+        if not self.record.result:
+            raise InputError(f"Sweep {self.id} has no best run, as it is {self.status}. Name one of its trials.")
+        return Run(self.folder.beside(self.record.result["best"]))
 
     @property
     def mlflow_url(self) -> str | None:
@@ -140,7 +165,7 @@ class Run:
         lease = self.folder.leases.newest()
         if lease and not lease.started and lease.attempt == self.record.attempts[-1].number:
             end_unstarted(self.folder, self.record.ended("stopped", reason, time.time()))
-            if not self.record.parent:  # A child has no Ray job of its own.
+            if self.id in self.record.submission.job_id:  # Else it is a child, inside its parent's Ray job.
                 with contextlib.suppress(RaykilnError):
                     jobs_of(self.record.submission).stop(self.record.submission.job_id)
         return self.wait() if wait else self.refresh()
@@ -155,8 +180,9 @@ class Run:
         with embedded.in_use():
             if target.tracking_uri is None:
                 embedded.start(["mlflow"], keep=False, notify=lambda message: None)
-            if error := sync_once(Mirror(self.folder, target.tracking()), self.folder, self.record):
-                raise ServiceError(f"MLflow at {self.record.submission.tracking_uri} was not updated: {error}")
+            for folder in (self.folder, *self.folder.children()):
+                if error := sync_once(Mirror(folder, target.tracking()), folder, folder.state()):
+                    raise ServiceError(f"MLflow at {self.record.submission.tracking_uri} was not updated: {error}")
         return self.refresh()
 
     def raise_if_failed(self) -> "Run":

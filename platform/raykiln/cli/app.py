@@ -9,14 +9,14 @@ from typing import Annotated
 import typer
 
 import raykiln
-from raykiln.cli import catalogue, jobs, models, runs, services
+from raykiln.cli import catalogue, comparison, jobs, models, runs, services
 from raykiln.errors import InputError, RaykilnError
 from raykiln.terminal import note, say, say_json
 
 _VERBS = {
-    "Jobs": (jobs.check, jobs.run, jobs.submit, jobs.stop, jobs.resume),
-    "Runs": (runs.ls, runs.status, runs.logs, runs.wait, runs.metrics, runs.sync),
-    "Models": (models.export,),
+    "Jobs": (jobs.check, jobs.run, jobs.submit, jobs.tune, jobs.stop, jobs.resume),
+    "Runs": (runs.ls, runs.status, runs.logs, runs.wait, runs.metrics, comparison.compare, runs.sync),
+    "Models": (models.export, models.register),
     "Embedded Ray and MLflow": (services.up, services.down, services.ui),
     "Job files": (catalogue.kinds, catalogue.init, catalogue.schema),
 }

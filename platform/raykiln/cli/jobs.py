@@ -70,6 +70,30 @@ def submit(
     _print_submitted(api.submit(job, overrides or (), address=address, storage=storage, notify=note), as_json)
 
 
+def tune(
+    job: JobFile,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=SPACE]...", help="Spaces, such as 'optimizer.lr=grid(1e-3,3e-3)', and overrides."),
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once the sweep is submitted.")] = False,
+    address: Address = None,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a job with many settings, and rank the runs."""
+
+    def start(view: ProgressView) -> api.Run:
+        return api.tune(
+            job, overrides or (), detach=detach, address=address, storage=storage, notify=view.notify, watch=view.watch
+        )
+
+    if detach:
+        _print_submitted(start(ProgressView()), as_json)
+    else:
+        _follow(start, as_json)
+
+
 def stop(
     run: RunName,
     now: Annotated[bool, typer.Option("--now", help="Do not wait for a checkpoint.")] = False,

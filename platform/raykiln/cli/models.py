@@ -1,4 +1,4 @@
-"""`export`."""
+"""`export` and `register`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -23,3 +23,22 @@ def export(
     else:
         say(f"{target}: {', '.join(files)}")
         note(f"\nNext, in Python: raykiln.load_model({str(target)!r})")
+
+
+def register(
+    run: RunName,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The model's name in the registry.")],
+    alias: Annotated[
+        list[str] | None, typer.Option(help="Point this alias at the new version. May be repeated.")
+    ] = None,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Put a run's model, or a sweep's best, in MLflow's registry."""
+    registered = api.register(run, name, aliases=alias or (), storage=storage, notify=note)
+    if as_json:
+        say_json(registered)
+    else:
+        say(f"Run {registered['run']} is version {registered['version']} of {name}.")
+        uri, server = registered["uri"], registered["tracking_uri"]
+        note(f"\nNext, in Python:\n  mlflow.set_tracking_uri({server!r})\n  mlflow.pyfunc.load_model({uri!r})")

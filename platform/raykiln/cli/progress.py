@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Self
 
 from raykiln.api import Run
 from raykiln.cli.report import steps_done
+from raykiln.cli.trials import describe_trial, trial_table
 from raykiln.terminal import note, printable, show, show_duration
+from raykiln.tuning.trials import read_trials
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -48,17 +50,22 @@ class ProgressView:
         self._announce(run)
         attempt, progress = run.record.attempts[-1], run.progress
         stepping = run.status == "running" and progress is not None and progress.attempt == attempt.number
-        phase = run.reason or (None if stepping else "starting the workers")
+        phase = run.reason or (None if stepping else f"starting the {'sweep' if run.record.sweep else 'workers'}")
         if phase or progress is None:
             line, done = f"{(phase or '')[:1].upper()}{(phase or '')[1:]}...", None
         else:
-            parts = [f"step {steps_done(run)}", *(_figure(*each) for each in progress.shown.items())]
+            parts = [
+                f"{'trials' if run.record.sweep else 'step'} {steps_done(run)}",
+                *(_figure(*each) for each in progress.shown.items()),
+            ]
             if progress.seconds_left is not None:
                 parts.append(f"{show_duration(progress.seconds_left)} left")
             line, done = "  ".join(parts), progress.step / progress.total_steps
 
         if self._live:
-            self._draw(self._live, line, done)
+            self._draw(
+                self._live, line, done, trial_table(run, self._live.console.height - 4) if run.record.sweep else ""
+            )
         elif phase != self._phase or (phase is None and time.monotonic() - self._line_at >= _LINE_SECONDS):
             note(line)
             self._line_at = time.monotonic()
@@ -77,13 +84,16 @@ class ProgressView:
             lines.append(f"MLflow: {run.mlflow_url}")
         if run.mirror.error:
             lines.append(f"warning: MLflow is behind the run folder: {run.mirror.error}")
+        if run.record.sweep and not self._live:
+            lines += [describe_trial(trial) for trial in read_trials(run.folder) if trial.outcome]
         for line in lines:
             if line not in self._said:
                 self._said.add(line)
                 self.notify(line)
 
     @staticmethod
-    def _draw(live: "Live", line: str, done: float | None) -> None:
+    def _draw(live: "Live", line: str, done: float | None, table: str) -> None:
+        from rich.console import Group
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
@@ -91,7 +101,7 @@ class ProgressView:
         row = Table.grid(padding=(0, 1))
         width = max(6, min(30, live.console.width - len(line) - 2)) // 6 * 6
         row.add_row(ProgressBar(total=1, completed=done or 0, pulse=done is None, width=width), Text(printable(line)))
-        live.update(row)
+        live.update(Group(Text(printable(table), no_wrap=True), row) if table else row)
 
 
 def _figure(label: str, value: float) -> str:

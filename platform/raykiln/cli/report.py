@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import typer
 
 from raykiln.api import Run
+from raykiln.cli.trials import ranking_table, trial_table
 from raykiln.launch.embedded import Embedded
 from raykiln.runs.record import AttemptRecord
 from raykiln.runs.storage import open_storage
@@ -42,7 +43,7 @@ def print_run(run: Run, as_json: bool, *, with_attempts: bool = False, with_text
         return
     record = run.record
     say(f"{run.name} ({run.id}) {'is ' * record.active}{run.status}{f': {run.reason}' if run.reason else ''}")
-    rows = [("step", steps_done(run)), *fact_rows(run.result or (run.progress.shown if run.progress else {}))]
+    rows = [("step", steps_done(run)), *fact_rows(_figures(run))]
     if run.status == "running" and run.progress and run.progress.seconds_left is not None:
         rows.append(("time left", show_duration(run.progress.seconds_left)))
     if with_attempts:
@@ -51,16 +52,24 @@ def print_run(run: Run, as_json: bool, *, with_attempts: bool = False, with_text
     if run.mlflow_url and (Embedded().running("mlflow") or not record.submission.embedded_mlflow):
         rows.append(("MLflow", run.mlflow_url))
     say(columns(rows, indent="  "))
+    if record.sweep:
+        say(f"\n{ranking_table(record.result) if record.result else trial_table(run)}")
     if with_texts and run.status == "succeeded":
         for name, text in run.texts().items():
             say(f"\n{name.capitalize()}:\n{textwrap.indent(text, '  | ', lambda line: True)}")
     print_next_commands(run)
 
 
+def _figures(run: Run) -> Mapping[str, Any]:
+    if not (result := run.record.result):
+        return run.progress.shown if run.progress else {}
+    return {name: value for name, value in result.items() if name.startswith("best")} if run.record.sweep else result
+
+
 def _describe_attempt(attempt: AttemptRecord, run: Run) -> str:
     parts = []
     if attempt.started_at:
-        parts.append(f"from step {attempt.from_step} on {attempt.placement}")
+        parts.append(f"from step {attempt.from_step} on {attempt.placement}" if attempt.placement else "a sweep")
         if end := attempt.ended_at or (time.time() if run.record.active and not attempt.outcome else None):
             parts.append(show_duration(end - attempt.started_at))
     return ", ".join([*parts, (attempt.outcome or run.status).partition("\n")[0][:100]])
@@ -73,7 +82,7 @@ def print_next_commands(run: Run) -> None:
     if run.record.active:
         steps = {"wait": "follow its progress", **steps, "stop": "checkpoint and stop"}
     elif run.status == "succeeded":
-        steps["metrics"] = "list its metrics"
+        steps |= {"compare": "compare its trials"} if run.record.sweep else {"metrics": "list its metrics"}
     else:
         steps = {"resume": "go on from the last checkpoint", "logs": "read its log", **steps}
     if run.mirror.error and not run.record.active:

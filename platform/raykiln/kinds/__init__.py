@@ -1,6 +1,6 @@
 """Kinds are plug-ins, found through the entry-point group `raykiln.kinds`. The built-in ones are too."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Literal
@@ -35,6 +35,22 @@ class Objective:
 
     metric: str
     mode: Literal["min", "max"] = "min"
+    also: tuple[str, ...] = ()
+    """Metrics that stand in for it in runs that do not log it."""
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model as MLflow's registry offers it."""
+
+    example: Any
+    """An input, from which the signature is made: a data frame, an array, or a dict of arrays."""
+    predict: Callable[..., Any]
+    """`predict(inputs, **params)`"""
+    params: dict[str, Any] = field(default_factory=dict)
+    """With their defaults."""
+    extra: str | None = None
+    """The extra of Raykiln that the model needs."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,10 @@ class Kind:
     """The quick check, `check(job, workers)`: paths and sizes, in well under a second."""
     preflight: str | None = None
     """`preflight(job, workers, cache) -> Prepared`, which may read all the data."""
+    metrics: Callable[[Any], Sequence[Objective]] = lambda job: ()
+    """What else a sweep of this job may rank by."""
+    early_stopping_warnings: Callable[[Sequence[Any]], Sequence[str]] = lambda jobs: ()
+    """Why it would be unfair to compare these jobs before their end."""
     children: Callable[[Any], Mapping[str, Job]] = lambda job: {}
     """Jobs of this kind to finish first, each as a child run. They become `attempt.children`, by the same names."""
     load_model: str | None = None
@@ -61,6 +81,8 @@ class Kind:
     """`export(folder, target)`, which fills the store `target` with that model, in its field's usual format."""
     load_export: str | None = None
     """`load_export(store)`, which gives the model from such files."""
+    serve: str | None = None
+    """`serve(model) -> Served`, for `register`. The model must load from the run's `artifacts/model` alone."""
 
 
 def installed_kinds() -> dict[str, EntryPoint]:

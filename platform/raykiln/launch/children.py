@@ -41,7 +41,7 @@ class Child:
             if request := stop_request():
                 self.folder.request_stop(request)
             time.sleep(_POLL_SECONDS)
-        command = [sys.executable, "-m", "raykiln.launch.driver", str(self.folder.store), str(number)]
+        command = [sys.executable, "-m", "raykiln.launch.driver", str(self.folder.store), str(number), "--child"]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as driver:
             while driver.poll() is None:
                 if request := stop_request():
@@ -74,4 +74,5 @@ class Child:
             )
         self.folder.write_job(job)
         self.folder.write_record(record)
+        self.folder.beside(self.parent.id).add_child(self.id)
         return number

@@ -47,20 +47,21 @@ logger = logging.getLogger("raykiln.driver")
 _POLL_SECONDS = 0.2
 _RENEW_SECONDS = 5.0
 _MLFLOW_SECONDS = 40.0
+_CHILDREN_SECONDS = 15.0
 _VERSIONED = ("torch", "ray", "deepspeed", "mlflow", "datasets", "tokenizers", "numpy")
 
 
 class Driver:
     """The job runs in a thread. The main thread watches for stops, and ends the process when it is over."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, is_child: bool = False) -> None:
         self._folder, self._record = folder, folder.record()
         self._secrets = secret_values(folder.job_document().values["env"]["secrets"], os.environ)
         self._changing = threading.RLock()
         self._admission = Admission()
         self._time_limit: float | None = None
         self._running_since: float | None = None
-        self._terminated, self._started_by = False, os.getppid()
+        self._terminated, self._parent_process = False, os.getppid() if is_child else None
 
     @property
     def _number(self) -> int:
@@ -71,7 +72,8 @@ class Driver:
         with captured_output(self._mask, lambda data: self._folder.append_log(self._number, data)):
             log_to_stderr()
             self._change(lambda record: record.but(versions=_versions(), reason="checking the data"))
-            follower = start_follower(self._folder)
+            # One follower mirrors a run and all its children, which spares each of those an import of MLflow.
+            follower = None if self._parent_process else start_follower(self._folder)
             try:
                 self._end("succeeded", None, result=json.loads(json.dumps(self._watch(), default=float)))
             except Stopped:
@@ -86,8 +88,9 @@ class Driver:
                 logger.exception("The job raised an exception.")
                 self._end("failed", f"{type(error).__name__}: {error}")
             self._admission.leave()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                follower.wait(_MLFLOW_SECONDS)
+            if follower:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    follower.wait(_MLFLOW_SECONDS)
         with self._changing:
             self._folder.leases.release(self._number)
         return self._record.status
@@ -105,7 +108,7 @@ class Driver:
 
         threading.Thread(target=work, daemon=True).start()
         while not wait([outcome], _POLL_SECONDS).done:
-            if self._record.parent and os.getppid() != self._started_by:
+            if self._parent_process not in (None, os.getppid()):
                 os._exit(1)  # The parent's driver died. Its resume takes this run up again.
             if self._terminated:
                 self._folder.request_stop(StopRequest("its Ray job was stopped"))
@@ -114,13 +117,26 @@ class Driver:
             # Before the kind runs, there is nothing to save.
             if (request := self._folder.stop_request()) and (request.now or self._record.status == "queued"):
                 end_own_actors()
+                self._stop_children(request)
                 raise Stopped
         return outcome.result()
+
+    def _stop_children(self, request: StopRequest) -> None:
+        """Give them time to say that they stopped. They would die with this process."""
+        deadline = time.monotonic() + _CHILDREN_SECONDS
+        while (
+            going := [each for each in self._folder.children() if each.state().active]
+        ) and time.monotonic() < deadline:
+            for child in going:
+                child.request_stop(request)
+            time.sleep(_POLL_SECONDS)
 
     def _run_job(self) -> dict[str, Any]:
         kind = load_kind(self._record.entry)
         job = validate(self._folder.job_document(), kind.job)
         self._time_limit = seconds(job.time_limit) if job.time_limit else None
+        if job.tune:
+            return self._run_sweep(kind, job)
         prepared = self._prepare(kind, job)
         children = {name: self._finish_child(name, child) for name, child in kind.children(job).items()}
         losses = 0
@@ -135,6 +151,14 @@ class Driver:
                 if losses > job.retries:
                     raise WorkerLost(f"{loss}, and the job's {job.retries} retries are used up") from None
                 self._open_next_attempt(str(loss))
+
+    def _run_sweep(self, kind: Kind, job: Job) -> dict[str, Any]:
+        """A sweep holds no workers. Its trials ask for theirs."""
+        plan = pkgutil.resolve_name("raykiln.tuning.checks:check_sweep")(kind, job)
+        started = {"status": "running", "reason": None, "plan": plan.facts, "warnings": list(plan.warnings)}
+        self._change(lambda record: record.with_attempt(started_at=time.time()).but(**started))
+        self._running_since = time.monotonic()
+        return dict(pkgutil.resolve_name("raykiln.tuning.sweep:run")(kind, job, self._folder, self._record))
 
     def _prepare(self, kind: Kind, job: Job) -> Prepared:
         placement = place(job, cluster_nodes(), embedded=self._record.submission.embedded_ray)
@@ -232,14 +256,14 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def main(path: str, attempt: str) -> None:
+def main(path: str, attempt: str, *flags: str) -> None:
     collect_garbage_less_often()
     folder = RunFolder(Store(Path(path)))
     if not folder.store.exists(RECORD_FILE):
         sys.exit(f"the cluster's head cannot read {path}. Give --storage a folder that every node mounts.")
     if not folder.leases.renew(int(attempt)):
         sys.exit("the run was stopped, or resumed by another driver, before this one started.")
-    status = Driver(folder).drive()
+    status = Driver(folder, "--child" in flags).drive()
     # The job's thread cannot be interrupted. Ray ends the workers when their owner is gone.
     os._exit(1 if status == "failed" else 0)
 

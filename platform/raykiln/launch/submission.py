@@ -44,6 +44,7 @@ def submit_new(loaded: LoadedJob, target: Target, storage: Store, *, keep_servic
         entry=loaded.entry,
         reason=_STARTING,
         user=_user(),
+        sweep=loaded.job.tune is not None,
         created_at=now,
         submission=_submission(target, f"{run_id}-1", cache_for(storage)),
         attempts=[AttemptRecord(number=1, queued_at=now)],

@@ -77,6 +77,14 @@ class RunFolder:
         """Another run of the same storage."""
         return RunFolder(Store(self.store.root.with_name(run_id)))
 
+    def add_child(self, run_id: str) -> None:
+        self.store.write(f"control/children/{run_id}", b"")
+
+    def children(self) -> list["RunFolder"]:
+        """The runs that this one started, and the runs that those did."""
+        own = [self.beside(name) for name in (self.store / "control/children").names()]
+        return [each for child in own if child.store.exists(RECORD_FILE) for each in (child, *child.children())]
+
     def journal(self, attempt: int) -> Journal:
         return Journal(self.metrics, self.store / "control/progress", self.artifacts, attempt)
 

@@ -87,8 +87,10 @@ class Journal:
         self._pending.append(Entry(step, time.time(), texts={name: text}))
 
     def log_picture(self, step: int, name: str, png: bytes) -> None:
-        path = f"pictures/{name}/step-{step:07}.png"
-        self._artifacts.write(path, png)
+        self.log_file(step, f"pictures/{name}/step-{step:07}.png", png)
+
+    def log_file(self, step: int, path: str, data: bytes) -> None:
+        self._artifacts.write(path, data)
         self._pending.append(Entry(step, time.time(), files=(path,)))
 
     def set_progress(self, progress: Progress) -> None:

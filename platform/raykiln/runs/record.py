@@ -59,6 +59,7 @@ class Record(BaseModel):
     user: str | None = None
     parent: str | None = None
     """The id of the run that started this one. Both lie in one storage."""
+    sweep: bool = False
     created_at: float
     ended_at: float | None = None
     submission: Submission

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from raykiln.errors import InputError
+from raykiln.spec.tune import Tune
 from raykiln.spec.values import Auto, Count, Duration, Label, Labels, OneOrMany, Settings, Text
 
 
@@ -83,6 +84,7 @@ class Job(Settings):
         "priority",
         "time_limit",
         "env",
+        "tune.concurrency",
     )
     """Keys and sections that `resume` may change, as they leave the answer alone."""
 
@@ -105,6 +107,12 @@ class Job(Settings):
     checkpoint: Checkpointing = Checkpointing()
     retries: Annotated[int, Field(ge=0)] = 3
     """New attempts after a lost worker or node. A mistake in the job is never retried."""
+    tune: Tune | None = None
+    """Makes the job a sweep."""
+
+    def total_steps(self) -> int | None:
+        """The run's last step, if the settings tell."""
+        return None
 
     def worker_counts(self) -> list[int]:
         """The worker counts that this job can run on, the preferred one first."""

@@ -8,18 +8,29 @@ from typing import Any
 from raykiln.errors import InputError, Problem
 from raykiln.spec.document import Document, YamlReader
 from raykiln.spec.scalars import read_scalar
+from raykiln.spec.space import is_axis
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
 PLACE = "override"
 
 
-def apply_overrides(document: Document, overrides: Overrides) -> None:
+def _pairs(overrides: Overrides) -> list[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
-        pairs = [(key, copy.deepcopy(value)) for key, value in overrides.items()]
-    else:
-        pairs = [parse_override(word) for word in ([overrides] if isinstance(overrides, str) else overrides)]
-    for key, value in pairs:
+        return [(key, copy.deepcopy(value)) for key, value in overrides.items()]
+    return [parse_override(word) for word in ([overrides] if isinstance(overrides, str) else overrides)]
+
+
+def with_spaces(overrides: Overrides) -> Overrides:
+    """The overrides, with those whose value is a space moved into `tune.space`."""
+    return {
+        f"tune.space.{key.removeprefix('tune.space.')}" if isinstance(value, str) and is_axis(value) else key: value
+        for key, value in _pairs(overrides)
+    }
+
+
+def apply_overrides(document: Document, overrides: Overrides) -> None:
+    for key, value in _pairs(overrides):
         *sections, name = key.split(".")
         target = document.values
         for section in sections:

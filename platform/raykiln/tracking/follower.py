@@ -1,4 +1,4 @@
-"""The process that mirrors a run while it goes on.
+"""The process that mirrors a run, and its child runs, while they go on.
 
 It is a process, not a thread of the driver, so that it can report a driver that was killed, and so
 that no call to MLflow can hold up the run.
@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.record import Record
 from raykiln.runs.store import Store
 
 TRACKING_URI_VARIABLE = "RAYKILN_TRACKING_URI"
@@ -36,22 +37,40 @@ def follow(folder: RunFolder) -> None:
     submission = folder.record().submission
     from raykiln.tracking.mirror import Mirror, sync_once
 
-    mirror = Mirror(folder, os.environ.get(TRACKING_URI_VARIABLE) or submission.tracking_uri)
+    uri = os.environ.get(TRACKING_URI_VARIABLE) or submission.tracking_uri
+    mirrors: dict[RunFolder, Mirror] = {}
+    sent: dict[RunFolder, Record] = {}
+
+    def sync(run: RunFolder) -> bool:
+        record = _true_record(run)
+        if record.submission != submission or (not record.active and sent.get(run) == record):
+            return True
+        if sync_once(mirrors.setdefault(run, mirrors.get(run) or Mirror(run, uri)), run, record):
+            return False
+        sent[run] = record
+        return True
+
     next_sync, tries_left = 0.0, _TRIES_AFTER_THE_END
     while tries_left:
-        state, record = folder.state(), folder.record()
+        record = _true_record(folder)
         if record.submission != submission:
             return  # The run was resumed, and has a new follower.
-        record = state if record.active else record
-        if not record.active:
-            if sync_once(mirror, folder, record) is None:
-                return
-            tries_left -= 1
-            time.sleep(1)
-        elif time.monotonic() >= next_sync:
-            sync_once(mirror, folder, record)
+        if not record.active or time.monotonic() >= next_sync:
+            # A child is nested by its parent's id in MLflow, so the parent goes first.
+            synced = sync(folder) and all([sync(child) for child in folder.children()])  # noqa: C419
             next_sync = time.monotonic() + _SYNC_SECONDS
+            if not record.active:
+                if synced and not any(_true_record(child).active for child in folder.children()):
+                    return
+                tries_left -= 1
+                time.sleep(1)
         time.sleep(_POLL_SECONDS)
+
+
+def _true_record(folder: RunFolder) -> Record:
+    """With a dead driver noticed, but without a live one's `finishing`, which waits for this process."""
+    state, record = folder.state(), folder.record()
+    return state if record.active else record
 
 
 if __name__ == "__main__":

@@ -115,7 +115,9 @@ class Mirror:
             for name, text in entry.texts.items():
                 self._client.log_text(self._run_id, text, f"{name}/step-{entry.step:07}.txt")
             for path in filter(self._folder.artifacts.exists, entry.files):
-                self._client.log_artifact(self._run_id, str(self._folder.artifacts.path(path)), os.path.dirname(path))
+                self._client.log_artifact(
+                    self._run_id, str(self._folder.artifacts.path(path)), os.path.dirname(path) or None
+                )
         if points:
             self._client.log_batch(self._run_id, metrics=list(points.values()))
         for name, step in points:

@@ -15,6 +15,7 @@ from raykiln.spec.values import Count
 class CounterJob(Job):
     steps: Count = 3
     pause: float = 0.0
+    stride: float = 1.0
     fault: str | None = None
     echo: list[str] = []  # noqa: RUF012
     imports: str | None = None
@@ -51,7 +52,7 @@ def run(attempt):
     with attempt.journal() as journal:
         for step in range(attempt.checkpoint.step + 1 if attempt.checkpoint else 1, job.steps + 1):
             time.sleep(job.pause)
-            journal.log(step, {"count": step})
+            journal.log(step, {"count": step * job.stride})
             journal.set_progress(Progress(step, job.steps))
             if attempt.stop_requested():
                 journal.flush()
@@ -61,7 +62,7 @@ def run(attempt):
         raise ZeroDivisionError("a bug in the kind")
     if job.fault == "loss":
         raise WorkerLost("a worker died")
-    result = {"count": job.steps}
+    result = {"count": job.steps * job.stride}
     if job.echo:
         result["driver"] = read_variables(job.echo)
         result["worker"] = ray.get(ray.remote(read_variables).remote(job.echo))

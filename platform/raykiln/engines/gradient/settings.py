@@ -60,6 +60,9 @@ class GradientJob(Job):
         """Workers that share each sample. Each such group is one replica, and the replicas share the batch."""
         return 1
 
+    def total_steps(self) -> int:
+        return self.train.steps
+
     def worker_counts(self) -> list[int]:
         whole_groups = (count for count in super().worker_counts() if count % self.shards == 0)
         return [count for count in whole_groups if self.train.batch % (count // self.shards) == 0]

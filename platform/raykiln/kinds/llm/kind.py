@@ -1,10 +1,21 @@
 """The kind `llm.pretrain`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from raykiln.kinds import Kind, Objective
 from raykiln.kinds.llm.plan import check
 from raykiln.kinds.llm.settings import PretrainJob
+
+
+def _early_stopping_warnings(jobs: Sequence[PretrainJob]) -> list[str]:
+    if len({bool(job.optimizer.blockwise) for job in jobs}) < 2:
+        return []
+    return [
+        "Blockwise LR trails plain AdamW until late in a run, so ASHA would stop its trials before they overtake. "
+        "Set tune.scheduler=none, or sweep the two apart."
+    ]
+
 
 PRETRAIN = Kind(
     name="llm.pretrain",
@@ -12,8 +23,16 @@ PRETRAIN = Kind(
     job=PretrainJob,
     template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
     objective=Objective("val/loss", "min"),
+    metrics=lambda job: [
+        Objective("val/bits_per_byte"),
+        Objective("train/loss"),
+        Objective("tokens_per_second", "max"),
+        Objective("peak_memory_mib"),
+    ],
+    early_stopping_warnings=_early_stopping_warnings,
     check=check,
     preflight="raykiln.kinds.llm.pretrain:preflight",
     run="raykiln.kinds.llm.pretrain:run",
     load_model="raykiln.kinds.llm.trained:load_model",
+    serve="raykiln.kinds.llm.serving:serve",
 )

@@ -12,8 +12,15 @@ TRANSOLVER = Kind(
     job=TransolverJob,
     template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
     objective=Objective("val/rel_l2", "min"),
+    metrics=lambda job: [
+        *(Objective(f"val/rel_l2/{name}") for name in job.data.targets),
+        *map(Objective, ("val/drag_error", "val/lift_error", "train/loss", "peak_memory_mib")),
+        *(Objective(f"val/{force}_{score}", "max") for force in ("drag", "lift") for score in ("r2", "spearman")),
+        Objective("points_per_second", "max"),
+    ],
     check=check,
     preflight="raykiln.kinds.mesh.training:preflight",
     run="raykiln.kinds.mesh.training:run",
     load_model="raykiln.kinds.mesh.trained:load_model",
+    serve="raykiln.kinds.mesh.serving:serve",
 )

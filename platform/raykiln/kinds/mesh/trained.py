@@ -106,7 +106,7 @@ class Surrogate:
             warnings.append(f"{name!r} had one value in all of training, so the model ignores that it differs here.")
 
         columns = [table.positions, *(table.fields[name] for name in schema.inputs)]
-        values = self._stream(columns, np.array([value for each in chosen.values() for value in each]))
+        values = self.stream(columns, np.array([value for each in chosen.values() for value in each]))
         truth = np.hstack([table.fields[name] for name in schema.targets]).astype(np.float64) if has_truth else None
         scorer = Scorer(schema, self.description.forces)
         return Prediction(mesh, values, truth, table.areas, chosen, scorer, tuple(warnings))
@@ -119,7 +119,8 @@ class Surrogate:
             raise BadMesh("varies in z, and the model was trained on flat meshes. Give one in the xy plane.")
         return table
 
-    def _stream(self, columns: list[np.ndarray], conditions: np.ndarray) -> np.ndarray:
+    def stream(self, columns: list[np.ndarray], conditions: np.ndarray) -> np.ndarray:
+        """[rows, targets] from the positions and the inputs of one mesh, and its conditions end to end."""
         schema, key, device = self.description.schema, self.description.noise_key, self.model.offset.device
         count, length = len(columns[0]), tile_points(self.model.shape, device)
         standard = torch.from_numpy(schema.standard_conditions(conditions[None])).to(device)

@@ -127,6 +127,9 @@ class PsroJob(RlJob):
     def trains_a_network(self) -> bool:
         return self.oracle.name != "exact"
 
+    def total_steps(self) -> int:
+        return self.iterations
+
     def import_paths(self) -> list[str]:
         return [self.game.pettingzoo] if self.game.pettingzoo else []
 

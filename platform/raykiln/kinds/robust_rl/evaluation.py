@@ -24,7 +24,9 @@ def evaluate(job: RobustJob, problem: Problem, policy: Policy, spread: Spread) -
     distinct = [point for index, point in enumerate(points) if point not in points[:index]]
     scored = spread(_score, (job, problem, policy), distinct)
     scores = [scored[distinct.index(point)] for point in points]
-    curve = [{"at": point, **score} for point, score in zip(grid, scores[len(points) - len(grid) :], strict=True)]
+    curve: list[dict[str, Any]] = [
+        {"at": point, **score} for point, score in zip(grid, scores[len(points) - len(grid) :], strict=True)
+    ]
     result: dict[str, Any] = {
         "robust_gain": scores[1]["gain"] if problem.model else min(score["gain"] for score in scores),
         "robust_gain_is": "exact" if problem.model else "the worst of the simulated points",

@@ -18,6 +18,11 @@ ROBUST_RL = Kind(
     job=RobustJob,
     template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
     objective=Objective("robust_gain", "max"),
+    metrics=lambda job: [
+        Objective("nominal_gain", "max"),
+        *([Objective("worst_case_gain", "max")] if job.grid() else []),
+        *([Objective("train/reward_per_step", "max")] if job.trains_a_network() else []),
+    ],
     check=_check,
     preflight="raykiln.kinds.robust_rl.plan:preflight",
     children=lambda job: {"baseline": job.as_baseline()} if job.baseline else {},
@@ -25,4 +30,5 @@ ROBUST_RL = Kind(
     load_model="raykiln.kinds.robust_rl.trained:load_model",
     export="raykiln.kinds.robust_rl.trained:export",
     load_export="raykiln.kinds.robust_rl.trained:load_export",
+    serve="raykiln.kinds.robust_rl.serving:serve",
 )

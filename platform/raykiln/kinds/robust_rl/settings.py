@@ -125,6 +125,9 @@ class RobustJob(RlJob):
     def trains_a_network(self) -> bool:
         return self.learner.name == "ppo"
 
+    def total_steps(self) -> int | None:
+        return math.ceil(self.learner.steps / self.learner.batch) if self.trains_a_network() else None
+
     def import_paths(self) -> list[str]:
         return [self.env.id] if self.env.id and self.env.is_import_path else []
 

@@ -29,11 +29,15 @@ class Controller:
     def act(self, observation: Any) -> Any:
         """From a state's number to an action's, or from a Gymnasium observation to an action in its space."""
         if isinstance(self.policy, Network):
-            system = self._system
-            return system.own_action(greedy(self.policy(system.flat(observation)), system.action_space))
+            return self.act_on_flat(self._system.flat(observation))
         if not isinstance(observation, int | np.integer) or not 0 <= observation < len(self.policy):
             raise InputError(f"{observation!r} is not a state. Give a whole number from 0 to {len(self.policy) - 1}.")
         return int(self.policy[observation])
+
+    def act_on_flat(self, observation: np.ndarray) -> Any:
+        """For an observation that Gymnasium's `flatten` has made a vector."""
+        assert isinstance(self.policy, Network)
+        return self._system.own_action(greedy(self.policy(observation), self._system.action_space))
 
     def evaluate(self) -> dict[str, Any]:
         """Score the policy again as the run did."""

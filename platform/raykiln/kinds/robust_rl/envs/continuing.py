@@ -92,7 +92,7 @@ class GymSystem(System):
             return self.own_action(action)
         if isinstance(self.action_space, spaces.Discrete):
             return self.own_action(
-                self._random.integers(self.action_space.n) if self._random.random() < noise else action
+                self._random.integers(int(self.action_space.n)) if self._random.random() < noise else action
             )
         return self.own_action(np.clip(action, -1, 1) + self._random.uniform(-noise, noise, np.shape(action)))
 

@@ -77,7 +77,7 @@ def _require_rewinding(system: GymSystem, action: np.ndarray) -> None:
         outcomes.append(system.flat(system.env.step(system.own_action(action))[0]))
         rewind()
     core.np_random = generator
-    if not np.allclose(*outcomes):
+    if not np.allclose(outcomes[0], outcomes[1]):
         advice = "Give it get_state() and set_state(state), and draw its random numbers from self.np_random."
         raise InputError.at(
             "env.id", f"double-sampling must repeat a step, and this environment cannot be rewound. {advice}"

@@ -1,0 +1,56 @@
+"""What a two-worker DeepSpeed trial of one step costs in our sweep, and in a hand-written one on the same cluster.
+
+unshare --net --map-root-user sh -c 'ip link set lo up && python benchmarks/sweep_overhead.py', on an idle machine.
+The namespace is for the peer, whose rendezvous listens on every interface and asks the name server.
+"""
+
+import shlex
+import sys
+import time
+from pathlib import Path
+
+import raykiln
+from raykiln.launch.embedded import Embedded
+from raykiln.offline import SWITCHES
+
+TRIALS = 4
+JOB = {
+    "kind": "llm.pretrain",
+    "resources": {"workers": 2},
+    "data": {"files": "stdlib:os.py", "tokenizer": "bytes"},
+    "model": {"layers": 1, "heads": 2, "width": 32, "context": 32},
+    "train": {"steps": 1, "batch": 4},
+    "tune": {"space": {"optimizer.lr": "loguniform(1e-4, 1e-2)"}, "trials": TRIALS},
+}
+
+
+def ours(tracking_uri: str) -> None:
+    assert all(trial["status"] == "succeeded" for trial in raykiln.tune(JOB).result["trials"])
+
+
+def by_hand(tracking_uri: str) -> None:
+    jobs, name = Embedded().jobs(), f"by-hand-{time.time_ns()}"
+    command = shlex.join(
+        [sys.executable, str(Path(__file__).with_name("sweep_by_hand.py").absolute()), str(TRIALS), tracking_uri]
+    )
+    jobs.submit(name, command, {"env_vars": SWITCHES}, {})
+    while (job := jobs.job(name)).active:
+        time.sleep(0.25)
+    assert "finished successfully" in job.message, job.message
+
+
+def main() -> None:
+    tracking_uri, seconds = raykiln.up(cpus=2)["tracking_uri"], {}
+    try:
+        for sweep in (ours, by_hand):
+            started = time.perf_counter()
+            sweep(tracking_uri)
+            seconds[sweep] = (time.perf_counter() - started) / TRIALS
+            print(f"{sweep.__name__}: {seconds[sweep]:.1f} s a trial, over {TRIALS} trials", flush=True)
+    finally:
+        raykiln.down()
+    print(f"ours / by hand: {seconds[ours] / seconds[by_hand]:.2f}")
+
+
+if __name__ == "__main__":
+    main()

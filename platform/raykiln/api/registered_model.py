@@ -1,0 +1,22 @@
+"""MLflow copies this file into each registered model, and runs it to load one. Nothing is pickled."""
+
+import pkgutil
+from typing import Any
+
+import mlflow
+
+import raykiln
+from raykiln.kinds import load_kind
+
+
+class RegisteredModel(mlflow.pyfunc.PythonModel):  # type: ignore[misc]
+    def load_context(self, context: Any) -> None:
+        run = raykiln.open_run(context.artifacts["run"])
+        self._served = pkgutil.resolve_name(load_kind(run.record.entry).serve or "")(raykiln.load_model(run))
+
+    # MLflow would take type hints here for the model's signature.
+    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
+        return self._served.predict(model_input, **self._served.params | (params or {}))
+
+
+mlflow.models.set_model(RegisteredModel())

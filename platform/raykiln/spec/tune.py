@@ -1,0 +1,96 @@
+"""The `tune` section, which makes any job a sweep."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from raykiln.errors import InputError
+from raykiln.spec.space import Axis, parse_axis
+from raykiln.spec.values import Auto, Count, FilePath, Label, Settings, Text
+
+MOST_TRIALS = 1000
+_USUAL_POINTS = 10
+
+
+def _dotted(space: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The override `tune.space.optimizer.lr=…` arrives nested."""
+    flat: dict[str, Any] = {}
+    for key, value in space.items():
+        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+class Tune(Settings):
+    """Run the job many times with other settings, and rank the runs."""
+
+    space: Annotated[dict[str, Text], Field(min_length=1)]
+    """Dotted keys, each with grid(…), choice(…), uniform(a, b), loguniform(a, b) or randint(a, b)."""
+    trials: Count | Auto = "auto"
+    """Points to try. auto is the whole grid, and at least 10 if anything is drawn at random."""
+    seeds: Count = 1
+    """Runs of each point. Points are ranked by their mean."""
+    search: Literal["auto", "grid", "random", "optuna"] = "auto"
+    """auto is grid if every setting is a grid, and else random."""
+    scheduler: Literal["none", "asha"] = "none"
+    """asha stops a trial early when it is not among the best third at its step."""
+    grace: Count | Auto = "auto"
+    """asha: the first step at which a trial may be stopped. auto is a ninth of the run."""
+    metric: Label | None = None
+    """What ranks the trials. The default is the kind's own."""
+    mode: Literal["auto", "min", "max"] = "auto"
+    """Whether less or more of the metric is better."""
+    concurrency: Count | Auto = "auto"
+    """The most trials at once. auto is as many as the cluster can hold."""
+    paths_from: FilePath | None = None
+    """Where relative paths in the space start. The default is where the space was written."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _settle_space(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(values.get("space"), dict):
+            return values
+        space = {key: value for key, value in _dotted(values["space"]).items() if value is not None}
+        folder = getattr(next(reversed(space.values()), None), "folder", Path.cwd())
+        return {**values, "space": space, "paths_from": values.get("paths_from") or str(Path(folder).absolute())}
+
+    def axes(self) -> dict[str, Axis]:
+        folder = Path(self.paths_from or ".")
+        return {key: parse_axis(text, folder, f"tune.space.{key}") for key, text in self.space.items()}
+
+    @property
+    def grid_size(self) -> int:
+        return math.prod(len(axis.values) for axis in self.axes().values() if axis.form == "grid")
+
+    @property
+    def method(self) -> str:
+        all_grids = all(axis.form == "grid" for axis in self.axes().values())
+        return "optuna" if self.search == "optuna" else "grid" if all_grids else "random"
+
+    @property
+    def points(self) -> int:
+        if self.method == "grid":
+            return self.grid_size
+        return self.grid_size * math.ceil(_USUAL_POINTS / self.grid_size) if self.trials == "auto" else self.trials
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        axes, grid = self.axes(), self.grid_size
+        for key, axis in axes.items():
+            if key.partition(".")[0] in ("kind", "name", "tune") or (key == "seed" and self.seeds > 1):
+                raise InputError.at(f"tune.space.{key}", "cannot be tuned. Remove it.")
+            if self.search == "grid" and axis.form != "grid":
+                raise InputError.at(f"tune.space.{key}", f"is {axis.form}, and tune.search is grid. Write grid(…).")
+            if self.search == "optuna" and axis.form == "grid":
+                raise InputError.at(f"tune.space.{key}", "is a grid, and optuna picks its own points. Write choice(…).")
+        if (total := max(grid, self.points) * self.seeds) > MOST_TRIALS:
+            advice = "Use fewer values or seeds, or choice(…) to sample them."
+            raise InputError.at("tune.space", f"makes {total:,} trials, and the limit is {MOST_TRIALS:,}. {advice}")
+        if self.trials != "auto" and self.trials < grid:
+            raise InputError.at(
+                "tune.trials", f"{self.trials} cannot cover the grid's {grid} points. Raise or remove it."
+            )
+        if self.scheduler == "none":
+            self.refuse_if_set("tune", "grace", because="only the scheduler asha uses it")
+        return self

@@ -1,0 +1,35 @@
+"""The quick check of a sweep. Whatever it can tell is refused before any trial starts."""
+
+from raykiln.errors import InputError
+from raykiln.kinds import Kind, Plan
+from raykiln.spec.job import Job
+from raykiln.tuning.objective import objective_of
+from raykiln.tuning.points import blame, complete, job_at, planned_points, tune_of
+
+
+def check_sweep(kind: Kind, sweep: Job) -> Plan:
+    tune, objective = tune_of(sweep), objective_of(kind, sweep)
+    points = list(planned_points(sweep))
+    # The kind's own check reads files, so it sees each listed value once, and not every combination.
+    for key, axis in tune.axes().items():
+        for value in () if axis.is_range else axis.values:
+            point = next((each for each in points if each[key] == value), None) or complete(sweep, {key: value}, 0)
+            job = job_at(sweep, point)
+            try:
+                kind.check(job, job.worker_counts()[-1])
+            except InputError as error:
+                raise blame(error, point) from None
+
+    warnings: list[str] = []
+    if tune.scheduler == "asha":
+        warnings += kind.early_stopping_warnings([job_at(sweep, point) for point in points])
+    if tune.trials not in ("auto", tune.points):
+        warnings.append(f"tune.trials is {tune.trials}, and the grid has only {tune.points} points. Each runs once.")
+    seeds = f" ({tune.points} points, {tune.seeds} seeds each)" * (tune.seeds > 1)
+    facts = {
+        "trials": f"{tune.points * tune.seeds}{seeds}",
+        "search": tune.method,
+        "scheduler": tune.scheduler,
+        "objective": f"{objective.mode} {objective.metric}",
+    }
+    return Plan(facts, tuple(warnings))
