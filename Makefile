@@ -17,7 +17,7 @@ demo: setup
 	$(BIN)/raykiln run jobs/llm/demo.yaml
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: setup
 	$(BIN)/ruff check .

@@ -17,6 +17,13 @@ for name in list(os.environ):
         del os.environ[name]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs two processes: one for the tests that share a cluster, and one for all the others."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("cluster" if item.path.parent.name == "end_to_end" else "others"))
+
+
 @pytest.fixture(autouse=True)
 def private_home(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYKILN_HOME", str(tmp_path / "home"))

@@ -24,7 +24,7 @@ def alive_on_the_cluster(cluster):
 
 
 def test_asha_stops_the_laggard_a_failure_is_passed_over_and_nothing_is_left(cluster):
-    job = cluster.job("race", kind="counter", steps=60, pause=0.05, resources={"workers": 2})
+    job = cluster.job("race", kind="counter", steps=60, pause=0.08, resources={"workers": 2})
     words = ["stride=grid(3,1)", "fault=grid(null,bug)", "tune.scheduler=asha", "tune.grace=2"]
     result = cluster.json("tune", job, *words)["result"]
     assert [trial["status"] for trial in result["trials"]] == ["succeeded", "failed", "stopped", "stopped"]

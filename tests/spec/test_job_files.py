@@ -202,7 +202,7 @@ def test_every_shipped_job_is_valid_and_fits_the_schema(path):
 def test_every_key_is_described_in_the_schema_and_the_manual(kind):
     schema = raykiln.schema(kind.name)
     for section in (schema, *schema["$defs"].values()):
-        for name, field in section["properties"].items():
+        for name, field in section.get("properties", {}).items():
             assert "description" in field or "$ref" in field, name
     manual = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
     keys = list(setting_keys(kind.job))

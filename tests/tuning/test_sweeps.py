@@ -15,6 +15,7 @@ from raykiln.spec.space import parse_axis
 from raykiln.tuning.points import as_written, job_at, planned_points
 from raykiln.tuning.search import point_number
 from raykiln.tuning.trials import Trial, rank
+from support.runs import make_run
 
 LLM = {"kind": "llm.pretrain", "data": {"files": "stdlib:os.py", "tokenizer": "bytes"}}
 LOSS = Objective("val/loss")
@@ -54,7 +55,9 @@ def test_each_random_draw_is_tried_at_every_grid_point_and_invalid_ones_are_redr
     rates = [point["optimizer.lr"] for point in points]
     assert rates[::2] == rates[1::2] and len(set(rates)) == 4
     assert all(point["model.width"] % 8 == 0 for point in points)
-    assert [point_number(job, LOSS, number, []) for number in range(8)] == points
+    assert (
+        point_number(job, LOSS, 7, [Trial(1, "", index, each, 0) for index, each in enumerate(points[:7])]) == points[7]
+    )
 
 
 def test_relative_paths_in_a_space_start_at_the_job_file_wherever_the_driver_is(tmp_path):
@@ -81,6 +84,7 @@ def test_relative_paths_in_a_space_start_at_the_job_file_wherever_the_driver_is(
         (["data.files=grid(stdlib:os.py,none.txt)"], "matches no file"),
         (["seed=grid(1,2)", "tune.metric=val/los"], "does not report 'val/los'. Did you mean val/loss?"),
         ([f"{key}=grid({','.join(map(str, range(1, 34)))})" for key in ("seed", "train.steps")], "the limit is 1,000"),
+        (["env.vars.A=grid(a,b)"], "is the same for all trials"),
         (["seed=grid(1,2,3)", "tune.trials=2"], "cannot cover the grid's 3 points"),
         (["seed=grid(1,2)", "tune.search=optuna"], "Write choice(…)"),
     ],
@@ -134,3 +138,15 @@ def test_points_rank_by_their_mean_and_a_failed_or_stopped_one_is_never_first(mo
     assert ranking[0].runs == best
     assert [each.outcome for each in ranking[2:]] == ["partly succeeded", "stopped", "failed"]
     assert (ranking[mode == "max"].mean, ranking[mode == "max"].spread) == pytest.approx((2.5, 0.5**0.5))
+
+
+def test_a_tuned_preset_sets_the_shape_but_for_what_the_user_wrote(tmp_path):
+    job = sweep("model.preset=grid(llama-0.25b,gpt2-0.12b)", "model.context=128")
+    stored = load_job(make_run(tmp_path, job).store.path("job.yaml")).job
+    models = [job_at(stored, point).model for point in planned_points(stored)]
+    assert [(each.family, each.width, each.context) for each in models] == [("llama", 1024, 128), ("gpt2", 768, 128)]
+
+
+def test_a_small_space_is_tried_once():
+    points = planned_points(sweep("optimizer.lr=choice(1e-3,3e-3)", "model.layers=randint(1,4)"))
+    assert len(points) == len({tuple(point.values()) for point in points}) == 6

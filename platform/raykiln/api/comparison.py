@@ -12,8 +12,9 @@ from raykiln.errors import InputError
 from raykiln.kinds import Objective, load_kind
 from raykiln.runs.storage import PathLike
 from raykiln.spec.job import flatten
+from raykiln.spec.validation import validate
 from raykiln.terminal import show, show_spread
-from raykiln.tuning.objective import Curve, badness, curve_of
+from raykiln.tuning.objective import Curve, badness, curve_of, objective_of
 from raykiln.tuning.points import spell
 
 _NOT_SETTINGS = ("name", "seed")
@@ -40,7 +41,7 @@ class Group:
 class Comparison:
     groups: list[Group]
     objective: Objective | None
-    """The kind's own, if all the runs are of one kind."""
+    """The sweep's or else the kind's own, if all the runs are of one kind."""
 
     def common_level(self) -> float | None:
         """The best value of the objective that every group reached. Those that were cut short do not lower it."""
@@ -114,11 +115,21 @@ def compare(*runs: Run | PathLike, storage: PathLike | None = None) -> Compariso
         Group(own, {key: settings.get(key) for key in differing}, _results(own), _curves(own))
         for settings, own in alike.values()
     ]
-    entries = {run.record.entry for run in members.values()}
+    return Comparison(groups, _objective(opened))
+
+
+def _objective(runs: Sequence[Run]) -> Objective | None:
+    if len({run.record.entry for run in runs}) > 1:
+        return None
     try:
-        return Comparison(groups, load_kind(entries.pop()).objective if len(entries) == 1 else None)
+        kind = load_kind(runs[0].record.entry)
     except InputError:  # The kind's package is not installed here.
-        return Comparison(groups, None)
+        return None
+    return (
+        objective_of(kind, validate(runs[0].folder.job_document(), kind.job))
+        if runs[0].record.sweep
+        else kind.objective
+    )
 
 
 def _names(mappings: Iterable[Iterable[str]]) -> list[str]:

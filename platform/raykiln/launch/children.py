@@ -35,6 +35,14 @@ class Child:
 
     def finish(self, job: Job, stop_request: Callable[[], StopRequest | None]) -> Record:
         """Start the run or take it up again, pass on any stop, and return how it ended."""
+        for _ in range(job.retries):
+            state = self._drive(job, stop_request)
+            # A record that is still open was left by a driver that died.
+            if not self.folder.record().active or stop_request():
+                return state
+        return self._drive(job, stop_request)
+
+    def _drive(self, job: Job, stop_request: Callable[[], StopRequest | None]) -> Record:
         while (number := self._open(job)) is None:
             if (state := self.state()) and state.status == "succeeded":
                 return state

@@ -97,7 +97,7 @@ class RunFolder:
         return Progress(**store.read_json(names[-1])) if names else None
 
     def write_job(self, job: Job) -> None:
-        text = yaml.dump(job.values(), Dumper=_JobDumper, allow_unicode=True, width=1 << 20)
+        text = yaml.dump(job.stored_values(), Dumper=_JobDumper, allow_unicode=True, width=1 << 20)
         self.store.write(JOB_FILE, text.encode())
 
     def job_document(self) -> Document:

@@ -110,6 +110,8 @@ class Job(Settings):
     tune: Tune | None = None
     """Makes the job a sweep."""
 
+    _written: dict[str, Any] | None = None
+
     def total_steps(self) -> int | None:
         """The run's last step, if the settings tell."""
         return None
@@ -131,6 +133,28 @@ class Job(Settings):
     def values(self) -> dict[str, Any]:
         """Every setting, with the defaults filled in."""
         return self.model_dump(mode="json")
+
+    def stored_values(self) -> dict[str, Any]:
+        """As `values`, but a sweep leaves its kind's defaults open: filled in, they would overrule a tuned preset."""
+        values = self.values()
+        if self._written is None:
+            return values
+        own = _only(values, self._written)
+        return {
+            key: value if key in Job.model_fields else own[key]
+            for key, value in values.items()
+            if key in Job.model_fields or key in own
+        }
+
+    def remember_written(self, written: dict[str, Any]) -> Self:
+        self._written = written if self.tune else None
+        return self
+
+
+def _only(values: Any, written: Any) -> Any:
+    if not (isinstance(values, dict) and isinstance(written, dict)):
+        return values
+    return {key: _only(value, written[key]) for key, value in values.items() if written.get(key) is not None}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

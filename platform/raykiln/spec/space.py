@@ -24,6 +24,13 @@ class Axis:
     def is_range(self) -> bool:
         return self.form not in ("grid", "choice")
 
+    @property
+    def size(self) -> float:
+        """How many values it has."""
+        if self.form == "randint":
+            return float(self.values[1] - self.values[0])
+        return math.inf if self.is_range else len(self.values)
+
     def draw(self, chooser: random.Random) -> Any:
         if not self.is_range:
             return chooser.choice(self.values)

@@ -70,9 +70,8 @@ class Tune(Settings):
 
     @property
     def points(self) -> int:
-        if self.method == "grid":
-            return self.grid_size
-        return self.grid_size * math.ceil(_USUAL_POINTS / self.grid_size) if self.trials == "auto" else self.trials
+        asked = self.grid_size * math.ceil(_USUAL_POINTS / self.grid_size) if self.trials == "auto" else self.trials
+        return int(min(asked, math.prod(axis.size for axis in self.axes().values())))
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -80,6 +79,9 @@ class Tune(Settings):
         for key, axis in axes.items():
             if key.partition(".")[0] in ("kind", "name", "tune") or (key == "seed" and self.seeds > 1):
                 raise InputError.at(f"tune.space.{key}", "cannot be tuned. Remove it.")
+            if ".".join(key.split(".")[:2]) in ("env", "env.vars", "env.secrets", "env.pip"):
+                advice = "is the same for all trials, as they run in one Ray job. Start a sweep for each value."
+                raise InputError.at(f"tune.space.{key}", advice)
             if self.search == "grid" and axis.form != "grid":
                 raise InputError.at(f"tune.space.{key}", f"is {axis.form}, and tune.search is grid. Write grid(…).")
             if self.search == "optuna" and axis.form == "grid":

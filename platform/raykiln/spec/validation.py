@@ -30,7 +30,7 @@ _EXPECTED = {
 
 def validate(document: Document, job_type: type[AnyJob]) -> AnyJob:
     try:
-        return job_type.model_validate(document.values)
+        return job_type.model_validate(document.values).remember_written(document.values)
     except InputError as error:
         raise locate(error, document.places) from None
     except ValidationError as error:

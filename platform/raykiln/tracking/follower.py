@@ -43,11 +43,14 @@ def follow(folder: RunFolder) -> None:
 
     def sync(run: RunFolder) -> bool:
         record = _true_record(run)
-        if record.submission != submission or (not record.active and sent.get(run) == record):
+        # A child that was resumed on its own has a follower of its own.
+        if record.submission != submission if record.active else sent.get(run) == record:
             return True
         if sync_once(mirrors.setdefault(run, mirrors.get(run) or Mirror(run, uri)), run, record):
             return False
         sent[run] = record
+        if not record.active:
+            del mirrors[run]
         return True
 
     next_sync, tries_left = 0.0, _TRIES_AFTER_THE_END

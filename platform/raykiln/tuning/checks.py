@@ -9,7 +9,7 @@ from raykiln.tuning.points import blame, complete, job_at, planned_points, tune_
 
 def check_sweep(kind: Kind, sweep: Job) -> Plan:
     tune, objective = tune_of(sweep), objective_of(kind, sweep)
-    points = list(planned_points(sweep))
+    points = planned_points(sweep)
     # The kind's own check reads files, so it sees each listed value once, and not every combination.
     for key, axis in tune.axes().items():
         for value in () if axis.is_range else axis.values:
@@ -24,7 +24,7 @@ def check_sweep(kind: Kind, sweep: Job) -> Plan:
     if tune.scheduler == "asha":
         warnings += kind.early_stopping_warnings([job_at(sweep, point) for point in points])
     if tune.trials not in ("auto", tune.points):
-        warnings.append(f"tune.trials is {tune.trials}, and the grid has only {tune.points} points. Each runs once.")
+        warnings.append(f"tune.trials is {tune.trials}, and the space has only {tune.points} points. Each runs once.")
     seeds = f" ({tune.points} points, {tune.seeds} seeds each)" * (tune.seeds > 1)
     facts = {
         "trials": f"{tune.points * tune.seeds}{seeds}",

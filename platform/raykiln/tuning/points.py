@@ -3,7 +3,7 @@
 import itertools
 import json
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raykiln.errors import InputError, Problem
@@ -37,7 +37,7 @@ def describe(point: Mapping[str, Any]) -> str:
 
 def job_at(sweep: Job, point: Mapping[str, Any], **others: Any) -> Job:
     # The sweep's time limit is for the whole of it.
-    document = Document(sweep.values() | {"tune": None, "time_limit": None})
+    document = Document(sweep.stored_values() | {"tune": None, "time_limit": None})
     apply_overrides(document, {**point, **others})
     try:
         return validate(document, type(sweep))
@@ -63,17 +63,19 @@ def blame(error: InputError, point: Mapping[str, Any]) -> InputError:
     )
 
 
-def complete(sweep: Job, fixed: Point, number: int) -> Point:
+def complete(sweep: Job, fixed: Point, number: int, taken: Sequence[Point] = ()) -> Point:
     """`fixed`, with the other settings drawn. Draw `number` is the same at every grid point, if it is valid there."""
     axes, chooser = tune_of(sweep).axes(), random.Random(f"{sweep.seed} {number}")
-    tries = DRAWS if set(axes) - set(fixed) else 1
+    tries = DRAWS + 10 * len(taken) if set(axes) - set(fixed) else 1
     while True:
         point = {key: fixed[key] if key in fixed else axis.draw(chooser) for key, axis in axes.items()}
+        tries -= 1
         try:
-            job_at(sweep, point)
-            return point
+            if point not in taken or not tries:
+                job_at(sweep, point)
+                return point
         except InputError:
-            if not (tries := tries - 1):
+            if not tries:
                 raise
 
 
@@ -82,8 +84,14 @@ def grid(tune: Tune) -> list[Point]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def planned_points(sweep: Job) -> Iterator[Point]:
-    """Each random draw is tried at every grid point in turn."""
-    tune = tune_of(sweep)
-    fixed = grid(tune)
-    return (complete(sweep, fixed[index % len(fixed)], index // len(fixed)) for index in range(tune.points))
+def drawn_point(sweep: Job, number: int, taken: Sequence[Point]) -> Point:
+    """Each random draw is tried at every grid point in turn. No point comes twice, unless none is left."""
+    fixed = grid(tune_of(sweep))
+    return complete(sweep, fixed[number % len(fixed)], number // len(fixed), taken)
+
+
+def planned_points(sweep: Job) -> list[Point]:
+    points: list[Point] = []
+    for number in range(tune_of(sweep).points):
+        points.append(drawn_point(sweep, number, points))
+    return points

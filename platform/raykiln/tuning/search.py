@@ -1,5 +1,6 @@
 """Where the next point comes from."""
 
+import contextlib
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from raykiln.errors import InputError
 from raykiln.kinds import Objective
 from raykiln.spec.job import Job
 from raykiln.spec.space import Axis
-from raykiln.tuning.points import DRAWS, Point, complete, grid, job_at, tune_of
+from raykiln.tuning.points import DRAWS, Point, drawn_point, job_at, tune_of
 from raykiln.tuning.trials import Trial
 
 _RANDOM_START = 5
@@ -18,8 +19,7 @@ def point_number(sweep: Job, objective: Objective, number: int, earlier: Sequenc
     """It follows from the arguments alone, so a resumed sweep has no search state to restore."""
     if tune_of(sweep).method == "optuna" and (point := _ask_optuna(sweep, objective, number, earlier)):
         return point
-    fixed = grid(tune_of(sweep))
-    return complete(sweep, fixed[number % len(fixed)], number // len(fixed))
+    return drawn_point(sweep, number, list({trial.point: trial.settings for trial in earlier}.values()))
 
 
 def _ask_optuna(sweep: Job, objective: Objective, number: int, earlier: Sequence[Trial]) -> Point | None:
@@ -49,11 +49,11 @@ def _ask_optuna(sweep: Job, objective: Objective, number: int, earlier: Sequence
         found = {
             key: asked.params[key] if axis.is_range else axis.values[asked.params[key]] for key, axis in axes.items()
         }
-        try:
-            job_at(sweep, found)
-            return found
-        except InputError:
-            study.tell(asked, state=TrialState.PRUNED)
+        with contextlib.suppress(InputError):
+            if all(found != trial.settings for trial in earlier):
+                job_at(sweep, found)
+                return found
+        study.tell(asked, state=TrialState.PRUNED)
     return None
 
 

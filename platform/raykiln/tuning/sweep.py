@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Any
 
-from raykiln.errors import InputError, Stopped, TrainingError
+from raykiln.errors import InputError, Stopped, TrainingError, suggest
 from raykiln.kinds import Kind, Objective
 from raykiln.launch.children import Child
 from raykiln.launch.cluster import cluster_nodes
@@ -17,8 +17,8 @@ from raykiln.runs.journal import Journal, Progress, read_metrics
 from raykiln.runs.record import Record
 from raykiln.spec.job import Job
 from raykiln.spec.placement import fits, place
-from raykiln.tuning.objective import badness, objective_of, value_of
-from raykiln.tuning.points import as_written, describe, job_at, tune_of
+from raykiln.tuning.objective import badness, curve_of, objective_of, value_of
+from raykiln.tuning.points import as_written, blame, describe, job_at, planned_points, tune_of
 from raykiln.tuning.scheduling import REDUCTION, schedule
 from raykiln.tuning.search import point_number
 from raykiln.tuning.trials import Trial, rank, read_trials, write_trials
@@ -32,7 +32,8 @@ _CUT = StopRequest("ASHA stopped it, as it was behind the other trials")
 
 def run(kind: Kind, job: Job, folder: RunFolder, record: Record) -> dict[str, Any]:
     tune, objective = tune_of(job), objective_of(kind, job)
-    at_once = _trials_that_fit(job) if tune.concurrency == "auto" else tune.concurrency
+    fitting = _trials_that_fit(job)
+    at_once = fitting if tune.concurrency == "auto" else tune.concurrency
     grace = max(1, (job.total_steps() or 1) // REDUCTION**2) if tune.grace == "auto" else tune.grace
     logger.info("Running %d trials, %d at a time.", tune.points * tune.seeds, at_once)
     with folder.journal(record.attempts[-1].number) as journal:
@@ -50,9 +51,15 @@ def run(kind: Kind, job: Job, folder: RunFolder, record: Record) -> dict[str, An
 
 
 def _trials_that_fit(job: Job) -> int:
-    nodes = cluster_nodes()
-    placement = place(job, nodes)
-    return max(count for count in range(1, _MOST_AT_ONCE + 1) if count == 1 or fits([placement] * count, nodes))
+    """Of the smallest trial. The ledger holds back larger ones. A point that can never be placed is refused."""
+    nodes, placements = cluster_nodes(), set()
+    for point in planned_points(job):
+        try:
+            placements.add(place(job_at(job, point), nodes))
+        except InputError as error:
+            raise blame(error, point) from None
+    counts = range(1, _MOST_AT_ONCE + 1)
+    return max((count for each in placements for count in counts if fits([each] * count, nodes)), default=1)
 
 
 class _Sweep:
@@ -72,6 +79,10 @@ class _Sweep:
         self._journal, self._pool, self._at_once = journal, pool, at_once
         self._total = tune_of(job).points * tune_of(job).seeds
         self.trials, self._handed = read_trials(folder), 0
+        # If none has succeeded, the cause was likely one for all of them, and the user resumes as it is mended.
+        if all(trial.outcome != "succeeded" for trial in self.trials):
+            self.trials = [replace(each, outcome=None) if each.outcome == "failed" else each for each in self.trials]
+            write_trials(folder, self.trials)
         self._going: dict[int, Future[None]] = {}
         self._cut: set[int] = set()
         self._changing = threading.Lock()
@@ -88,7 +99,7 @@ class _Sweep:
         if self._handed > len(self.trials):
             self._save(self._new_trial(self._handed))
         if (trial := self.trials[self._handed - 1]).outcome is None:
-            self._going[trial.number] = self._pool.submit(self._finish, trial)
+            self._going[trial.number] = self._pool.submit(self._guarded, trial)
         return trial.number
 
     def cut_short(self, number: int) -> None:
@@ -108,6 +119,13 @@ class _Sweep:
         seed = settings.get("seed", self._job.seed + repeat)
         return Trial(number, self._child(number).id, point, json.loads(json.dumps(settings)), seed)
 
+    def _guarded(self, trial: Trial) -> None:
+        try:
+            self._finish(trial)
+        except BaseException:
+            self._folder.request_stop(StopRequest("its sweep failed"))
+            raise
+
     def _finish(self, trial: Trial) -> None:
         job = job_at(
             self._job,
@@ -117,13 +135,7 @@ class _Sweep:
         )
         child = self._child(trial.number)
         logger.info("Trial %d (%s) starts: %s", trial.number, trial.id, describe(trial.settings))
-        try:
-            state = child.finish(
-                job, lambda: self._folder.stop_request() or (_CUT if trial.number in self._cut else None)
-            )
-        except BaseException:
-            self._folder.request_stop(StopRequest("its sweep failed"))
-            raise
+        state = child.finish(job, lambda: self._folder.stop_request() or (_CUT if trial.number in self._cut else None))
         if (
             state.status != "succeeded"
             and not state.problems
@@ -131,7 +143,15 @@ class _Sweep:
             and state.reason != _CUT.reason
         ):
             return  # A resume takes it up again.
-        value = value_of(self._objective, state.result, read_metrics(child.folder.metrics))
+        metrics = read_metrics(child.folder.metrics)
+        value, name = value_of(self._objective, state.result, metrics), self._objective.metric
+        if (
+            state.result is not None
+            and value is None
+            and not (curve_of(self._objective, metrics) or name in state.result)
+        ):
+            # Some metrics depend on the data, such as a surface's drag. Every other trial would lack it too.
+            raise InputError.at("tune.metric", f"trial {trial.id} did not report {name!r}. {suggest(name, metrics)}")
         outcome = "failed" if state.status == "succeeded" and value is None else state.status
         logger.info(
             "Trial %d (%s) %s: %s", trial.number, trial.id, outcome, state.reason or f"{self._objective.metric} {value}"

@@ -10,7 +10,8 @@ from raykiln.kinds.mesh.data.reading import read_meshes
 from raykiln.kinds.mesh.data.surface import surface_areas
 from raykiln.kinds.mesh.data.synth import ellipsoid_flow, sphere
 from raykiln.kinds.mesh.forces import coefficients, load
-from raykiln.kinds.mesh.scores import agreement, safe_names
+from raykiln.kinds.mesh.names import safe_names
+from raykiln.kinds.mesh.scores import agreement
 from raykiln.kinds.mesh.settings import ForceSettings
 from support.meshes import ellipsoid
 

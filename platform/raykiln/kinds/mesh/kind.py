@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from raykiln.kinds import Kind, Objective
+from raykiln.kinds.mesh.names import safe_names
 from raykiln.kinds.mesh.plan import check
 from raykiln.kinds.mesh.settings import TransolverJob
 
@@ -13,7 +14,7 @@ TRANSOLVER = Kind(
     template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
     objective=Objective("val/rel_l2", "min"),
     metrics=lambda job: [
-        *(Objective(f"val/rel_l2/{name}") for name in job.data.targets),
+        *(Objective(f"val/rel_l2/{name}") for name in safe_names(job.data.targets)),
         *map(Objective, ("val/drag_error", "val/lift_error", "train/loss", "peak_memory_mib")),
         *(Objective(f"val/{force}_{score}", "max") for force in ("drag", "lift") for score in ("r2", "spearman")),
         Objective("points_per_second", "max"),

@@ -1,6 +1,5 @@
 """How good predictions are: relative L2 per field, and the errors of drag and lift across designs."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,16 +7,11 @@ import numpy as np
 
 from raykiln.kinds.mesh.data.schema import Schema
 from raykiln.kinds.mesh.forces import SUMS, coefficients, load
+from raykiln.kinds.mesh.names import safe_names
 from raykiln.kinds.mesh.settings import ForceSettings
 
 _NEGLIGIBLE = 1e-3
 """A force below this part of the surface's whole load is the mesh's error, as is drag in potential flow."""
-
-
-def safe_names(names: Sequence[str]) -> list[str]:
-    """Field names as MLflow and file systems take them, and still distinct."""
-    safe = [re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:80] or "field" for name in names]
-    return [f"{name}_{index + 1}" if safe.count(name) > 1 else name for index, name in enumerate(safe)]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from raykiln.kinds.mesh.data.entries import AREA_COLUMNS
 from raykiln.kinds.mesh.model.noise import sample_key
 from raykiln.kinds.mesh.model.sharding import sum_over_shards
 from raykiln.kinds.mesh.model.transolver import Transolver, tile_points
-from raykiln.kinds.mesh.scores import Scorer, safe_names
+from raykiln.kinds.mesh.names import safe_names
+from raykiln.kinds.mesh.scores import Scorer
 from raykiln.kinds.mesh.settings import TransolverJob
 from raykiln.kinds.mesh.trained import Description
 from raykiln.runs.attempt import Attempt
