@@ -1,6 +1,6 @@
 """Time a training step of our Transolver++ beside a direct, untiled one, all in one run.
 
-python benchmarks/mesh_step.py [--rounds 7]. Run it on an idle machine with two cores or more.
+python benchmarks/mesh_step.py [--rounds 7] [--small]. Run it on an idle machine with two cores or more.
 Width 64, 4 layers, 4 heads, 32 slices; forward and backward; one thread per process.
 """
 
@@ -67,31 +67,31 @@ def measure(team: Team, cases: list[Case], rounds: int) -> dict[Case, list[float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7, help="2 or more. Every second one includes a million points.")
-    usual = has_fast_bf16(torch.device("cpu"))
+    parser.add_argument(
+        "--small", action="store_true", help="Leave out a million points, which takes most of the time."
+    )
+    options, usual = parser.parse_args(), has_fast_bf16(torch.device("cpu"))
     cases = [(name, bf16, SMALL, 1) for bf16 in sorted({False, usual}) for name in ("direct", "ours")]
-    cases += [
-        ("ours", usual, SMALL, 2),
-        ("unconnected halves", usual, SMALL, 2),
-        ("ours", usual, LARGE, 1),
-        ("ours", usual, LARGE, 2),
-    ]
-    seconds = on_processes(2, measure, cases, parser.parse_args().rounds)[0]
+    cases += [("ours", usual, SMALL, 2), ("unconnected halves", usual, SMALL, 2)]
+    cases += [] if options.small else [("ours", usual, LARGE, 1), ("ours", usual, LARGE, 2)]
+    seconds = on_processes(2, measure, cases, options.rounds)[0]
     median = {case: statistics.median(each) for case, each in seconds.items()}
 
     print("| Implementation | Precision | Points | Shards | Seconds: median (range) |\n|---|---|---|---|---|")
     for (name, bf16, points, shards), each in seconds.items():
         spread = f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
         print(f"| {name} | {'bf16' if bf16 else 'fp32'} | {points:,} | {shards} | {spread} |")
-    ours, large = median["ours", usual, SMALL, 1], median["ours", usual, LARGE, 1]
+    ours = median["ours", usual, SMALL, 1]
     ratios = {
         "Ours as it runs by default, against direct fp32": median["direct", False, SMALL, 1] / ours,
         "Ours against direct, both in fp32": median["direct", False, SMALL, 1] / median["ours", False, SMALL, 1],
         "Ours against direct, both at the default precision": median["direct", usual, SMALL, 1] / ours,
-        "Time per point at 1,000,000 over that at 100,000": large / ours * SMALL / LARGE,
         "Two shards against one, at 100,000 points": ours / median["ours", usual, SMALL, 2],
-        "Two shards against one, at 1,000,000 points": large / median["ours", usual, LARGE, 2],
         "The machine's limit: two unconnected halves against one": ours / median["unconnected halves", usual, SMALL, 2],
     }
+    if large := median.get(("ours", usual, LARGE, 1)):
+        ratios["Time per point at 1,000,000 over that at 100,000"] = large / ours * SMALL / LARGE
+        ratios["Two shards against one, at 1,000,000 points"] = large / median["ours", usual, LARGE, 2]
     print("\n| Ratio | |\n|---|---|")
     for name, ratio in ratios.items():
         print(f"| {name} | {ratio:.2f}x |")

@@ -5,7 +5,6 @@ import tempfile
 
 import ray.train
 import ray.tune
-import torch
 from ray.air.integrations.mlflow import MLflowLoggerCallback
 from ray.train.torch import TorchTrainer
 from ray.tune.integration.ray_train import TuneReportCallback
@@ -13,6 +12,7 @@ from ray.tune.integration.ray_train import TuneReportCallback
 
 def train(config):
     import deepspeed
+    import torch
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Or its first trial would compile for a minute.
     model = torch.nn.Sequential(torch.nn.Embedding(256, 32), torch.nn.Linear(32, 256))

@@ -47,6 +47,15 @@ def end_own_actors() -> None:
         time.sleep(0.1)
 
 
+def end_idle_coordinator() -> None:
+    """Ray Train leaves Ray Data's autoscaling actor behind for good. It goes once no other Ray job could need it."""
+    alive = [each for each in global_state.actor_table(None).values() if each["State"] != "DEAD"]
+    if sum(each["ActorClassName"] == "JobSupervisor" for each in alive) <= 1:
+        for actor in (each for each in alive if each["Name"] == "AutoscalingCoordinator"):
+            with contextlib.suppress(ValueError, ray.exceptions.RayError):
+                ray.kill(ray.get_actor(actor["Name"], namespace="AutoscalingCoordinator"))
+
+
 class _LedgerActor(Ledger):
     def leave(self, ticket_id: str) -> None:
         # Nothing stays on an idle cluster. The next driver makes a new ledger.

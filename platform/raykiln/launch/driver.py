@@ -27,7 +27,7 @@ from raykiln.launch.admission import Ticket
 from raykiln.launch.capture import captured_output
 from raykiln.launch.checking import preflight
 from raykiln.launch.children import Child
-from raykiln.launch.cluster import Admission, cluster_nodes, end_own_actors
+from raykiln.launch.cluster import Admission, cluster_nodes, end_idle_coordinator, end_own_actors
 from raykiln.launch.environment import mask, secret_values
 from raykiln.launch.hook import collect_garbage_less_often
 from raykiln.runs.attempt import Attempt
@@ -89,6 +89,9 @@ class Driver:
                 self._end("failed", f"{type(error).__name__}: {error}")
             self._admission.leave()
             if follower:
+                # Elsewhere, programs that are not Ray jobs may be using it.
+                if self._record.submission.embedded_ray and ray.is_initialized():
+                    end_idle_coordinator()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     follower.wait(_MLFLOW_SECONDS)
         with self._changing:
