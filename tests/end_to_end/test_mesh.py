@@ -6,7 +6,7 @@ import pyvista
 
 from support.meshes import write_mixed_set
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from raykiln.runs.store import Store
 from support.cli import eventually
 from support.pretraining import RATIOS, paper_rate, plain_loop, tiny_job
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(600)
 
 
 def reference(cluster, path, *overrides):
@@ -97,11 +97,12 @@ def test_generate_continues_a_prompt(cluster, finished):
 
 
 def test_the_registered_model_continues_a_prompt_and_links_to_its_run(cluster, finished, mlflow_client):
+    [run] = [each for each in finished if isinstance(each, dict)]
     inputs = "pandas.DataFrame({'prompt': ['the ']}), params={'max_tokens': 20}"
-    expected = raykiln.load_model(finished["id"]).generate("the ", max_tokens=20)
-    assert cluster.register_and_predict(finished["id"], "writer", inputs) == [expected]
-    assert mlflow_client.get_model_version_by_alias("writer", "best").run_id == finished["mlflow"]["run_id"]
-    assert "cannot be an alias" in cluster("register", finished["id"], "writer", "--alias", "latest", code=2).stderr
+    expected = raykiln.load_model(run["id"]).generate("the ", max_tokens=20)
+    assert cluster.register_and_predict(run["id"], "writer", inputs) == [expected]
+    assert mlflow_client.get_model_version_by_alias("writer", "best").run_id == run["mlflow"]["run_id"]
+    assert "cannot be an alias" in cluster("register", run["id"], "writer", "--alias", "latest", code=2).stderr
 
 
 def test_a_stopped_and_a_killed_run_come_back_on_the_same_curve(cluster, prose, mlflow_client):

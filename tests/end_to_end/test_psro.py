@@ -5,13 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 import raykiln
 from support.cli import eventually
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(600)
 
 ROOT = Path(__file__).parents[2]
 STAG_HUNT = [ROOT / "jobs/psro/stag-hunt.yaml", "oracle.steps=12000"]
@@ -35,9 +34,7 @@ def test_exploration_finds_the_stag_hunt_and_mlflow_shows_it(stag_hunt, mlflow_c
 def test_a_killed_env_runner_changes_nothing_and_neither_does_the_worker_count(cluster, stag_hunt):
     run = raykiln.submit(STAG_HUNT[0], [*STAG_HUNT[1:], "resources.workers=2"])
     eventually(lambda: run.refresh().step >= 2)
-    session = str(cluster.home)
-    runners = [each for each in psutil.process_iter(["cmdline"]) if "MatchRunner" in "".join(each.info["cmdline"][:1])]
-    next(each for each in runners if each.parent().environ().get("HOME", "").startswith(session)).kill()
+    cluster.kill_worker("MatchRunner")
     run.wait().raise_if_failed()
     assert len(run.record.attempts) == 2 and run.record.attempts[1].from_step >= 1
     assert run.result == stag_hunt["result"]

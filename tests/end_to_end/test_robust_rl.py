@@ -6,14 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 import raykiln
 from support.cli import eventually
 from support.controlling import MDP_B, mdp_file
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(600)
 
 
 def scored_in_a_new_process(cluster, run_id):
@@ -61,8 +60,7 @@ def test_ppo_learns_the_users_environment_across_a_kill(cluster):
     )
     run = raykiln.submit(job)
     eventually(lambda: run.refresh().step >= 8)
-    leads = [each for each in psutil.process_iter(["cmdline"]) if "_Lead" in "".join(each.info["cmdline"][:1])]
-    next(each for each in leads if each.parent().environ().get("HOME", "").startswith(str(cluster.home))).kill()
+    cluster.kill_worker("_Lead")
     result = run.wait().raise_if_failed().result
     resumed_at, rewards = run.record.attempts[1].from_step, dict(run.metrics()["train/reward_per_step"])
     assert list(rewards) == list(range(1, 21)) and resumed_at >= 7

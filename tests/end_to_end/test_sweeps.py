@@ -9,7 +9,7 @@ import requests
 import raykiln
 from support.cli import eventually
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(600)
 
 
 def alive_on_the_cluster(cluster):

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import yaml
 
 PLUGIN = Path(__file__).parent / "plugin"
@@ -49,6 +50,14 @@ class Cli:
         )
         words = [sys.executable, "-c", script, registered["tracking_uri"], f"models:/{name}@best"]
         return json.loads(subprocess.check_output(words, cwd="/").splitlines()[-1])
+
+    def kill_worker(self, title):
+        """SIGKILL a Ray worker of this home's own cluster, whose head has its HOME there."""
+        for process in psutil.process_iter(["cmdline"]):
+            named = title in "".join((process.info["cmdline"] or [])[:1])
+            if named and process.parent().environ().get("HOME", "").startswith(str(self.home)):
+                return process.kill()
+        raise AssertionError(f"no worker is named {title}")
 
     def job(self, name, **values):
         path = self.cwd / f"{name}.yaml"
