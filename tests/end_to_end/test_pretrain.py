@@ -97,7 +97,7 @@ def test_generate_continues_a_prompt(cluster, finished):
 
 
 def test_the_registered_model_continues_a_prompt_and_links_to_its_run(cluster, finished, mlflow_client):
-    [run] = [each for each in finished if isinstance(each, dict)]
+    run = cluster.json("status", "tiny")
     inputs = "pandas.DataFrame({'prompt': ['the ']}), params={'max_tokens': 20}"
     expected = raykiln.load_model(run["id"]).generate("the ", max_tokens=20)
     assert cluster.register_and_predict(run["id"], "writer", inputs) == [expected]
