@@ -18,9 +18,11 @@ from raykiln.kinds import Served, load_kind
 from raykiln.launch.embedded import Embedded
 from raykiln.launch.submission import Notify
 from raykiln.launch.target import Target
-from raykiln.runs.folder import RECORD_FILE
+from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.storage import PathLike
-from raykiln.tracking.links import without_password
+from raykiln.runs.store import Store
+from raykiln.runs.trained import model_folder
+from raykiln.tracking.links import without_password, without_passwords
 
 
 def register(
@@ -70,7 +72,7 @@ def _add_version(run: Run, name: str, aliases: Sequence[str], served: Served, tr
     with tempfile.TemporaryDirectory(prefix="raykiln-register-") as scratch:
         # As much of the run folder as it takes to load the model.
         copy = Path(scratch, "run")
-        shutil.copytree(run.folder.artifacts.path("model"), copy / "artifacts/model")
+        shutil.copytree(model_folder(run.folder).root, model_folder(RunFolder(Store(copy))).root)
         shutil.copy(run.folder.store.path(RECORD_FILE), copy)
         output = served.predict(served.example, **served.params)
         script = Path(__file__).with_name("registered_model.py")
@@ -88,5 +90,5 @@ def _add_version(run: Run, name: str, aliases: Sequence[str], served: Served, tr
                 requirements=requirements,
             )
         except MlflowException as error:
-            cause = re.sub(r"//[^/@\s]*@", "//", str(error))[:300]
+            cause = without_passwords(str(error))[:300]
             raise ServiceError(f"MLflow at {without_password(tracking_uri)} did not take the model: {cause}") from None

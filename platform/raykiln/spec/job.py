@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from raykiln.errors import InputError
 from raykiln.spec.tune import Tune
-from raykiln.spec.values import Auto, Count, Duration, Label, Labels, OneOrMany, Settings, Text
+from raykiln.spec.values import Auto, Count, Duration, Label, Labels, OneOrMany, Settings, Text, seconds
 
 
 def _variable_name(name: str) -> str:
@@ -61,6 +61,9 @@ class Checkpointing(Settings):
     """Steps between checkpoints, or a time such as 10m."""
     keep: Count = 2
     """How many of the newest checkpoints stay."""
+
+    def due(self, step: int, seconds_since_last: float) -> bool:
+        return step % self.every == 0 if isinstance(self.every, int) else seconds_since_last >= seconds(self.every)
 
 
 class Environment(Settings):

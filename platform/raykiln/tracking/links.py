@@ -1,5 +1,6 @@
 """Addresses of an MLflow server and its pages."""
 
+import re
 from urllib.parse import urlsplit
 
 # By default MLflow's page opens in its view for LLM applications, which has no list of training runs.
@@ -10,6 +11,11 @@ def without_password(uri: str) -> str:
     """`uri` as it may be stored or shown."""
     parts = urlsplit(uri)
     return uri.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1) if "@" in parts.netloc else uri
+
+
+def without_passwords(message: str) -> str:
+    """For any text that may quote such addresses."""
+    return re.sub(r"//[^/@\s]*@", "//", message)
 
 
 def run_page(tracking_uri: str, experiment_id: str | None, run_id: str | None) -> str | None:

@@ -12,6 +12,7 @@ from raykiln.runs.folder import JOB_FILE, RECORD_FILE, MirrorState, RunFolder
 from raykiln.runs.journal import Entry, JournalReader
 from raykiln.runs.record import Record
 from raykiln.spec.job import flatten
+from raykiln.tracking.links import without_passwords
 
 silence_telemetry()
 # By default a dead server holds one call for minutes. The mirror retries by itself, from the journal.
@@ -192,7 +193,7 @@ def sync_once(mirror: Mirror, folder: RunFolder, record: Record) -> str | None:
     try:
         mirror.sync(record)
     except Exception as error:  # MLflow lets through the errors of requests, SQLAlchemy and the OS.
-        error_text = re.sub(r"//[^/@\s]*@", "//", " ".join(str(error).split()))[:300]
+        error_text = without_passwords(" ".join(str(error).split()))[:300]
         if "Max retries exceeded" in str(error):
             error_text = "the server does not answer"
     state = folder.mirror_state()

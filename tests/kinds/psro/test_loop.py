@@ -9,7 +9,7 @@ from open_spiel.python import policy as spiel_policy
 from open_spiel.python.algorithms import exploitability
 
 from raykiln.engines.rl.network import Network
-from raykiln.engines.rl.saving import Saved, model_folder
+from raykiln.engines.rl.saving import Saved
 from raykiln.errors import InputError
 from raykiln.kinds.psro import trained
 from raykiln.kinds.psro.exploration import Buffer, best_of, score
@@ -22,6 +22,7 @@ from raykiln.kinds.psro.play import record
 from raykiln.kinds.psro.policies import Neural, Uniform
 from raykiln.kinds.psro.state import State
 from raykiln.runs.store import Store
+from raykiln.runs.trained import model_folder
 from support.equilibria import iterate, psro_job
 from support.runs import make_run
 

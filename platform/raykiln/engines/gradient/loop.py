@@ -15,12 +15,12 @@ from raykiln.engines.gradient.settings import GradientJob, micro_batches
 from raykiln.engines.gradient.state import load_optimizer, load_weights, save_checkpoint
 from raykiln.engines.gradient.task import Task
 from raykiln.engines.gradient.team import Team
-from raykiln.engines.gradient.trained import export_weights, model_folder
+from raykiln.engines.gradient.trained import export_weights
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.errors import TrainingError
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.journal import Journal, Progress
-from raykiln.spec.values import seconds
+from raykiln.runs.trained import model_folder
 
 logger = logging.getLogger(__name__)
 
@@ -107,8 +107,7 @@ class _Loop:
         return self.attempt.stop_requested()
 
     def _checkpoint_due(self, step: int) -> bool:
-        every = self.attempt.job.checkpoint.every
-        return step % every == 0 if isinstance(every, int) else time.monotonic() - self.saved_at >= seconds(every)
+        return self.attempt.job.checkpoint.due(step, time.monotonic() - self.saved_at)
 
     def _speed(self, step_seconds: float) -> float:
         return self.task.units_per_sample * self.settings.batch / step_seconds

@@ -4,16 +4,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from raykiln.engines.gradient.slices import SliceReader
-from raykiln.errors import InputError
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
+from raykiln.runs.trained import model_folder, require_checkpoint
 
 _WEIGHTS_FILE = "model.safetensors"
-
-
-def model_folder(run: RunFolder) -> Store:
-    return run.artifacts / "model"
 
 
 def export_weights(run: RunFolder, checkpoint: Checkpoint) -> None:
@@ -27,9 +22,7 @@ def read_weights(run: RunFolder) -> dict[str, torch.Tensor]:
     """The final weights, or those of the newest checkpoint if the run has not finished."""
     if model_folder(run).exists(_WEIGHTS_FILE):
         return load_file(model_folder(run).path(_WEIGHTS_FILE))
-    if checkpoint := run.checkpoints.newest_whole():
-        return SliceReader(checkpoint).weights()
-    raise InputError(f"Run {run.record().id} has no checkpoint yet. Wait for one, or stop the run to get one.")
+    return SliceReader(require_checkpoint(run)).weights()
 
 
 def load_trained(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:

@@ -15,8 +15,8 @@ from raykiln.runs.checkpoints import file_digest
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import Journal
 from raykiln.runs.store import Store
+from raykiln.runs.trained import model_folder, require_checkpoint
 from raykiln.spec.job import Job
-from raykiln.spec.values import seconds
 
 _VALUES_FILE, _ARRAYS_FILE = "model.json", "model.safetensors"
 
@@ -41,17 +41,11 @@ class Saved:
         raise InputError(f"{_VALUES_FILE} or {_ARRAYS_FILE} in {folder} is damaged or gone. Restore it from a copy.")
 
 
-def model_folder(run: RunFolder) -> Store:
-    return run.artifacts / "model"
-
-
 def read_model(run: RunFolder) -> Saved:
     """The final model, or the newest checkpoint if the run has not finished."""
     if model_folder(run).exists(_VALUES_FILE):
         return Saved.read(model_folder(run))
-    if checkpoint := run.checkpoints.newest_whole():
-        return Saved.read(checkpoint.store)
-    raise InputError(f"Run {run.record().id} has no checkpoint yet. Wait for one, or stop the run to get one.")
+    return Saved.read(require_checkpoint(run).store)
 
 
 class Saver:
@@ -63,8 +57,7 @@ class Saver:
         self._saved_step = attempt.checkpoint.step if attempt.checkpoint else -1
 
     def due(self, step: int) -> bool:
-        every = self._attempt.job.checkpoint.every
-        return step % every == 0 if isinstance(every, int) else time.monotonic() - self._saved_at >= seconds(every)
+        return self._attempt.job.checkpoint.due(step, time.monotonic() - self._saved_at)
 
     def save(self, step: int, saved: Saved) -> None:
         if step == self._saved_step:

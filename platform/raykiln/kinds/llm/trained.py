@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from raykiln.engines.gradient.trained import load_trained, model_folder, read_weights
+from raykiln.engines.gradient.trained import load_trained, read_weights
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE, Corpus, read_tokenizer
 from raykiln.kinds.llm.data.tokenizer import end_of_text, separator, unknown_characters, vocab_size
@@ -17,6 +17,7 @@ from raykiln.kinds.llm.model import Transformer
 from raykiln.kinds.llm.shape import Shape
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.store import Store
+from raykiln.runs.trained import model_folder
 
 _SHAPE_FILE = "shape.json"
 

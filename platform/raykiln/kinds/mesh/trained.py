@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raykiln.engines.gradient.trained import load_trained, model_folder, read_weights
+from raykiln.engines.gradient.trained import load_trained, read_weights
 from raykiln.kinds.mesh.data.dataset import choose_conditions
 from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh, flat_axes
 from raykiln.kinds.mesh.data.reading import naming, read_meshes
@@ -23,6 +23,7 @@ from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.storage import PathLike
 from raykiln.runs.store import Store
+from raykiln.runs.trained import model_folder
 
 _DESCRIPTION_FILE = "model.json"
 

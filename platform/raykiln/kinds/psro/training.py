@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from raykiln.engines.rl.crew import run_on_crew
-from raykiln.engines.rl.saving import Saved, Saver, model_folder
+from raykiln.engines.rl.saving import Saved, Saver
 from raykiln.engines.rl.work import Spread, Stopwatch
 from raykiln.errors import Stopped
 from raykiln.kinds.psro.loop import Oracle, Psro
@@ -19,6 +19,7 @@ from raykiln.kinds.psro.state import State
 from raykiln.kinds.psro.trained import Population
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.journal import Journal, Progress
+from raykiln.runs.trained import model_folder
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raykiln.engines.rl.crew import run_on_crew
-from raykiln.engines.rl.saving import Saved, Saver, model_folder
+from raykiln.engines.rl.saving import Saved, Saver
 from raykiln.engines.rl.work import Spread
 from raykiln.errors import Stopped
 from raykiln.kinds.robust_rl.envs.finite import uncertainty_set
@@ -20,6 +20,7 @@ from raykiln.kinds.robust_rl.tabular.iteration import Iterate, Unsettled, solve_
 from raykiln.kinds.robust_rl.trained import Controller
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.journal import Journal, Progress
+from raykiln.runs.trained import model_folder
 
 logger = logging.getLogger(__name__)
 
