@@ -1,6 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TOOLS := .venv/tools/bin/minio
 
 .PHONY: setup demo test lint
 
@@ -13,10 +14,14 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,mesh,mujoco]'
 	touch $@
 
+# The S3 server of the tests. Without micromamba they look on the PATH, and else skip.
+$(TOOLS): | $(INSTALLED)
+	if command -v micromamba >/dev/null; then micromamba create -q -y -p $(CURDIR)/.venv/tools -c conda-forge minio-server; fi
+
 demo: setup
 	$(BIN)/raykiln run jobs/llm/demo.yaml
 
-test: setup
+test: setup $(TOOLS)
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: setup

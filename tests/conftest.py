@@ -1,4 +1,5 @@
 import os
+import secrets
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import settings
 
 from raykiln.offline import silence_telemetry
 from support.cli import Cli
+from support.s3 import minio
 from support.text import write_prose
 
 silence_telemetry()
@@ -13,8 +15,17 @@ settings.register_profile("quick", derandomize=True, max_examples=150, deadline=
 settings.load_profile("quick")
 
 for name in list(os.environ):
-    if name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "MLFLOW_TRACKING_URI", "RAYKILN_STORAGE", "RAYKILN_CACHE"):
+    if name in (
+        "RAY_ADDRESS",
+        "RAY_API_SERVER_ADDRESS",
+        "MLFLOW_TRACKING_URI",
+        "RAYKILN_STORAGE",
+        "RAYKILN_CACHE",
+    ) or name.startswith("AWS_"):
         del os.environ[name]
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+# A test that gives no server of its own must not reach Amazon's.
+os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:1"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,6 +51,20 @@ def test_data():
     if not folder.is_dir():
         pytest.skip("RAYKILN_TEST_DATA names no folder of real data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with minio(tmp_path_factory.mktemp("s3")) as variables:
+        yield variables
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """An empty prefix on that server, whose keys are in the environment."""
+    for name, value in s3_server.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://runs/team é/{secrets.token_hex(4)}"
 
 
 @pytest.fixture

@@ -47,6 +47,10 @@ class ServiceError(RaykilnError):
     """Ray or MLflow did not start, or did not answer as it should."""
 
 
+class StorageError(RaykilnError, OSError):
+    """The run storage or the cache refused a request, or is full. Never retried."""
+
+
 class TrainingError(RaykilnError):
     """Training failed in a way that another attempt would repeat."""
 
@@ -61,6 +65,20 @@ class WorkersNotPlaced(RaykilnError):
 
 class Stopped(Exception):
     """A kind raises this once it has saved its state in answer to a stop request."""
+
+
+def out_of_memory(advice: str) -> TrainingError:
+    return TrainingError(f"A worker ran out of memory. {advice}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Python, Ray, torch and CUDA each have their own way to say it."""
+    signs = ("can't allocate memory", "std::bad_alloc", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs))
+    )
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -17,7 +17,11 @@ RunName = Annotated[
 ]
 StorageOption = Annotated[
     str | None,
-    typer.Option("--storage", metavar="DIR", help="Where runs are kept. Default: RAYKILN_STORAGE."),
+    typer.Option(
+        "--storage",
+        metavar="DIR",
+        help="Where runs are kept: a folder or s3://BUCKET/PREFIX. Default: RAYKILN_STORAGE.",
+    ),
 ]
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

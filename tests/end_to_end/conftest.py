@@ -2,6 +2,7 @@ import pytest
 from mlflow import MlflowClient
 
 import raykiln
+from support.cli import PLUGIN
 
 
 @pytest.fixture
@@ -13,6 +14,7 @@ def mlflow_client(cluster):
 def private_home(cluster, monkeypatch):
     """Calls from Python use the shared cluster too, and a failed test leaves no run on it."""
     monkeypatch.setenv("RAYKILN_HOME", str(cluster.home))
+    monkeypatch.syspath_prepend(PLUGIN)
     yield
     for run in raykiln.list_runs():
         run.stop(now=True)

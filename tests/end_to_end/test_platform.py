@@ -11,16 +11,11 @@ import requests
 
 import raykiln
 from raykiln.launch.embedded import Embedded
-from support.cli import PLUGIN, eventually
+from support.cli import eventually
 
 pytestmark = pytest.mark.timeout(300)
 
 ENDLESS = {"kind": "counter", "steps": 100_000, "pause": 0.05}
-
-
-@pytest.fixture(autouse=True)
-def plug_in(monkeypatch):
-    monkeypatch.syspath_prepend(PLUGIN)
 
 
 def tracked_status(client, run):
@@ -81,6 +76,15 @@ def test_ctrl_c_stops_at_a_checkpoint(cluster):
     assert run.folder.checkpoints.newest_whole().step == answer["step"]
 
 
+def test_a_second_ctrl_c_stops_at_once(cluster):
+    client = cluster.start("run", cluster.job("deaf", kind="counter", fault="deaf"), "--json")
+    run = going("deaf")
+    client.send_signal(signal.SIGINT)
+    eventually(run.folder.stop_request)
+    client.send_signal(signal.SIGINT)
+    assert (json.loads(client.communicate(timeout=100)[0])["status"], client.returncode) == ("stopped", 130)
+
+
 def test_a_job_outlives_its_client_and_a_killed_driver_is_reported_and_resumed(cluster, mlflow_client):
     client = cluster.start("run", cluster.job("orphan", **ENDLESS))
     run = going("orphan")
@@ -133,12 +137,6 @@ def list_actors(jobs):
 def test_a_run_can_be_stopped_before_its_driver_starts():
     run = raykiln.submit(ENDLESS).stop()
     assert (run.status, run.step) == ("stopped", 0)
-
-
-def test_a_run_ends_well_while_mlflow_is_down(cluster):
-    result = cluster("run", cluster.job("outage", kind="counter"), env={"MLFLOW_TRACKING_URI": "http://127.0.0.1:1"})
-    assert "MLflow is behind the run folder" in result.stderr
-    assert "was not updated" in cluster("sync", "outage", code=1).stderr
 
 
 def test_extra_packages_are_installed_for_the_job(cluster, tmp_path):

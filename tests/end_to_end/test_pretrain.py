@@ -5,23 +5,16 @@ import json
 import math
 import re
 import subprocess
+import time
 
 import psutil
 import pytest
 
 import raykiln
-from raykiln.kinds.llm.data.cache import prepare_corpus
-from raykiln.launch.checking import load_job
-from raykiln.runs.store import Store
 from support.cli import eventually
-from support.pretraining import RATIOS, paper_rate, plain_loop, tiny_job
+from support.pretraining import RATIOS, paper_rate, reference, tiny_job
 
 pytestmark = pytest.mark.timeout(600)
-
-
-def reference(cluster, path, *overrides):
-    job = load_job(path, overrides).job
-    return plain_loop(job, prepare_corpus(job.data, Store(cluster.home / "cache")))
 
 
 def history(client, run, name):
@@ -32,6 +25,19 @@ def service_processes(cluster):
     services = json.loads((cluster.home / "services/state.json").read_text())["services"]
     roots = [psutil.Process(service["pid"]) for service in services.values()]
     return [process for root in roots for process in (root, *root.children(recursive=True))]
+
+
+def kill_while_saving(worker, run):
+    """The step of the checkpoint whose file it was writing."""
+    while True:
+        worker.suspend()
+        while worker.status() != psutil.STATUS_STOPPED:
+            pass
+        if writing := next(run.dir.glob("checkpoints/*/.*.rank-00001.safetensors"), None):
+            worker.kill()
+            return int(writing.parent.name[5:14])
+        worker.resume()
+        time.sleep(0.001)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +53,7 @@ def finished(cluster, prose):
 
 
 def test_a_run_matches_a_plain_loop(cluster, finished):
-    run, expected = cluster.json("status", "tiny"), reference(cluster, finished[0])
+    run, expected = cluster.json("status", "tiny"), reference(finished[0])
     assert (run["status"], run["step"], run["attempts"]) == ("succeeded", 30, 1)
     losses = cluster.json("metrics", "tiny")["train/loss"]
     assert dict(losses) == pytest.approx(dict(enumerate(expected["losses"], start=1)), abs=1e-4)
@@ -127,15 +133,16 @@ def test_a_stopped_and_a_killed_run_come_back_on_the_same_curve(cluster, prose, 
     assert run.folder.checkpoints.newest_whole().step == stopped["step"] < 400
     assert mlflow_client.get_run(stopped["mlflow"]["run_id"]).info.status == "KILLED"
 
-    resuming = cluster.start("resume", run.id, "train.zero=1", "--json")
-    eventually(lambda: run.refresh().step >= stopped["step"] + 60)
+    resuming = cluster.start("resume", run.id, "train.zero=1", "checkpoint.every=5", "--json")
+    eventually(lambda: run.refresh().step >= stopped["step"] + 30)
     worker = re.findall(r"pid=(\d+)\) world_rank=1", run.logs())[-1]
-    next(process for process in service_processes(cluster) if process.pid == int(worker)).kill()
+    half_written = kill_while_saving(next(each for each in service_processes(cluster) if each.pid == int(worker)), run)
     resumed = json.loads(resuming.communicate()[0])
     assert (resuming.returncode, resumed["status"], resumed["attempts"]) == (0, "succeeded", 3)
+    assert resumed["history"][2]["from_step"] == half_written - 5
 
     losses = cluster.json("metrics", run.id)["train/loss"]
-    assert dict(losses) == pytest.approx(dict(enumerate(reference(cluster, job)["losses"], start=1)), abs=1e-4)
+    assert dict(losses) == pytest.approx(dict(enumerate(reference(job)["losses"], start=1)), abs=1e-4)
     assert history(mlflow_client, stopped, "train/loss") == losses
     [tracked] = mlflow_client.search_runs([stopped["mlflow"]["experiment_id"]], "run_name = 'broken'")
     assert (tracked.info.status, tracked.data.tags["raykiln.now.train.zero"]) == ("FINISHED", "1")
@@ -152,4 +159,4 @@ def test_a_diverged_run_fails_once_and_changed_data_cannot_resume_it(cluster, pr
     assert mlflow_client.get_run(run["mlflow"]["run_id"]).info.status == "FAILED"
 
     text.write_bytes(prose.read_bytes().replace(b"fox", b"owl"))
-    assert "data: has changed since the run began" in cluster("resume", run["id"], code=2).stderr
+    assert f"data: has changed since the run began: {text} differs" in cluster("resume", run["id"], code=2).stderr

@@ -17,11 +17,12 @@ CUT_OFF = WorkerLost("connection")
         ([CUT_OFF], WorkerLost, "connection"),
         ([CUT_OFF, DEAD], WorkerLost, "died"),
         ([CUT_OFF, KeyError("width")], TrainingError, "KeyError"),
+        ([RuntimeError("a peer went away"), DEAD], WorkerLost, "died"),
         ([DEAD, InputError.at("data", "wrong")], InputError, "data: wrong"),
         ([WorkerHealthCheckFailedError("", ray.exceptions.OutOfMemoryError(""))], TrainingError, "micro_batch"),
     ],
 )
-def test_only_a_loss_with_no_other_fault_is_retried(failures, expected, words):
+def test_a_loss_is_retried_and_a_fault_of_the_job_is_not(failures, expected, words):
     cause = root_cause(pickle.loads(pickle.dumps(failures)))
     assert type(cause) is expected
     assert words in str(cause)

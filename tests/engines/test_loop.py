@@ -71,13 +71,19 @@ def bench(prose, tmp_path_factory):
     saving = {"checkpoint.every": 10, "checkpoint.keep": 3, "name": "sampled"}
     cases = {"diverged-0": ({"train.zero": 0, "optimizer.lr": 1e30, "checkpoint.every": 1}, None)}
     cases["diverged-2"] = ({"optimizer.lr": 1e30, "checkpoint.every": 1}, None)
+    cases["refused"] = ({"name": "refused", "checkpoint.every": 10, "checkpoint.keep": 1}, None)
     for stage in STAGES:
         zero = {"train.zero": stage}
         cases[f"2-{stage}"] = (zero | saving, None)
         cases[f"bf16-{stage}"] = (zero | {"train.precision": "bf16", "train.activation_checkpointing": True}, None)
+        cases[f"overflow-{stage}"] = (zero | {"name": "overflowing", "checkpoint.every": 1}, None)
         cases[f"update-{stage}"] = (zero | ONE_STEP, None)
         cases |= {f"{name}-{stage}": (zero | changes, None) for name, changes in VARIANTS.items()}
-    bench.train(2, cases)
+    # As a kill during the first build of DeepSpeed's native op leaves it.
+    (bench.root / "extensions/deepspeed_shm_comm").write("lock", b"")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_EXTENSIONS_DIR", str(bench.root / "extensions"))
+        bench.train(2, cases)
 
     # Each run is resumed twice, on another worker count and another stage each time.
     def resumed(earlier, step, stage):
@@ -170,6 +176,24 @@ def test_divergence_names_its_step_and_saves_no_bad_weights(bench, stage):
     newest = folder.checkpoints.newest_whole()
     assert f"at step {newest.step + 1}" in bench.errors[f"diverged-{stage}"]
     assert all(tensor.isfinite().all() for tensor in read_weights(folder).values())
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_update_that_deepspeed_would_skip_fails_the_run_at_its_step(bench, stage):
+    assert (
+        "the gradient norm is" in bench.errors[f"overflow-{stage}"] and "at step 4" in bench.errors[f"overflow-{stage}"]
+    )
+    assert bench.folder(f"overflow-{stage}").checkpoints.newest_whole().step == 3
+
+
+def test_a_write_that_one_worker_is_refused_fails_the_run_and_keeps_the_only_checkpoint(bench):
+    assert "cannot be written to: File too large" in bench.errors["refused"]
+    assert bench.folder("refused").checkpoints.newest_whole().step == 10
+
+
+def test_no_job_waits_on_the_lock_of_a_native_op(bench):
+    assert (bench.root / "extensions").files() == {"deepspeed_shm_comm/lock": 0}
+    assert bench.values("2-2")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -51,3 +51,13 @@ def test_a_retry_keeps_its_room_only_while_that_room_exists():
     assert ledger.show(ticket("retried", 1), NODES) is None
     assert ledger.show(ticket("urgent", 1, priority=9), NODES) is None
     assert ledger.show(ticket("retried", 1), [])
+
+
+def test_a_job_grows_only_into_room_that_no_other_has_or_waits_for():
+    ledger, small, large = Ledger(), [Node(2)], [Node(2), Node(2)]
+    assert ledger.show(Ticket("elastic", Placement(2)), small) is None
+    assert ledger.show(Ticket("waiting", Placement(1)), small)
+    assert not ledger.grow(Ticket("elastic", Placement(4)), large)
+    assert ledger.grow(Ticket("elastic", Placement(3)), large)
+    assert ledger.show(Ticket("waiting", Placement(1)), large) is None
+    assert ledger.show(Ticket("late", Placement(1)), large)

@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from raykiln.errors import StorageError
 from raykiln.runs.cache import cached
 from raykiln.runs.checkpoints import Checkpoints, file_digest
 from raykiln.runs.store import Store
@@ -17,7 +18,7 @@ def save(checkpoints, step, attempt=1, keep=2):
 
 @pytest.fixture
 def checkpoints(tmp_path):
-    return Checkpoints(Store(tmp_path))
+    return Checkpoints(Store(tmp_path / "checkpoints"), Store(tmp_path))
 
 
 def test_a_checkpoint_without_a_manifest_does_not_count_and_is_cleared(checkpoints):
@@ -42,6 +43,35 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(checkpoints, damage, c
     folder.write(*damage) if damage[1] else folder.remove(damage[0])
     assert checkpoints.newest_whole().step == 10
     assert "damaged" in caplog.text
+
+
+def test_a_checkpoint_whose_whole_folder_is_gone_is_missed(checkpoints):
+    save(checkpoints, 10)
+    folder = save(checkpoints, 20)
+    assert checkpoints.choose()[1] == []
+    checkpoints.store.remove(folder.name)
+    assert checkpoints.choose()[1] == ["The checkpoint of step 20 is gone. The run goes on from step 10."]
+
+
+def test_a_damaged_checkpoint_does_not_push_a_whole_one_out(checkpoints):
+    save(checkpoints, 10)
+    save(checkpoints, 20).write("weights", b"step 21")
+    assert checkpoints.choose()[0].step == 10
+    save(checkpoints, 30, attempt=2)
+    assert [each.step for each in checkpoints.committed()] == [30, 10]
+
+
+def test_a_checkpoint_that_lacks_a_file_does_not_replace_the_only_whole_one(checkpoints):
+    save(checkpoints, 10, keep=1)
+    with pytest.raises(StorageError, match="was written, and is not there"):
+        checkpoints.commit(20, 1, {"weights": "0"}, {}, keep=1)
+    assert checkpoints.newest_whole().step == 10
+
+
+def test_a_worker_that_outlived_its_attempt_removes_nothing_of_the_next(checkpoints):
+    save(checkpoints, 10, attempt=2)
+    save(checkpoints, 20, attempt=1, keep=1)
+    assert [each.step for each in checkpoints.committed()] == [20, 10]
 
 
 def test_a_cache_is_built_once_and_never_seen_half_made(tmp_path):

@@ -11,7 +11,7 @@ import torch.multiprocessing
 
 from raykiln.engines.gradient.loop import train
 from raykiln.engines.gradient.team import Team
-from raykiln.errors import TrainingError
+from raykiln.errors import RaykilnError
 from raykiln.runs.attempt import Attempt
 from raykiln.spec.placement import Placement
 
@@ -46,7 +46,7 @@ def train_all(team, make_task, cases):
         try:
             train(make_task(attempt, grouped), attempt, grouped)
             errors.append(None)
-        except TrainingError as error:
+        except RaykilnError as error:
             errors.append(str(error))
         dist.barrier()
     return errors

@@ -1,13 +1,18 @@
 """A tiny pretraining job, and a plain PyTorch loop to hold it to."""
 
 import math
+import resource
 
 import torch
 from torch.nn import functional
 
+from raykiln.kinds.llm.data.cache import prepare_corpus
 from raykiln.kinds.llm.data.windows import Windows
 from raykiln.kinds.llm.model import Transformer
 from raykiln.kinds.llm.task import PretrainTask
+from raykiln.launch.checking import load_job
+from raykiln.runs.home import home
+from raykiln.runs.store import Store
 
 RATIOS = {"emb": 10, "qk": 8, "ffn": 6, "vo": 4, "norm": 1}
 _NAME_PARTS = {"norm": ["norm"], "emb": ["embed", "lm_head"], "qk": ["query", "key"], "vo": ["value", "output"]}
@@ -35,7 +40,7 @@ def paper_rate(step, ratio, peak, warmup, steps):
     return peak / 20 + (1 + cosine) / 2 * (ratio * peak - peak / 20)
 
 
-def plain_loop(job, corpus):
+def plain_loop(job, corpus, until=None, length_at=None):
     """Losses, gradient norms, the validation loss and the model, with no Ray, DeepSpeed or accumulation."""
     model = Transformer(job.model.shape(corpus.vocab), job.seed)
     groups = [{"params": [tensor], "ratio": RATIOS[block_of(name)]} for name, tensor in model.named_parameters()]
@@ -43,11 +48,10 @@ def plain_loop(job, corpus):
     context, batch = job.model.context, job.train.batch
     windows = Windows(corpus.tokens("train"), context, job.seed)
     losses, norms = [], []
-    for step in range(1, job.train.steps + 1):
+    for step in range(1, (until or job.train.steps) + 1):
+        length = length_at(step) if length_at else job.train.steps
         for group in optimizer.param_groups:
-            group["lr"] = paper_rate(
-                step, group["ratio"], job.optimizer.lr, job.optimizer.warmup_steps, job.train.steps
-            )
+            group["lr"] = paper_rate(step, group["ratio"], job.optimizer.lr, job.optimizer.warmup_steps, length)
         tokens = torch.from_numpy(windows.take((step - 1) * batch, batch))
         loss = functional.cross_entropy(model(tokens[:, :-1]).transpose(1, 2), tokens[:, 1:])
         optimizer.zero_grad()
@@ -63,9 +67,34 @@ def plain_loop(job, corpus):
     return {"losses": losses, "norms": norms, "val_loss": total.item() / (len(val) - 1), "model": model}
 
 
+def reference(path, *overrides, **options):
+    job = load_job(path, overrides).job
+    return plain_loop(job, prepare_corpus(job.data, Store(home() / "cache")), **options)
+
+
 def silent_task(attempt, team):
     """Sampling is slow under ZeRO-3, so only the jobs named `sampled` do it."""
     task = PretrainTask(attempt, team)
     if attempt.job.name != "sampled":
         task.sample = lambda forward, step: {}
+    if attempt.job.name == "overflowing":
+        # A finite loss whose gradient is infinite at step 4, on one worker only.
+        loss = task.loss
+
+        def overflowing(forward, step, rows):
+            value = loss(forward, step, rows)
+            value.register_hook(lambda gradient: gradient * (math.inf if (step, team.leads) == (4, False) else 1))
+            return value
+
+        task.loss = overflowing
+    # From step 15 on, the disk of one worker takes no more.
+    rates, limits = task.rates, {True: (1000, resource.RLIM_INFINITY), False: (resource.RLIM_INFINITY,) * 2}
+
+    def limited(step):
+        resource.setrlimit(
+            resource.RLIMIT_FSIZE, limits[attempt.job.name == "refused" and step >= 15 and not team.leads]
+        )
+        return rates(step)
+
+    task.rates = limited
     return task

@@ -11,7 +11,7 @@ from raykiln.runs.store import Store
 def make_run(storage, job=None, run_id=None, **changes):
     job = job or load_job({"kind": "llm.pretrain", "data": {"files": "stdlib:os.py"}}).job
     run_id = run_id or secrets.token_hex(5)
-    folder = RunFolder(Store(storage / run_id))
+    folder = RunFolder((storage if isinstance(storage, Store) else Store(storage)) / run_id)
     submission = Submission(
         address="http://127.0.0.1:1",
         job_id="none",

@@ -7,12 +7,14 @@ from raykiln.api.models import export, load_model
 from raykiln.api.registry import register
 from raykiln.api.runs import Run, RunFailed, list_runs, open_run
 from raykiln.api.services import down, ui, up
+from raykiln.api.verification import Verification, verify
 
 __all__ = [
     "Comparison",
     "Report",
     "Run",
     "RunFailed",
+    "Verification",
     "check",
     "compare",
     "down",
@@ -30,4 +32,5 @@ __all__ = [
     "tune",
     "ui",
     "up",
+    "verify",
 ]

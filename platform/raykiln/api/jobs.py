@@ -9,7 +9,8 @@ from raykiln.errors import InputError
 from raykiln.kinds import Plan
 from raykiln.launch.checking import JobSource, LoadedJob, load_job, located, preflight
 from raykiln.launch.embedded import Embedded
-from raykiln.launch.environment import missing_secrets
+from raykiln.launch.environment import exposed_secrets, missing_secrets
+from raykiln.launch.forks import Fork
 from raykiln.launch.submission import Notify, submit_again, submit_new
 from raykiln.launch.target import Target, given_address
 from raykiln.runs.storage import PathLike, cache_for, open_storage, require_writable
@@ -69,7 +70,7 @@ def check(
             return Report(checked, sweep.facts | plan.facts, placement, (*sweep.warnings, *plan.warnings))
 
         # A job for a cluster can be checked on a laptop, so what this machine lacks is only a warning.
-        warnings = [str(problem) for problem in unset]
+        warnings = [str(problem) for problem in (*unset, *exposed_secrets(checked))]
         placement = requested(checked, [])[0]
         if not given_address(address):
             try:
@@ -86,11 +87,20 @@ def submit(
     *,
     address: str | None = None,
     storage: PathLike | None = None,
+    from_run: Run | PathLike | None = None,
+    from_step: int | None = None,
     notify: Notify = log_notice,
 ) -> Run:
     """Hand a job to a cluster and return at once. Embedded services that it needs stay up until `down`."""
     loaded, _ = _load(job, overrides)
-    return Run(submit_new(loaded, Target.choose(address), open_storage(storage), keep_services=True, notify=notify))
+    fork, target = _fork(loaded, from_run, from_step, storage), Target.choose(address)
+    return Run(submit_new(loaded, target, open_storage(storage), keep_services=True, notify=notify, fork=fork))
+
+
+def _fork(loaded: LoadedJob, run: Run | PathLike | None, step: int | None, storage: PathLike | None) -> Fork | None:
+    if run is None and step is not None:
+        raise InputError("--from-step picks a checkpoint of the run that --from names. Give both.")
+    return None if run is None else Fork.of(open_run(run, storage=storage).with_model().folder, step, loaded)
 
 
 def run(
@@ -99,17 +109,22 @@ def run(
     *,
     address: str | None = None,
     storage: PathLike | None = None,
+    from_run: Run | PathLike | None = None,
+    from_step: int | None = None,
     notify: Notify = log_notice,
     watch: Watcher | None = None,
 ) -> Run:
     """Submit a job and follow it to its end. `watch` is called with the run a few times a second.
 
+    With `from_run` it starts at that run's newest checkpoint, or at that of `from_step`.
     Raises InputError or RunFailed if it fails. Ctrl-C stops it at a checkpoint, and a second one at once.
     """
     loaded, _ = _load(job, overrides)
+    fork = _fork(loaded, from_run, from_step, storage)
     with Embedded().in_use():
-        folder = submit_new(loaded, Target.choose(address), open_storage(storage), keep_services=False, notify=notify)
-        return _follow(Run(folder), notify, watch)
+        target = Target.choose(address)
+        folder = submit_new(loaded, target, open_storage(storage), keep_services=False, notify=notify, fork=fork)
+        return follow(Run(folder), notify, watch)
 
 
 def tune(
@@ -147,10 +162,10 @@ def resume(
     opened = open_run(run, storage=storage)
     with Embedded().in_use():
         submit_again(opened.folder, overrides, address, keep_services=detach, notify=notify)
-        return opened.refresh() if detach else _follow(opened, notify, watch)
+        return opened.refresh() if detach else follow(opened, notify, watch)
 
 
-def _follow(run: Run, notify: Notify, watch: Watcher | None) -> Run:
+def follow(run: Run, notify: Notify, watch: Watcher | None) -> Run:
     interrupts = 0
     while True:
         try:

@@ -29,6 +29,8 @@ def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
 
 def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = None) -> Path:
     """Write a run's model into a new or empty folder, which needs the run no longer."""
+    if "://" in os.fspath(folder):
+        raise InputError("An export goes into a folder on this machine. Name one, and upload it afterwards.")
     opened = open_run(run, storage=storage).with_model()
     kind, target = load_kind(opened.record.entry), Path(os.path.realpath(os.path.expanduser(folder)))
     if kind.export is None:

@@ -3,7 +3,6 @@
 import importlib.metadata
 import pkgutil
 import re
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -72,8 +71,8 @@ def _add_version(run: Run, name: str, aliases: Sequence[str], served: Served, tr
     with tempfile.TemporaryDirectory(prefix="raykiln-register-") as scratch:
         # As much of the run folder as it takes to load the model.
         copy = Path(scratch, "run")
-        shutil.copytree(model_folder(run.folder).root, model_folder(RunFolder(Store(copy))).root)
-        shutil.copy(run.folder.store.path(RECORD_FILE), copy)
+        model_folder(RunFolder(Store(copy))).copy_from(model_folder(run.folder))
+        Store(copy).copy_from(run.folder.store, [RECORD_FILE])
         output = served.predict(served.example, **served.params)
         script = Path(__file__).with_name("registered_model.py")
         tags = {"raykiln.run_id": run.id, "raykiln.kind": run.kind}

@@ -9,8 +9,9 @@ from typing import Any
 
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.launch.embedded import Embedded
-from raykiln.launch.submission import current_state, end_unstarted
+from raykiln.launch.standing import current_state, end_unstarted, with_last_words
 from raykiln.launch.target import Target, jobs_of
+from raykiln.runs.clock import ACTIVITIES, seconds_of
 from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.runs.logs import LogReader
@@ -65,8 +66,33 @@ class Run:
         return self.progress.step if self.progress else 0
 
     @property
-    def dir(self) -> Path:
-        return self.folder.store.root
+    def dir(self) -> Path | str:
+        """The run's folder, or its `s3://` address."""
+        return str(self.folder.store) if self.folder.store.remote else self.folder.store.root
+
+    def history(self) -> list[dict[str, Any]]:
+        """Each attempt: why it began, how it ended, and its seconds by activity."""
+        record, entries = self.record, []
+        cause = "forked" if record.forked_from else "submitted"
+        for attempt in record.attempts:
+            last = attempt is record.attempts[-1]
+            outcome = attempt.outcome or (self.reason if last and not record.active else None)
+            entries.append(
+                {
+                    "number": attempt.number,
+                    "cause": attempt.cause or cause,
+                    "from_step": attempt.from_step,
+                    "placement": attempt.placement and asdict(attempt.placement),
+                    "outcome": outcome,
+                    "seconds": seconds_of(attempt, self.folder.clocks, time.time() if last and record.active else None),
+                }
+            )
+            cause = outcome or "resumed"
+        return entries
+
+    def seconds(self) -> dict[str, float]:
+        """The time spent queued, starting, training, saving and redoing steps, over all attempts."""
+        return _total(self.history())
 
     @property
     def result(self) -> dict[str, Any] | None:
@@ -102,7 +128,7 @@ class Run:
         return run_page(self.record.submission.tracking_uri, self.mirror.experiment_id, self.mirror.run_id)
 
     def to_json(self) -> dict[str, Any]:
-        record = self.record
+        record, history = self.record, self.history()
         return {
             "id": self.id,
             "name": self.name,
@@ -113,6 +139,9 @@ class Run:
             "step": self.step,
             "total_steps": self.progress.total_steps if self.progress else None,
             "attempts": len(record.attempts),
+            "history": history,
+            "seconds": _total(history),
+            "forked_from": record.forked_from and record.forked_from.model_dump(),
             "created_at": record.created_at,
             "ended_at": record.ended_at,
             "dir": str(self.dir),
@@ -121,6 +150,7 @@ class Run:
                 **asdict(self.mirror),
                 "url": self.mlflow_url,
             },
+            "warnings": record.warnings,
             "problems": [asdict(problem) for problem in record.problems],
             "result": self.result,
         }
@@ -155,6 +185,7 @@ class Run:
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise TimeoutError(f"Run {self.id} is still {self.status} after {timeout:g} s.")
             time.sleep(_POLL_SECONDS)
+        self.record = with_last_words(self.record)
         return self
 
     def stop(self, *, now: bool = False, wait: bool = True, reason: str = "the user stopped it") -> "Run":
@@ -191,6 +222,10 @@ class Run:
         if self.status == "failed":
             raise RunFailed(self)
         return self
+
+
+def _total(history: list[dict[str, Any]]) -> dict[str, float]:
+    return {name: round(sum(attempt["seconds"][name] for attempt in history), 3) for name in ACTIVITIES}
 
 
 class RunFailed(RaykilnError):

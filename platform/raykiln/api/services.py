@@ -9,6 +9,7 @@ from raykiln.api.jobs import log_notice
 from raykiln.api.runs import Run, open_run
 from raykiln.errors import RaykilnError
 from raykiln.launch.embedded import BOTH, Embedded
+from raykiln.launch.jobs import RayJob
 from raykiln.launch.submission import Notify
 from raykiln.launch.target import Target
 from raykiln.runs.storage import PathLike
@@ -28,9 +29,19 @@ def down(*, notify: Notify = log_notice) -> dict[str, list[str]]:
     """Stop the embedded cluster's runs at a checkpoint, then end the processes that Raykiln started."""
     embedded = Embedded()
     runs: list[Run] = []
+    jobs: list[RayJob] = []
     if embedded.running("ray"):
         with contextlib.suppress(RaykilnError):
-            runs += (Run(job.folder) for job in embedded.jobs().active_jobs() if job.folder and job.busy())
+            jobs = [job for job in embedded.jobs().active_jobs() if job.busy()]
+    for job in jobs:
+        try:
+            runs += [Run(job.folder)] if job.folder else []
+        except RaykilnError:
+            # Its folder is out of this shell's reach. The driver takes Ray's signal as a request to stop.
+            notify(f"Stopping Ray job {job.id} at a checkpoint.")
+            embedded.jobs().stop(job.id)
+            while (left := embedded.jobs().job(job.id)) and left.active:
+                time.sleep(0.5)
     for run in runs:
         notify(f"Stopping run {run.id} at a checkpoint.")
         run.stop(wait=False, reason="the embedded cluster was taken down")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from importlib.metadata import entry_points
 from typing import Annotated
@@ -9,12 +10,12 @@ from typing import Annotated
 import typer
 
 import raykiln
-from raykiln.cli import catalogue, comparison, jobs, models, runs, services
+from raykiln.cli import catalogue, comparison, jobs, models, runs, services, verification
 from raykiln.errors import InputError, RaykilnError
 from raykiln.terminal import note, say, say_json
 
-_VERBS = {
-    "Jobs": (jobs.check, jobs.run, jobs.submit, jobs.tune, jobs.stop, jobs.resume),
+_VERBS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Jobs": (jobs.check, jobs.run, jobs.submit, jobs.tune, jobs.stop, jobs.resume, verification.verify),
     "Runs": (runs.ls, runs.status, runs.logs, runs.wait, runs.metrics, comparison.compare, runs.sync),
     "Models": (models.export, models.register),
     "Embedded Ray and MLflow": (services.up, services.down, services.ui),

@@ -1,7 +1,6 @@
 """`check`, `run`, `submit`, `stop` and `resume`."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,7 +11,7 @@ from raykiln.cli.report import exit_with, fact_rows, print_next_commands, print_
 from raykiln.errors import InputError
 from raykiln.terminal import AsJson, RunName, StorageOption, columns, command, note, say, say_json
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A YAML job file.")]
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")]
 OverrideWords = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the job, such as train.steps=100."),
@@ -21,6 +20,11 @@ Address = Annotated[
     str | None,
     typer.Option(metavar="URL", help="A Ray cluster, as http://head:8265. Default: RAY_ADDRESS, else embedded."),
 ]
+FromRun = Annotated[
+    str | None,
+    typer.Option("--from", metavar="RUN", help="Start at this run's checkpoint, to train longer or with other rates."),
+]
+FromStep = Annotated[int | None, typer.Option(min=0, help="With --from: a kept checkpoint other than the newest.")]
 
 
 def check(
@@ -41,7 +45,7 @@ def check(
     for warning in report.warnings:
         note(f"warning: {warning}")
     if not as_json:
-        note(f"\nNext: {command('run', str(job), *overrides or ())}")
+        note(f"\nNext: {command('run', job, *overrides or ())}")
 
 
 def run(
@@ -49,12 +53,23 @@ def run(
     overrides: OverrideWords = None,
     address: Address = None,
     storage: StorageOption = None,
+    from_run: FromRun = None,
+    from_step: FromStep = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a job with live progress. Ctrl-C stops it at a checkpoint."""
 
     def start(view: ProgressView) -> api.Run:
-        return api.run(job, overrides or (), address=address, storage=storage, notify=view.notify, watch=view.watch)
+        return api.run(
+            job,
+            overrides or (),
+            address=address,
+            storage=storage,
+            from_run=from_run,
+            from_step=from_step,
+            notify=view.notify,
+            watch=view.watch,
+        )
 
     _follow(start, as_json)
 
@@ -64,10 +79,15 @@ def submit(
     overrides: OverrideWords = None,
     address: Address = None,
     storage: StorageOption = None,
+    from_run: FromRun = None,
+    from_step: FromStep = None,
     as_json: AsJson = False,
 ) -> None:
     """Hand a job to a cluster, and print its id."""
-    _print_submitted(api.submit(job, overrides or (), address=address, storage=storage, notify=note), as_json)
+    submitted = api.submit(
+        job, overrides or (), address=address, storage=storage, from_run=from_run, from_step=from_step, notify=note
+    )
+    _print_submitted(submitted, as_json)
 
 
 def tune(

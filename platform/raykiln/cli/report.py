@@ -1,7 +1,6 @@
 """Print a run."""
 
 import textwrap
-import time
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -10,8 +9,9 @@ import typer
 from raykiln.api import Run
 from raykiln.cli.trials import ranking_table, trial_table
 from raykiln.launch.embedded import Embedded
-from raykiln.runs.record import AttemptRecord
+from raykiln.runs.folder import DRIVER_DIED
 from raykiln.runs.storage import open_storage
+from raykiln.spec.placement import Placement
 from raykiln.terminal import columns, command, note, say, say_json, show, show_duration
 
 _EXIT_CODES = {"succeeded": 0, "failed": 1}
@@ -46,8 +46,12 @@ def print_run(run: Run, as_json: bool, *, with_attempts: bool = False, with_text
     rows = [("step", steps_done(run)), *fact_rows(_figures(run))]
     if run.status == "running" and run.progress and run.progress.seconds_left is not None:
         rows.append(("time left", show_duration(run.progress.seconds_left)))
+    if record.forked_from:
+        rows.append(("forked from", f"{record.forked_from.run} at step {record.forked_from.step}"))
     if with_attempts:
-        rows += [(f"attempt {attempt.number}", _describe_attempt(attempt, run)) for attempt in record.attempts]
+        rows.append(("time", ", ".join(f"{name} {_duration(spent)}" for name, spent in run.seconds().items())))
+        rows += [(f"attempt {each['number']}", _describe_attempt(each, run)) for each in run.history()]
+        rows += [("warning", warning) for warning in record.warnings]
     rows.append(("folder", str(run.dir)))
     if run.mlflow_url and (Embedded().running("mlflow") or not record.submission.embedded_mlflow):
         rows.append(("MLflow", run.mlflow_url))
@@ -66,18 +70,21 @@ def _figures(run: Run) -> Mapping[str, Any]:
     return {name: value for name, value in result.items() if name.startswith("best")} if run.record.sweep else result
 
 
-def _describe_attempt(attempt: AttemptRecord, run: Run) -> str:
-    parts = []
-    if attempt.started_at:
-        parts.append(f"from step {attempt.from_step} on {attempt.placement}" if attempt.placement else "a sweep")
-        if end := attempt.ended_at or (time.time() if run.record.active and not attempt.outcome else None):
-            parts.append(show_duration(end - attempt.started_at))
-    return ", ".join([*parts, (attempt.outcome or run.status).partition("\n")[0][:100]])
+def _describe_attempt(attempt: Mapping[str, Any], run: Run) -> str:
+    parts = [attempt["cause"]] if attempt["cause"] in ("resumed", "forked") else []
+    if attempt["placement"]:
+        parts.append(f"from step {attempt['from_step']} on {Placement(**attempt['placement'])}")
+    parts.append(show_duration(sum(attempt["seconds"].values())))
+    return ", ".join([*parts, (attempt["outcome"] or run.status).partition("\n")[0][:100]])
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f}s" if 0.05 <= seconds < 10 else show_duration(seconds)
 
 
 def print_next_commands(run: Run) -> None:
     # An id is enough only in the default storage.
-    name = run.id if run.dir.parent == open_storage().root else str(run.dir)
+    name = run.id if run.folder.store.parent == open_storage() else str(run.dir)
     steps = {"ui": "open it in MLflow"}
     if run.record.active:
         steps = {"wait": "follow its progress", **steps, "stop": "checkpoint and stop"}
@@ -85,6 +92,6 @@ def print_next_commands(run: Run) -> None:
         steps |= {"compare": "compare its trials"} if run.record.sweep else {"metrics": "list its metrics"}
     else:
         steps = {"resume": "go on from the last checkpoint", "logs": "read its log", **steps}
-    if run.mirror.error and not run.record.active:
+    if (run.mirror.error and not run.record.active) or run.reason == DRIVER_DIED:
         steps["sync"] = "send MLflow what it missed"
     note("\nNext:\n" + columns(((command(verb, name), f"# {why}") for verb, why in steps.items()), indent="  "))

@@ -27,6 +27,8 @@ class Prepared:
     """Changes whenever the data does. A resume on other data is refused."""
     data: Any = None
     """Reaches the kind as `attempt.data`."""
+    parts: Mapping[str, str] = field(default_factory=dict)
+    """A digest of each input, such as a file by its path, so that such a refusal can say which one changed."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class Kind:
     """`load_export(store)`, which gives the model from such files."""
     serve: str | None = None
     """`serve(model) -> Served`, for `register`. The model must load from the run's `artifacts/model` alone."""
+    workers_read_cache: bool = False
+    """Whether `attempt.require_shared_storage` also checks the cache that the preflight filled."""
 
 
 def installed_kinds() -> dict[str, EntryPoint]:

@@ -51,6 +51,15 @@ class Ledger:
         self._tickets[ticket.id] = replace(ticket, granted=True)
         return None
 
+    def grow(self, ticket: Ticket, nodes: Sequence[Node]) -> bool:
+        """Swap a running job's ticket for a larger one, if that takes nothing from one that runs or waits."""
+        others = [each for each in self._tickets.values() if each.id != ticket.id]
+        claims = [each.placement for each in others if each.granted or fits([each.placement], nodes)]
+        if granted := fits([*claims, ticket.placement], nodes):
+            self._tickets[ticket.id] = replace(ticket, granted=True)
+            self._seen_at.setdefault(ticket.id, time.monotonic())
+        return granted
+
     def release(self, ticket_id: str) -> bool:
         """Whether the ledger is now empty."""
         self._tickets.pop(ticket_id, None)

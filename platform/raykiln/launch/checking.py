@@ -11,8 +11,8 @@ from typing import Any
 
 from raykiln.errors import InputError
 from raykiln.kinds import Kind, Prepared, find_kind
-from raykiln.runs.store import Store
-from raykiln.spec.document import Document, locate, read_document
+from raykiln.runs.store import Store, open_store
+from raykiln.spec.document import MAX_BYTES, Document, locate, parse_document, read_document
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, apply_overrides
 from raykiln.spec.validation import validate
@@ -42,9 +42,16 @@ def load_job(source: JobSource, overrides: Overrides = ()) -> LoadedJob:
     if isinstance(source, Mapping):
         document = Document(copy.deepcopy(dict(source)))
     else:
-        document = read_document(Path(source))
+        document = _read_stored(open_store(source)) if "://" in os.fspath(source) else read_document(Path(source))
         document.values.setdefault("name", Path(source).stem[:200])
     return load_document(document, overrides)
+
+
+def _read_stored(file: Store) -> Document:
+    try:
+        return parse_document(file.parent.read(file.name, 0, MAX_BYTES + 1), str(file), Path.cwd())
+    except FileNotFoundError:
+        raise InputError(f"There is no job file at {file}. Check the address.") from None
 
 
 def load_document(document: Document, overrides: Overrides = ()) -> LoadedJob:

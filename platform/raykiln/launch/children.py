@@ -28,7 +28,7 @@ class Child:
 
     @property
     def id(self) -> str:
-        return self.folder.store.root.name
+        return self.folder.store.name
 
     def state(self) -> Record | None:
         return self.folder.state() if self.folder.store.exists(RECORD_FILE) else None

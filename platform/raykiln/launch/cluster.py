@@ -13,7 +13,8 @@ from ray._private.state import state as global_state
 from ray._private.worker import global_worker
 
 from raykiln.launch.admission import Ledger, Ticket
-from raykiln.spec.placement import Node
+from raykiln.launch.liveness import ping_all
+from raykiln.spec.placement import Node, Placement
 
 _MOST_NODES_IN_A_GROUP = 1000
 _WAITING_POLL_SECONDS = 0.5
@@ -21,7 +22,22 @@ _HEARTBEAT_SECONDS = 3.0
 _ENDING_SECONDS = 5.0
 
 
-def cluster_nodes() -> list[Node]:
+def draining_nodes() -> set[str]:
+    """The ids of those that Ray has been told will go, as after a cloud's preemption notice."""
+    return set(global_state.get_draining_nodes())
+
+
+def live_nodes(*, asking: bool = False) -> dict[str, Node]:
+    """By id. Ray takes some 15 seconds to miss a node, and `asking` finds out at once."""
+    draining = draining_nodes()
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
+    if asking:
+        answers = ping_all([(node["NodeManagerAddress"], node["NodeManagerPort"]) for node in nodes])
+        nodes = [node for node, answer in zip(nodes, answers, strict=True) if answer == "alive"]
+    return {node["NodeID"]: Node.from_ray(node["Resources"]) for node in nodes}
+
+
+def cluster_nodes(*, asking: bool = False) -> list[Node]:
     """The most that the cluster can give: the autoscaler's limits if it has one, else the live nodes."""
     config = global_state.get_cluster_config()
     scalable = [
@@ -29,8 +45,7 @@ def cluster_nodes() -> list[Node]:
         for group in (config.node_group_configs if config else ())
         for _ in range(min(group.max_count, _MOST_NODES_IN_A_GROUP) if group.max_count >= 0 else _MOST_NODES_IN_A_GROUP)
     ]
-    live = [Node.from_ray(node["Resources"]) for node in ray.nodes() if node["Alive"]]
-    return max(live, scalable, key=len)
+    return max(list(live_nodes(asking=asking).values()), scalable, key=len)
 
 
 def end_own_actors() -> None:
@@ -72,10 +87,15 @@ class Admission:
         self._calling = threading.Lock()
         threading.Thread(target=self._keep_showing, daemon=True).start()
 
-    def wait(self, ticket: Callable[[list[Node]], Ticket], waiting: Callable[[str], None]) -> Ticket:
+    def wait(
+        self,
+        ticket: Callable[[list[Node]], Ticket],
+        waiting: Callable[[str], None],
+        find_nodes: Callable[[], list[Node]] = cluster_nodes,
+    ) -> Ticket:
         """Block until the ticket, which is made anew as the nodes change, is granted."""
         while True:
-            nodes = cluster_nodes()
+            nodes = find_nodes()
             with self._calling:
                 self._ticket = ticket(nodes)
                 if (reason := self._show(self._ticket, nodes)) is None:
@@ -83,6 +103,16 @@ class Admission:
                     return self._ticket
             waiting(reason)
             time.sleep(_WAITING_POLL_SECONDS)
+
+    def grow(self, placement: Placement, nodes: list[Node]) -> bool:
+        """Ask for more room while the job runs. The ledger keeps it for the next attempt."""
+        with self._calling:
+            if not (self._ticket and self._ledger):
+                return False
+            larger = replace(self._ticket, placement=placement)
+            if granted := bool(ray.get(self._ledger.grow.remote(larger, nodes), timeout=10)):
+                self._ticket = larger
+            return granted
 
     def leave(self) -> None:
         """Give back the ticket, if there is one."""

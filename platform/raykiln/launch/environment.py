@@ -1,18 +1,25 @@
 """The environment of a job's processes, and the secrets in it."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from raykiln.errors import Problem
-from raykiln.launch.hook import hook_variables
+from raykiln.launch.hook import PACKED_VARIABLE, hook_variables
 from raykiln.offline import SWITCHES
+from raykiln.runs.home import home
 from raykiln.spec.job import Job
 from raykiln.tracking.follower import TRACKING_URI_VARIABLE
+from raykiln.tracking.links import passwords_in
 
 _MLFLOW_SECRETS = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "DATABRICKS_TOKEN")
 _MLFLOW_SETTINGS = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_INSECURE_TLS", "DATABRICKS_HOST")
+_S3_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_S3_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_MAX_ATTEMPTS")
+_S3_OF_THIS_MACHINE = ("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE")
+_KNOWN_SECRETS = (*_MLFLOW_SECRETS, *_S3_SECRETS, "RAY_AUTH_TOKEN")
 _SHORTEST_MASKED = 4
 
 
@@ -24,10 +31,22 @@ def missing_secrets(job: Job) -> list[Problem]:
     ]
 
 
-def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool) -> dict[str, Any]:
-    passed = [*job.env.secrets, *(name for name in _MLFLOW_SECRETS + _MLFLOW_SETTINGS if name in os.environ)]
+def exposed_secrets(job: Job) -> list[Problem]:
+    """What looks like a secret in a place that is saved with the run."""
+    advice = "is saved in the run folder and in MLflow. Put it in a variable, and name that in env.secrets."
+    names = [name for name, value in job.env.vars.items() if name in _KNOWN_SECRETS or passwords_in(value)]
+    packages = [index for index, each in enumerate(job.env.pip) if "${" not in each and passwords_in(each)]
+    keys = [*(f"env.vars.{name}" for name in names), *(f"env.pip.{index}" for index in packages)]
+    return [Problem(f"holds a secret, and {advice}", key) for key in keys]
+
+
+def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool, s3: bool = False) -> dict[str, Any]:
+    usual = [*_MLFLOW_SECRETS, *_MLFLOW_SETTINGS]
+    if s3:
+        usual += [*_S3_SECRETS, *_S3_SETTINGS, "AWS_EC2_METADATA_DISABLED", *(_S3_OF_THIS_MACHINE if embedded else ())]
+    passed = [*job.env.secrets, *(name for name in usual if name in os.environ)]
     # The embedded head has a HOME of its own. Jobs get the user's back, with its logins and caches.
-    variables = {"HOME": os.path.expanduser("~")} if embedded else {}
+    variables = {"HOME": os.path.expanduser("~"), "RAYKILN_HOME": str(home())} if embedded else {}
     variables |= job.env.vars
     verbatim = {
         **variables,
@@ -40,6 +59,9 @@ def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool) -
         "RAY_COLOR_PREFIX": "0",
         "RAY_JOB_STOP_WAIT_TIME_S": "30",
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+        # The driver watches for preemption notices and frozen workers, for every kind.
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+        "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": str(600 + job.hang_seconds()[0]),
         # Some variables, such as LD_LIBRARY_PATH, count only if they are there when a process starts.
         **{name: value for name, value in variables.items() if "$" not in value},
         **hook_variables(verbatim),
@@ -49,9 +71,11 @@ def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool) -
 
 def secret_values(names: Iterable[str], env: Mapping[str, str]) -> list[str]:
     """The texts to keep out of logs and messages, longest first."""
-    password = urlsplit(env.get(TRACKING_URI_VARIABLE, "")).password or ""
-    values = [env.get(name, "") for name in (*names, *_MLFLOW_SECRETS, "RAY_AUTH_TOKEN")]
-    lines = {line.strip() for value in (*values, password, unquote(password)) for line in value.splitlines()}
+    values = [env.get(name, "") for name in (*names, *_KNOWN_SECRETS, PACKED_VARIABLE)]
+    values += passwords_in(f"{env.get(TRACKING_URI_VARIABLE, '')} {env.get('MLFLOW_TRACKING_URI', '')}")
+    with contextlib.suppress(OSError, ValueError):
+        values.append(Path(env.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser().read_text())
+    lines = {line.strip() for value in values for line in value.splitlines()}
     return sorted((line for line in lines if len(line) >= _SHORTEST_MASKED), key=len, reverse=True)
 
 

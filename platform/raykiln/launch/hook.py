@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 
 PYTHON_VARIABLE = "RAYKILN_PYTHON"
-_PACKED_VARIABLE = "RAYKILN_PACKED_ENV"
+PACKED_VARIABLE = "RAYKILN_PACKED_ENV"
 
 
 def hook_variables(verbatim: Mapping[str, str]) -> dict[str, str]:
@@ -17,12 +17,12 @@ def hook_variables(verbatim: Mapping[str, str]) -> dict[str, str]:
         # The public `worker_process_setup_hook` key is turned into this only once a driver runs.
         "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": f"{__name__}.prepare_process",
         # Ray expands $NAME in a variable's value, which would change a password that holds a $.
-        _PACKED_VARIABLE: base64.b64encode(json.dumps(dict(verbatim)).encode()).decode(),
+        PACKED_VARIABLE: base64.b64encode(json.dumps(dict(verbatim)).encode()).decode(),
     }
 
 
 def prepare_process() -> None:
-    os.environ.update(json.loads(base64.b64decode(os.environ[_PACKED_VARIABLE])))
+    os.environ.update(json.loads(base64.b64decode(os.environ[PACKED_VARIABLE])))
     # The `python` on a node's PATH need not be the one that runs Ray.
     os.environ[PYTHON_VARIABLE] = sys.executable
     collect_garbage_less_often()

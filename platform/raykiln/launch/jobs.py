@@ -4,6 +4,7 @@ Ray's own client is not used: it lets RAY_ADDRESS overrule its argument, reads i
 process, drops git-ignored files from an upload, and takes a second to import.
 """
 
+import contextlib
 import hashlib
 import os
 from dataclasses import dataclass
@@ -11,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from raykiln.errors import InputError, ServiceError
+from raykiln.errors import InputError, ServiceError, StorageError
 from raykiln.launch.machine import is_loopback
 from raykiln.runs.folder import RECORD_FILE, RunFolder
-from raykiln.runs.store import Store
+from raykiln.runs.store import open_store
 from raykiln.spec.placement import Node
 from raykiln.tracking.links import without_password
 
@@ -46,9 +47,10 @@ class RayJob:
 
     def busy(self) -> bool:
         """Whether it still has work. Ray learns a little late that a driver has finished."""
-        if self.folder is None or not self.folder.store.exists(RECORD_FILE):
-            return self.active
-        return self.folder.state().active
+        with contextlib.suppress(StorageError):  # This shell may lack the keys to its bucket.
+            if self.folder and self.folder.store.exists(RECORD_FILE):
+                return self.folder.state().active
+        return self.active
 
 
 def _session(url: str) -> "requests.Session":
@@ -108,6 +110,9 @@ class JobsClient:
         response = self._call("GET", f"/api/jobs/{job_id}", seconds=3)
         return None if response.status_code == 404 else _ray_job(self._checked(response).json())
 
+    def log(self, job_id: str) -> str:
+        return str(self._checked(self._call("GET", f"/api/jobs/{job_id}/logs", seconds=5)).json()["logs"])
+
     def active_jobs(self) -> list[RayJob]:
         jobs = (_ray_job(each) for each in self._json("GET", "/api/jobs/") if each["submission_id"])
         return [job for job in jobs if job.active]
@@ -163,5 +168,5 @@ def _ray_job(values: dict[str, Any]) -> RayJob:
         values["submission_id"],
         active,
         values.get("message") or "",
-        folder and RunFolder(Store(Path(folder))),
+        folder and RunFolder(open_store(folder)),
     )

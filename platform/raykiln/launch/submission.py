@@ -2,37 +2,48 @@
 
 import contextlib
 import getpass
-import os
 import secrets
 import shlex
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from raykiln.errors import InputError, Problem, RaykilnError
+from raykiln.errors import InputError, Problem
+from raykiln.launch.changes import changed_keys, unforkable_keys
 from raykiln.launch.checking import LoadedJob, load_document, located
-from raykiln.launch.embedded import Embedded
-from raykiln.launch.environment import mask, missing_secrets, runtime_env, secret_values
+from raykiln.launch.environment import exposed_secrets, missing_secrets, runtime_env
+from raykiln.launch.forks import Fork
 from raykiln.launch.hook import PYTHON_VARIABLE
-from raykiln.launch.jobs import RUN_FOLDER_KEY, Unreachable
+from raykiln.launch.jobs import RUN_FOLDER_KEY
 from raykiln.launch.shipping import pack_code
-from raykiln.launch.target import Target, jobs_of
+from raykiln.launch.standing import current_state as current_state
+from raykiln.launch.standing import end_unstarted as end_unstarted
+from raykiln.launch.target import Target
+from raykiln.runs.drill import order_drill
 from raykiln.runs.folder import JOB_FILE, RunFolder
 from raykiln.runs.record import AttemptRecord, Record, Submission
 from raykiln.runs.storage import cache_for, require_writable
-from raykiln.runs.store import Store
-from raykiln.spec.job import flatten
+from raykiln.runs.store import Store, open_store
+from raykiln.spec.document import locate
 from raykiln.spec.overrides import Overrides
 from raykiln.tracking.links import without_password
 
 Notify = Callable[[str], None]
 
 _STARTING = "starting the driver"
-_HANDOVER_SECONDS = 90
 
 
-def submit_new(loaded: LoadedJob, target: Target, storage: Store, *, keep_services: bool, notify: Notify) -> RunFolder:
+def submit_new(
+    loaded: LoadedJob,
+    target: Target,
+    storage: Store,
+    *,
+    keep_services: bool,
+    notify: Notify,
+    fork: Fork | None = None,
+    drill: bool = False,
+) -> RunFolder:
     _check_and_start_services(loaded, target, storage, keep_services, notify)
     run_id, now = secrets.choice("abcdef") + secrets.token_hex(5)[1:], time.time()
     folder = RunFolder(storage / run_id)
@@ -52,6 +63,13 @@ def submit_new(loaded: LoadedJob, target: Target, storage: Store, *, keep_servic
         git_commit=commit,
         git_dirty=dirty,
     )
+    try:
+        record = fork.copy_into(folder, record) if fork else record
+    except BaseException:
+        storage.remove(run_id)
+        raise
+    if drill:
+        order_drill(folder)
     folder.leases.claim(1)
     _hand_over(folder, record, loaded, target)
     return folder
@@ -66,9 +84,10 @@ def submit_again(
     if lease and lease.alive():
         raise busy
     if record.status == "succeeded":
-        raise InputError(f"Run {record.id} has finished. To train again, run {folder.store.path(JOB_FILE)}.")
+        longer = _fork_command(folder, overrides)
+        raise InputError(f"Run {record.id} has finished. To train on, give a greater length to `{longer}`.")
     loaded = _with_changes(folder, overrides)
-    target, storage = Target.choose(address, record.submission), Store(folder.store.root.parent)
+    target, storage = Target.choose(address, record.submission), folder.store.parent
     _check_and_start_services(loaded, target, storage, keep_services, notify)
 
     number = max(lease.attempt if lease else 0, record.attempts[-1].number) + 1
@@ -81,14 +100,14 @@ def submit_again(
 
 
 def _with_changes(folder: RunFolder, overrides: Overrides) -> LoadedJob:
-    before = dict(flatten(load_document(folder.job_document()).job.values()))
-    loaded = load_document(folder.job_document(), overrides)
-    after, allowed = dict(flatten(loaded.job.values())), loaded.job.RESUMABLE
-    advice = f"`resume` goes on with the same job. For another, run {folder.store.path(JOB_FILE)} with this override."
+    before, loaded = load_document(folder.job_document()).job, load_document(folder.job_document(), overrides)
+    fixed = unforkable_keys(before, loaded.job)
+    forking = f"For a new run from its checkpoint: `{_fork_command(folder, overrides)}`."
+    anew = f"For a new run from the start, run {folder.store / JOB_FILE} with this override."
     problems = [
-        Problem(f"cannot change from {before.get(key)} to {after.get(key)}: {advice}", key)
-        for key in before | after
-        if before.get(key) != after.get(key) and not any(f"{key}.".startswith(f"{each}.") for each in allowed)
+        Problem(f"cannot change from {old} to {new}: `resume` goes on with the same job. {advice}", key)
+        for key, (old, new) in changed_keys(before, loaded.job, loaded.job.RESUMABLE).items()
+        for advice in [anew if key in fixed or loaded.job.tune else forking]
     ]
     with located(loaded.places):
         if problems:
@@ -96,11 +115,19 @@ def _with_changes(folder: RunFolder, overrides: Overrides) -> LoadedJob:
     return loaded
 
 
+def _fork_command(folder: RunFolder, overrides: Overrides) -> str:
+    words = [f"{key}={value}" for key, value in overrides.items()] if isinstance(overrides, Mapping) else overrides
+    words = [words] if isinstance(words, str) else words
+    return shlex.join(["raykiln", "run", str(folder.store / JOB_FILE), *words, "--from", str(folder.store)])
+
+
 def _check_and_start_services(loaded: LoadedJob, target: Target, storage: Store, keep: bool, notify: Notify) -> None:
     with located(loaded.places):
         if problems := missing_secrets(loaded.job):
             raise InputError(*problems)
         loaded.kind.check(loaded.job, target.place(loaded.job).workers)
+    for problem in locate(InputError(*exposed_secrets(loaded.job)), loaded.places).problems:
+        notify(f"warning: {problem}")
     target.require_reach(storage)
     require_writable(storage)
     target.start_services(keep=keep, notify=notify)
@@ -123,7 +150,8 @@ def _hand_over(folder: RunFolder, record: Record, loaded: LoadedJob, target: Tar
         folder.write_record(record)
         jobs = target.jobs()
         code = jobs.upload(pack_code(loaded.entry, loaded.job.import_paths()))
-        env = runtime_env(loaded.job, code, target.tracking(), embedded=target.address is None)
+        in_bucket = folder.store.remote or open_store(record.submission.cache).remote
+        env = runtime_env(loaded.job, code, target.tracking(), embedded=target.address is None, s3=in_bucket)
         arguments = shlex.join([str(folder.store), str(record.attempts[-1].number)])
         entrypoint = f'exec "${{{PYTHON_VARIABLE}:-python}}" -m raykiln.launch.driver {arguments}'
         jobs.submit(record.submission.job_id, entrypoint, env, {RUN_FOLDER_KEY: str(folder.store)})
@@ -133,51 +161,6 @@ def _hand_over(folder: RunFolder, record: Record, loaded: LoadedJob, target: Tar
                 folder, record.ended("failed", f"it was not submitted: {error or 'interrupted'}", time.time())
             )
         raise
-
-
-def end_unstarted(folder: RunFolder, record: Record) -> None:
-    """Close a run that has no driver to do so. A driver that starts after all finds its lease gone."""
-    folder.write_record(record)
-    folder.leases.release(record.attempts[-1].number)
-
-
-def current_state(folder: RunFolder) -> Record:
-    """The run's state. Until its driver has started, only Ray knows whether it ever will."""
-    state, lease = folder.state(), folder.leases.newest()
-    if not state.active or lease is None or lease.started or lease.attempt != state.attempts[-1].number:
-        return state
-    handed_over = time.time() - state.attempts[-1].queued_at > _HANDOVER_SECONDS
-    try:
-        job = jobs_of(state.submission).job(state.submission.job_id)
-        if job.active if job else not handed_over:
-            return state
-        message = job.message if job else "the cluster has no such job"
-    except Unreachable:
-        # A busy head may be slow to answer. Only one that is known to be dead ends the run.
-        own_head = state.submission.embedded_ray and state.submission.address == Embedded().ray_address
-        if not own_head or Embedded().running("ray"):
-            return state
-        message = "the embedded cluster went down"
-    except RaykilnError:
-        return state
-    if folder.leases.newest() != lease:
-        return folder.state()
-
-    document = folder.job_document()
-    message = mask(message, secret_values(document.values["env"]["secrets"], os.environ))
-    folder.append_log(lease.attempt, f"{message}\n".encode())
-    lines = [line.strip() for line in message.splitlines() if line.strip()]
-    if pip_errors := [line for line in lines if line.startswith("ERROR:")]:
-        problem = Problem(
-            f"pip failed. {pip_errors[-1]}. Correct the requirement.",
-            "env.pip",
-            state.places.get("env.pip", ""),
-        )
-        state = state.ended("failed", str(problem), time.time(), problems=[problem])
-    else:
-        state = state.ended("failed", f"the driver did not start: {lines[-1] if lines else ''}", time.time())
-    end_unstarted(folder, state)
-    return state
 
 
 def _git_state(folder: Path) -> tuple[str | None, bool | None]:

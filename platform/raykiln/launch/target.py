@@ -72,7 +72,9 @@ class Target:
         remote = f"The cluster at {without_password(self.address)} has other machines, which cannot reach"
         problems = []
         if storage == default_storage():
-            problems.append(f"{remote} {storage}. Give --storage a folder that this machine and every node mount.")
+            problems.append(
+                f"{remote} {storage}. Set --storage to an s3:// address, or a folder that all of them mount."
+            )
         uri = self.tracking_uri
         if uri is None or uri.startswith("sqlite:") or is_loopback(urlsplit(uri).hostname):
             problems.append(f"{remote} this machine's MLflow. Set MLFLOW_TRACKING_URI to a server that they can.")

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from raykiln.errors import StorageError
 from raykiln.runs.checkpoints import Checkpoint
+from raykiln.runs.drill import arm_drill
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import Journal
+from raykiln.runs.witness import Witness
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Placement
 
@@ -27,10 +30,18 @@ class Attempt(Generic[JobT]):
     """What the kind's preflight prepared."""
     children: Mapping[str, RunFolder] = field(default_factory=dict)
     """The finished runs that the kind's `children` asked for."""
+    witnesses: tuple[Witness, ...] = ()
+
+    def require_shared_storage(self) -> None:
+        """Refuse a node that does not see the driver's storage and cache. Call it first on a worker that uses them."""
+        for witness in self.witnesses:
+            witness.require()
 
     def journal(self) -> Journal:
         """A context manager that logs metrics. Open it in one process at a time."""
-        return self.folder.journal(self.number)
+        self.require_shared_storage()
+        arm_drill(self.folder, self.number, journal := self.folder.journal(self.number))
+        return journal
 
     def newest_checkpoint(self) -> Checkpoint | None:
         """The last one that this attempt saved, or else the one that it started from."""
@@ -39,5 +50,8 @@ class Attempt(Generic[JobT]):
 
     def stop_requested(self) -> bool:
         """Once this is true, save a checkpoint and raise `Stopped`."""
-        request = self.folder.stop_request()
-        return request is not None and not request.now
+        try:
+            request = self.folder.stop_request()
+            return not request.now if request else self.folder.restart_requested(self.number)
+        except StorageError:
+            return False  # A short outage of the storage need not end the run.

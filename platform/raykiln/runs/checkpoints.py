@@ -3,16 +3,20 @@
 import hashlib
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raykiln.errors import StorageError
 from raykiln.runs.store import Store
 
 logger = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
+_DAMAGED = "damaged"
+"""Marks a checkpoint that failed its checksums, so that it does not count towards `keep`."""
+_LAST_FILE = "last-checkpoint.json"
 _NAME = re.compile(r"step-\d+\.attempt-\d+")
 
 
@@ -26,11 +30,14 @@ class Checkpoint:
     state: dict[str, Any]
     """What the kind keeps beside its files."""
 
+    def missing_files(self) -> list[str]:
+        return [name for name in self.files if not self.store.exists(name)]
+
     def damaged_files(self) -> list[str]:
         return [
             name
             for name, digest in self.files.items()
-            if not self.store.exists(name) or file_digest(self.store.path(name)) != digest
+            if not self.store.exists(name) or self.store.digest(name) != digest
         ]
 
 
@@ -42,6 +49,8 @@ def file_digest(path: Path) -> str:
 @dataclass(frozen=True)
 class Checkpoints:
     store: Store
+    notes: Store | None = None
+    """Where the last checkpoint's step is noted, so that it is missed even if its whole folder goes."""
 
     def folder(self, step: int, attempt: int) -> Store:
         """Where the files of a new checkpoint go, before `commit`."""
@@ -50,29 +59,70 @@ class Checkpoints:
     def commit(self, step: int, attempt: int, files: Mapping[str, str], state: Mapping[str, Any], keep: int) -> None:
         """Make a checkpoint count, and only then remove the older ones beyond `keep`."""
         folder = self.folder(step, attempt)
+        if missing := Checkpoint(folder, step, attempt, dict(files), {}).missing_files():
+            advice = "Check that every node mounts this storage, and that nothing else deletes from it."
+            raise StorageError(f"{folder / missing[0]} was written, and is not there. {advice}")
         folder.write_json(_MANIFEST, {"step": step, "attempt": attempt, "files": dict(files), "state": dict(state)})
-        older = [name for name in self._names() if name < folder.root.name]
-        kept = [name for name in older if self.store.exists(f"{name}/{_MANIFEST}")][: keep - 1]
+        folder.settle()
+        if self.notes:
+            self.notes.write_json(_LAST_FILE, {"step": step})
+        # A worker that has outlived its attempt must leave the next attempt's alone.
+        older = [name for name in self._names() if name < folder.name and _attempt_of(name) <= attempt]
+        whole = (each for each in self._committed(older, logger.warning) if not each.store.exists(_DAMAGED))
+        kept = [each.store.name for each in whole if not each.missing_files()][: keep - 1]
         for name in set(older) - set(kept):
             self.store.remove(f"{name}/{_MANIFEST}")
             self.store.remove(name)
 
     def committed(self) -> Iterator[Checkpoint]:
         """The checkpoints that have a manifest, newest first."""
-        for name in self._names():
-            try:
-                if manifest := self.store.read_json(f"{name}/{_MANIFEST}"):
-                    yield Checkpoint(self.store / name, **manifest)
-            except (ValueError, TypeError):
-                logger.warning("Skipping checkpoint %s: its manifest is damaged.", name)
+        return self._committed(self._names(), logger.warning)
 
     def newest_whole(self) -> Checkpoint | None:
         """The newest checkpoint whose files match their checksums."""
-        for checkpoint in self.committed():
+        return self._newest_whole(logger.warning, mark=False)
+
+    def choose(self) -> tuple[Checkpoint | None, list[str]]:
+        """For the run's driver: where to go on from, and warnings about the newer ones that cannot be used."""
+        warnings: list[str] = []
+        chosen = self._newest_whole(warnings.append, mark=True)
+        step, last = chosen.step if chosen else -1, self.notes and self.notes.read_json(_LAST_FILE)
+        if last and last["step"] > step and not warnings:
+            warnings.append(f"The checkpoint of step {last['step']} is gone.")
+        going_on = f"The run goes on from step {step}." if chosen else "There is no other, so the run starts anew."
+        return chosen, [f"{each} {going_on}" for each in warnings]
+
+    def remove_unfinished(self) -> None:
+        """Call this only while no worker writes."""
+        for name in self._names():
+            if not self.store.exists(f"{name}/{_MANIFEST}"):
+                self.store.remove(name)
+
+    def _newest_whole(self, warn: Callable[[str], None], *, mark: bool) -> Checkpoint | None:
+        for checkpoint in self._committed(self._names(), warn):
             if not (damaged := checkpoint.damaged_files()):
+                if mark:
+                    checkpoint.store.remove(_DAMAGED)  # It may have been restored from a copy.
                 return checkpoint
-            logger.warning("Skipping checkpoint %s: %s is damaged or gone.", checkpoint.store.root.name, damaged[0])
+            warn(f"Skipping checkpoint {checkpoint.store.name}: {damaged[0]} is damaged or gone.")
+            if mark:
+                checkpoint.store.write(_DAMAGED, b"")
         return None
+
+    def _committed(self, names: list[str], warn: Callable[[str], None]) -> Iterator[Checkpoint]:
+        for name in names:
+            try:
+                if (manifest := self.store.read_json(f"{name}/{_MANIFEST}")) is not None:
+                    checkpoint = Checkpoint(self.store / name, **manifest)
+                    if checkpoint.store != self.folder(checkpoint.step, checkpoint.attempt):
+                        raise ValueError("it is another step's")
+                    yield checkpoint
+            except (ValueError, TypeError):
+                warn(f"Skipping checkpoint {name}: its manifest is damaged.")
 
     def _names(self) -> list[str]:
         return [name for name in reversed(self.store.names()) if _NAME.fullmatch(name)]
+
+
+def _attempt_of(name: str) -> int:
+    return int(name.rpartition("-")[2])

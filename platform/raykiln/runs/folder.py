@@ -1,21 +1,24 @@
 """One run's folder: the place of each thing in it, and the run's true status."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from raykiln.errors import InputError
 from raykiln.runs.checkpoints import Checkpoints
+from raykiln.runs.clock import Clock
 from raykiln.runs.journal import Journal, Progress
 from raykiln.runs.lease import Leases
 from raykiln.runs.record import FORMAT, Record
 from raykiln.runs.store import Store
-from raykiln.spec.document import Document, read_document
+from raykiln.spec.document import Document, parse_document
 from raykiln.spec.job import Job
 
 RECORD_FILE = "run.json"
 JOB_FILE = "job.yaml"
+DRIVER_DIED = "the driver died, or its cluster did"
 _STOP_FILE = "control/stop.json"
 _MIRROR_FILE = "mlflow.json"
 
@@ -54,12 +57,20 @@ class RunFolder:
     store: Store
 
     @property
+    def control(self) -> Store:
+        return self.store / "control"
+
+    @property
+    def clocks(self) -> Store:
+        return self.control / "clocks"
+
+    @property
     def leases(self) -> Leases:
         return Leases(self.store / "control/leases")
 
     @property
     def checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.store / "checkpoints")
+        return Checkpoints(self.store / "checkpoints", self.control)
 
     @property
     def metrics(self) -> Store:
@@ -75,7 +86,7 @@ class RunFolder:
 
     def beside(self, run_id: str) -> "RunFolder":
         """Another run of the same storage."""
-        return RunFolder(Store(self.store.root.with_name(run_id)))
+        return RunFolder(self.store.parent / run_id)
 
     def add_child(self, run_id: str) -> None:
         self.store.write(f"control/children/{run_id}", b"")
@@ -86,13 +97,16 @@ class RunFolder:
         return [each for child in own if child.store.exists(RECORD_FILE) for each in (child, *child.children())]
 
     def journal(self, attempt: int) -> Journal:
-        return Journal(self.metrics, self.store / "control/progress", self.artifacts, attempt)
+        progress = self.control / "progress"
+        earlier = [progress.read_json(name) for name in progress.names() if name < f"{attempt:06}"]
+        clock = Clock(self.clocks, attempt, furthest_step=max((each["step"] for each in earlier), default=-1))
+        return Journal(self.metrics, progress, self.artifacts, attempt, clock)
 
     def append_log(self, attempt: int, data: bytes) -> None:
         self.logs.append(f"attempt-{attempt:03}.log", data)
 
     def progress(self) -> Progress | None:
-        store = self.store / "control/progress"
+        store = self.control / "progress"
         names = store.names()
         return Progress(**store.read_json(names[-1])) if names else None
 
@@ -101,7 +115,11 @@ class RunFolder:
         self.store.write(JOB_FILE, text.encode())
 
     def job_document(self) -> Document:
-        return read_document(self.store.path(JOB_FILE))
+        try:
+            raw = self.store.read(JOB_FILE)
+        except FileNotFoundError:
+            raise InputError(f"{self.store / JOB_FILE} is gone. Restore it from a copy.") from None
+        return parse_document(raw, str(self.store / JOB_FILE), Path.cwd() if self.store.remote else self.store.root)
 
     def write_record(self, record: Record) -> None:
         self.store.write_json(RECORD_FILE, record.model_dump(mode="json"))
@@ -117,7 +135,7 @@ class RunFolder:
                 )
             return Record.model_validate(values)
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self.store.path(RECORD_FILE)} is damaged or gone. Restore it from a copy.") from None
+            raise InputError(f"{self.store / RECORD_FILE} is damaged or gone. Restore it from a copy.") from None
 
     def state(self) -> Record:
         """The record, with a status that takes the driver's life into account."""
@@ -128,7 +146,8 @@ class RunFolder:
         if lease is not None and lease.attempt < record.attempts[-1].number:
             return record
         if record.active and not alive:
-            return record.but(status="failed", reason="the driver died, or its cluster did")
+            last_seen = record.with_attempt(ended_at=lease.renewed_at if lease else None)
+            return last_seen.but(status="failed", reason=DRIVER_DIED)
         if not record.active and alive and lease and lease.started:
             return record.but(status="running", reason="finishing")
         return record
@@ -144,6 +163,13 @@ class RunFolder:
 
     def clear_stop_request(self) -> None:
         self.store.remove(_STOP_FILE)
+
+    def request_restart(self, attempt: int) -> None:
+        """Ask one attempt to checkpoint and end, while the run goes on."""
+        self.control.write(f"restart/{attempt:06}", b"")
+
+    def restart_requested(self, attempt: int) -> bool:
+        return f"{attempt:06}" in (self.control / "restart").names()
 
     def mirror_state(self) -> MirrorState:
         return MirrorState(**(self.store.read_json(_MIRROR_FILE) or {}))

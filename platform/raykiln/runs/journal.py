@@ -4,14 +4,16 @@ Each attempt writes numbered entries into immutable segments, `<attempt>.<first>
 segments are merged into larger ones as they pile up, so that a long run keeps few files.
 """
 
+import contextlib
 import json
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from types import TracebackType
 from typing import NamedTuple, Self
 
+from raykiln.runs.clock import Clock
 from raykiln.runs.store import Store
 
 _FLUSH_SECONDS = 0.5
@@ -58,8 +60,11 @@ class _Segment(NamedTuple):
 class Journal:
     """The writing side. Logging costs a list append: a thread does the writing."""
 
-    def __init__(self, segments: Store, progress: Store, artifacts: Store, attempt: int) -> None:
-        self._artifacts = artifacts
+    def __init__(
+        self, segments: Store, progress: Store, artifacts: Store, attempt: int, clock: Clock | None = None
+    ) -> None:
+        self._artifacts, self._clock = artifacts, clock
+        self.on_progress: Callable[[Progress], None] | None = None
         self._segments, self._progress_store, self._attempt = segments, progress, attempt
         self._pending: list[Entry] = []
         self._progress: Progress | None = None
@@ -78,7 +83,9 @@ class Journal:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._closed.set()
         self._thread.join()
-        self.flush()
+        # The fault that ends the block says more than a failure to write after it.
+        with contextlib.suppress(*[OSError] * (error is not None)):
+            self.flush()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._pending.append(Entry(step, time.time(), {name: float(value) for name, value in metrics.items()}))
@@ -95,6 +102,14 @@ class Journal:
 
     def set_progress(self, progress: Progress) -> None:
         self._progress = progress
+        if self._clock:
+            self._clock.reach(progress.step)
+        if self.on_progress:
+            self.on_progress(progress)
+
+    def saving(self) -> contextlib.AbstractContextManager[None]:
+        """Counts the block as time for which a checkpoint held up the work."""
+        return self._clock.saving() if self._clock else contextlib.nullcontext()
 
     def flush(self) -> None:
         """Write all that was logged. Call this before a checkpoint, as a resume never redoes those steps."""
@@ -114,6 +129,8 @@ class Journal:
                     f"{self._attempt:06}.json", asdict(replace(progress, attempt=self._attempt))
                 )
                 self._written_progress = progress
+            if self._clock:
+                self._clock.write()
 
     def _keep(self, segment: _Segment, level: int) -> None:
         if level == len(self._levels):

@@ -26,6 +26,10 @@ class Lease:
     def started(self) -> bool:
         return self.pid is not None
 
+    @property
+    def renewed_at(self) -> float | None:
+        return self.expires_at - RENEWED_SECONDS if self.started else None
+
     def alive(self) -> bool:
         if self.expires_at and self.pid and self.machine and self.machine == machine_id():
             return process_start(self.pid) == self.process_start

@@ -1,10 +1,15 @@
 """Write to a run's log, and read it while it grows."""
 
 import codecs
+import contextlib
 import logging
+import threading
 from collections.abc import Iterator
 
 from raykiln.runs.store import Store
+
+_FLUSH_SECONDS = 1.0
+_PART_BYTES = 1 << 18
 
 
 def log_to_stderr() -> None:
@@ -16,6 +21,44 @@ def log_to_stderr() -> None:
     logger.setLevel(logging.INFO)
 
 
+class LogWriter:
+    """In a folder each line is appended at once. An object cannot grow, so there a thread writes numbered parts."""
+
+    def __init__(self, logs: Store) -> None:
+        self._logs = logs
+        self._pending: list[tuple[int, bytes]] = []
+        self._attempt, self._part, self._text = 0, 0, b""
+        self._flushing = threading.Lock()
+        self._closed = threading.Event()
+        if logs.remote:
+            threading.Thread(target=self._keep_flushing, daemon=True).start()
+
+    def write(self, attempt: int, data: bytes) -> None:
+        if self._logs.remote:
+            self._pending.append((attempt, data))
+        else:
+            self._logs.append(f"attempt-{attempt:03}.log", data)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._flush()
+
+    def _keep_flushing(self) -> None:
+        while not self._closed.wait(_FLUSH_SECONDS):
+            self._flush()
+
+    def _flush(self) -> None:
+        with self._flushing, contextlib.suppress(OSError):  # What was not written stays pending.
+            while pending := self._pending[:]:
+                lines = [data for attempt, data in pending if attempt == pending[0][0]]
+                if pending[0][0] != self._attempt or len(self._text) > _PART_BYTES:
+                    self._attempt, self._part, self._text = pending[0][0], self._part + 1, b""
+                text = b"".join([self._text, *lines])
+                self._logs.write(f"attempt-{self._attempt:03}.{self._part:06}.log", text)
+                self._text = text
+                del self._pending[: len(lines)]
+
+
 class LogReader:
     def __init__(self, logs: Store) -> None:
         self._logs = logs
@@ -24,8 +67,9 @@ class LogReader:
 
     def new_text(self) -> Iterator[str]:
         """What was logged since the last call, attempt by attempt."""
-        for name in sorted(self._logs.names(), key=lambda name: (len(name), name)):
+        sizes = self._logs.files()
+        for name in sorted(sizes, key=lambda name: (len(name.partition(".")[0]), name)):
             offset = self._offsets.get(name, 0)
-            if data := self._logs.read(name, offset):
+            if sizes[name] > offset and (data := self._logs.read(name, offset)):
                 self._offsets[name] = offset + len(data)
                 yield self._decoder.decode(data)

@@ -25,6 +25,8 @@ class AttemptRecord(BaseModel):
     from_step: int = 0
     placement: Placement | None = None
     outcome: str | None = None
+    cause: str | None = None
+    """Why it began, if not because of the outcome of the one before."""
 
 
 class Submission(BaseModel):
@@ -40,6 +42,16 @@ class Submission(BaseModel):
     """Without its password."""
     embedded_mlflow: bool
     cache: str
+
+
+class Origin(BaseModel):
+    """The checkpoint that a fork began with."""
+
+    model_config = ConfigDict(frozen=True)
+
+    run: str
+    step: int
+    dir: str
 
 
 class Record(BaseModel):
@@ -59,6 +71,7 @@ class Record(BaseModel):
     user: str | None = None
     parent: str | None = None
     """The id of the run that started this one. Both lie in one storage."""
+    forked_from: Origin | None = None
     sweep: bool = False
     created_at: float
     ended_at: float | None = None
@@ -88,7 +101,7 @@ class Record(BaseModel):
     def reopened(self, number: int, submission: Submission, reason: str, now: float) -> "Record":
         """The record of a run that has ended, with a new attempt in the queue."""
         closed = self.with_attempt(outcome=self.attempts[-1].outcome or self.reason)
-        attempts = [*closed.attempts, AttemptRecord(number=number, queued_at=now)]
+        attempts = [*closed.attempts, AttemptRecord(number=number, queued_at=now, cause="resumed")]
         return self.but(
             status="queued", reason=reason, problems=[], ended_at=None, submission=submission, attempts=attempts
         )

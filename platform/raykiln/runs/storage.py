@@ -3,22 +3,14 @@
 import contextlib
 import os
 import secrets
-from pathlib import Path
 
-from raykiln.errors import InputError, suggest
+from raykiln.errors import InputError, StorageError, suggest
 from raykiln.runs.folder import RECORD_FILE, RunFolder
+from raykiln.runs.home import home as home
 from raykiln.runs.record import Record
-from raykiln.runs.store import Store
+from raykiln.runs.store import Store, open_store
 
 PathLike = str | os.PathLike[str]
-
-
-def _absolute(path: PathLike) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
-
-
-def home() -> Path:
-    return _absolute(os.environ.get("RAYKILN_HOME") or "~/.raykiln")
 
 
 def default_storage() -> Store:
@@ -26,19 +18,24 @@ def default_storage() -> Store:
 
 
 def open_storage(location: PathLike | None = None) -> Store:
-    text = os.fspath(location or os.environ.get("RAYKILN_STORAGE") or default_storage().root)
-    text = text.removeprefix("file://")
-    if "://" in text:
-        scheme = text.partition("://")[0]
-        raise InputError(f"Runs cannot be kept on {scheme}://. Give --storage a folder that every node mounts.")
-    return Store(_absolute(text))
+    return open_store(location or os.environ.get("RAYKILN_STORAGE") or default_storage().root)
 
 
 def require_writable(store: Store) -> None:
     probe = f".probe-{secrets.token_hex(4)}"
     try:
         store.write(probe, b"", durable=False)
-        store.remove(probe)
+        try:
+            with contextlib.suppress(FileExistsError):
+                store.write(probe, b"again", durable=False, exclusive=True)
+                raise InputError(
+                    f"The server of {store} ignores If-None-Match, so two drivers could own one run. "
+                    "Upgrade it, or choose another --storage."
+                )
+        finally:
+            store.remove(probe)
+    except StorageError as error:
+        raise InputError(f"{error} Or choose another --storage.") from None
     except OSError as error:
         raise InputError(f"{store} cannot be written to: {error.strerror}. Choose another --storage.") from None
 
@@ -46,7 +43,7 @@ def require_writable(store: Store) -> None:
 def cache_for(storage: Store) -> Store:
     """Where prepared data goes. It lies with the runs, as every node can read those."""
     if location := os.environ.get("RAYKILN_CACHE"):
-        return Store(_absolute(location))
+        return open_store(location)
     return Store(home() / "cache") if storage == default_storage() else storage / ".cache"
 
 
@@ -64,9 +61,12 @@ def all_runs(storage: Store) -> list[tuple[RunFolder, Record]]:
 def find_run(reference: PathLike, storage: Store) -> RunFolder:
     """The run with this folder, id, name (the newest of that name) or unique id prefix."""
     text = os.fspath(reference)
-    for store in (storage / text, Store(_absolute(text))):
+    could_be_inside = "://" not in text and not (storage.remote and "/" in text)
+    for store in (*[storage / text] * could_be_inside, open_store(text)):
         if text and store.exists(RECORD_FILE):
             return RunFolder(store)
+    if "://" in text:
+        raise InputError(f"{open_store(text)} is no run. `raykiln ls --storage` lists those under a prefix.")
     runs = all_runs(storage)
     if named := [folder for folder, record in runs if record.name == text]:
         return named[0]

@@ -1,29 +1,54 @@
 """Files under one root. Every write is whole or absent, whenever the writer is killed."""
 
 import contextlib
+import errno
+import hashlib
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
+
+from raykiln.errors import InputError, StorageError
+
+Chunk = bytes | memoryview
+
+CHUNK_BYTES = 8 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
 class Store:
+    """A folder. `S3Store` does the same in a bucket."""
+
     root: Path
+    remote: ClassVar[bool] = False
 
     def __truediv__(self, name: str) -> "Store":
-        return Store(self.root / name)
+        return type(self)(self.root / name)
 
     def __str__(self) -> str:
         return str(self.root)
 
+    @property
+    def name(self) -> str:
+        return self.root.name
+
+    @property
+    def parent(self) -> "Store":
+        return type(self)(self.root.parent)
+
     def path(self, name: str) -> Path:
         """A file that can be opened or memory-mapped on this machine."""
         return self.root / name
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        """As `path`, for a file that is needed only inside the block."""
+        yield self.path(name)
 
     def exists(self, name: str) -> bool:
         return os.path.exists(self.path(name))
@@ -35,10 +60,28 @@ class Store:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def read(self, name: str, offset: int = 0) -> bytes:
+    def files(self) -> dict[str, int]:
+        """Every file under the root, with its size."""
+        sizes = {}
+        for path in sorted(self.root.rglob("[!.]*")):
+            with contextlib.suppress(FileNotFoundError):
+                if path.is_file():
+                    sizes[path.relative_to(self.root).as_posix()] = path.stat().st_size
+        return sizes
+
+    def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
         with self.path(name).open("rb") as file:
             file.seek(offset)
-            return file.read()
+            return file.read(length)
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        return file_chunks(self.path(name))
+
+    def digest(self, name: str) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks(name):
+            digest.update(chunk)
+        return digest.hexdigest()
 
     def read_json(self, name: str) -> Any:
         """The file's value, or None if there is no such file."""
@@ -54,20 +97,24 @@ class Store:
         `durable` also survives a power cut. `exclusive` raises FileExistsError rather than replace a file.
         """
         target = self.path(name)
-        target.parent.mkdir(parents=True, exist_ok=True)
         temporary = target.with_name(f".{secrets.token_hex(6)}.{target.name}")
-        try:
-            yield temporary
-            if durable:
-                with temporary.open("rb") as file:
-                    os.fsync(file.fileno())
-            (os.link if exclusive else os.replace)(temporary, target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        with naming_refusals(target.parent):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                yield temporary
+                if durable:
+                    _sync(temporary)
+                (os.link if exclusive else os.replace)(temporary, target)
+            finally:
+                temporary.unlink(missing_ok=True)
 
     def write(self, name: str, data: bytes, *, durable: bool = True, exclusive: bool = False) -> None:
         with self.writing(name, durable=durable, exclusive=exclusive) as path:
             path.write_bytes(data)
+
+    def write_chunks(self, name: str, chunks: Iterable[Chunk]) -> None:
+        with self.writing(name) as path, path.open("wb") as file:
+            file.writelines(chunks)
 
     def write_json(self, name: str, value: Any, *, durable: bool = True, exclusive: bool = False) -> None:
         self.write(name, f"{json.dumps(value, indent=2)}\n".encode(), durable=durable, exclusive=exclusive)
@@ -77,9 +124,69 @@ class Store:
         with self.path(name).open("ab") as file:
             file.write(data)
 
+    def copy_from(self, source: "Store", names: Iterable[str] | None = None, *, link: bool = False) -> None:
+        """Copy these files, or all. With `link`, files on one disk share their bytes."""
+        for name in source.files() if names is None else names:
+            if link and not source.remote:
+                with contextlib.suppress(OSError), self.writing(name, durable=False) as path:
+                    os.link(source.path(name), path)
+            if not (link and self.exists(name)):
+                self.write_chunks(name, source.chunks(name))
+
+    def settle(self) -> None:
+        """Make the names in the root survive a power cut, as their files do."""
+        with contextlib.suppress(OSError):  # Some network file systems cannot, and need not.
+            _sync(self.root)
+            _sync(self.root.parent)
+
     def remove(self, name: str) -> None:
         """Delete a file or a folder, if it is there."""
         if self.path(name).is_dir():
             shutil.rmtree(self.path(name), ignore_errors=True)
         else:
             self.path(name).unlink(missing_ok=True)
+
+
+def open_store(location: str | os.PathLike[str]) -> Store:
+    """A folder, or `s3://bucket/prefix`."""
+    text = os.fspath(location).removeprefix("file://")
+    scheme, is_url, rest = text.partition("://")
+    if not is_url:
+        return Store(Path(os.path.abspath(os.path.expanduser(text))))
+    if scheme.lower() != "s3":
+        raise InputError(
+            f"Runs cannot be kept on {scheme}://. Give s3://BUCKET/PREFIX, or a folder that every node mounts."
+        )
+    from raykiln.runs.s3 import S3Store
+
+    return S3Store.at(rest)
+
+
+def file_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
+
+
+@contextlib.contextmanager
+def naming_refusals(folder: Path) -> Iterator[None]:
+    """Word a full or refusing disk's error. One that comes from reading another file passes as it is."""
+    try:
+        yield
+    except OSError as error:
+        concerned = Path(os.fsdecode(error.filename)) if isinstance(error.filename, str | os.PathLike) else None
+        here = concerned is not None and (concerned.parent == folder or folder.is_relative_to(concerned))
+        if error.errno in _NO_ROOM:
+            raise StorageError(f"{folder} cannot be written to: {error.strerror}. Make room there.") from error
+        if here and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EIO, errno.ENOTDIR):
+            advice = "Check its permissions and its mount."
+            raise StorageError(f"{folder} cannot be written to: {error.strerror}. {advice}") from error
+        raise
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -14,7 +14,8 @@ from raykiln.spec.scalars import read_scalar, written_text
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
-"""Counted with aliases expanded."""
+"""Counted with aliases expanded, as is the next."""
+MAX_CHARACTERS = 16 << 20
 
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
@@ -25,6 +26,17 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
     def __init__(self, text: str) -> None:
         yaml.CSafeLoader.__init__(self, text)
         yaml.composer.Composer.__init__(self)
+        self._nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._nodes += 1
+        if self._nodes > 2 * MAX_VALUES:  # Keys are nodes too.
+            raise _TooMany
+        return super().compose_node(parent, index)
+
+
+class _TooMany(Exception):
+    pass
 
 
 @dataclass
@@ -57,8 +69,13 @@ def read_document(path: Path) -> Document:
     except OSError as error:
         advice = "Give the path of a YAML job file; `raykiln init KIND` prints one."
         raise InputError(Problem(f"{error.strerror}. {advice}", place=str(path))) from None
+    return parse_document(raw, str(path), path.absolute().parent)
+
+
+def parse_document(raw: bytes, path: str, folder: Path) -> Document:
+    """`path` names the file in messages, and relative paths start at `folder`."""
     if len(raw) > MAX_BYTES:
-        raise InputError(Problem("a job file may hold 1 MiB at most. Is this a data file?", place=str(path)))
+        raise InputError(Problem("a job file may hold 1 MiB at most. Is this a data file?", place=path))
     codec = sniff_encoding(raw[:4096])
     try:
         text = raw.decode(codec)
@@ -66,12 +83,12 @@ def read_document(path: Path) -> Document:
         line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise InputError(Problem("this is not UTF-8. Save the file as UTF-8.", place=f"{path}:{line}")) from None
 
-    reader = YamlReader(str(path), path.absolute().parent)
+    reader = YamlReader(path, folder)
     values = reader.read(text)
     if not isinstance(values, dict):
         message = "a job file is a list of `key: value` lines. `raykiln init KIND` prints one."
-        raise InputError(Problem(message, place=str(path)))
-    return Document(values, {"": str(path), **reader.places})
+        raise InputError(Problem(message, place=path))
+    return Document(values, {"": path, **reader.places})
 
 
 @dataclass
@@ -83,6 +100,7 @@ class YamlReader:
     numbered: bool = True
     places: dict[str, str] = field(default_factory=dict)
     _count: int = 0
+    _characters: int = 0
 
     def read(self, text: str, key: str = "") -> Any:
         try:
@@ -92,6 +110,8 @@ class YamlReader:
         except yaml.reader.ReaderError as error:
             message = f"holds the control character U+{error.character:04X}. Remove it."
             raise self._error(text.encode().count(b"\n", 0, error.position), key, message) from None
+        except _TooMany:
+            raise self._error(0, key, f"a job may hold {MAX_VALUES:,} values. Is this a data file?") from None
         except RecursionError:
             raise self._error(0, key, f"nests deeper than {MAX_DEPTH} levels. Flatten it.") from None
         except UnicodeError:
@@ -103,14 +123,19 @@ class YamlReader:
         if depth > MAX_DEPTH or self._count > MAX_VALUES:
             message = f"a job may nest {MAX_DEPTH} levels and hold {MAX_VALUES:,} values, aliases expanded."
             raise self._error(node.start_mark.line, "", message)
+        self._characters += len(key) + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+        if self._characters > MAX_CHARACTERS:
+            raise self._error(node.start_mark.line, "", "a job may hold 16 MiB of text, aliases expanded.")
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise self._error(node.start_mark.line, key, "YAML tags are not read. Quote text that starts with !.")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth)
         if isinstance(node, yaml.SequenceNode):
+            items = []
             for index, item in enumerate(node.value):
                 self.places[f"{key}.{index}"] = self._place(item.start_mark.line)
-            return [self._value(item, f"{key}.{index}", depth + 1) for index, item in enumerate(node.value)]
+                items.append(self._value(item, f"{key}.{index}", depth + 1))
+            return items
         assert isinstance(node, yaml.ScalarNode)
         return (written_text if node.style else read_scalar)(node.value, self.folder)
 

@@ -88,8 +88,14 @@ class Job(Settings):
         "time_limit",
         "env",
         "tune.concurrency",
+        "hang_timeout",
+        "tags",
     )
     """Keys and sections that `resume` may change, as they leave the answer alone."""
+    FORKABLE: ClassVar[tuple[str, ...] | None] = None
+    """What else may differ in a run that starts from another's checkpoint. None allows any change."""
+    MEMORY_ADVICE: ClassVar[str] = "Lower the job's sizes, or give it larger nodes."
+    """What to tell a user whose worker ran out of memory."""
 
     kind: str
     """What to run. `raykiln kinds` lists the choices."""
@@ -110,6 +116,8 @@ class Job(Settings):
     checkpoint: Checkpointing = Checkpointing()
     retries: Annotated[int, Field(ge=0)] = 3
     """New attempts after a lost worker or node. A mistake in the job is never retried."""
+    hang_timeout: Duration | Auto = "auto"
+    """A worker that is frozen, or keeps the others waiting, for this long counts as lost. auto is 5m and 30m."""
     tune: Tune | None = None
     """Makes the job a sweep."""
 
@@ -118,6 +126,21 @@ class Job(Settings):
     def total_steps(self) -> int | None:
         """The run's last step, if the settings tell."""
         return None
+
+    def shortened(self) -> dict[str, Any]:
+        """Overrides that make this a run of a few steps, with a checkpoint in its first half, for `verify`."""
+        return {"checkpoint.every": 1}
+
+    def resumes_exactly(self) -> bool:
+        """Whether a resumed run gives the numbers of an unbroken one."""
+        return True
+
+    def hang_seconds(self) -> tuple[float, float]:
+        """How long a worker may be frozen, and how long the others wait for one that is not."""
+        if self.hang_timeout == "auto":
+            return 300, 1800
+        # Workers do not start or compile at quite the same pace.
+        return seconds(self.hang_timeout), max(60, seconds(self.hang_timeout))
 
     def worker_counts(self) -> list[int]:
         """The worker counts that this job can run on, the preferred one first."""

@@ -15,7 +15,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 PLACE = "override"
 
 
-def _pairs(overrides: Overrides) -> list[tuple[str, Any]]:
+def override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         return [(key, copy.deepcopy(value)) for key, value in overrides.items()]
     return [parse_override(word) for word in ([overrides] if isinstance(overrides, str) else overrides)]
@@ -25,12 +25,12 @@ def with_spaces(overrides: Overrides) -> Overrides:
     """The overrides, with those whose value is a space moved into `tune.space`."""
     return {
         f"tune.space.{key.removeprefix('tune.space.')}" if isinstance(value, str) and is_axis(value) else key: value
-        for key, value in _pairs(overrides)
+        for key, value in override_pairs(overrides)
     }
 
 
 def apply_overrides(document: Document, overrides: Overrides) -> None:
-    for key, value in _pairs(overrides):
+    for key, value in override_pairs(overrides):
         *sections, name = key.split(".")
         target = document.values
         for section in sections:

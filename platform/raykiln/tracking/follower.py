@@ -4,31 +4,36 @@ It is a process, not a thread of the driver, so that it can report a driver that
 that no call to MLflow can hold up the run.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
+from raykiln.errors import StorageError
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.home import home
 from raykiln.runs.record import Record
-from raykiln.runs.store import Store
+from raykiln.runs.store import open_store
 
 TRACKING_URI_VARIABLE = "RAYKILN_TRACKING_URI"
 """The URI with its password, which the run folder does not hold."""
 
 _SYNC_SECONDS = 3.0
 _POLL_SECONDS = 0.2
+_REMOTE_POLL_SECONDS = 1.0
 _TRIES_AFTER_THE_END = 3
 
 
 def start_follower(folder: RunFolder) -> subprocess.Popen[bytes]:
+    # Without a server, MLflow keeps artifacts under the current folder.
+    (beside := home() if folder.store.remote else folder.store.root.parent).mkdir(parents=True, exist_ok=True)
     return subprocess.Popen(
         [sys.executable, "-m", __name__, str(folder.store)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        cwd=folder.store.root.parent,
+        cwd=beside,
         start_new_session=True,
     )
 
@@ -67,7 +72,7 @@ def follow(folder: RunFolder) -> None:
                     return
                 tries_left -= 1
                 time.sleep(1)
-        time.sleep(_POLL_SECONDS)
+        time.sleep(_REMOTE_POLL_SECONDS if folder.store.remote else _POLL_SECONDS)
 
 
 def _true_record(folder: RunFolder) -> Record:
@@ -79,4 +84,11 @@ def _true_record(folder: RunFolder) -> Record:
 if __name__ == "__main__":
     # `ray job stop` signals all of the driver's children, and this one has the last word to send.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    follow(RunFolder(Store(Path(sys.argv[1]))))
+    driver = os.getppid()
+    while True:
+        with contextlib.suppress(StorageError):
+            follow(RunFolder(open_store(sys.argv[1])))
+            break
+        if os.getppid() != driver:
+            sys.exit(1)
+        time.sleep(_SYNC_SECONDS)

@@ -1,21 +1,30 @@
 """Addresses of an MLflow server and its pages."""
 
 import re
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 # By default MLflow's page opens in its view for LLM applications, which has no list of training runs.
 _TRAINING_VIEW = "?workflowType=machine_learning"
+_LOGIN = re.compile(r"//([^/\s]*)@")
+_PASSWORD_OPTION = re.compile(r"(?<=[?&])(?:ssl)?(?:password|passwd|pwd|token)=([^&\s]*)&?", re.IGNORECASE)
 
 
 def without_password(uri: str) -> str:
     """`uri` as it may be stored or shown."""
     parts = urlsplit(uri)
-    return uri.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1) if "@" in parts.netloc else uri
+    uri = uri.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1) if "@" in parts.netloc else uri
+    return _PASSWORD_OPTION.sub("", uri).rstrip("?&")
 
 
 def without_passwords(message: str) -> str:
     """For any text that may quote such addresses."""
-    return re.sub(r"//[^/@\s]*@", "//", message)
+    return _PASSWORD_OPTION.sub("", _LOGIN.sub("//", message))
+
+
+def passwords_in(text: str) -> list[str]:
+    """Those of the addresses in `text`, as they are written and as they are meant."""
+    written = [*(login.partition(":")[2] for login in _LOGIN.findall(text)), *_PASSWORD_OPTION.findall(text)]
+    return [form for each in written if each for form in (each, unquote(each))]
 
 
 def run_page(tracking_uri: str, experiment_id: str | None, run_id: str | None) -> str | None:

@@ -116,9 +116,8 @@ class Mirror:
             for name, text in entry.texts.items():
                 self._client.log_text(self._run_id, text, f"{name}/step-{entry.step:07}.txt")
             for path in filter(self._folder.artifacts.exists, entry.files):
-                self._client.log_artifact(
-                    self._run_id, str(self._folder.artifacts.path(path)), os.path.dirname(path) or None
-                )
+                with self._folder.artifacts.reading(path) as file:
+                    self._client.log_artifact(self._run_id, str(file), os.path.dirname(path) or None)
         if points:
             self._client.log_batch(self._run_id, metrics=list(points.values()))
         for name, step in points:
@@ -144,7 +143,8 @@ class Mirror:
             numbers = {name: value for name, value in results.items() if type(value) in (int, float)}
             self._send_entries([Entry(progress.step, record.ended_at or 0, numbers)])
         if self._sent_record is None:
-            self._client.log_artifact(self._run_id, str(self._folder.store.path(JOB_FILE)))
+            with self._folder.store.reading(JOB_FILE) as file:
+                self._client.log_artifact(self._run_id, str(file))
         if record.active:
             self._client.update_run(self._run_id, _STATUSES[record.status])
             return
@@ -164,6 +164,7 @@ def _describe(record: Record, folder: RunFolder) -> dict[str, Any]:
         "raykiln.git_dirty": record.git_dirty,
         "raykiln.status": record.status,
         "raykiln.reason": None if record.active else record.reason,
+        "raykiln.forked_from": record.forked_from and f"{record.forked_from.run} at step {record.forked_from.step}",
         "raykiln.dir": str(folder.store),
         "raykiln.data_fingerprint": record.data_fingerprint,
         "mlflow.note.content": (f"Follow: `raykiln logs {record.id} -f`  \nResume: `raykiln resume {record.id}`"),
@@ -175,6 +176,7 @@ def _describe(record: Record, folder: RunFolder) -> dict[str, Any]:
     for attempt in record.attempts:
         if attempt.placement:
             tags[f"raykiln.attempt.{attempt.number}"] = f"from step {attempt.from_step} on {attempt.placement}"
+        tags[f"raykiln.outcome.{attempt.number}"] = attempt.outcome
     return tags
 
 

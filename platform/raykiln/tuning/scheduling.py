@@ -20,7 +20,7 @@ from ray.tune.search import Searcher
 from raykiln.kinds import Objective
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.journal import JournalReader
-from raykiln.runs.store import Store
+from raykiln.runs.store import open_store
 from raykiln.tuning.trials import read_trials
 
 REDUCTION = 3
@@ -65,7 +65,7 @@ class _Source(Searcher):  # type: ignore[misc]
 
 
 def _watch(config: dict[str, Any], sweep: str, names: tuple[str, ...]) -> None:
-    folder, index = RunFolder(Store(Path(sweep))), config["number"] - 1
+    folder, index = RunFolder(open_store(sweep)), config["number"] - 1
     run = folder.beside(read_trials(folder)[index].id)
     reader, last, over = JournalReader(run.metrics), 0, False
     while not over:

@@ -203,6 +203,6 @@ def _conclude(
         f"best_{objective.metric.replace('/', '_')}": ranking[0].mean,
         "objective": {"metric": objective.metric, "mode": objective.mode},
         "best": ranking[0].runs[0],
-        "best_job": str(folder.artifacts.path("best.yaml")),
+        "best_job": str(folder.artifacts / "best.yaml"),
         "ranking": [asdict(standing) for standing in ranking],
     }

@@ -19,6 +19,15 @@ class CounterJob(Job):
     fault: str | None = None
     echo: list[str] = []  # noqa: RUF012
     imports: str | None = None
+    ballast: int = 0
+    """Bytes in a checkpoint."""
+    on_workers: bool = False
+    """Each step asks an actor on every worker."""
+    dump: bool = False
+    """Print the environment and Ray's token."""
+
+    def total_steps(self):
+        return self.steps
 
 
 def preflight(job, workers, cache):
@@ -42,6 +51,28 @@ class Deaf:
             time.sleep(250)
 
 
+class Worker:
+    def step(self, attempt):
+        attempt.require_shared_storage()
+        return os.getpid()
+
+
+def count(attempt, ask_workers):
+    job, checkpoints = attempt.job, attempt.folder.checkpoints
+    with attempt.journal() as journal:
+        for step in range(attempt.checkpoint.step + 1 if attempt.checkpoint else 1, job.steps + 1):
+            time.sleep(job.pause)
+            pids = {f"pid {index}": pid for index, pid in enumerate(ask_workers())}
+            journal.log(step, {"count": step * job.stride * (1 + (job.fault == "amnesia" and attempt.number > 1))})
+            journal.set_progress(Progress(step, job.steps, shown=pids))
+            if (stop := attempt.stop_requested()) or job.checkpoint.due(step, 0):
+                journal.flush()
+                (folder := checkpoints.folder(step, attempt.number)).write("ballast", os.urandom(job.ballast))
+                checkpoints.commit(step, attempt.number, {"ballast": folder.digest("ballast")}, {}, job.checkpoint.keep)
+            if stop:
+                raise Stopped
+
+
 def run(attempt):
     import ray
 
@@ -49,15 +80,18 @@ def run(attempt):
     if job.fault == "deaf":
         deaf = ray.remote(Deaf).remote()
         ray.get(deaf.count.remote(attempt))
-    with attempt.journal() as journal:
-        for step in range(attempt.checkpoint.step + 1 if attempt.checkpoint else 1, job.steps + 1):
-            time.sleep(job.pause)
-            journal.log(step, {"count": step * job.stride})
-            journal.set_progress(Progress(step, job.steps))
-            if attempt.stop_requested():
-                journal.flush()
-                attempt.folder.checkpoints.commit(step, attempt.number, {}, {}, job.checkpoint.keep)
-                raise Stopped
+    if job.dump:
+        print(dict(os.environ), open(os.environ["RAY_AUTH_TOKEN_PATH"]).read())  # noqa: SIM115
+    workers = [ray.remote(num_cpus=1)(Worker).remote() for _ in range(attempt.placement.workers * job.on_workers)]
+    try:
+        count(attempt, lambda: ray.get([worker.step.remote(attempt) for worker in workers]))
+    except ray.exceptions.RayActorError:
+        raise WorkerLost("a worker died") from None
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+    finally:
+        for worker in workers:
+            ray.kill(worker)
     if job.fault == "bug":
         raise ZeroDivisionError("a bug in the kind")
     if job.fault == "loss":

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,28 +12,48 @@ import torch
 
 from raykiln.engines.gradient.hardware import has_fast_bf16, wants_compile
 from raykiln.engines.gradient.meter import Meter
+from raykiln.engines.gradient.saver import Saver, diverged
 from raykiln.engines.gradient.settings import GradientJob, micro_batches
-from raykiln.engines.gradient.state import load_optimizer, load_weights, save_checkpoint
+from raykiln.engines.gradient.state import load_optimizer, load_weights
 from raykiln.engines.gradient.task import Task
 from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.trained import export_weights
 from raykiln.engines.gradient.zero import ZeroEngine
-from raykiln.errors import TrainingError
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.journal import Journal, Progress
 from raykiln.runs.trained import model_folder
 
 logger = logging.getLogger(__name__)
 
-_STOP_POLL_SECONDS = 0.25
+_STOP_POLL_SECONDS = 0.1
+_REMOTE_STOP_POLL_SECONDS = 0.5
 
 
 def train(task: Task, attempt: Attempt[GradientJob], team: Team) -> None:
     """Train to the last step or to a stop request. Either way the newest checkpoint tells the outcome."""
-    with attempt.journal() if team.leads else contextlib.nullcontext() as journal:
-        finished = _Loop(task, attempt, team, journal).run()
+    with contextlib.ExitStack() as leading:
+        journal = leading.enter_context(attempt.journal()) if team.leads else None
+        stop = leading.enter_context(_watching_for_a_stop(attempt)) if team.leads else threading.Event()
+        finished = _Loop(task, attempt, team, journal).run(stop)
     if finished and team.leads and (checkpoint := attempt.newest_checkpoint()):
         export_weights(attempt.folder, checkpoint)
+
+
+@contextlib.contextmanager
+def _watching_for_a_stop(attempt: Attempt[GradientJob]) -> Iterator[threading.Event]:
+    """In a thread, so that no step waits for the storage."""
+    stop = threading.Event()
+
+    def watch() -> None:
+        while not stop.wait(_REMOTE_STOP_POLL_SECONDS if attempt.folder.store.remote else _STOP_POLL_SECONDS):
+            if attempt.stop_requested():
+                stop.set()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield stop
+    finally:
+        stop.set()
 
 
 class _Loop:
@@ -45,7 +66,8 @@ class _Loop:
         self.meter = Meter(saved.get("timed_steps", 0), saved.get("timed_seconds", 0.0))
         self.validation: dict[str, float] = saved.get("validation", {})
         self.peak_memory_mib = 0.0
-        self.saved_at = self.polled_at = time.monotonic()
+        self.saver = Saver(self.engine, attempt, team, journal.flush if journal else lambda: None)
+        self.saved_at = time.monotonic()
         if team.leads:
             task.describe_model(model_folder(attempt.folder))
 
@@ -68,10 +90,12 @@ class _Loop:
             logger.info("Training on %s: ZeRO-%d, %s, accumulation %d.", team.device, settings.zero, how, accumulation)
         return engine
 
-    def run(self) -> bool:
+    def run(self, stop_requested: threading.Event) -> bool:
         """Whether the last step was reached."""
         last = self.settings.steps
         first = self.attempt.checkpoint.step + 1 if self.attempt.checkpoint else 1
+        if self.journal:
+            self.journal.set_progress(Progress(first - 1, last))
         for step in range(first, last + 1):
             started = time.perf_counter()
             self.engine.set_rates(self.task.rates(step))
@@ -82,32 +106,34 @@ class _Loop:
                 self.engine.accumulate(part)
                 own_loss += part.item()
 
-            # One exchange carries the loss, and the leader's word on stopping and saving.
-            own = [own_loss, self.team.peak_memory_mib(), self._stop_requested(), self._checkpoint_due(step)]
-            losses, memories, (stop, *_), (save, *_) = self.team.gather(own)
+            # One exchange carries the loss, the leader's word on stopping and saving, and who has written.
+            due = self.attempt.job.checkpoint.due(step, time.monotonic() - self.saved_at)
+            own = [own_loss, self.team.peak_memory_mib(), stop_requested.is_set(), due, self.saver.written()]
+            losses, memories, (stop, *_), (save, *_), written = self.team.gather(own)
             loss, norm = sum(losses) / self.team.size, self.engine.gradient_norm()
-            _require_finite(step, {"loss": loss, "gradient norm": norm})
+            self._require_finite(step, {"loss": loss, "gradient norm": norm})
             self.peak_memory_mib = max(memories)
             self.meter.add(time.perf_counter() - started)
+            if all(written):
+                self.saver.commit()
 
             self._log(step, loss, norm)
             if step % self.task.eval_every == 0 or step == last:
                 self._validate(step)
                 self._show(step, loss)
             if save or stop or step == last:
-                self._save(step)
+                with self.journal.saving() if self.journal else contextlib.nullcontext():
+                    self._save(step, wait=bool(stop) or step == last)
             if stop and step < last:
                 return False
         return True
 
-    def _stop_requested(self) -> bool:
-        if not self.team.leads or time.monotonic() - self.polled_at < _STOP_POLL_SECONDS:
-            return False
-        self.polled_at = time.monotonic()
-        return self.attempt.stop_requested()
-
-    def _checkpoint_due(self, step: int) -> bool:
-        return self.attempt.job.checkpoint.due(step, time.monotonic() - self.saved_at)
+    def _require_finite(self, step: int, values: dict[str, float]) -> None:
+        """DeepSpeed would skip such an update in silence, and every one after it."""
+        for name, value in values.items():
+            if not math.isfinite(value):
+                self.saver.finish()
+                raise diverged(step, f"the {name} is {value}")
 
     def _speed(self, step_seconds: float) -> float:
         return self.task.units_per_sample * self.settings.batch / step_seconds
@@ -134,7 +160,7 @@ class _Loop:
     def _validate(self, step: int) -> None:
         with _evaluating(self.task.model):
             self.validation = self.task.evaluate(self.engine)
-            _require_finite(step, self.validation)
+            self._require_finite(step, self.validation)
             samples = self.task.sample(self.engine, step)
         if self.journal:
             logger.info("Step %d: %s", step, ", ".join(f"{key} {value:.4f}" for key, value in self.validation.items()))
@@ -145,18 +171,16 @@ class _Loop:
                 else:
                     self.journal.log_picture(step, name, sample)
 
-    def _save(self, step: int) -> None:
-        if self.journal:
-            self.journal.flush()
+    def _save(self, step: int, *, wait: bool) -> None:
         result: dict[str, Any] = {name.replace("/", "_"): value for name, value in self.validation.items()}
         result[f"{self.task.unit}_per_second"] = self._speed(self.meter.mean_step_seconds())
         result["peak_memory_mib"] = self.peak_memory_mib
         timing = {"timed_steps": self.meter.steps, "timed_seconds": self.meter.seconds}
         extra = {"result": result, "validation": self.validation, **timing}
-        save_checkpoint(self.engine, self.attempt, self.team, step, extra)
+        self.saver.start(step, extra)
         self.saved_at = time.monotonic()
-        if self.team.leads:
-            logger.info("Step %d: saved a checkpoint.", step)
+        if wait:
+            self.saver.finish()
 
 
 @contextlib.contextmanager
@@ -166,12 +190,3 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield
     model.train()
-
-
-def _require_finite(step: int, values: dict[str, float]) -> None:
-    for name, value in values.items():
-        if not math.isfinite(value):
-            raise TrainingError(
-                f"Training diverged: the {name} is {value} at step {step}. Those weights were not saved. "
-                "Start a new run with a lower optimizer.lr."
-            )

@@ -1,6 +1,6 @@
 """The `train` section, which is the same for every kind on this engine."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,10 +10,7 @@ from raykiln.spec.values import Auto, Count, Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
-OUT_OF_MEMORY = (
-    "A worker ran out of memory. Resume with a lower train.micro_batch, with "
-    "train.activation_checkpointing=true, or on more workers with a higher train.zero (or train.shards)."
-)
+_VERIFIED_STEPS = 30
 
 
 class TrainSettings(Settings):
@@ -52,6 +49,16 @@ class GradientJob(Job):
         "train.log_every",
         "train.eval_every",
     )
+    # Not the batch: with the step, it sets the place in the data.
+    FORKABLE: ClassVar[tuple[str, ...] | None] = (
+        "train.steps",
+        "train.clip",
+        *(f"optimizer.{key}" for key in ("lr", "warmup_steps", "min_lr_fraction", "betas", "eps", "weight_decay")),
+    )
+    MEMORY_ADVICE: ClassVar[str] = (
+        "Resume with a lower train.micro_batch, with train.activation_checkpointing=true, or on more workers with a "
+        "higher train.zero."
+    )
 
     train: TrainSettings = TrainSettings()
 
@@ -62,6 +69,11 @@ class GradientJob(Job):
 
     def total_steps(self) -> int:
         return self.train.steps
+
+    def shortened(self) -> dict[str, Any]:
+        steps = min(self.train.steps, _VERIFIED_STEPS)
+        every = {"checkpoint.every": max(1, steps // 3), "train.log_every": 1, "train.eval_every": steps}
+        return {"train.steps": steps, "optimizer.warmup_steps": "auto", **every}
 
     def worker_counts(self) -> list[int]:
         whole_groups = (count for count in super().worker_counts() if count % self.shards == 0)

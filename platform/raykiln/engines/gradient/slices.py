@@ -6,12 +6,16 @@ range can be read back, so the worker count and the ZeRO stage are free to chang
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from safetensors import safe_open
 
+from raykiln.engines.gradient.tensor_file import TensorFile
 from raykiln.errors import RaykilnError
 from raykiln.runs.checkpoints import Checkpoint
+
+_REMOTE_READERS = 16
 
 WEIGHT = "weight"
 
@@ -23,29 +27,32 @@ def slice_key(field: str, name: str, offset: int) -> str:
 class SliceReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._index: dict[tuple[str, str], list[tuple[int, int, str, safe_open]]] = defaultdict(list)
+        self._index: dict[tuple[str, str], list[tuple[int, int, str, TensorFile]]] = defaultdict(list)
         for file_name in checkpoint.files:
-            file = safe_open(checkpoint.store.path(file_name), framework="pt")
-            for key in file.keys():  # noqa: SIM118
+            file = TensorFile(checkpoint.store, file_name)
+            for key, length in file.lengths.items():
                 field, name, offset = key.split("|")
-                self._index[field, name].append((int(offset), file.get_slice(key).get_shape()[0], key, file))
+                self._index[field, name].append((int(offset), length, key, file))
 
     def read_into(self, target: torch.Tensor, field: str, name: str, start: int = 0) -> None:
         """Fill the flat `target` with a parameter's elements from `start` on."""
         filled = 0
-        for offset, length, key, file in self._index[field, name]:
+        for offset, length, key, file in self._index.get((field, name), ()):
             low, high = max(start, offset), min(start + len(target), offset + length)
             if low < high:
-                target[low - start : high - start] = file.get_slice(key)[low - offset : high - offset]
+                file.read_into(target[low - start : high - start], key, low - offset)
                 filled += high - low
         if filled != len(target):
             raise RaykilnError(f"{self._checkpoint.store} holds {filled} of {len(target)} values of {name} ({field}).")
 
+    def read_all(self, wanted: Iterable[tuple[torch.Tensor, str, str, int]]) -> None:
+        """Many calls of `read_into`. From a bucket they go side by side, as each waits for the network."""
+        with ThreadPoolExecutor(_REMOTE_READERS if self._checkpoint.store.remote else 1) as pool:
+            list(pool.map(lambda arguments: self.read_into(*arguments), wanted))
+
     def weights(self) -> dict[str, torch.Tensor]:
         """Every parameter, whole."""
-        weights = {}
-        for name, shape in self._checkpoint.state["shapes"].items():
-            flat = torch.empty(math.prod(shape))
-            self.read_into(flat, WEIGHT, name)
-            weights[name] = flat.view(shape)
-        return weights
+        shapes = self._checkpoint.state["shapes"]
+        weights = {name: torch.empty(math.prod(shape)) for name, shape in shapes.items()}
+        self.read_all((flat, WEIGHT, name, 0) for name, flat in weights.items())
+        return {name: flat.view(shapes[name]) for name, flat in weights.items()}

@@ -1,53 +1,38 @@
-"""Save a sharded model and its optimiser with no gathering, and load them under any other sharding."""
-
-from collections.abc import Mapping
-from typing import Any
+"""A sharded model's and optimiser's state as named slices, which load under any other sharding."""
 
 import torch
-from safetensors.torch import save_file
 
-from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.gradient.slices import WEIGHT, SliceReader, slice_key
-from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.errors import InputError
-from raykiln.runs.attempt import Attempt
-from raykiln.runs.checkpoints import Checkpoint, file_digest
+from raykiln.runs.checkpoints import Checkpoint
 
 _STEP = "step"
 
 
-def save_checkpoint(
-    engine: ZeroEngine, attempt: Attempt[GradientJob], team: Team, step: int, extra: Mapping[str, Any]
-) -> None:
-    """Every worker calls this."""
-    state = engine.optimizer.state
-    fields = sorted({field for values in state.values() for field in values} - {_STEP})
-    tensors = {}
+def optimizer_fields(engine: ZeroEngine) -> list[str]:
+    return sorted({field for values in engine.optimizer.state.values() for field in values} - {_STEP})
+
+
+def owned_slices(engine: ZeroEngine) -> dict[str, torch.Tensor]:
+    """Views of this worker's part of a checkpoint."""
+    state, fields = engine.optimizer.state, optimizer_fields(engine)
+    slices: dict[str, torch.Tensor] = {}
     for shard in engine.owned_shards():
         sources = {WEIGHT: shard.flat, **{field: state[shard.flat][field] for field in fields}}
-        for field, source in sources.items():
-            tensors[slice_key(field, shard.name, shard.start)] = shard.of(source).cpu()
-
-    checkpoints = attempt.folder.checkpoints
-    folder, name = checkpoints.folder(step, attempt.number), f"rank-{team.rank:05}.safetensors"
-    with folder.writing(name) as path:
-        save_file(tensors, path)
-        digest = file_digest(path)
-    files = dict(team.gather_objects((name, digest)))
-    if team.leads:
-        description = {"shapes": engine.shapes, "optimizer_fields": fields, **extra}
-        checkpoints.commit(step, attempt.number, files, description, attempt.job.checkpoint.keep)
+        slices |= {slice_key(field, shard.name, shard.start): shard.of(source) for field, source in sources.items()}
+    return slices
 
 
 def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
     """Call this before DeepSpeed takes the model, so that it cuts its shards from the loaded weights."""
-    shapes = {name: list(tensor.shape) for name, tensor in model.named_parameters()}
-    if shapes != checkpoint.state["shapes"]:
-        raise InputError(f"The model's shape is not that of {checkpoint.store}. Start a new run.")
-    reader = SliceReader(checkpoint)
-    for name, tensor in model.named_parameters():
-        reader.read_into(tensor.detach().view(-1), WEIGHT, name)
+    shapes, saved = {name: list(tensor.shape) for name, tensor in model.named_parameters()}, checkpoint.state["shapes"]
+    for name in shapes | saved:
+        if shapes.get(name) != saved.get(name):
+            found = f"{name} is {shapes.get(name, 'missing')}, and {saved.get(name, 'missing')} in {checkpoint.store}"
+            raise InputError.at("model", f"has changed its shape: {found}. Restore the job, or start a new run.")
+    wanted = ((tensor.detach().view(-1), WEIGHT, name, 0) for name, tensor in model.named_parameters())
+    SliceReader(checkpoint).read_all(wanted)
 
 
 def load_optimizer(engine: ZeroEngine, checkpoint: Checkpoint) -> None:
@@ -57,7 +42,8 @@ def load_optimizer(engine: ZeroEngine, checkpoint: Checkpoint) -> None:
         # A fused optimiser keeps its step count on the tensor's device, and the others accept it there.
         count = torch.tensor(float(checkpoint.step), device=flat.device)
         state[flat] = {_STEP: count, **{field: torch.zeros_like(flat) for field in fields}}
-    reader = SliceReader(checkpoint)
-    for shard in engine.shards():
-        for field in fields:
-            reader.read_into(shard.of(state[shard.flat][field]), field, shard.name, shard.start)
+    SliceReader(checkpoint).read_all(
+        (shard.of(state[shard.flat][field]), field, shard.name, shard.start)
+        for shard in engine.shards()
+        for field in fields
+    )

@@ -3,6 +3,7 @@
 import resource
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -30,9 +31,11 @@ class Team:
     def replicas(self) -> int:
         return self.size // self.shards
 
-    def in_groups(self, shards: int) -> "Team":
+    def in_groups(self, shards: int, timeout: timedelta | None = None) -> "Team":
         """The team with each `shards` neighbours, which Ray puts on one node where it can, as a replica."""
-        return self if shards == 1 else replace(self, shards=shards, shard_group=dist.new_subgroups(shards)[0])
+        if shards == 1:
+            return self
+        return replace(self, shards=shards, shard_group=dist.new_subgroups(shards, timeout=timeout)[0])
 
     def share(self, count: int) -> range:
         """This worker's part of `count` items."""

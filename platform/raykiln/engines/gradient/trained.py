@@ -1,27 +1,43 @@
 """A run's trained weights, whole."""
 
+from collections.abc import Mapping
+
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from raykiln.engines.gradient.slices import SliceReader
+from raykiln.engines.gradient.tensor_file import write_tensors
+from raykiln.errors import InputError
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.store import Store
 from raykiln.runs.trained import model_folder, require_checkpoint
 
-_WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_FILE = "model.safetensors"
 
 
 def export_weights(run: RunFolder, checkpoint: Checkpoint) -> None:
     """Join the final checkpoint's slices into one file."""
-    weights = SliceReader(checkpoint).weights()
-    with model_folder(run).writing(_WEIGHTS_FILE) as path:
-        save_file(weights, path)
+    write_weights(model_folder(run), SliceReader(checkpoint).weights())
+
+
+def write_weights(folder: Store, weights: Mapping[str, torch.Tensor]) -> None:
+    write_tensors(folder, WEIGHTS_FILE, weights)
+
+
+def weights_in(folder: Store) -> dict[str, torch.Tensor]:
+    try:
+        with folder.reading(WEIGHTS_FILE) as path:
+            return load_file(path)
+    except (FileNotFoundError, SafetensorError):
+        raise InputError(f"{folder / WEIGHTS_FILE} is damaged or gone. Restore it from a copy.") from None
 
 
 def read_weights(run: RunFolder) -> dict[str, torch.Tensor]:
     """The final weights, or those of the newest checkpoint if the run has not finished."""
-    if model_folder(run).exists(_WEIGHTS_FILE):
-        return load_file(model_folder(run).path(_WEIGHTS_FILE))
+    if model_folder(run).exists(WEIGHTS_FILE):
+        return weights_in(model_folder(run))
     return SliceReader(require_checkpoint(run)).weights()
 
 

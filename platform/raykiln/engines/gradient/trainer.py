@@ -11,8 +11,8 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError, WorkerHealthCheckFailedError
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from raykiln.engines.gradient.settings import OUT_OF_MEMORY, GradientJob
-from raykiln.errors import RaykilnError, Stopped, TrainingError, WorkerLost, WorkersNotPlaced
+from raykiln.engines.gradient.settings import GradientJob
+from raykiln.errors import RaykilnError, Stopped, TrainingError, WorkerLost, WorkersNotPlaced, out_of_memory
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.logs import log_to_stderr
 
@@ -44,7 +44,7 @@ def train_on_ray(task_path: str, attempt: Attempt[GradientJob]) -> dict[str, Any
             ),
             # The driver owns recovery and the run folder holds the checkpoints, so Train gets neither.
             run_config=RunConfig(
-                name=f"{attempt.folder.store.root.name}-{attempt.number}",
+                name=f"{attempt.folder.store.name}-{attempt.number}",
                 storage_path=scratch,
                 failure_config=FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0),
             ),
@@ -53,7 +53,7 @@ def train_on_ray(task_path: str, attempt: Attempt[GradientJob]) -> dict[str, Any
             trainer.fit()
         except WorkerGroupError as error:
             logger.error("%s", error)
-            raise root_cause(error.worker_failures.values()) from None
+            raise root_cause(error.worker_failures.values(), attempt.job.MEMORY_ADVICE) from None
         except ControllerError as error:
             if isinstance(error.controller_failure, WorkerGroupStartupTimeoutError):
                 raise WorkersNotPlaced from error
@@ -74,18 +74,20 @@ def _work(config: dict[str, Any]) -> None:
     work(config["task_path"], config["attempt"])
 
 
-def root_cause(failures: Iterable[Exception]) -> RaykilnError:
-    """One worker's fault makes the others fail too. Any fault but a loss outranks a loss."""
-    losses: list[RaykilnError] = []
+def root_cause(failures: Iterable[Exception], memory_advice: str = GradientJob.MEMORY_ADVICE) -> RaykilnError:
+    """One worker's fault makes the others fail too, in any way at all. A bug that a death hides shows at the retry."""
+    failures = list(failures)
+    deaths = [
+        each for each in failures if isinstance(each, WorkerHealthCheckFailedError | ray.exceptions.RayActorError)
+    ]
+    if any(isinstance(getattr(each, "health_check_failure", None), ray.exceptions.OutOfMemoryError) for each in deaths):
+        return out_of_memory(memory_advice)
     for failure in failures:
-        if isinstance(failure, WorkerHealthCheckFailedError):
-            if isinstance(failure.health_check_failure, ray.exceptions.OutOfMemoryError):
-                return TrainingError(OUT_OF_MEMORY)
-            losses.insert(0, WorkerLost("a worker died"))
-        elif isinstance(failure, WorkerLost):
-            losses.append(failure)
-        elif isinstance(failure, RaykilnError):
+        if isinstance(failure, RaykilnError) and not isinstance(failure, WorkerLost):
             return failure
-        else:
+    if deaths:
+        return WorkerLost("a worker died")
+    for failure in failures:
+        if not isinstance(failure, WorkerLost):
             return TrainingError(f"A worker raised {type(failure).__name__}: {failure}")
-    return losses[0]
+    return WorkerLost(str(failures[0]))

@@ -1,5 +1,6 @@
 """What each Ray Train worker runs: join the others, build the task, train."""
 
+import ipaddress
 import os
 import pkgutil
 import re
@@ -16,31 +17,35 @@ from ray.train.collective import broadcast_from_rank_zero
 from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
 from raykiln.engines.gradient.loop import train
-from raykiln.engines.gradient.settings import OUT_OF_MEMORY, GradientJob
+from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.gradient.team import Team
-from raykiln.errors import TrainingError, WorkerLost
+from raykiln.errors import WorkerLost, is_out_of_memory, out_of_memory
 from raykiln.runs.attempt import Attempt
-
-_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 def work(task_path: str, attempt: Attempt[GradientJob]) -> None:
     torch.set_num_threads(attempt.placement.cpus_per_worker)
+    attempt.require_shared_storage()
+    patience = timedelta(seconds=attempt.job.hang_seconds()[1])
     try:
-        team = _join_team(uses_gpu=attempt.placement.gpus_per_worker > 0).in_groups(attempt.job.shards)
+        team = _join_team(attempt.placement.gpus_per_worker > 0, patience).in_groups(attempt.job.shards, patience)
         train(pkgutil.resolve_name(task_path)(attempt, team), attempt, team)
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-            raise TrainingError(OUT_OF_MEMORY) from error
+        if is_out_of_memory(error):
+            raise out_of_memory(attempt.job.MEMORY_ADVICE) from error
         # Gloo reports a dead peer as a plain RuntimeError.
         if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+            if "Timed out" in str(error):
+                raise WorkerLost(
+                    f"a worker hung, and kept the others waiting for {patience.total_seconds():g} s"
+                ) from error
             cause = re.sub(r"^\[.*?\] *", "", str(error)).partition("\n")[0][:120]
             raise WorkerLost(f"a worker lost its connection to another ({cause})") from error
         raise
     dist.destroy_process_group()
 
 
-def _join_team(uses_gpu: bool) -> Team:
+def _join_team(uses_gpu: bool, patience: timedelta) -> Team:
     # Ray's TorchTrainer would do this, but its rendezvous listens on every interface, and it makes the
     # driver and the controller import torch too.
     context = ray.train.get_context()
@@ -58,14 +63,15 @@ def _join_team(uses_gpu: bool) -> Team:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == ray.util.get_node_ip_address() for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    store = _file_store(rank, size) if context.get_local_world_size() == size else _tcp_store(rank, size)
+    on_loopback = ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
+    store = _file_store(rank, size) if on_loopback or context.get_local_world_size() == size else _tcp_store(rank, size)
     backend = "nccl" if uses_gpu else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
     return Team(rank, size, device)
 
 
 def _file_store(rank: int, size: int) -> FileStore:
-    """For workers on one node. Even on loopback, a TCPStore would ask the name server who its peer is."""
+    """For workers on one machine. Even on loopback, a TCPStore would ask the name server who its peer is."""
     path = os.path.abspath(f"rendezvous-{secrets.token_hex(8)}")  # Ray Train has put the worker in a scratch folder.
     return FileStore(broadcast_from_rank_zero(path if rank == 0 else None), size)
 

@@ -14,7 +14,15 @@ import ray.exceptions
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raykiln.engines.rl.work import Item, Result, in_this_process
-from raykiln.errors import RaykilnError, Stopped, TrainingError, WorkerLost, WorkersNotPlaced
+from raykiln.errors import (
+    RaykilnError,
+    Stopped,
+    TrainingError,
+    WorkerLost,
+    WorkersNotPlaced,
+    is_out_of_memory,
+    out_of_memory,
+)
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.logs import log_to_stderr
 from raykiln.spec.job import Job
@@ -43,7 +51,7 @@ def run_on_crew(path: str, attempt: Attempt[Job]) -> dict[str, Any]:
         ).remote()
         outcome = ray.get(lead.run.remote(path, attempt))
     except ray.exceptions.RayError as error:
-        raise _explain(error) from None
+        raise _explain(error, attempt.job) from None
     finally:
         if lead is not None:
             ray.kill(lead)
@@ -58,9 +66,10 @@ class _Lead:
     def run(self, path: str, attempt: Attempt[Job]) -> dict[str, Any] | Exception:
         log_to_stderr()
         try:
+            attempt.require_shared_storage()
             return dict(pkgutil.resolve_name(path)(attempt, _Tasks(attempt.placement.workers)))
         except Exception as error:
-            return _explain(error)  # Raised, it would come back wrapped in a traceback.
+            return _explain(error, attempt.job)  # Raised, it would come back wrapped in a traceback.
 
 
 class _Tasks:
@@ -83,15 +92,15 @@ class _Tasks:
         return [shares[index % count][index // count] for index in range(len(items))]
 
 
-def _explain(error: BaseException) -> Exception:
+def _explain(error: BaseException, job: Job) -> Exception:
     """Tell a lost process, which the driver retries, from a mistake, which it does not."""
     cause = error
     while isinstance(cause, ray.exceptions.RayTaskError):
         cause = cause.cause
     if isinstance(cause, RaykilnError | Stopped):
         return cause
-    if isinstance(cause, MemoryError | ray.exceptions.OutOfMemoryError):
-        return TrainingError("A worker ran out of memory. Lower the job's batch, episodes or samples.")
+    if is_out_of_memory(cause):
+        return out_of_memory(job.MEMORY_ADVICE)
     logger.error("A worker failed.", exc_info=error)
     if isinstance(cause, ray.exceptions.RayError) and not getattr(cause, "actor_init_failed", False):
         return WorkerLost("a worker died")

@@ -7,6 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from raykiln.errors import TrainingError
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -30,6 +32,14 @@ def draw(probabilities: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """One column for each row. One of probability 0 is never drawn, whatever the rounding."""
     totals = probabilities.cumsum(axis=1)
     return (totals <= random.random((len(totals), 1)) * totals[:, -1:]).sum(axis=1)
+
+
+@contextlib.contextmanager
+def naming_step(step: int) -> Iterator[None]:
+    try:
+        yield
+    except TrainingError as error:
+        raise TrainingError(f"At step {step}: {error}") from error
 
 
 class Stopwatch:

@@ -35,4 +35,5 @@ PRETRAIN = Kind(
     run="raykiln.kinds.llm.pretrain:run",
     load_model="raykiln.kinds.llm.trained:load_model",
     serve="raykiln.kinds.llm.serving:serve",
+    workers_read_cache=True,
 )

@@ -16,7 +16,7 @@ def preflight(job: PretrainJob, workers: int, cache: Store) -> Prepared:
     if corpus.train_tokens <= job.model.context:
         raise too_short(job.data, f"{corpus.train_tokens:,} tokens", job.model.context)
     plan = exact_plan(job, workers, corpus.vocab, corpus.train_tokens, corpus.val_tokens)
-    return Prepared(plan, corpus.fingerprint, corpus)
+    return Prepared(plan, corpus.fingerprint, corpus, corpus.inputs)
 
 
 def run(attempt: Attempt[PretrainJob]) -> dict[str, Any]:

@@ -150,6 +150,8 @@ class OptimizerSettings(Settings):
 class PretrainJob(GradientJob):
     """Pretrain a language model on text."""
 
+    FORKABLE = (*(GradientJob.FORKABLE or ()), "optimizer.blockwise", "optimizer.schedule", "data.eval_tokens")
+
     data: DataSettings
     model: ModelSettings = ModelSettings()
     optimizer: OptimizerSettings = OptimizerSettings()

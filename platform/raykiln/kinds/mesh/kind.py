@@ -24,4 +24,7 @@ TRANSOLVER = Kind(
     run="raykiln.kinds.mesh.training:run",
     load_model="raykiln.kinds.mesh.trained:load_model",
     serve="raykiln.kinds.mesh.serving:serve",
+    export="raykiln.kinds.mesh.trained:export",
+    load_export="raykiln.kinds.mesh.trained:load_export",
+    workers_read_cache=True,
 )

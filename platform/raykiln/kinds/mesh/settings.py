@@ -138,6 +138,10 @@ class TransolverJob(GradientJob):
     """Train a surrogate on a solver's meshes."""
 
     RESUMABLE: ClassVar[tuple[str, ...]] = (*GradientJob.RESUMABLE, "train.shards", "train.tile")
+    FORKABLE = (*(GradientJob.FORKABLE or ()), "train.loss", "forces")
+    MEMORY_ADVICE = (
+        "Resume with a lower train.tile or train.micro_batch, or on more workers with a higher train.shards."
+    )
 
     data: DataSettings
     model: ModelSettings = ModelSettings()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raykiln.engines.gradient.trained import load_trained, read_weights
+from raykiln.engines.gradient.trained import load_trained, read_weights, weights_in, write_weights
 from raykiln.kinds.mesh.data.dataset import choose_conditions
 from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh, flat_axes
 from raykiln.kinds.mesh.data.reading import naming, read_meshes
@@ -146,7 +146,19 @@ def _require_sizes(found: Mapping[str, int], trained: Mapping[str, int]) -> None
 
 
 def load_model(run: RunFolder) -> Surrogate:
-    weights, description = read_weights(run), Description.read(model_folder(run))
+    return _surrogate(read_weights(run), Description.read(model_folder(run)))
+
+
+def export(run: RunFolder, target: Store) -> None:
+    write_weights(target, read_weights(run))
+    Description.read(model_folder(run)).write(target)
+
+
+def load_export(folder: Store) -> Surrogate:
+    return _surrogate(weights_in(folder), Description.read(folder))
+
+
+def _surrogate(weights: dict[str, torch.Tensor], description: Description) -> Surrogate:
     model = Transolver(description.shape)
     load_trained(model, weights)
     return Surrogate(model, description)

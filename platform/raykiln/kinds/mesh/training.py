@@ -25,7 +25,7 @@ def preflight(job: TransolverJob, workers: int, cache: Store) -> Prepared:
         "epochs": round(job.train.steps * job.train.batch / len(data.train), 2),
         **size_facts(job, shape, largest, workers),
     }
-    return Prepared(Plan(quick.facts | facts, quick.warnings), data.fingerprint(), data)
+    return Prepared(Plan(quick.facts | facts, quick.warnings), data.fingerprint(), data, data.inputs())
 
 
 def _check_forces(job: TransolverJob, data: Dataset) -> None:

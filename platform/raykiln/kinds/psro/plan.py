@@ -59,7 +59,8 @@ def preflight(job: PsroJob, workers: int, cache: Store) -> Prepared:
     facts["payoffs"] = "exact" if tree and job.payoffs.exact is not False else f"{job.payoffs.episodes} episodes a cell"
     facts["nash_conv"] = "exact" if tree else "a lower bound, from fresh responses"
     shape = f"{game.actions} {game.observation_size} {facts.get('information_states')}"
-    return Prepared(Plan(facts, quick.warnings), hashlib.sha256(shape.encode()).hexdigest()[:16], tree)
+    parts = {"the game's actions, observations or information states": shape}
+    return Prepared(Plan(facts, quick.warnings), hashlib.sha256(shape.encode()).hexdigest()[:16], tree, parts)
 
 
 def random_play(job: PsroJob) -> tuple[np.ndarray, float]:

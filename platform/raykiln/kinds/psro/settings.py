@@ -1,7 +1,7 @@
 """The settings of a `psro` job."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -111,6 +111,12 @@ class EveryIteration(Checkpointing):
 
 
 class PsroJob(RlJob):
+    FORKABLE = (
+        *("iterations", "solver", "solver_options", "regret", "exploration.beta", "exploration.anneal"),
+        *(f"oracle.{key}" for key in OracleSettings.model_fields if key not in ("name", "hidden")),
+    )
+    MEMORY_ADVICE = "Start a run with a lower oracle.batch, oracle.replay or payoffs.episodes."
+
     checkpoint: EveryIteration = EveryIteration()
     game: GameSettings
     iterations: Count = 15
@@ -129,6 +135,10 @@ class PsroJob(RlJob):
 
     def total_steps(self) -> int:
         return self.iterations
+
+    def shortened(self) -> dict[str, Any]:
+        steps = {"oracle.steps": min(self.oracle.steps, 4 * self.oracle.batch)} if self.trains_a_network() else {}
+        return {"iterations": min(self.iterations, 3), "checkpoint.every": 1, **steps}
 
     def import_paths(self) -> list[str]:
         return [self.game.pettingzoo] if self.game.pettingzoo else []

@@ -9,7 +9,7 @@ from typing import Any
 
 from raykiln.engines.rl.crew import run_on_crew
 from raykiln.engines.rl.saving import Saved, Saver
-from raykiln.engines.rl.work import Spread, Stopwatch
+from raykiln.engines.rl.work import Spread, Stopwatch, naming_step
 from raykiln.errors import Stopped
 from raykiln.kinds.psro.loop import Oracle, Psro
 from raykiln.kinds.psro.oracles.exact import ExactOracle
@@ -41,13 +41,18 @@ def train(attempt: Attempt[PsroJob], spread: Spread) -> dict[str, Any]:
                 saver.save(state.iteration, state.saved(job.game))
             raise Stopped
 
-    with attempt.journal() as journal, _oracle(attempt, plans, stopwatch, stop_if_asked) as oracle:
-        psro, saver, drawn_at = Psro(job, oracle, plans, spread, stopwatch), Saver(attempt, journal), time.monotonic()
+    with (
+        attempt.journal() as journal,
+        Saver(attempt, journal) as saver,
+        _oracle(attempt, plans, stopwatch, stop_if_asked) as oracle,
+    ):
+        psro, drawn_at = Psro(job, oracle, plans, spread, stopwatch), time.monotonic()
         journal.set_progress(Progress(state.iteration if state else 0, job.iterations))
         while state is None or state.iteration < job.iterations:
             stop_if_asked()
             started = time.monotonic()
-            state = psro.next(state) if state else psro.first()
+            with naming_step(state.iteration + 1 if state else 0):
+                state = psro.next(state) if state else psro.first()
             _log(journal, job, state, stopwatch.take(), time.monotonic() - started)
             if state.iteration == job.iterations or time.monotonic() - drawn_at > _PICTURE_SECONDS:
                 _draw(journal, state)

@@ -51,14 +51,15 @@ def preflight(job: RobustJob, workers: int, cache: Store) -> Prepared:
 
         scales = probe(job)
         facts = {"observation_size": len(scales.observation_mean), **_reduction_facts(job, scales.reward_range)}
-        return Prepared(
-            Plan(quick.facts | facts, quick.warnings), str(len(scales.observation_mean)), (Problem(), scales)
-        )
+        size = str(len(scales.observation_mean))
+        parts = {"the size of the environment's observations": size}
+        return Prepared(Plan(quick.facts | facts, quick.warnings), size, (Problem(), scales), parts)
     problem, digest = _problem(job), hashlib.sha256()
     assert problem.model is not None
     for array in (*problem.model.arrays().values(), *([] if problem.cost is None else [problem.cost])):
         digest.update(np.ascontiguousarray(array).data)
-    return Prepared(Plan(quick.facts | _model_facts(job, problem.model)), digest.hexdigest()[:16], (problem, None))
+    plan, fingerprint = Plan(quick.facts | _model_facts(job, problem.model)), digest.hexdigest()[:16]
+    return Prepared(plan, fingerprint, (problem, None), {job.env.mdp or "the model": fingerprint})
 
 
 def _problem(job: RobustJob) -> Problem:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -109,6 +109,8 @@ class EveryMinute(Checkpointing):
 
 class RobustJob(RlJob):
     RESUMABLE = (*(key for key in RlJob.RESUMABLE if key != "env"), "env.vars", "env.secrets", "env.pip")
+    FORKABLE = ("evaluation", "baseline", *(f"learner.{key}" for key in _PPO_KEYS if key not in ("batch", "hidden")))
+    MEMORY_ADVICE = "Start a run with a lower learner.batch, learner.envs or learner.samples."
 
     checkpoint: EveryMinute = EveryMinute()
     env: EnvSettings
@@ -127,6 +129,16 @@ class RobustJob(RlJob):
 
     def total_steps(self) -> int | None:
         return math.ceil(self.learner.steps / self.learner.batch) if self.trains_a_network() else None
+
+    def shortened(self) -> dict[str, Any]:
+        if not self.trains_a_network():
+            return {"checkpoint.every": 10, "baseline": False}
+        steps = min(self.learner.steps, 6 * self.learner.batch)
+        return {"learner.steps": steps, "checkpoint.every": 1, "baseline": False}
+
+    def resumes_exactly(self) -> bool:
+        """A checkpoint cannot hold the simulators' states, so PPO begins new episodes."""
+        return not self.trains_a_network()
 
     def import_paths(self) -> list[str]:
         return [self.env.id] if self.env.id and self.env.is_import_path else []

@@ -85,7 +85,8 @@ def _plan(attempt: Attempt[RobustJob], journal: Journal, spread: Spread) -> Lear
         if stop:
             raise Stopped
 
-    return plan_policy(attempt.job, attempt.data[0], spread, start, watch)
+    with saver:
+        return plan_policy(attempt.job, attempt.data[0], spread, start, watch)
 
 
 def _shortfall(job: RobustJob, problem: Problem, gain: float) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from dataclasses import replace
 
 from raykiln.kinds.llm.data.build import build_from_ids, build_from_text
 from raykiln.kinds.llm.data.corpus import Corpus
@@ -54,4 +55,9 @@ def prepare_corpus(data: DataSettings, cache: Store) -> Corpus:
 
     corpus = Corpus.open(cached(cache / "tokens", key, build))
     logger.info("%d training and %d validation tokens in %s.", corpus.train_tokens, corpus.val_tokens, corpus.store)
-    return corpus
+    inputs = {str(source.path): digest for source, digest in digests.items()}
+    if hub_dataset is not None:
+        inputs[f"the data set {data.dataset}"] = hub_dataset._fingerprint
+    if tokenizer:
+        inputs[f"the tokenizer {data.tokenizer}"] = hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
+    return replace(corpus, inputs=inputs)

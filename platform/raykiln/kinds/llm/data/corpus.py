@@ -1,8 +1,8 @@
 """A tokenised corpus on disk: `train.bin`, `val.bin`, `corpus.json` and, if there is one, the tokenizer."""
 
 import hashlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -22,7 +22,7 @@ def id_dtype(vocab: int) -> np.dtype:
 
 
 def read_tokenizer(store: Store) -> Tokenizer | None:
-    return Tokenizer.from_file(str(store.path(TOKENIZER_FILE))) if store.exists(TOKENIZER_FILE) else None
+    return Tokenizer.from_buffer(store.read(TOKENIZER_FILE)) if store.exists(TOKENIZER_FILE) else None
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Corpus:
     """The validation text's size in UTF-8, where it is known."""
     fingerprint: str
     """A digest of the ids and the vocabulary's size."""
+    inputs: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """A digest of each file and of the tokenizer, as this job found them."""
 
     @classmethod
     def open(cls, store: Store) -> "Corpus":

@@ -11,7 +11,7 @@ import numpy as np
 
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.conditions import ConditionsTable, read_conditions
-from raykiln.kinds.mesh.data.entries import AREA_COLUMNS, ROWS_FILE, Recipe, describe_entry
+from raykiln.kinds.mesh.data.entries import AREA_COLUMNS, Recipe, describe_entry, rows_file
 from raykiln.kinds.mesh.data.layouts import Case
 from raykiln.kinds.mesh.data.mesh import BadMesh, flat_axes
 from raykiln.kinds.mesh.data.moments import Moments
@@ -25,7 +25,7 @@ from raykiln.runs.store import Store
 @dataclass(frozen=True)
 class Sample:
     case: Case
-    rows_file: Path
+    entry: Store
     first_row: int
     rows: int
     moments: np.ndarray
@@ -42,7 +42,7 @@ class Sample:
         if not part:
             return np.empty((0, len(centre)))
         offset, span = 4 * len(centre) * (self.first_row + part.start), len(part)
-        mapped = np.memmap(self.rows_file, "<f4", "r", offset, shape=(span, len(centre)))
+        mapped = np.memmap(rows_file(self.entry), "<f4", "r", offset, shape=(span, len(centre)))
         rows: np.ndarray = np.asarray(mapped) + centre
         return rows
 
@@ -61,6 +61,10 @@ class Dataset:
             [(each.digest, each.conditions, each.moments.tolist()) for each in part] for part in (self.train, self.val)
         ]
         return hashlib.sha256(json.dumps([parts, asdict(self.schema)]).encode()).hexdigest()
+
+    def inputs(self) -> dict[str, str]:
+        """What each file gave, by its path."""
+        return {str(each.case.paths[0]): f"{each.digest} {each.conditions}" for each in self.train + self.val}
 
 
 def load_samples(cases: Sequence[Case], data: DataSettings, cache: Store) -> list[Sample]:
@@ -98,9 +102,7 @@ def _sample(
         "computed_normals": each["computed_normals"],
     }
     moments, own_digest = np.array(each["moments"]), f"{digest} {first_row}"
-    return Sample(
-        case, entry.path(ROWS_FILE), first_row, each["rows"], moments, conditions, form, each["surface"], own_digest
-    )
+    return Sample(case, entry, first_row, each["rows"], moments, conditions, form, each["surface"], own_digest)
 
 
 def choose_conditions(names: Sequence[str], found: Mapping[str, Any], other_way: str) -> dict[str, list[float]]:

@@ -4,6 +4,7 @@ A row holds the coordinates, the inputs and the targets, each less its sample's 
 the small variation of a large value. The last four columns are the area vector and the area, or zeros.
 """
 
+import functools
 import hashlib
 import json
 import re
@@ -41,7 +42,7 @@ class Recipe:
 
 
 def cache_case(case: Case, recipe: Recipe, cache: Store) -> str:
-    """Put a case in the cache if it is not there, and return its key."""
+    """Put a case in the cache if it is not there, and return its name there."""
     identity = {
         "version": _VERSION,
         "files": [(file_digest(path), path.suffix.lower()) for path in _with_companions(case)],
@@ -51,8 +52,7 @@ def cache_case(case: Case, recipe: Recipe, cache: Store) -> str:
     }
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     with naming(case.paths[0], case.key):
-        cached(cache, key, lambda store: _build(store, case, recipe))
-    return key
+        return cached(cache, key, lambda store: _build(store, case, recipe)).name
 
 
 def _with_companions(case: Case) -> list[Path]:
@@ -95,3 +95,9 @@ def _build(store: Store, case: Case, recipe: Recipe) -> None:
 
 def describe_entry(entry: Store) -> dict[str, Any]:
     return dict(entry.read_json(_DESCRIPTION_FILE))
+
+
+@functools.cache
+def rows_file(entry: Store) -> Path:
+    """On this machine. An entry never changes, so a bucket is asked once."""
+    return entry.path(ROWS_FILE)

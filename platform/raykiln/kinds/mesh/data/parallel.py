@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from raykiln.errors import InputError
+from raykiln.errors import InputError, RaykilnError
 from raykiln.kinds.mesh.data.entries import Recipe, cache_case
 from raykiln.kinds.mesh.data.layouts import Case
 from raykiln.runs.store import Store
+from raykiln.runs.witness import CACHE_SETTING, Witness
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +25,12 @@ def cache_cases(cases: Sequence[Case], recipe: Recipe, cache: Store) -> list[str
     at_once = max(1, int(ray.cluster_resources().get("CPU", 1)))
     logger.info("Reading %d cases in Ray tasks, %d at a time.", len(cases), at_once)
     waiting, keys = list(reversed(list(enumerate(cases)))), [""] * len(cases)
+    witness = Witness.of(cache, CACHE_SETTING)
     running: dict[Any, int] = {}
     while waiting or running:
         while waiting and len(running) < at_once:
             index, case = waiting.pop()
-            running[task.remote(case, recipe, cache)] = index
+            running[task.remote(case, recipe, cache, witness)] = index
         [done], _ = ray.wait(list(running))
         index = running.pop(done)
         try:
@@ -36,14 +38,15 @@ def cache_cases(cases: Sequence[Case], recipe: Recipe, cache: Store) -> list[str
         except ray.exceptions.WorkerCrashedError:
             advice = "crashed its reader twice. It may be damaged, or too large for a node's memory."
             outcome = InputError.at(cases[index].key, f"{cases[index].paths[0]} {advice}")
-        if isinstance(outcome, InputError):
+        if isinstance(outcome, RaykilnError):
             raise outcome
         keys[index] = outcome
     return keys
 
 
-def _cache_or_refuse(case: Case, recipe: Recipe, cache: Store) -> str | InputError:
+def _cache_or_refuse(case: Case, recipe: Recipe, cache: Store, witness: Witness) -> str | RaykilnError:
     try:
+        witness.require()
         return cache_case(case, recipe, cache)
-    except InputError as error:
+    except RaykilnError as error:
         return error  # Raised, it would come back wrapped in a traceback.

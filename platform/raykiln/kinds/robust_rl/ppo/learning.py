@@ -12,7 +12,8 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 from raykiln.engines.rl.algorithm import built, learner_of, module_of
 from raykiln.engines.rl.network import Network
 from raykiln.engines.rl.saving import Saved, Saver
-from raykiln.errors import Stopped
+from raykiln.engines.rl.work import naming_step
+from raykiln.errors import Stopped, TrainingError
 from raykiln.kinds.robust_rl.ppo.config import Task, configure
 from raykiln.kinds.robust_rl.problem import Learned
 from raykiln.kinds.robust_rl.settings import RobustJob
@@ -32,16 +33,18 @@ def learn(attempt: Attempt[RobustJob], journal: Journal) -> Learned:
     if saved:
         discount, found = saved.values["discount"], saved.values["value_span"]
 
-    with built(configure(task, discount, done, attempt.placement.workers), attempt.placement) as algorithm:
+    with saver, built(configure(task, discount, done, attempt.placement.workers), attempt.placement) as algorithm:
         learner = learner_of(algorithm)
         if saved:
             _restore(algorithm, learner, saved)
+        journal.set_progress(Progress(done, last))
         for step in range(done + 1, last + 1):
             started = time.monotonic()
             if span is None and (1 - discount) * found > epsilon:
                 learner.set_discount(discount := (1 + discount) / 2)
             _anneal(learner, task, (step - 1) / max(1, last - 1))
-            losses = algorithm.train()["learners"][DEFAULT_MODULE_ID]
+            with naming_step(step):
+                losses, policy = _train(algorithm), _policy(learner, task)
             found, seconds = learner.robust.value_span * task.reward_unit, time.monotonic() - started
             reward = task.scales.reward_mean + learner.robust.mean_reward * task.reward_unit
             figures = {"reward_per_step": reward, "discount": discount, "value_span": found}
@@ -53,7 +56,7 @@ def learn(attempt: Attempt[RobustJob], journal: Journal) -> Learned:
             journal.set_progress(
                 Progress(step, last, (last - step) * seconds, {"reward per step": reward, "steps/s": speed})
             )
-            policy, stop = _policy(learner, task), attempt.stop_requested() and step < last
+            stop = attempt.stop_requested() and step < last
             if stop or step == last or saver.due(step):
                 usable = Controller(job, problem, policy).saved()
                 values = usable.values | {"discount": discount, "value_span": found}
@@ -63,6 +66,16 @@ def learn(attempt: Attempt[RobustJob], journal: Journal) -> Learned:
         report = {"discount": discount, "span": found if span is None else span, "span_is": source}
         report |= {"loss_bound": (1 - discount) * found, "loss_bound_is": "a diagnostic"}
         return Learned(_policy(learner, task), last, report)
+
+
+def _train(algorithm: Any) -> dict[str, float]:
+    try:
+        return dict(algorithm.train()["learners"][DEFAULT_MODULE_ID])
+    except ValueError as error:
+        # RLlib skips a gradient that is not finite, and torch refuses a distribution that is not.
+        if "to satisfy the constraint" not in str(error):
+            raise
+        raise TrainingError("Training diverged: the policy's outputs are not finite. Lower learner.lr.") from error
 
 
 def _anneal(learner: Any, task: Task, progress: float) -> None:

@@ -1,0 +1,139 @@
+"""Prove, on a user's own job and cluster, that a killed run comes back on the same curve."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from raykiln.api.jobs import follow, log_notice
+from raykiln.api.runs import Run, RunFailed, Watcher
+from raykiln.errors import InputError
+from raykiln.launch.checking import JobSource, LoadedJob, load_job
+from raykiln.launch.embedded import Embedded
+from raykiln.launch.submission import Notify, submit_again, submit_new
+from raykiln.launch.target import Target
+from raykiln.runs.folder import DRIVER_DIED
+from raykiln.runs.storage import PathLike, open_storage
+from raykiln.runs.trained import model_folder
+from raykiln.spec.overrides import Overrides, override_pairs
+
+_WEIGHTS_FILE = "model.safetensors"
+_TIMINGS = ("perf/", "seconds/")
+_TIMED_RESULTS = ("_per_second", "_mib", "_seconds")
+
+
+@dataclass(frozen=True)
+class Verification:
+    unbroken: Run
+    broken: Run
+    differences: dict[str, float]
+    """The largest of each metric and result, and of `weights`. A point that only one run has counts as infinite."""
+    tolerance: float
+    promised: bool
+    """Whether the kind promises equal numbers for this job."""
+
+    @property
+    def largest(self) -> tuple[str, float]:
+        return max(self.differences.items(), key=lambda item: item[1])
+
+    @property
+    def passed(self) -> bool:
+        return self.largest[1] <= self.tolerance if self.promised else math.isfinite(self.largest[1])
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "passed": self.passed,
+            "promised": self.promised,
+            "largest_difference": self.largest[1],
+            "largest_in": self.largest[0],
+            "tolerance": self.tolerance,
+            "differences": self.differences,
+            "unbroken": self.unbroken.to_json(),
+            "broken": self.broken.to_json(),
+        }
+
+
+def verify(
+    job: JobSource,
+    overrides: Overrides = (),
+    *,
+    tolerance: float = 1e-4,
+    address: str | None = None,
+    storage: PathLike | None = None,
+    notify: Notify = log_notice,
+    watch: Watcher | None = None,
+) -> Verification:
+    """Run a short version of the job twice, kill a worker in the second, and compare. Overrides outrank the cuts."""
+    given, runs = load_job(job, overrides).job, []
+    with Embedded().in_use():
+        for label in ("unbroken", "broken"):
+            usual = {"tune": None, "time_limit": None, "retries": max(1, given.retries), **given.shortened()}
+            name = f"{given.name[:180]}-verify-{label}"
+            loaded = load_job(job, {**usual, **dict(override_pairs(overrides)), "name": name})
+            runs.append(_run(loaded, label == "broken", address, storage, notify, watch))
+    unbroken, broken = runs
+    if len(broken.record.attempts) < 2:
+        raise InputError(f"No worker of run {broken.id} was killed, as its kind reports no progress to kill it by.")
+    if not (differences := differences_between(unbroken, broken)):
+        raise InputError(f"Runs of kind {given.kind} log no number to compare.")
+    return Verification(unbroken, broken, differences, tolerance, given.resumes_exactly())
+
+
+def _run(
+    loaded: LoadedJob, drill: bool, address: str | None, storage: PathLike | None, notify: Notify, watch: Watcher | None
+) -> Run:
+    target = Target.choose(address)
+    run = Run(submit_new(loaded, target, open_storage(storage), keep_services=False, notify=notify, drill=drill))
+    try:
+        follow(run, notify, watch)
+    except RunFailed:
+        # A kind without workers does its work in the driver, so it is the driver that was killed.
+        if not (drill and run.reason == DRIVER_DIED):
+            raise
+        submit_again(run.folder, (), address, keep_services=False, notify=notify)
+        follow(run, notify, watch)
+    if run.status != "succeeded":
+        raise RunFailed(run)
+    return run
+
+
+def differences_between(one: Run, other: Run) -> dict[str, float]:
+    first, second = dict(_series(one)), dict(_series(other))
+    differences = {name: _largest_gap(first.get(name, {}), second.get(name, {})) for name in first | second}
+    if all(model_folder(run.folder).exists(_WEIGHTS_FILE) for run in (one, other)):
+        differences["weights"] = _weights_gap(one, other)
+    return differences
+
+
+def _series(run: Run) -> Iterator[tuple[str, dict[int, float]]]:
+    yield from ((name, dict(points)) for name, points in run.metrics().items() if not name.startswith(_TIMINGS))
+    for name, value in (run.result or {}).items():
+        if type(value) in (int, float) and not name.endswith(_TIMED_RESULTS):
+            yield f"result/{name}", {0: value}
+
+
+def _largest_gap(one: dict[int, float], other: dict[int, float]) -> float:
+    if one.keys() != other.keys():
+        return math.inf
+    gaps = (0.0 if repr(one[step]) == repr(other[step]) else abs(one[step] - other[step]) for step in one)
+    return max(math.inf if math.isnan(gap) else gap for gap in gaps)
+
+
+def _weights_gap(one: Run, other: Run) -> float:
+    import numpy as np
+    from safetensors import safe_open
+
+    with (
+        model_folder(one.folder).reading(_WEIGHTS_FILE) as first_path,
+        model_folder(other.folder).reading(_WEIGHTS_FILE) as second_path,
+    ):
+        first, second, gap = safe_open(first_path, "numpy"), safe_open(second_path, "numpy"), 0.0
+        if first.keys() != second.keys():
+            return math.inf
+        for name in first.keys():  # noqa: SIM118
+            own, theirs = first.get_tensor(name), second.get_tensor(name)
+            if own.shape != theirs.shape:
+                return math.inf
+            if not np.array_equal(own, theirs, equal_nan=True):
+                gap = max(gap, float(np.nan_to_num(np.abs(own.astype(float) - theirs), nan=math.inf).max()))
+        return gap

@@ -1,0 +1,96 @@
+"""Write checkpoints in the background. Training pauses only while each worker copies its own slices."""
+
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from raykiln.engines.gradient.state import optimizer_fields, owned_slices
+from raykiln.engines.gradient.team import Team
+from raykiln.engines.gradient.tensor_file import write_tensors
+from raykiln.engines.gradient.zero import ZeroEngine
+from raykiln.errors import RaykilnError, TrainingError
+from raykiln.runs.attempt import Attempt
+from raykiln.spec.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+class Saver:
+    """All workers call `start`, `commit` and `finish` together. One checkpoint is under way at a time."""
+
+    def __init__(
+        self, engine: ZeroEngine, attempt: Attempt[Job], team: Team, before_commit: Callable[[], None] = lambda: None
+    ) -> None:
+        self._engine, self._attempt, self._team, self._before_commit = engine, attempt, team, before_commit
+        self._file = f"rank-{team.rank:05}.safetensors"
+        self._thread = ThreadPoolExecutor(1)
+        self._copies: dict[str, torch.Tensor] = {}
+        self._writing: tuple[int, dict[str, Any], Future[str]] | None = None
+        self._committing: Future[None] | None = None
+
+    def start(self, step: int, extra: Mapping[str, Any]) -> None:
+        self.finish()
+        slices, on_gpu = owned_slices(self._engine), self._team.device.type == "cuda"
+        if not self._copies:
+            # One block, used again each time, so that only the first checkpoint pays for fresh pages.
+            sizes = [len(view) for view in slices.values()]
+            self._copies = dict(zip(slices, torch.empty(sum(sizes), pin_memory=on_gpu).split(sizes), strict=True))
+        for key, view in slices.items():
+            self._copies[key].copy_(view, non_blocking=True)
+        if on_gpu:
+            torch.cuda.synchronize(self._team.device)
+        description = {"shapes": self._engine.shapes, "optimizer_fields": optimizer_fields(self._engine), **extra}
+        self._writing = (step, description, self._thread.submit(self._write, step))
+
+    def written(self) -> bool:
+        """Whether this worker's file waits for `commit`."""
+        if self._committing and self._committing.done():
+            self._committing.result()
+        return self._writing is not None and self._writing[2].done()
+
+    def commit(self) -> None:
+        """Wait for every worker's file, and have the leader write the manifest behind the next steps."""
+        if self._writing is None:
+            return
+        (step, description, writing), self._writing = self._writing, None
+        try:
+            own: str | RaykilnError = writing.result()
+        except RaykilnError as error:
+            own = error
+        files = dict(self._team.gather_objects((self._file, own)))
+        for outcome in files.values():
+            if isinstance(outcome, RaykilnError):
+                raise outcome
+        if self._team.leads:
+            self._committing = self._thread.submit(self._commit, step, files, description)
+
+    def finish(self) -> None:
+        """Return once the checkpoint that is under way counts."""
+        self.commit()
+        if self._committing:
+            self._committing.result()
+
+    def _write(self, step: int) -> str:
+        for key, values in self._copies.items():
+            if not np.isfinite(values.numpy()).all():
+                field, name, _ = key.split("|")
+                raise diverged(step, f"{name} ({field}) is not finite")
+        folder = self._attempt.folder.checkpoints.folder(step, self._attempt.number)
+        return write_tensors(folder, self._file, self._copies)
+
+    def _commit(self, step: int, files: Mapping[str, str], description: Mapping[str, Any]) -> None:
+        self._before_commit()
+        attempt = self._attempt
+        attempt.folder.checkpoints.commit(step, attempt.number, files, description, attempt.job.checkpoint.keep)
+        logger.info("Step %d: saved a checkpoint.", step)
+
+
+def diverged(step: int, sign: str) -> TrainingError:
+    return TrainingError(
+        f"Training diverged: {sign} at step {step}. Those weights were not saved. "
+        "Start a run with a lower optimizer.lr; with --from it begins at this run's last checkpoint."
+    )

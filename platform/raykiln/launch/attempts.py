@@ -1,0 +1,128 @@
+"""Take a job from its preflight to its result, in as many attempts as it needs."""
+
+import logging
+import pkgutil
+import time
+from collections.abc import Callable
+from typing import Any
+
+from raykiln.errors import InputError, Stopped, TrainingError, WorkerLost, WorkersNotPlaced
+from raykiln.kinds import Kind, Prepared
+from raykiln.launch.admission import Ticket
+from raykiln.launch.checking import preflight
+from raykiln.launch.children import Child
+from raykiln.launch.cluster import Admission, cluster_nodes, live_nodes
+from raykiln.launch.inputs import require_same_inputs
+from raykiln.launch.keeper import Keeper
+from raykiln.launch.liveness import HangWatch
+from raykiln.launch.node_watch import NodeWatch
+from raykiln.runs.attempt import Attempt
+from raykiln.runs.checkpoints import Checkpoint
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.store import open_store
+from raykiln.runs.witness import CACHE_SETTING, STORAGE_SETTING, Witness
+from raykiln.spec.job import Job
+from raykiln.spec.placement import Node, Placement, place, requested, resized
+
+logger = logging.getLogger("raykiln.driver")
+
+
+class Attempts:
+    def __init__(self, kind: Kind, job: Job, keeper: Keeper, admission: Admission, started: Callable[[], None]) -> None:
+        self._kind, self._job, self._keeper, self._admission, self._started = kind, job, keeper, admission, started
+        self._folder, self._cache = keeper.folder, open_store(keeper.record.submission.cache)
+        self._hangs = HangWatch(job.hang_seconds()[0])
+        self._last_placement: Placement | None = None
+
+    def run(self) -> dict[str, Any]:
+        job, keeper, prepared = self._job, self._keeper, self._prepare()
+        children = {name: self._finish_child(name, child) for name, child in self._kind.children(job).items()}
+        losses = 0
+        while True:
+            attempt = self._begin(prepared, children)
+            nodes, watch = live_nodes(), NodeWatch(attempt, self._admission)
+            try:
+                with watch:
+                    return dict(pkgutil.resolve_name(self._kind.run)(attempt) or {})
+            except WorkersNotPlaced:
+                logger.warning("Ray found no room for the workers in time. Waiting again.")
+                if watch.cause:
+                    keeper.open_next_attempt(watch.cause)
+                keeper.set(status="queued", reason="waiting for free nodes")
+            except Stopped:
+                if not watch.cause:
+                    raise
+                keeper.open_next_attempt(watch.cause)
+            except WorkerLost as loss:
+                gone = not nodes.keys() <= live_nodes(asking=True).keys()
+                cause = self._hangs.take_cause() or ("a node left" if gone else str(loss))
+                if (losses := losses + 1) > job.retries:
+                    hint = f". If the system killed it, it ran out of memory. {job.MEMORY_ADVICE}" * ("died" in cause)
+                    raise WorkerLost(f"{cause}, and the job's {job.retries} retries are used up{hint}") from None
+                keeper.open_next_attempt(cause)
+
+    def _prepare(self) -> Prepared:
+        keeper = self._keeper
+        placement = place(self._job, cluster_nodes(), embedded=keeper.record.submission.embedded_ray)
+        prepared = preflight(self._kind, self._job, placement.workers, self._cache)
+        require_same_inputs(self._folder, keeper.record, prepared)
+        for warning in prepared.plan.warnings:
+            logger.warning("%s", warning)
+        plan = prepared.plan
+        keeper.set(data_fingerprint=prepared.fingerprint, plan=plan.facts, warnings=list(plan.warnings))
+        return prepared
+
+    def _finish_child(self, name: str, job: Job) -> RunFolder:
+        """This run holds no workers meanwhile, so it cannot keep its child from getting any."""
+        child = Child.of(self._folder, self._keeper.record, name)
+        self._keeper.set(status="running", reason=f"running its {name}, {child.id}")
+        self._started()
+        state = child.finish(job, self._folder.stop_request)
+        if state.status == "stopped":
+            raise Stopped
+        if state.status == "failed":
+            raise InputError(*state.problems) if state.problems else TrainingError(f"its {name} failed: {state.reason}")
+        self._keeper.set(status="queued", reason="asking the cluster for room")
+        return child.folder
+
+    def _begin(self, prepared: Prepared, children: dict[str, RunFolder]) -> Attempt[Job]:
+        keeper = self._keeper
+        placement = self._admission.wait(self._ticket, lambda why: keeper.set(reason=why), self._nodes).placement
+        self._last_placement, started_at, checkpoint = placement, time.time(), self._choose_checkpoint()
+        step = checkpoint.step if checkpoint else 0
+        started = {"started_at": started_at, "from_step": step, "placement": placement}
+        keeper.change(lambda record: record.with_attempt(**started).but(status="running", reason=None))
+        self._started()
+        self._hangs.take_cause()
+        logger.info("Attempt %d starts from step %d on %s.", keeper.number, step, placement)
+        witnesses = [Witness.of(self._folder.control, STORAGE_SETTING)]
+        # A kind that keeps nothing in the cache does not need its workers to see it.
+        witnesses += [Witness.of(self._cache, CACHE_SETTING)] if self._kind.workers_read_cache else []
+        return Attempt(
+            self._job, self._folder, keeper.number, placement, checkpoint, prepared.data, children, tuple(witnesses)
+        )
+
+    def _choose_checkpoint(self) -> Checkpoint | None:
+        self._folder.checkpoints.remove_unfinished()
+        checkpoint, warnings = self._folder.checkpoints.choose()
+        if checkpoint is None and (origin := self._keeper.record.forked_from):
+            raise InputError(f"The checkpoint taken from run {origin.run} is damaged or gone. Start anew with --from.")
+        for warning in warnings:
+            logger.warning("%s", warning)
+        self._keeper.change(lambda record: record.but(warnings=list(dict.fromkeys([*record.warnings, *warnings]))))
+        return checkpoint
+
+    def _nodes(self) -> list[Node]:
+        if self._last_placement is None:
+            return cluster_nodes()
+        # A job that can go on with the nodes that are there does not wait for those that an autoscaler may bring.
+        live = list(live_nodes(asking=True).values())
+        can_shrink = len(self._job.worker_counts()) > 1 and resized(self._job, self._last_placement, live)
+        return live if can_shrink else cluster_nodes(asking=True)
+
+    def _ticket(self, nodes: list[Node]) -> Ticket:
+        try:
+            placement = place(self._job, nodes)
+        except InputError:  # It fitted at the start, so a node has gone. Wait for it to come back.
+            placement = requested(self._job, nodes)[-1]
+        return Ticket(self._keeper.record.id, placement, self._job.priority, self._keeper.record.created_at)

@@ -1,0 +1,40 @@
+"""Prove that a worker sees the same storage as the driver, and not another folder of the same path."""
+
+import contextlib
+import secrets
+import socket
+from dataclasses import dataclass
+
+from raykiln.errors import InputError, StorageError
+from raykiln.runs.store import Store
+
+STORAGE_SETTING = "--storage"
+CACHE_SETTING = "--storage, and RAYKILN_CACHE if you use it,"
+_FILE = ".origin"
+
+
+@dataclass(frozen=True)
+class Witness:
+    store: Store
+    token: bytes
+    setting: str
+    """What the user changes to move this store."""
+
+    @classmethod
+    def of(cls, store: Store, setting: str) -> "Witness":
+        if not store.exists(_FILE):
+            with contextlib.suppress(FileExistsError):
+                store.write(_FILE, secrets.token_hex(8).encode(), exclusive=True)
+        return cls(store, store.read(_FILE), setting)
+
+    def require(self) -> None:
+        """Call this on the worker, before it writes anything."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            if self.store.read(_FILE) == self.token:
+                return
+        if self.store.remote:
+            raise StorageError(f"A worker finds another {self.store} than the driver. Check AWS_ENDPOINT_URL.")
+        raise InputError(
+            f"A worker on {socket.gethostname()} does not share {self.store} with the driver. "
+            f"Set {self.setting} to an s3:// address, or to a folder that every node mounts at the same path."
+        )

@@ -1,0 +1,92 @@
+"""Real training under real faults, held to an unbroken plain loop."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import raykiln
+from support.cli import eventually
+from support.nodes import ExtraNode
+from support.pretraining import reference, tiny_job
+
+pytestmark = pytest.mark.timeout(600)
+
+FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
+
+
+def test_training_grows_when_a_node_joins_and_shrinks_when_it_is_killed(cluster, prose, tmp_path):
+    values = tiny_job(prose)
+    # The rate is low, so that rounding errors do not grow over this many steps.
+    values["train"]["steps"], values["optimizer"]["lr"] = 100_000, 1e-5
+    job = cluster.job("elastic", **values, resources={"workers": [1, 3]}, checkpoint={"every": 10})
+    run = raykiln.submit(job)
+
+    def trained(attempt, steps):
+        assert run.refresh().record.active, run.reason
+        return run.progress and run.progress.attempt == attempt and run.step > run.record.attempts[-1].from_step + steps
+
+    eventually(lambda: trained(1, 0))
+    with ExtraNode(cluster, tmp_path) as node:
+        eventually(lambda: trained(2, 25))
+        node.kill()
+        eventually(lambda: trained(3, 25))
+        run.stop()
+    assert [(each["cause"], each["placement"]["workers"]) for each in run.history()] == [
+        ("submitted", 2),
+        ("the cluster has room for 3 workers", 3),
+        ("a node left", 2),
+    ]
+    assert run.history()[1]["seconds"]["redoing"] == 0
+    losses = dict(run.metrics()["train/loss"])
+    assert losses == pytest.approx(dict(enumerate(reference(job, until=max(losses))["losses"], start=1)), abs=1e-4)
+
+
+def test_verify_a_fork_and_an_export_work_in_a_bucket(cluster, prose, bucket):
+    values = tiny_job(prose)
+    values["optimizer"]["warmup_steps"], values["train"]["steps"] = 1, 5000
+    job = cluster.job("proof", **values)
+    found = cluster.json("verify", job, "optimizer.warmup_steps=1", "--storage", bucket)
+    assert (found["passed"], found["largest_difference"]) == (True, 0)
+    assert {"weights", "train/loss", "lr/emb", "result/val_loss"} <= set(found["differences"])
+    first, second = found["broken"]["history"]
+    assert first["outcome"] == "a worker died" and second["from_step"] in (10, 20)
+
+    # From step 20 of 30 to a length of 45: the same data and moments, under the longer schedule.
+    source = found["unbroken"]
+    fork = cluster.json("run", job, "train.steps=45", "--from", source["dir"], "--from-step", 20, "--storage", bucket)
+    assert fork["forked_from"] == {"run": source["id"], "step": 20, "dir": source["dir"]}
+    expected = reference(job, "train.steps=45", length_at=lambda step: 30 if step <= 20 else 45)["losses"]
+    losses = dict(cluster.json("metrics", fork["dir"])["train/loss"])
+    assert losses == pytest.approx(dict(enumerate(expected[20:], start=21)), abs=1e-4)
+    cluster("export", fork["dir"], "forked")
+    assert raykiln.load_model(cluster.cwd / "forked").generate("The") == raykiln.load_model(fork["dir"]).generate("The")
+
+
+def test_a_worker_that_runs_out_of_memory_says_so_and_is_not_retried(cluster, prose):
+    job = cluster.job("huge", **tiny_job(prose))
+    # One of its matrices is larger than any address space.
+    run = cluster.json("run", job, "model.ffn=1e15", code=1)
+    assert run["attempts"] == 1
+    assert "ran out of memory" in run["reason"] and "train.micro_batch" in run["reason"]
+
+
+@pytest.mark.parametrize("name", ["llm", "mesh", "psro", "robust-rl"])
+def test_a_run_of_format_1_opens_and_resumes(cluster, tmp_path, name):
+    """The folders were written by release 0.1.0. `expected.json` has the results of its unbroken runs."""
+    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
+    for path in (*tmp_path.glob("runs/*/job.yaml"), *tmp_path.glob("runs/*/run.json")):
+        path.write_text(path.read_text().replace("/FIXTURE", str(tmp_path)))
+    expected = json.loads((tmp_path / "expected.json").read_text())[name]
+    run = raykiln.open_run(name, storage=tmp_path / "runs")
+    assert (run.status, run.step, run.to_json()["attempts"]) == ("stopped", expected["step"], 1)
+    assert "The run stopped" in run.logs() and run.metrics() and raykiln.load_model(run)
+
+    result = raykiln.resume(run, {"resources.workers": 1}).result
+    assert run.record.attempts[1].from_step == expected["step"]
+    score = {"llm": "val_loss", "mesh": "val_rel_l2", "psro": "welfare"}.get(name)
+    if score:
+        assert result[score] == pytest.approx(expected["result"][score], abs=1e-3)
+    else:  # Robust PPO draws new samples.
+        assert [step for step, _ in run.metrics()["train/reward_per_step"]] == list(range(1, 13))
