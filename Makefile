@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .venv/tools/bin/minio
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-faults lint
 
 setup: $(INSTALLED)
 
@@ -22,7 +22,10 @@ demo: setup
 	$(BIN)/raykiln run jobs/llm/demo.yaml
 
 test: setup $(TOOLS)
-	$(BIN)/python -m pytest -n 2 --dist loadgroup
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not faults"
+
+test-faults: setup $(TOOLS)
+	$(BIN)/python -m pytest -m faults
 
 lint: setup
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ from raykiln.runs.store import open_store
 from support.cli import eventually
 from support.nodes import ExtraNode, can_mount, kill_all
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.faults, pytest.mark.timeout(400)]
 
 ENDLESS = {"kind": "counter", "steps": 100_000, "pause": 0.05, "checkpoint": {"every": 10}}
 
@@ -125,7 +125,7 @@ def test_a_full_and_then_a_read_only_disk_fail_clearly_and_spoil_no_checkpoint(s
 
 def test_frozen_workers_are_restarted_and_a_preemption_notice_stops_at_a_checkpoint(cluster, tmp_path):
     with ExtraNode(cluster, tmp_path) as node:
-        run = at_step(raykiln.submit(ENDLESS, {"on_workers": True, "resources.workers": 3, "hang_timeout": "3s"}), 15)
+        run = at_step(raykiln.submit(ENDLESS, {"on_workers": True, "resources.workers": 2, "hang_timeout": "3s"}), 15)
         for attempt, remote in ((2, True), (3, False)):
             there = {process.pid for process in node.workers()}
             frozen = psutil.Process(next(pid for pid in run.progress.shown.values() if (pid in there) == remote))
@@ -142,7 +142,7 @@ def test_storage_that_a_node_does_not_share_is_found_before_step_1(cluster, tmp_
     (storage := tmp_path / "runs").mkdir()
     job = cluster.job("apart", kind="llm.pretrain", data={"files": str(prose), "tokenizer": "bytes"})
     with ExtraNode(cluster, tmp_path, hidden=storage):
-        error = cluster("run", job, "resources.workers=3", "--storage", storage, code=2).stderr
+        error = cluster("run", job, "resources.workers=[2, 3]", "--storage", storage, code=2).stderr
     assert "does not share" in error and "Set --storage to" in error
     assert raykiln.open_run("apart", storage=storage).metrics() == {}
 

@@ -11,7 +11,7 @@ from support.cli import eventually
 from support.nodes import ExtraNode
 from support.pretraining import reference, tiny_job
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.faults, pytest.mark.timeout(600)]
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
 

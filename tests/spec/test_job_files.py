@@ -1,4 +1,5 @@
 # ruff: noqa: E501
+import functools
 import glob
 import re
 from pathlib import Path
@@ -188,14 +189,19 @@ def test_durations():
     assert [seconds(text) for text in ("90s", "1.5m", "1h30m", "2d")] == [90, 90, 5400, 172_800]
 
 
+@functools.cache
+def validator(kind=None):
+    jsonschema.Draft202012Validator.check_schema(schema := raykiln.schema(kind))
+    return jsonschema.Draft202012Validator(schema)
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("jobs/**/*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_job_is_valid_and_fits_the_schema(path):
     job = load_job(path).job
-    for schema in (raykiln.schema(), raykiln.schema(job.kind)):
-        jsonschema.validate(read_document(path).values, schema)
-        jsonschema.validate(job.values(), schema)
-        with pytest.raises(jsonschema.ValidationError):
-            jsonschema.validate(job.values() | {"resources": {"wrokers": 1}}, schema)
+    for schema in (validator(), validator(job.kind)):
+        schema.validate(read_document(path).values)
+        schema.validate(job.values())
+        assert not schema.is_valid(job.values() | {"resources": {"wrokers": 1}})
 
 
 @pytest.mark.parametrize("kind", raykiln.list_kinds(), ids=lambda kind: kind.name)

@@ -1,5 +1,7 @@
 """Kinds are plug-ins, found through the entry-point group `raykiln.kinds`. The built-in ones are too."""
 
+import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
@@ -90,6 +92,12 @@ class Kind:
 
 
 def installed_kinds() -> dict[str, EntryPoint]:
+    return dict(_kinds_on(tuple(sys.path)))
+
+
+@functools.cache
+def _kinds_on(path: tuple[str, ...]) -> dict[str, EntryPoint]:
+    """Finding them reads every installed package's metadata."""
     return {entry.name: entry for entry in sorted(entry_points(group="raykiln.kinds"))}
 
 
