@@ -1,20 +1,15 @@
 """The training loop under DeepSpeed, on real processes, against a plain PyTorch loop."""
 
-from dataclasses import dataclass
-
 import pytest
 import torch
 
 from raykiln.engines.gradient.slices import SliceReader
 from raykiln.engines.gradient.trained import read_weights
-from raykiln.kinds.llm.data.cache import prepare_corpus
 from raykiln.kinds.llm.model import Transformer
-from raykiln.launch.checking import load_job
-from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.runs.store import Store
-from support.distributed import on_processes, train_all
-from support.pretraining import RATIOS, block_of, paper_rate, plain_loop, silent_task, tiny_job
+from support.bench import Bench
+from support.pretraining import RATIOS, block_of, paper_rate, plain_loop
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -29,39 +24,6 @@ VARIANTS = {
 # One step, taken at the top of every block's schedule.
 ONE_STEP = {"train.steps": 3, "checkpoint.every": 1, "checkpoint.keep": 3, "optimizer.schedule": "wsd"}
 ONE_STEP |= {"optimizer.warmup_steps": 0, "optimizer.weight_decay": 0, "optimizer.eps": 1e-15}
-
-
-@dataclass
-class Bench:
-    text: object
-    root: Store
-
-    def __post_init__(self):
-        self.corpus = prepare_corpus(self.job().data, self.root / "cache")
-        self.reference = plain_loop(self.job(), self.corpus)
-        self.errors = {}
-
-    def job(self, changes=None):
-        return load_job(tiny_job(self.text), changes or {}).job
-
-    def folder(self, name):
-        return RunFolder(self.root / name)
-
-    def train(self, size, cases, device_type="cpu"):
-        """`cases` maps a name to changes to the job, and a checkpoint to start from."""
-        arguments = [
-            (self.job(changes), self.folder(name), self.corpus, start) for name, (changes, start) in cases.items()
-        ]
-        self.errors |= dict(
-            zip(cases, on_processes(size, train_all, silent_task, arguments, device_type=device_type)[0], strict=True)
-        )
-
-    def values(self, name, metric="train/loss"):
-        assert self.errors[name] is None
-        return [value for _, value in read_metrics(self.folder(name).metrics)[metric]]
-
-    def checkpoint(self, name, step):
-        return next(each for each in self.folder(name).checkpoints.committed() if each.step == step)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 # ruff: noqa: E501
 import functools
 import glob
-import re
 from pathlib import Path
 
 import jsonschema
@@ -213,4 +212,4 @@ def test_every_key_is_described_in_the_schema_and_the_manual(kind):
     manual = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
     keys = list(setting_keys(kind.job))
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    assert [key for key in leaves if not re.search(rf"`{re.escape(key)}`", manual)] == []
+    assert [key for key in leaves if f"`{key.replace('.mix.', '.mix.NAME.')}`" not in manual] == []

@@ -1,5 +1,6 @@
 """Run a function on real processes that form one process group."""
 
+import multiprocessing
 import os
 import pickle
 import tempfile
@@ -16,7 +17,8 @@ from raykiln.runs.attempt import Attempt
 from raykiln.spec.placement import Placement
 
 
-def _main(rank, size, folder, device_type, function, arguments):
+def _main(rank, size, folder, device_type, environment, function, arguments):
+    os.environ.update(environment)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
@@ -25,7 +27,8 @@ def _main(rank, size, folder, device_type, function, arguments):
         torch.cuda.set_device(device)
     backend = "gloo" if device_type == "cpu" else "nccl"
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
-    result = function(Team(rank, size, device), *arguments)
+    host_group = dist.new_group(backend="gloo") if device_type == "cuda" else None
+    result = function(Team(rank, size, device, host_group=host_group), *arguments)
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(result))
     dist.barrier()
     os._exit(0)
@@ -34,7 +37,10 @@ def _main(rank, size, folder, device_type, function, arguments):
 def on_processes(size, function, *arguments, device_type="cpu"):
     """Each rank's `function(team, *arguments)`. The function must be in an importable module."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_main, (size, folder, device_type, function, arguments), nprocs=size, daemon=True)
+        # Forking a server that has imported torch saves each process some seconds.
+        multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])
+        given = (size, folder, device_type, dict(os.environ), function, arguments)
+        torch.multiprocessing.start_processes(_main, given, nprocs=size, daemon=True, start_method="forkserver")
         return [pickle.loads(Path(folder, f"{rank}.pickle").read_bytes()) for rank in range(size)]
 
 

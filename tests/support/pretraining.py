@@ -13,6 +13,7 @@ from raykiln.kinds.llm.task import PretrainTask
 from raykiln.launch.checking import load_job
 from raykiln.runs.home import home
 from raykiln.runs.store import Store
+from support.textbook import textbook_optimizer
 
 RATIOS = {"emb": 10, "qk": 8, "ffn": 6, "vo": 4, "norm": 1}
 _NAME_PARTS = {"norm": ["norm"], "emb": ["embed", "lm_head"], "qk": ["query", "key"], "vo": ["value", "output"]}
@@ -43,8 +44,11 @@ def paper_rate(step, ratio, peak, warmup, steps):
 def plain_loop(job, corpus, until=None, length_at=None):
     """Losses, gradient norms, the validation loss and the model, with no Ray, DeepSpeed or accumulation."""
     model = Transformer(job.model.shape(corpus.vocab), job.seed)
-    groups = [{"params": [tensor], "ratio": RATIOS[block_of(name)]} for name, tensor in model.named_parameters()]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1)
+    ratios = RATIOS if job.optimizer.name == "adamw" else job.optimizer.ratios()
+    groups = [
+        {"params": [each], "name": name, "ratio": ratios[block_of(name)]} for name, each in model.named_parameters()
+    ]
+    optimizer = textbook_optimizer(job.optimizer.name, groups, model.shape.head_width)
     context, batch = job.model.context, job.train.batch
     windows = Windows(corpus.tokens("train"), context, job.seed)
     losses, norms = [], []

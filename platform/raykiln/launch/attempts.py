@@ -16,6 +16,7 @@ from raykiln.launch.inputs import require_same_inputs
 from raykiln.launch.keeper import Keeper
 from raykiln.launch.liveness import HangWatch
 from raykiln.launch.node_watch import NodeWatch
+from raykiln.runs import activity
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
@@ -25,6 +26,15 @@ from raykiln.spec.job import Job
 from raykiln.spec.placement import Node, Placement, place, requested, resized
 
 logger = logging.getLogger("raykiln.driver")
+
+
+class _AsReason(logging.Handler):
+    def __init__(self, keeper: Keeper) -> None:
+        super().__init__()
+        self._keeper = keeper
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._keeper.set(reason=record.getMessage())
 
 
 class Attempts:
@@ -64,7 +74,11 @@ class Attempts:
     def _prepare(self) -> Prepared:
         keeper = self._keeper
         placement = place(self._job, cluster_nodes(), embedded=keeper.record.submission.embedded_ray)
-        prepared = preflight(self._kind, self._job, placement.workers, self._cache)
+        activity.logger.addHandler(shown := _AsReason(keeper))
+        try:
+            prepared = preflight(self._kind, self._job, placement.workers, self._cache)
+        finally:
+            activity.logger.removeHandler(shown)
         require_same_inputs(self._folder, keeper.record, prepared)
         for warning in prepared.plan.warnings:
             logger.warning("%s", warning)

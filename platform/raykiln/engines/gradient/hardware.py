@@ -2,13 +2,14 @@
 
 import os
 import shutil
+import time
 
 import torch
 
 from raykiln.engines.gradient.settings import TrainSettings
 
-# Compiling takes about a minute. These are some ten minutes of work on one device.
-_FLOPS_THAT_REPAY_COMPILING = {"cpu": 1e14, "cuda": 5e16}
+# Compiling takes some twenty seconds and saves about a fifth. These are two minutes of work on one device.
+_FLOPS_THAT_REPAY_COMPILING = {"cpu": 1.5e13, "cuda": 4e16}
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -23,3 +24,16 @@ def wants_compile(train: TrainSettings, device: torch.device, flops_per_worker: 
         return train.compile
     has_compiler = shutil.which(os.environ.get("CXX", "g++")) is not None
     return has_compiler and train.zero < 3 and flops_per_worker > _FLOPS_THAT_REPAY_COMPILING[device.type]
+
+
+def peak_flops(device: torch.device, bf16: bool) -> float:
+    """What this worker reaches in a large matrix product. MFU is measured against this, not a data sheet."""
+    size, dtype = 4096 if device.type == "cuda" else 768, torch.bfloat16 if bf16 else torch.float32
+    size = 192 if bf16 and not has_fast_bf16(device) and device.type == "cpu" else size
+    # Not constants, on which a GPU draws less power and so runs faster.
+    matrix, seconds = torch.arange(size * size, device=device).float().sin().view(size, size).to(dtype), []
+    for _ in range(8):
+        started = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

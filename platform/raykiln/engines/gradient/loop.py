@@ -6,16 +6,16 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from raykiln.engines.gradient.hardware import has_fast_bf16, wants_compile
+from raykiln.engines.gradient.hardware import has_fast_bf16, peak_flops, wants_compile
 from raykiln.engines.gradient.meter import Meter
 from raykiln.engines.gradient.saver import Saver, diverged
 from raykiln.engines.gradient.settings import GradientJob, micro_batches
 from raykiln.engines.gradient.state import load_optimizer, load_weights
-from raykiln.engines.gradient.task import Task
+from raykiln.engines.gradient.task import Measuring, Task
 from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.trained import export_weights
 from raykiln.engines.gradient.zero import ZeroEngine
@@ -27,6 +27,15 @@ logger = logging.getLogger(__name__)
 
 _STOP_POLL_SECONDS = 0.1
 _REMOTE_STOP_POLL_SECONDS = 0.5
+_READ_SECONDS = 0.25
+"""Reading a loss waits for the device, so the losses of quick steps are read together."""
+
+
+class _Unread(NamedTuple):
+    step: int
+    own_loss: torch.Tensor
+    norm: torch.Tensor | float
+    rates: dict[str, float]
 
 
 def train(task: Task, attempt: Attempt[GradientJob], team: Team) -> None:
@@ -61,13 +70,19 @@ class _Loop:
         self.task, self.attempt, self.team, self.journal = task, attempt, team, journal
         self.settings = attempt.job.train
         self.micro_batches = micro_batches(team.replica_share(self.settings.batch), task.micro_batch)
+        self.measuring = task if isinstance(task, Measuring) else None
+        fast_everywhere = all(team.gather([has_fast_bf16(team.device)])[0])
+        self.bf16 = fast_everywhere if self.settings.precision == "auto" else self.settings.precision == "bf16"
+        self.peak_flops = sum(team.gather([peak_flops(team.device, self.bf16)])[0]) if self.measuring else None
         self.engine = self._build_engine()
+        self.unread: list[_Unread] = []
+        self.loss = math.nan
         saved = attempt.checkpoint.state if attempt.checkpoint else {}
         self.meter = Meter(saved.get("timed_steps", 0), saved.get("timed_seconds", 0.0))
         self.validation: dict[str, float] = saved.get("validation", {})
         self.peak_memory_mib = 0.0
         self.saver = Saver(self.engine, attempt, team, journal.flush if journal else lambda: None)
-        self.saved_at = time.monotonic()
+        self.saved_at = self.read_at = time.monotonic()
         if team.leads:
             task.describe_model(model_folder(attempt.folder))
 
@@ -75,10 +90,7 @@ class _Loop:
         task, team, settings, checkpoint = self.task, self.team, self.settings, self.attempt.checkpoint
         if checkpoint:
             load_weights(task.model, checkpoint)
-        task.model.to(team.device)
-        fast_everywhere = all(team.gather([has_fast_bf16(team.device)])[0])
-        bf16 = fast_everywhere if settings.precision == "auto" else settings.precision == "bf16"
-        accumulation = len(self.micro_batches)
+        accumulation, bf16 = len(self.micro_batches), self.bf16
         engine = ZeroEngine(task.model, task.build_optimizer(), settings, team, accumulation=accumulation, bf16=bf16)
         if checkpoint:
             load_optimizer(engine, checkpoint)
@@ -98,35 +110,59 @@ class _Loop:
             self.journal.set_progress(Progress(first - 1, last))
         for step in range(first, last + 1):
             started = time.perf_counter()
-            self.engine.set_rates(self.task.rates(step))
-            own_loss = 0.0
-            for rows in self.micro_batches:
-                weight = len(rows) * self.team.replicas / self.settings.batch
-                part = self.task.loss(self.engine, step, rows) * weight
-                self.engine.accumulate(part)
-                own_loss += part.item()
+            self._step(step)
 
-            # One exchange carries the loss, the leader's word on stopping and saving, and who has written.
-            due = self.attempt.job.checkpoint.due(step, time.monotonic() - self.saved_at)
-            own = [own_loss, self.team.peak_memory_mib(), stop_requested.is_set(), due, self.saver.written()]
-            losses, memories, (stop, *_), (save, *_), written = self.team.gather(own)
-            loss, norm = sum(losses) / self.team.size, self.engine.gradient_norm()
-            self._require_finite(step, {"loss": loss, "gradient norm": norm})
-            self.peak_memory_mib = max(memories)
+            # One exchange carries the leader's word on stopping, saving and reading, and who has written.
+            now, checkpoint = time.monotonic(), self.attempt.job.checkpoint
+            own = [
+                stop_requested.is_set(),
+                checkpoint.due(step, now - self.saved_at),
+                now - self.read_at > _READ_SECONDS,
+            ]
+            (stop, *_), (due, *_), (read, *_), written = self.team.gather([*own, self.saver.written()])
+            save = stop or due or step == last
+            validate = step % self.task.eval_every == 0 or step == last
+            measuring = self.measuring if self.measuring and self.measuring.measure_due(step) else None
+            readings = self._read() if read or save or validate or measuring else []
             self.meter.add(time.perf_counter() - started)
+            for reading in readings:
+                self._log(*reading)
             if all(written):
                 self.saver.commit()
 
-            self._log(step, loss, norm)
-            if step % self.task.eval_every == 0 or step == last:
+            if measuring:
+                measuring.measure(step, self.engine.whole_weights(), self.journal)
+            if validate:
                 self._validate(step)
-                self._show(step, loss)
-            if save or stop or step == last:
+            if readings:
+                self._show(step)
+            if save:
                 with self.journal.saving() if self.journal else contextlib.nullcontext():
                     self._save(step, wait=bool(stop) or step == last)
             if stop and step < last:
                 return False
         return True
+
+    def _step(self, step: int) -> None:
+        self.engine.set_rates(self.task.rates(step))
+        own_loss = torch.zeros((), dtype=torch.float64, device=self.team.device)
+        for rows in self.micro_batches:
+            weight = len(rows) * self.team.replicas / self.settings.batch
+            part = self.task.loss(self.engine, step, rows) * weight
+            self.engine.accumulate(part)
+            own_loss += part.detach()
+        self.unread.append(_Unread(step, own_loss, self.engine.unread_gradient_norm(), self.engine.rates()))
+
+    def _read(self) -> list[tuple[int, float, float, dict[str, float]]]:
+        """The step, the loss, the gradient norm and the rates of each step since the last call."""
+        unread, self.unread, self.read_at = self.unread, [], time.monotonic()
+        own_losses = torch.stack([each.own_loss for each in unread]).tolist()
+        memories, *losses = self.team.gather([self.team.peak_memory_mib(), *own_losses])
+        self.peak_memory_mib = max(memories)
+        return [
+            (each.step, sum(loss) / self.team.size, float(each.norm), each.rates)
+            for each, loss in zip(unread, losses, strict=True)
+        ]
 
     def _require_finite(self, step: int, values: dict[str, float]) -> None:
         """DeepSpeed would skip such an update in silence, and every one after it."""
@@ -138,21 +174,25 @@ class _Loop:
     def _speed(self, step_seconds: float) -> float:
         return self.task.units_per_sample * self.settings.batch / step_seconds
 
-    def _log(self, step: int, loss: float, norm: float) -> None:
+    def _log(self, step: int, loss: float, norm: float, rates: dict[str, float]) -> None:
+        self._require_finite(step, {"loss": loss, "gradient norm": norm})
+        self.loss = loss
         if self.journal and (step % self.settings.log_every == 0 or step == self.settings.steps):
+            pace = self.meter.recent_step_seconds()
             metrics = {
                 "train/loss": loss,
                 "train/grad_norm": norm,
-                f"perf/{self.task.unit}_per_second": self._speed(self.meter.recent_step_seconds()),
+                f"perf/{self.task.unit}_per_second": self._speed(pace),
                 "perf/peak_memory_mib": self.peak_memory_mib,
             }
-            self.journal.log(step, metrics | {f"lr/{name}": rate for name, rate in self.engine.rates().items()})
-        self._show(step, loss)
+            if self.measuring and self.peak_flops:
+                metrics["perf/mfu"] = self.measuring.flops_per_sample * self.settings.batch / pace / self.peak_flops
+            self.journal.log(step, metrics | {f"lr/{name}": rate for name, rate in rates.items()})
 
-    def _show(self, step: int, loss: float) -> None:
+    def _show(self, step: int) -> None:
         if self.journal:
             pace, last = self.meter.recent_step_seconds(), self.settings.steps
-            shown = {"loss": loss, f"{self.task.unit}/s": self._speed(pace)}
+            shown = {"loss": self.loss, f"{self.task.unit}/s": self._speed(pace)}
             shown |= {name.replace("/", " "): value for name, value in list(self.validation.items())[:1]}
             left = (last - step) * pace if self.meter.steps else None
             self.journal.set_progress(Progress(step, last, left, shown))
@@ -177,7 +217,7 @@ class _Loop:
         result["peak_memory_mib"] = self.peak_memory_mib
         timing = {"timed_steps": self.meter.steps, "timed_seconds": self.meter.seconds}
         extra = {"result": result, "validation": self.validation, **timing}
-        self.saver.start(step, extra)
+        self.saver.start(step, extra | ({"task": self.measuring.remembered()} if self.measuring else {}))
         self.saved_at = time.monotonic()
         if wait:
             self.saver.finish()

@@ -24,6 +24,8 @@ class TrainSettings(Settings):
     """The most samples that a worker takes at once. Gradient accumulation makes up the rest."""
     zero: Annotated[int, Field(ge=0, le=3)] = 2
     """The ZeRO stage: 1 shards the optimiser state, 2 also the gradients, 3 also the weights."""
+    offload: bool = False
+    """Keep the optimiser's state and step on the CPU, and under ZeRO-3 the weights too. Slower, but fits more."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """bf16 is autocast on fp32 weights. auto picks it where the device has bf16 instructions."""
     compile: bool | Auto = "auto"
@@ -43,6 +45,7 @@ class GradientJob(Job):
         *Job.RESUMABLE,
         "train.micro_batch",
         "train.zero",
+        "train.offload",
         "train.precision",
         "train.compile",
         "train.activation_checkpointing",
@@ -57,7 +60,7 @@ class GradientJob(Job):
     )
     MEMORY_ADVICE: ClassVar[str] = (
         "Resume with a lower train.micro_batch, with train.activation_checkpointing=true, or on more workers with a "
-        "higher train.zero."
+        "higher train.zero. On GPUs, train.offload=true moves state to the CPU."
     )
 
     train: TrainSettings = TrainSettings()
@@ -90,6 +93,8 @@ class GradientJob(Job):
             over = "resources.workers" if shards == 1 else "the replicas, resources.workers / train.shards"
             advice = f"Try {nearest_multiples(batch, replicas)}."
             raise InputError.at("train.batch", f"{batch} cannot be split evenly over {over} ({replicas}). {advice}")
+        if self.train.offload and self.train.zero == 0:
+            raise InputError.at("train.offload", "needs a sharded optimiser. Set train.zero to 1, 2 or 3.")
         if self.resources.gpus_per_worker not in (0, 1, "auto"):
             advice = "a worker drives one GPU. Set it to 1, and resources.workers to the number of GPUs."
             raise InputError.at("resources.gpus_per_worker", advice)

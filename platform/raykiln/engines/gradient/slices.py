@@ -34,6 +34,9 @@ class SliceReader:
                 field, name, offset = key.split("|")
                 self._index[field, name].append((int(offset), length, key, file))
 
+    def has(self, field: str, name: str) -> bool:
+        return (field, name) in self._index
+
     def read_into(self, target: torch.Tensor, field: str, name: str, start: int = 0) -> None:
         """Fill the flat `target` with a parameter's elements from `start` on."""
         filled = 0

@@ -2,12 +2,14 @@
 
 import torch
 
+from raykiln.engines.gradient.sharded import ShardedOptimizer
 from raykiln.engines.gradient.slices import WEIGHT, SliceReader, slice_key
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.errors import InputError
 from raykiln.runs.checkpoints import Checkpoint
 
 _STEP = "step"
+_WHOLE = "whole"
 
 
 def optimizer_fields(engine: ZeroEngine) -> list[str]:
@@ -16,12 +18,18 @@ def optimizer_fields(engine: ZeroEngine) -> list[str]:
 
 def owned_slices(engine: ZeroEngine) -> dict[str, torch.Tensor]:
     """Views of this worker's part of a checkpoint."""
-    state, fields = engine.optimizer.state, optimizer_fields(engine)
     slices: dict[str, torch.Tensor] = {}
     for shard in engine.owned_shards():
-        sources = {WEIGHT: shard.flat, **{field: state[shard.flat][field] for field in fields}}
-        slices |= {slice_key(field, shard.name, shard.start): shard.of(source) for field, source in sources.items()}
+        state = {field: values for field, values in engine.optimizer.state[shard.flat].items() if field != _STEP}
+        for field, source in {WEIGHT: shard.flat, **state}.items():
+            slices[slice_key(field, shard.name, shard.start)] = shard.of(source)
+        if shard.start == 0 and shard.name in _whole_state(engine):
+            slices[slice_key(_WHOLE, shard.name, 0)] = _whole_state(engine)[shard.name]
     return slices
+
+
+def _whole_state(engine: ZeroEngine) -> dict[str, torch.Tensor]:
+    return engine.optimizer.whole_state if isinstance(engine.optimizer, ShardedOptimizer) else {}
 
 
 def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
@@ -36,14 +44,15 @@ def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def load_optimizer(engine: ZeroEngine, checkpoint: Checkpoint) -> None:
-    fields = checkpoint.state["optimizer_fields"]
-    state = engine.optimizer.state
-    for flat in engine.flat_tensors():
+    reader = SliceReader(checkpoint)
+    wanted = [(values, _WHOLE, name, 0) for name, values in _whole_state(engine).items()]
+    for part in engine.parts():
+        fields = [field for field in checkpoint.state["optimizer_fields"] if reader.has(field, part.names[0])]
+        state = {field: torch.zeros_like(part.flat) for field in fields}
+        wanted += [(each.of(state[field]), field, each.name, each.start) for each in part.shards for field in fields]
         # A fused optimiser keeps its step count on the tensor's device, and the others accept it there.
-        count = torch.tensor(float(checkpoint.step), device=flat.device)
-        state[flat] = {_STEP: count, **{field: torch.zeros_like(flat) for field in fields}}
-    SliceReader(checkpoint).read_all(
-        (shard.of(state[shard.flat][field]), field, shard.name, shard.start)
-        for shard in engine.shards()
-        for field in fields
-    )
+        engine.optimizer.state[part.flat] = {
+            _STEP: torch.tensor(float(checkpoint.step), device=part.flat.device),
+            **state,
+        }
+    reader.read_all(wanted)

@@ -1,10 +1,11 @@
 """What a kind supplies to the training loop."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from raykiln.runs.journal import Journal
 from raykiln.runs.store import Store
 
 Forward = Callable[..., Any]
@@ -30,7 +31,10 @@ class Task(Protocol):
     eval_every: int
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        """An optimiser whose groups each have a `name`, and whose state has one value per element."""
+        """An optimiser whose groups each have a `name`, and whose state has one value per element.
+
+        A `ShardedOptimizer` may keep other state too.
+        """
 
     def rates(self, step: int) -> dict[str, float]:
         """Each group's learning rate, by name. Steps count from 1."""
@@ -46,3 +50,18 @@ class Task(Protocol):
 
     def describe_model(self, folder: Store) -> None:
         """Write what is needed, beside the weights, to use the model."""
+
+
+@runtime_checkable
+class Measuring(Protocol):
+    """What a task may supply besides: its work, for MFU, and measurements of the model between steps."""
+
+    flops_per_sample: float
+
+    def measure_due(self, step: int) -> bool: ...
+
+    def measure(self, step: int, weights: Iterator[tuple[str, torch.Tensor]], journal: Journal | None) -> None:
+        """Every worker must read all of `weights`. Only the leader has a journal."""
+
+    def remembered(self) -> dict[str, Any]:
+        """What a checkpoint keeps for the task, as `state["task"]`."""

@@ -22,6 +22,8 @@ class Team:
     shards: int = 1
     shard_group: dist.ProcessGroup | None = None
     """The workers of this replica, if it has several."""
+    host_group: dist.ProcessGroup | None = None
+    """For workers on GPUs: all of them again, over the CPU, so that exchanging a few numbers waits for no kernel."""
 
     @property
     def leads(self) -> bool:
@@ -53,15 +55,22 @@ class Team:
         """For each of `values`, every worker's value of it."""
         if self.size == 1:
             return [[float(value)] for value in values]
-        own = torch.tensor(values, dtype=torch.float64, device=self.device)
+        own = torch.tensor(values, dtype=torch.float64, device="cpu" if self.host_group else self.device)
         parts = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(parts, own)
+        dist.all_gather(parts, own, self.host_group)
         return torch.stack(parts, dim=1).tolist()  # [value, worker]
 
     def gather_objects(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.host_group)
         return values
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        """Replace the tensor by its sum over the workers. An offloaded optimiser's are not on the worker's device."""
+        total = tensor.to(self.device)
+        dist.all_reduce(total)
+        if total is not tensor:
+            tensor.copy_(total)
 
     def peak_memory_mib(self) -> float:
         """This worker's peak: of its GPU's memory if it has one, else of its resident set."""

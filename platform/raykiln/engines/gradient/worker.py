@@ -67,7 +67,8 @@ def _join_team(uses_gpu: bool, patience: timedelta) -> Team:
     store = _file_store(rank, size) if on_loopback or context.get_local_world_size() == size else _tcp_store(rank, size)
     backend = "nccl" if uses_gpu else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
-    return Team(rank, size, device)
+    host_group = dist.new_group(backend="gloo", timeout=patience) if uses_gpu else None
+    return Team(rank, size, device, host_group=host_group)
 
 
 def _file_store(rank: int, size: int) -> FileStore:

@@ -4,31 +4,16 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from raykiln.engines.gradient.settings import TrainSettings
+from raykiln.engines.gradient.sharded import Part, ShardedOptimizer
+from raykiln.engines.gradient.sharded import Shard as Shard
 from raykiln.engines.gradient.team import Team
 
 _LARGEST_BUCKET = 50_000_000
-
-
-@dataclass(frozen=True)
-class Shard:
-    """A run of one parameter's elements, in row-major order, that this worker's optimiser updates."""
-
-    name: str
-    start: int
-    length: int
-    flat: torch.Tensor
-    """The tensor that the optimiser knows, which may hold parts of many parameters."""
-    flat_start: int
-
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A view of these elements in `flat`, or in a piece of optimiser state that is shaped like it."""
-        return tensor.detach().view(-1)[self.flat_start : self.flat_start + self.length]
 
 
 @contextlib.contextmanager
@@ -72,27 +57,45 @@ class ZeroEngine:
         self.optimizer = optimizer
         self._stage, self._team, self._accumulation = train.zero, team, accumulation
         self._parameters = dict(model.named_parameters())
+        self._names = {id(tensor): name for name, tensor in self._parameters.items()}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
+        self._members = [[self._names[id(each)] for each in group["params"]] for group in optimizer.param_groups]
         bucket = min(_LARGEST_BUCKET, sum(tensor.numel() for tensor in self._parameters.values()) + 1024)
+        zero: dict[str, Any] = {"stage": train.zero, "reduce_bucket_size": bucket}
+        if train.offload:
+            to_cpu = {"device": "cpu", "pin_memory": team.device.type == "cuda"}
+            zero |= {"offload_optimizer": to_cpu} | ({"offload_param": to_cpu} if train.zero == 3 else {})
         config = {
             # The loop cuts the batches, so only the accumulation matters here.
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": accumulation,
             "gradient_clipping": train.clip,
-            "zero_optimization": {"stage": train.zero, "reduce_bucket_size": bucket},
+            "zero_optimization": zero,
             # With no module listed as safe, gradients are reduced in fp32.
             "torch_autocast": {"enabled": bf16, "dtype": "bfloat16", "lower_precision_safe_modules": []},
             "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,  # Its own would be compiled at the start of the job.
         }
         deepspeed = _import_deepspeed(team.device)
+        self._deepspeed, self._model = deepspeed, model
+        if train.offload and train.zero == 3:
+            # This cuts the parameters one by one, so the whole model is never on the device.
+            deepspeed.zero.Init(module=model, remote_device="cpu", config_dict_or_path=config, dtype=torch.float32)
+            for buffer in model.buffers():
+                buffer.data = buffer.to(team.device)
+        else:
+            model.to(team.device)
         self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
         self._unsharded_norm = torch.zeros(())
+        if isinstance(optimizer, ShardedOptimizer):
+            optimizer.spread(self.parts(), team, bf16=bf16)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         return self._engine(*inputs, **options)
 
     def compile(self) -> None:
-        self._engine.compile()
+        """A model with a method `compile_parts` knows better what repays compiling."""
+        getattr(self._model, "compile_parts", self._engine.compile)()
 
     def set_rates(self, rates: Mapping[str, float]) -> None:
         for group in self.optimizer.param_groups:
@@ -112,10 +115,31 @@ class ZeroEngine:
         self._engine.step()
 
     def gradient_norm(self) -> float:
-        """The last step's norm before clipping. It is not finite if DeepSpeed skipped the update."""
+        return float(self.unread_gradient_norm())
+
+    def unread_gradient_norm(self) -> torch.Tensor | float:
+        """The last step's norm before clipping, still on the device. It is not finite if the update was skipped."""
         if not self._engine.was_step_applied():
             return float("nan")
-        return float(self._unsharded_norm if self._stage == 0 else self._engine.get_global_grad_norm())
+        return self._unsharded_norm if self._stage == 0 else self._engine.get_global_grad_norm()
+
+    def whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each is valid until the next is asked for. All workers call this together."""
+        for name, tensor in self._parameters.items():
+            with self._deepspeed.zero.GatheredParameters(tensor, enabled=self._stage == 3):
+                yield name, tensor.detach()
+
+    def parts(self) -> list[Part]:
+        """The tensors that the optimiser keeps state for, also those that are all padding on this worker."""
+        flats, members = self.flat_tensors(), self._members
+        if self._stage == 0:
+            members = [[self._names[id(flat)]] for flat in flats]
+        elif self._stage == 3:
+            members = [[self._names[id(each)] for each in group] for group in self._engine.optimizer.fp16_groups]
+        parts = {flat: Part(flat, names, []) for flat, names in zip(flats, members, strict=True)}
+        for shard in self.shards():
+            parts[shard.flat].shards.append(shard)
+        return list(parts.values())
 
     def shards(self) -> Iterator[Shard]:
         """What this worker's optimiser holds, padding left out. Under stage 0 that is everything."""
@@ -138,19 +162,17 @@ class ZeroEngine:
         return [Shard(shard.name, part.start, len(part), shard.flat, part.start) for shard, part in parts if part]
 
     def flat_tensors(self) -> list[torch.Tensor]:
-        """The tensors that the optimiser keeps state for, also those that are all padding on this worker."""
         if self._stage == 3:
             return list(self._engine.optimizer.fp32_partitioned_groups_flat)
         return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
 
     def _stage_3_shards(self) -> Iterator[Shard]:
         # Each parameter is padded and cut into equal pieces, and a worker's pieces are joined per sub-group.
-        names = {id(tensor): name for name, tensor in self._parameters.items()}
         for tensors, flat in zip(self._engine.optimizer.fp16_groups, self.flat_tensors(), strict=True):
             flat_start = 0
             for tensor in tensors:
                 piece = tensor.ds_tensor.ds_numel
                 start = piece * self._team.rank
                 if (length := min(piece, tensor.ds_numel - start)) > 0:
-                    yield Shard(names[id(tensor)], start, length, flat, flat_start)
+                    yield Shard(self._names[id(tensor)], start, length, flat, flat_start)
                 flat_start += piece

@@ -1,6 +1,7 @@
 """The block types of Blockwise LR (Wang et al., ICML 2025), and AdamW with a group for each."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 
@@ -30,6 +31,14 @@ def block_type(parameter_name: str, blocks: Collection[str] = ()) -> str:
     return "emb" if block in ("pos", "head") and block not in blocks else block
 
 
+def block_groups(model: torch.nn.Module, blocks: Collection[str]) -> list[dict[str, Any]]:
+    """An optimiser's groups, each with a `name`. None is empty, as DeepSpeed would drop it."""
+    members: dict[str, list[torch.nn.Parameter]] = {block: [] for block in blocks}
+    for name, tensor in model.named_parameters():
+        members[block_type(name, blocks)].append(tensor)
+    return [{"name": block, "params": tensors} for block, tensors in members.items() if tensors]
+
+
 def blockwise_adamw(
     model: torch.nn.Module,
     blocks: Collection[str],
@@ -42,8 +51,5 @@ def blockwise_adamw(
 
     As in the authors' code, every group decays, norms and embeddings too, by its own rate times `weight_decay`.
     """
-    members: dict[str, list[torch.nn.Parameter]] = {block: [] for block in blocks}
-    for name, tensor in model.named_parameters():
-        members[block_type(name, blocks)].append(tensor)
-    groups = [{"name": block, "params": tensors} for block, tensors in members.items() if tensors]
+    groups = block_groups(model, blocks)
     return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=eps, weight_decay=weight_decay, fused=True)

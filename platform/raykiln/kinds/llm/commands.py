@@ -1,11 +1,27 @@
 """`raykiln llm ...`"""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from raykiln.errors import InputError
+from raykiln.kinds.llm.data.settings import DataSettings
+from raykiln.kinds.llm.data.sources import list_sources
+from raykiln.kinds.llm.origin import Origin, is_hub_id, locate_model
 from raykiln.runs.storage import find_run_of
-from raykiln.terminal import AsJson, RunName, StorageOption, printable, say_json
+from raykiln.runs.store import open_store
+from raykiln.terminal import AsJson, StorageOption, columns, note, printable, say, say_json, show
+
+if TYPE_CHECKING:
+    from raykiln.kinds.llm.trained import LanguageModel
+
+_USUAL_TEXT = "stdlib:pydoc_data/topics.py"
+
+ModelName = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run, a Hugging Face folder, or a hub id as owner/name.")
+]
+TextField = Annotated[str, typer.Option(help="The column or JSON key that holds the text.")]
+Context = Annotated[int | None, typer.Option(min=1, help="Tokens in a window. Default: the model's, up to 4,096.")]
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -17,7 +33,7 @@ def llm() -> None:
 
 @app.command()
 def generate(
-    run: RunName,
+    run: ModelName,
     prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
@@ -27,15 +43,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt, with a run's final weights or else its newest checkpoint."""
-    folder = find_run_of("llm", run, storage)
-
-    import torch
-
-    from raykiln.kinds.llm.trained import load_model
-
-    trained = load_model(folder)
-    if torch.cuda.is_available():
-        trained.model.cuda()
+    trained = _load(_find(run, storage))
     pieces = trained.stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed)
     if as_json:
         completion = "".join(pieces)
@@ -45,3 +53,85 @@ def generate(
     for piece in pieces:
         print(printable(piece), end="", flush=True)
     print()
+
+
+@app.command("eval")
+def evaluate(
+    run: ModelName,
+    files: Annotated[list[str], typer.Argument(metavar="FILES...", help="Text, in any format that training reads.")],
+    context: Context = None,
+    text_field: TextField = "text",
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give a model's loss and bits per byte on some text."""
+    data, origin = _data(files, text_field), _find(run, storage)
+
+    from raykiln.kinds.llm import scoring
+
+    scores = scoring.evaluate(_load(origin), data, context)
+    if as_json:
+        say_json(scores)
+    else:
+        say(columns((name.replace("_", " "), show(value)) for name, value in scores.items()))
+
+
+@app.command()
+def sharpness(
+    run: ModelName,
+    files: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILES]...", help="Text. Default: a run's validation text.")
+    ] = None,
+    context: Context = None,
+    probes: Annotated[int, typer.Option(min=1, help="Batches of about 1,024 tokens to average.")] = 8,
+    text_field: TextField = "text",
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the sharpness of each block type of a trained model."""
+    origin = _find(run, storage)
+
+    from raykiln.kinds.llm import scoring
+    from raykiln.kinds.llm.pretrain import validation_tokens
+
+    if origin.run and not files:
+        tokens = validation_tokens(origin.run, open_store(origin.run.record().submission.cache))
+        found = scoring.sharpness_on(_load(origin), tokens, context, probes)
+    else:
+        if not files:
+            note("No text was given, so it is measured on Python's own manual. Name files to use yours.")
+        found = scoring.sharpness(_load(origin), _data(files or [_USUAL_TEXT], text_field), context, probes)
+    if as_json:
+        say_json(found)
+        return
+    rows = [(block, f"{found['sharpness'][block]:.2e}", f"{found['geometric'][block]:.2e}") for block in found["order"]]
+    say(columns([("BLOCK", "SHARPNESS", "GEOMETRIC MEAN"), *rows]))
+    say(f"\n{' < '.join(found['order'])}, on {found['tokens']:,} tokens")
+
+
+def _find(name: str, storage: str | None) -> Origin:
+    location = locate_model(name, storage)
+    if is_hub_id(location) and "/" not in location:
+        # A bare word is more likely a mistyped run than a model, and is not sent to the hub.
+        location = str(find_run_of("llm", name, storage).store)
+    return Origin.at(location)
+
+
+def _data(files: list[str], text_field: str) -> DataSettings:
+    try:
+        data = DataSettings(files=files, text_field=text_field)
+    except ValueError:
+        raise InputError("FILES must be files, folders or patterns on this machine.") from None
+    list_sources(data)
+    return data
+
+
+def _load(origin: Origin) -> "LanguageModel":
+    import torch
+
+    from raykiln.kinds.llm.trained import load_origin
+
+    trained = load_origin(origin)
+    if torch.cuda.is_available():
+        trained.model.cuda()
+    return trained

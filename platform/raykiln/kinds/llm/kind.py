@@ -34,6 +34,8 @@ PRETRAIN = Kind(
     preflight="raykiln.kinds.llm.pretrain:preflight",
     run="raykiln.kinds.llm.pretrain:run",
     load_model="raykiln.kinds.llm.trained:load_model",
+    export="raykiln.kinds.llm.trained:export",
+    load_export="raykiln.kinds.llm.trained:load_export",
     serve="raykiln.kinds.llm.serving:serve",
     workers_read_cache=True,
 )

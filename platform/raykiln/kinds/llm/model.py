@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from raykiln.kinds.llm.loss import IGNORED as IGNORED
+from raykiln.kinds.llm.loss import Head
 from raykiln.kinds.llm.shape import Shape
-
-IGNORED = -100
-"""A target that does not count in the loss."""
 
 _INIT_STD = 0.02
 
@@ -107,7 +106,8 @@ class Layer(nn.Module):
 class Transformer(nn.Module):
     rotation: Tensor | None
 
-    def __init__(self, shape: Shape, seed: int = 0, *, activation_checkpointing: bool = False) -> None:
+    def __init__(self, shape: Shape, seed: int | None = 0, *, activation_checkpointing: bool = False) -> None:
+        """With no seed the weights are left as they lie in memory, for the caller to fill."""
         super().__init__()
         self.shape, self.activation_checkpointing = shape, activation_checkpointing
         with torch.device("meta"):  # PyTorch's own initialisation would be thrown away.
@@ -115,11 +115,12 @@ class Transformer(nn.Module):
             self.embed_positions = nn.Embedding(shape.context, shape.width) if shape.family == "gpt2" else None
             self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
             self.final_norm = _norm(shape)
-            self.lm_head = nn.Linear(shape.width, shape.vocab, bias=False)
+            self.lm_head = Head(shape.width, shape.vocab)
         self.to_empty(device="cpu")
         if shape.tie_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
-        self._initialise(seed)
+        if seed is not None:
+            self._initialise(seed)
         self.register_buffer("rotation", _rotation(shape) if shape.family == "llama" else None, persistent=False)
 
     @torch.no_grad()
@@ -149,11 +150,14 @@ class Transformer(nn.Module):
                 hidden = checkpoint(layer, hidden, rotation, None, use_reentrant=True)
             else:
                 hidden = layer(hidden, rotation, cache[index] if cache else None)
-        logits: Tensor = self.lm_head(self.final_norm(hidden))
-        if targets is None:
-            return logits
-        flat = logits.flatten(0, 1).float()
-        return functional.cross_entropy(flat, targets.flatten(), ignore_index=IGNORED, reduction="sum")
+        output: Tensor = self.lm_head(self.final_norm(hidden), targets)
+        return output
+
+    def compile_parts(self) -> None:
+        """The layers are alike, so one is compiled and all use it: the time does not grow with the depth."""
+        for layer in self.layers:
+            layer.compile()
+        self.lm_head.softmax = torch.compile(self.lm_head.softmax)
 
 
 def _rotation(shape: Shape) -> Tensor:

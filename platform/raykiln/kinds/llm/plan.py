@@ -2,27 +2,39 @@
 
 from typing import Any
 
-from raykiln.engines.gradient.settings import micro_batches, state_bytes
+from raykiln.engines.gradient.settings import micro_batches
+from raykiln.errors import InputError
 from raykiln.kinds import Plan
 from raykiln.kinds.llm.data.quick import check_data, guess_vocab
+from raykiln.kinds.llm.memory import memory_facts
+from raykiln.kinds.llm.origin import Origin, is_hub_id
 from raykiln.kinds.llm.settings import PretrainJob
 from raykiln.kinds.llm.shape import PRESETS, Shape
+from raykiln.kinds.llm.start import blaming_init_from
 
-_PROCESS_MIB = 600
-"""Python, Ray, torch and DeepSpeed."""
 _MANY_EPOCHS = 8
 
 
 def check(job: PretrainJob, workers: int) -> Plan:
     facts = check_data(job.data, job.model.context)
+    if source := job.model.init_from:
+        if job.data.tokenizer != "auto" and job.data.learns_tokenizer:
+            raise InputError.at("data.tokenizer", f"would be learned anew, and {source} needs its own. Remove it.")
+        if is_hub_id(source):  # The quick check does not use the network.
+            return Plan({"model": f"as {source}; `check --deep` fetches it", "steps": job.train.steps} | facts)
+        with blaming_init_from():
+            start = Origin.at(source).shape
+        return Plan(_facts(job, workers, job.shape_from(start)) | facts)
     vocab, exact = guess_vocab(job.data)
     if not exact:
         facts["assumed_vocabulary"] = vocab
-    return Plan(_facts(job, workers, vocab) | facts, _preset_warnings(job))
+    return Plan(_facts(job, workers, job.model.shape(vocab)) | facts, _preset_warnings(job))
 
 
-def exact_plan(job: PretrainJob, workers: int, vocab: int, train_tokens: int, val_tokens: int) -> Plan:
-    facts = _facts(job, workers, vocab)
+def exact_plan(
+    job: PretrainJob, workers: int, vocab: int, train_tokens: int, val_tokens: int, shape: Shape | None = None
+) -> Plan:
+    facts = _facts(job, workers, shape or job.model.shape(vocab))
     epochs = facts["tokens"] / train_tokens
     facts |= {
         "vocabulary": vocab,
@@ -41,29 +53,20 @@ def _preset_warnings(job: PretrainJob) -> tuple[str, ...]:
     return (warning,) if changed else ()
 
 
-def _facts(job: PretrainJob, workers: int, vocab: int) -> dict[str, Any]:
-    shape, train, schedule = job.model.shape(vocab), job.train, job.schedule()
+def _facts(job: PretrainJob, workers: int, shape: Shape) -> dict[str, Any]:
+    train, schedule, context = job.train, job.schedule(), job.model.context
     parts = micro_batches(range(train.batch // workers), job.micro_batch())
     micro_batch = max(map(len, parts))
-    activations = micro_batch * shape.context * _activation_bytes_per_token(shape, train.activation_checkpointing)
-    memory = state_bytes(shape.parameters(), train.zero, workers) + activations
     return {
-        "model": f"{shape.family}, {shape.layers} layers, {shape.heads} heads, width {shape.width}, "
-        f"context {shape.context}",
+        "model": f"{shape.family}, {shape.layers} layers, {shape.heads} heads, width {shape.width}, context {context}",
         "parameters": shape.parameters(),
         "steps": train.steps,
-        "tokens": train.steps * train.batch * shape.context,
+        "tokens": train.steps * train.batch * context,
         "micro_batch": micro_batch,
         "accumulation": len(parts),
         "zero_stage": train.zero,
         "warmup_steps": schedule.warmup_steps,
         "peak_lr": {block: float(f"{ratio * schedule.peak:.6g}") for block, ratio in job.optimizer.ratios().items()},
-        "memory_per_worker_mib": round(_PROCESS_MIB + memory / 2**20),
+        **({"ratios": f"measured at step {schedule.warmup_steps}"} if job.optimizer.blockwise == "auto" else {}),
+        **memory_facts(job, shape, workers, micro_batch),
     }
-
-
-def _activation_bytes_per_token(shape: Shape, checkpointing: bool) -> int:
-    """What the backward pass keeps, in fp32. The logits are held three times over."""
-    layer = 12 * shape.width + (3 if shape.family == "llama" else 2) * shape.ffn
-    layers = layer + shape.layers * shape.width if checkpointing else shape.layers * layer
-    return 4 * (layers + 3 * shape.vocab)

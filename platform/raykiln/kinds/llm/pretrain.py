@@ -1,22 +1,68 @@
 """The driver's side of `llm.pretrain`."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from raykiln.errors import InputError
 from raykiln.kinds import Prepared
 from raykiln.kinds.llm.data.cache import prepare_corpus
+from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.quick import too_short
+from raykiln.kinds.llm.data.settings import blaming
+from raykiln.kinds.llm.data.sources import list_sources
+from raykiln.kinds.llm.data.tokenizer import fixed_tokenizer
 from raykiln.kinds.llm.plan import exact_plan
 from raykiln.kinds.llm.settings import PretrainJob
+from raykiln.kinds.llm.start import Start, prepare_start
 from raykiln.runs.attempt import Attempt
+from raykiln.runs.folder import RunFolder
 from raykiln.runs.store import Store
+from raykiln.spec.validation import validate
 
 
 def preflight(job: PretrainJob, workers: int, cache: Store) -> Prepared:
-    corpus = prepare_corpus(job.data, cache)
-    if corpus.train_tokens <= job.model.context:
-        raise too_short(job.data, f"{corpus.train_tokens:,} tokens", job.model.context)
-    plan = exact_plan(job, workers, corpus.vocab, corpus.train_tokens, corpus.val_tokens)
-    return Prepared(plan, corpus.fingerprint, corpus, corpus.inputs)
+    """Its `data` is the corpus, or with `model.init_from` the corpus and the model to start from."""
+    corpus, start = _prepare(job, cache)
+    for name, source in job.data.sources().items():
+        if (tokens := corpus.sources()[name]["train_tokens"]) <= job.model.context:
+            with blaming(name):
+                raise too_short(source, f"{tokens:,} tokens", job.model.context)
+    shape = job.shape_from(start.shape) if start else None
+    plan = exact_plan(job, workers, corpus.vocab, corpus.train_tokens, corpus.val_tokens, shape)
+    if total := sum(source.weight for source in job.data.mix.values()):
+        seen = {name: plan.facts["tokens"] * source.weight / total for name, source in job.data.mix.items()}
+        epochs = {name: round(tokens / corpus.mix[name]["train_tokens"], 2) for name, tokens in seen.items()}
+        plan = replace(plan, facts=plan.facts | {"epochs_by_source": epochs})
+    return Prepared(plan, corpus.fingerprint, (corpus, start) if start else corpus, corpus.inputs)
+
+
+def _prepare(job: PretrainJob, cache: Store) -> tuple[Corpus, Start | None]:
+    if not job.model.init_from:
+        return prepare_corpus(job.data, cache), None
+    data, start = job.data, prepare_start(job.model.init_from, cache)
+    own = start.tokenizer_path()
+    if own and data.tokenizer == "auto":
+        data = data.model_copy(update={"tokenizer": own, "vocab_size": None})
+    elif own and fixed_tokenizer(own).get_vocab() != fixed_tokenizer(data.tokenizer).get_vocab():
+        raise InputError.at("data.tokenizer", f"is not the tokenizer of {job.model.init_from}. Remove it, to use that.")
+    elif data.learns_tokenizer and not any(each.format == "tokens" for each in list_sources(data)[0]):
+        raise InputError.at("data.tokenizer", f"is needed, as {job.model.init_from} has none. Name the one it used.")
+    corpus = prepare_corpus(data, cache)
+    if corpus.vocab > start.shape.vocab:
+        advice = "Give the tokenizer, or the ids, that the model was trained with."
+        raise InputError.at(
+            "data", f"has {corpus.vocab:,} kinds of token, and the model {start.shape.vocab:,}. {advice}"
+        )
+    return corpus, start
+
+
+def validation_tokens(run: RunFolder, cache: Store) -> np.ndarray:
+    try:
+        return _prepare(validate(run.job_document(), PretrainJob), cache)[0].tokens("val")
+    except InputError as error:
+        raise InputError(f"The run's own text cannot be read, so name some files. {error}") from None
 
 
 def run(attempt: Attempt[PretrainJob]) -> dict[str, Any]:

@@ -1,23 +1,34 @@
 """The settings of an `llm.pretrain` job."""
 
-from typing import Annotated, Any, Literal, Self
+from dataclasses import replace
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from raykiln.engines.gradient.settings import Beta, GradientJob
+from raykiln.engines.gradient.settings import GradientJob, TrainSettings
 from raykiln.errors import InputError, nearest_multiples, suggest
 from raykiln.kinds.llm.data.settings import DataSettings
-from raykiln.kinds.llm.schedule import Decay, Schedule, longest_warmup
+from raykiln.kinds.llm.optimizer_settings import BlockRatios as BlockRatios
+from raykiln.kinds.llm.optimizer_settings import OptimizerSettings as OptimizerSettings
+from raykiln.kinds.llm.origin import locate_model
+from raykiln.kinds.llm.schedule import Schedule, longest_warmup
 from raykiln.kinds.llm.shape import PRESETS, Family, Shape
-from raykiln.spec.values import Auto, Count, Positive, Settings
+from raykiln.spec.values import Auto, Count, Positive, Settings, as_text
 
 _WARMUP_FRACTION = 0.02
 _MICRO_BATCH_TOKENS = 8192
 
 
+def _located(value: Any) -> Any:
+    text = as_text(value)
+    return locate_model(text) if isinstance(text, str) and text else text
+
+
 class ModelSettings(Settings):
     """The model's shape."""
 
+    init_from: Annotated[str, Field(min_length=1), BeforeValidator(_located)] | None = None
+    """A hub id, a Hugging Face folder or a run, whose shape, weights and tokenizer to begin with."""
     preset: str | None = Field(default=None, examples=list(PRESETS))
     """One of the paper's shapes. Keys given beside it win."""
     family: Family = "llama"
@@ -55,6 +66,9 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
+        if self.init_from:
+            shape = [key for key in type(self).model_fields if key not in ("init_from", "context")]
+            self.refuse_if_set("model", *shape, because="follows from model.init_from")
         # RoPE turns pairs of channels, so a LLaMA head needs an even width.
         unit = self.heads * (2 if self.family == "llama" else 1)
         if self.width % unit:
@@ -101,69 +115,41 @@ class ModelSettings(Settings):
         )
 
 
-class BlockRatios(Settings):
-    """Each block type's peak rate, as a multiple of `optimizer.lr`. The defaults are the paper's."""
+class LlmTrainSettings(TrainSettings):
+    """How long to train, and how the work is spread."""
 
-    emb: Positive = 10.0
-    """Embeddings and the output head."""
-    qk: Positive = 8.0
-    """Query and key projections."""
-    ffn: Positive = 6.0
-    """Feed-forward layers."""
-    vo: Positive = 4.0
-    """Value and attention output projections."""
-    norm: Positive = 1.0
-    """Normalisation layers."""
-    head: Positive | None = None
-    """Gives an untied output head a group of its own."""
-    pos: Positive | None = None
-    """Gives gpt2's position embedding a group of its own."""
-
-
-class OptimizerSettings(Settings):
-    """The optimiser and its schedule."""
-
-    name: Literal["adamw"] = "adamw"
-    """The optimiser."""
-    lr: Positive = 5e-4
-    """The base peak rate. Under Blockwise LR each block peaks at its ratio times this."""
-    blockwise: bool | BlockRatios = True
-    """Blockwise LR: true for the paper's ratios, false for one rate, or ratios such as {emb: 8}."""
-    schedule: Decay = "cosine"
-    """cosine, or wsd for warm-up, stable, decay."""
-    warmup_steps: Annotated[int, Field(ge=0)] | Auto = "auto"
-    """The base warm-up. A block with ratio r warms up r times as long. auto is 2% of train.steps."""
-    min_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.05
-    """Every block ends at this fraction of lr."""
-    betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """Adam's decay rates."""
-    eps: Positive = 1e-8
-    """Adam's epsilon."""
-    weight_decay: Annotated[float, Field(ge=0)] = 0.1
-    """Decoupled weight decay, on every block."""
-
-    def ratios(self) -> dict[str, float]:
-        given = self.blockwise if isinstance(self.blockwise, BlockRatios) else BlockRatios()
-        return {block: ratio if self.blockwise else 1.0 for block, ratio in given if ratio is not None}
+    sharpness_every: Count | None = None
+    """Steps between measurements of each block type's sharpness. They leave the training curve as it is."""
 
 
 class PretrainJob(GradientJob):
     """Pretrain a language model on text."""
 
-    FORKABLE = (*(GradientJob.FORKABLE or ()), "optimizer.blockwise", "optimizer.schedule", "data.eval_tokens")
+    RESUMABLE = (*GradientJob.RESUMABLE, "train.sharpness_every")
+    FORKABLE = (
+        *(GradientJob.FORKABLE or ()),
+        *("optimizer.blockwise", "optimizer.schedule", "optimizer.momentum", "data.eval_tokens"),
+    )
 
     data: DataSettings
     model: ModelSettings = ModelSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
+    train: LlmTrainSettings = LlmTrainSettings()
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _take_the_engines_section_too(cls, value: Any) -> Any:
+        return dict(value) if isinstance(value, TrainSettings) else value
 
     @model_validator(mode="after")
     def _blocks_fit_the_model_and_the_length(self) -> Self:
-        ratios = self.optimizer.ratios()
-        if "head" in ratios and self.model.tied:
-            advice = "the head is tied to the embedding. Remove it, or set model.tie_embeddings to false."
-            raise InputError.at("optimizer.blockwise.head", advice)
-        if "pos" in ratios and self.model.family != "gpt2":
-            raise InputError.at("optimizer.blockwise.pos", "only gpt2 has a position embedding. Remove it.")
+        if not self.model.init_from:
+            self.require_blocks_in(self.model.shape(1))
+        ratios, measured = self.optimizer.ratios(), self.optimizer.blockwise == "auto"
+        if measured and self.schedule().warmup_steps < 1:
+            advice = "auto measures the ratios at the end of the warm-up, and there is none. Train longer, or set one."
+            raise InputError.at("optimizer.blockwise", advice)
+        ratios = {"flattest": self.optimizer.largest_ratio()} if measured else ratios
         warmup, longest = self.schedule().warmup_steps, self._longest_warmup()
         if warmup > longest:
             block = max(ratios, key=ratios.__getitem__)
@@ -173,8 +159,24 @@ class PretrainJob(GradientJob):
             raise InputError.at("optimizer.warmup_steps", f"{message} Use {longest} or fewer, or auto.")
         return self
 
+    def require_blocks_in(self, shape: Shape) -> None:
+        ratios = self.optimizer.ratios()
+        if "head" in ratios and shape.tie_embeddings:
+            advice = "the head is tied to the embedding. Remove it, or set model.tie_embeddings to false."
+            raise InputError.at("optimizer.blockwise.head", advice)
+        if "pos" in ratios and shape.family != "gpt2":
+            raise InputError.at("optimizer.blockwise.pos", "only gpt2 has a position embedding. Remove it.")
+
+    def shape_from(self, start: Shape) -> Shape:
+        """The shape of a model that begins as `start`. RoPE takes any context, and learned positions do not."""
+        self.require_blocks_in(start)
+        if start.family == "gpt2" and self.model.context > start.context:
+            advice = f"is {self.model.context}, and {self.model.init_from} has {start.context} positions. Lower it."
+            raise InputError.at("model.context", advice)
+        return replace(start, context=max(start.context, self.model.context))
+
     def _longest_warmup(self) -> int:
-        return longest_warmup(self.train.steps, self.optimizer.schedule, max(self.optimizer.ratios().values()))
+        return longest_warmup(self.train.steps, self.optimizer.schedule, self.optimizer.largest_ratio())
 
     def schedule(self) -> Schedule:
         optimizer, steps = self.optimizer, self.train.steps

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 Family = Literal["llama", "gpt2"]
 
+SHAPE_FILE = "shape.json"
+
 
 def _preset(family: Family, layers: int, heads: int, width: int, ffn: int, **more: int) -> dict[str, Any]:
     shape = {"family": family, "layers": layers, "heads": heads, "width": width, "ffn": ffn}
@@ -54,7 +56,11 @@ class Shape:
         biases = self.layers * layer_biases + norms if self.bias else 0
         return self.layers * self._layer_weights + norms + embeddings + positions + biases
 
-    def flops_per_token(self) -> int:
-        """Forward and backward."""
+    def hidden_weights(self) -> int:
+        """Those in the layers' matrices."""
+        return self.layers * self._layer_weights
+
+    def flops_per_token(self, context: int | None = None) -> int:
+        """Forward and backward, in windows of `context` tokens."""
         products = self.layers * self._layer_weights + self.vocab * self.width
-        return 6 * products + 12 * self.layers * self.width * self.context
+        return 6 * products + 12 * self.layers * self.width * (context or self.context)

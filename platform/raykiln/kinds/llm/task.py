@@ -1,25 +1,36 @@
 """Next-token prediction, as the training loop needs it."""
 
 import itertools
+import logging
 import math
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
-import numpy as np
 import torch
 
 from raykiln.engines.gradient.task import Forward
 from raykiln.engines.gradient.team import Team
+from raykiln.engines.gradient.trained import load_trained, weights_in
+from raykiln.kinds.llm.adam_mini import AdamMini
 from raykiln.kinds.llm.blockwise import blockwise_adamw
 from raykiln.kinds.llm.data.corpus import Corpus
-from raykiln.kinds.llm.data.windows import Windows, spread_windows
+from raykiln.kinds.llm.data.windows import Mixture, Windows
 from raykiln.kinds.llm.generation import sample_tokens
-from raykiln.kinds.llm.model import IGNORED, Transformer
+from raykiln.kinds.llm.model import Transformer
+from raykiln.kinds.llm.monitor import SharpnessMonitor
+from raykiln.kinds.llm.muon import Muon
+from raykiln.kinds.llm.optimizer_settings import LARGEST_AUTO_RATIO
 from raykiln.kinds.llm.settings import PretrainJob
+from raykiln.kinds.llm.sharpness import ratios_from
 from raykiln.kinds.llm.trained import describe_model
+from raykiln.kinds.llm.validation import Validation
 from raykiln.runs.attempt import Attempt
+from raykiln.runs.journal import Journal
 from raykiln.runs.store import Store
 
-_FEWEST_EVAL_TOKENS = 131_072
-_EVAL_BATCHES = 20
+logger = logging.getLogger(__name__)
+
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 12, 100
 
 
@@ -27,66 +38,87 @@ class PretrainTask:
     unit = "tokens"
 
     def __init__(self, attempt: Attempt[PretrainJob], team: Team) -> None:
-        job = self._job = attempt.job
-        corpus: Corpus = attempt.data
-        self._corpus, self._team, self._tokenizer = corpus, team, corpus.tokenizer()
-        self._shape, self._schedule = job.model.shape(corpus.vocab), job.schedule()
-        self._ratios = job.optimizer.ratios()
-        self._windows = Windows(corpus.tokens("train"), job.model.context, job.seed)
+        job, context, batch = attempt.job, attempt.job.model.context, attempt.job.train.batch
+        corpus, start = (attempt.data, None) if isinstance(attempt.data, Corpus) else attempt.data
+        self._job, self._folder, self._team = job, attempt.folder, team
+        self._corpus: Corpus = corpus
+        self._tokenizer, self._val_tokens, self._schedule = corpus.tokenizer(), corpus.tokens("val"), job.schedule()
+        self._shape = job.shape_from(start.shape) if start else job.model.shape(corpus.vocab)
 
-        context, batch = job.model.context, job.train.batch
-        most = job.data.eval_tokens
-        most = max(_FEWEST_EVAL_TOKENS, _EVAL_BATCHES * batch * context) if most == "auto" else most
-        self._val_tokens = corpus.tokens("val")
-        self._val_starts = spread_windows(len(self._val_tokens), context, most)
+        weights = {name: source.weight for name, source in job.data.mix.items()} or {"": 1.0}
+        sources = corpus.tokens_by_source("train")
+        self._windows = Mixture([Windows(sources[name], context, job.seed) for name in weights], [*weights.values()])
+        self._validation = Validation(job, corpus, weights, team)
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: dict[tuple[int, range], Future[torch.Tensor]] = {}
 
-        checkpointing = job.train.activation_checkpointing
-        self.model: torch.nn.Module = Transformer(self._shape, job.seed, activation_checkpointing=checkpointing)
+        self._measured_ratios = attempt.checkpoint.state.get("task", {}).get("ratios") if attempt.checkpoint else None
+        self._monitor = SharpnessMonitor(self._shape, self._val_tokens, context, job.optimizer.ratios(), team)
+
+        seed = None if start or attempt.checkpoint else job.seed
+        self._model = Transformer(self._shape, seed, activation_checkpointing=job.train.activation_checkpointing)
+        if start and not attempt.checkpoint:
+            load_trained(self._model, weights_in(start.store))
+        self.model: torch.nn.Module = self._model.train()
         self.units_per_sample = float(context)
-        self.compilable_flops = float(self._shape.flops_per_token() * context)
+        self.compilable_flops = self.flops_per_sample = float(self._shape.flops_per_token(context) * context)
         self.micro_batch = job.micro_batch()
         # A forward pass is a third of a step, so validating this often takes about a tenth of the run.
-        usual = 10 * math.ceil(max(job.train.steps / 20, 3 * len(self._val_starts) / batch) / 10)
+        usual = 10 * math.ceil(max(job.train.steps / 20, 3 * self._validation.windows / batch) / 10)
         self.eval_every = usual if job.train.eval_every == "auto" else job.train.eval_every
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         given = self._job.optimizer
-        return blockwise_adamw(
-            self.model, self._ratios, betas=given.betas, eps=given.eps, weight_decay=given.weight_decay
-        )
+        adam: dict[str, Any] = {"betas": given.betas, "eps": given.eps, "weight_decay": given.weight_decay}
+        if given.name == "muon":
+            return Muon(self._model, given.ratios(), momentum=given.momentum, **adam)
+        return (AdamMini if given.name == "adam-mini" else blockwise_adamw)(self._model, given.ratios(), **adam)
 
     def rates(self, step: int) -> dict[str, float]:
-        return {block: self._schedule.rate(step, ratio) for block, ratio in self._ratios.items()}
+        given = self._job.optimizer
+        ratios = (self._measured_ratios if given.blockwise == "auto" else None) or given.ratios()
+        return {block: self._schedule.rate(step, ratio) for block, ratio in ratios.items()}
 
     def loss(self, forward: Forward, step: int, rows: range) -> torch.Tensor:
-        before = (step - 1) * self._job.train.batch
-        windows = torch.from_numpy(self._windows.take(before + rows.start, len(rows))).to(self._team.device)
+        read = self._ahead.pop((step, rows), None)
+        # The same rows of the next step are read while this one computes.
+        self._ahead[step + 1, rows] = self._reader.submit(self._read, step + 1, rows)
+        windows = (read.result() if read else self._read(step, rows)).to(self._team.device, non_blocking=True)
         targets = windows[:, 1:]  # [rows, context]
         total: torch.Tensor = forward(windows[:, :-1], targets)
         return total / targets.numel()
 
+    def _read(self, step: int, rows: range) -> torch.Tensor:
+        windows = torch.from_numpy(self._windows.take((step - 1) * self._job.train.batch + rows.start, len(rows)))
+        if self._team.device.type != "cuda":
+            return windows
+        with torch.cuda.device(self._team.device):  # A new thread would open the first GPU.
+            return windows.pin_memory()
+
     def evaluate(self, forward: Forward) -> dict[str, float]:
-        team, context = self._team, self._shape.context
-        starts = self._val_starts[team.rank :: team.size]
-        longest_share = math.ceil(len(self._val_starts) / team.size)
-        size = min(self.micro_batch, self._job.train.batch // team.size)
-        total, count = 0.0, 0
-        for first in range(0, longest_share, size):
-            # The last window may be short, and a worker may have none left: both are padded with ignored targets.
-            part = starts[first : first + size]
-            padded = np.full((max(1, len(part)), context + 1), IGNORED)
-            for row, start in zip(padded, part, strict=False):
-                tokens = self._val_tokens[start : start + context + 1]
-                row[: len(tokens)] = tokens
-            windows = torch.from_numpy(padded).to(team.device)
-            total += forward(windows[:, :-1].clamp(min=0), windows[:, 1:]).item()
-            count += int((padded[:, 1:] != IGNORED).sum())
-        totals, counts = team.gather([total, count])
-        metrics = {"val/loss": sum(totals) / sum(counts)}
-        if self._corpus.val_bytes:
-            tokens_per_byte = self._corpus.val_tokens / self._corpus.val_bytes
-            metrics["val/bits_per_byte"] = metrics["val/loss"] * tokens_per_byte / math.log(2)
-        return metrics
+        return self._validation.metrics(forward)
+
+    def measure_due(self, step: int) -> bool:
+        every = self._job.train.sharpness_every
+        return self._ratios_due(step) or bool(every and (step % every == 0 or step == self._job.train.steps))
+
+    def _ratios_due(self, step: int) -> bool:
+        """All blocks climb together through the base warm-up, so their ratios are first needed after it."""
+        wanted = self._job.optimizer.blockwise == "auto" and not self._measured_ratios
+        return wanted and step >= self._schedule.warmup_steps
+
+    def measure(self, step: int, weights: Iterator[tuple[str, torch.Tensor]], journal: Journal | None) -> None:
+        sharpness = self._monitor.measure(step, weights, journal)
+        if self._ratios_due(step):
+            self._measured_ratios = ratios = ratios_from(sharpness, LARGEST_AUTO_RATIO)
+            if journal:
+                logger.info("Step %d: the block ratios are %s.", step, ratios)
+                journal.log(step, {f"ratio/{block}": ratio for block, ratio in ratios.items()})
+        if journal and self._job.train.sharpness_every:
+            self._monitor.draw(step, journal, self._folder.metrics, last=step == self._job.train.steps)
+
+    def remembered(self) -> dict[str, Any]:
+        return {"ratios": self._measured_ratios}
 
     def sample(self, forward: Forward, step: int) -> dict[str, str]:
         if self._tokenizer is None:

@@ -5,21 +5,23 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
+import torch
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from raykiln.engines.gradient.trained import load_trained, read_weights
+from raykiln.engines.gradient.trained import load_trained, read_weights, write_weights
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE, Corpus, read_tokenizer
 from raykiln.kinds.llm.data.tokenizer import end_of_text, separator, unknown_characters, vocab_size
 from raykiln.kinds.llm.generation import sample_tokens
+from raykiln.kinds.llm.hf_config import CONFIG_FILE, config_of, read_shape
+from raykiln.kinds.llm.hf_weights import read_model, their_weights
 from raykiln.kinds.llm.model import Transformer
-from raykiln.kinds.llm.shape import Shape
+from raykiln.kinds.llm.origin import Origin
+from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.store import Store
 from raykiln.runs.trained import model_folder
-
-_SHAPE_FILE = "shape.json"
 
 
 @dataclass(frozen=True)
@@ -77,13 +79,47 @@ class LanguageModel:
 
 
 def describe_model(folder: Store, shape: Shape, corpus: Corpus) -> None:
-    folder.write_json(_SHAPE_FILE, asdict(shape))
+    folder.write_json(SHAPE_FILE, asdict(shape))
     if corpus.store.exists(TOKENIZER_FILE):
         folder.write(TOKENIZER_FILE, corpus.store.read(TOKENIZER_FILE))
 
 
 def load_model(run: RunFolder) -> LanguageModel:
-    weights, folder = read_weights(run), model_folder(run)
-    model = Transformer(Shape(**folder.read_json(_SHAPE_FILE)))
+    return _from_weights(read_weights(run), model_folder(run))
+
+
+def load_origin(origin: Origin) -> LanguageModel:
+    if origin.run:
+        return load_model(origin.run)
+    return LanguageModel(read_model(origin.files, origin.shape), read_tokenizer(origin.files))
+
+
+def _from_weights(weights: dict[str, torch.Tensor], folder: Store) -> LanguageModel:
+    model = Transformer(Shape(**folder.read_json(SHAPE_FILE)), seed=None)
     load_trained(model, weights)
     return LanguageModel(model, read_tokenizer(folder))
+
+
+def load_export(folder: Store) -> LanguageModel:
+    return load_origin(Origin(read_shape(folder), folder))
+
+
+def export(run: RunFolder, target: Store) -> None:
+    """A folder for `AutoModelForCausalLM` and `AutoTokenizer`."""
+    trained = load_model(run)
+    shape, tokenizer = trained.model.shape, trained.tokenizer
+    end = end_of_text(tokenizer) if tokenizer else None
+    write_weights(target, their_weights(trained.model))
+    target.write_json(CONFIG_FILE, config_of(shape, end))
+    if tokenizer is None:
+        return
+    target.write(TOKENIZER_FILE, tokenizer.to_str().encode())
+    marks = {} if end is None else dict.fromkeys(("bos_token", "eos_token"), tokenizer.id_to_token(end))
+    settings = {"model_max_length": shape.context, "model_input_names": ["input_ids", "attention_mask"]}
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    target.write_json("tokenizer_config.json", {**settings, **marks})
+    # The rows that pad the vocabulary stand for no text.
+    padding = list(range(vocab_size(tokenizer), shape.vocab))
+    target.write_json(
+        "generation_config.json", {"bos_token_id": end, "eos_token_id": end, "suppress_tokens": padding or None}
+    )

@@ -2,80 +2,98 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from raykiln.engines.spreading import on_a_cluster
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.corpus import finish_corpus, write_ids
-from raykiln.kinds.llm.data.settings import DataSettings
+from raykiln.kinds.llm.data.corpus import Part, finish_corpus, write_ids
+from raykiln.kinds.llm.data.encoding import encode_pieces
+from raykiln.kinds.llm.data.settings import DataSettings, blaming
 from raykiln.kinds.llm.data.sources import Source
+from raykiln.kinds.llm.data.spool import SpooledText
+from raykiln.kinds.llm.data.text import Piece
 from raykiln.kinds.llm.data.token_files import id_chunks, open_token_file
-from raykiln.kinds.llm.data.tokenizer import character_tokenizer, separator, train_bpe, vocab_size
+from raykiln.kinds.llm.data.tokenizer import character_tokenizer, train_bpe, unknown_characters, vocab_size
+from raykiln.runs.activity import Activity
 from raykiln.runs.store import Store
 
 logger = logging.getLogger(__name__)
 
 _BPE_SAMPLE_CHARACTERS = 100_000_000
-_BATCH_CHARACTERS = 1 << 20
+_CLUSTER_CHARACTERS = 8_000_000
+"""Less is done before Ray's workers have started."""
 _DECODED_TOKENS = 1 << 16
 
 
-def build_from_text(
-    store: Store,
-    train: list[Source],
-    val: list[Source],
-    hub_dataset: Any,
-    data: DataSettings,
-    tokenizer: Tokenizer | None,
-) -> None:
-    from raykiln.kinds.llm.data.text import gather_text
+@dataclass(frozen=True)
+class Text:
+    """One source, found and ready to be read."""
 
+    data: DataSettings
+    train: list[Source]
+    val: list[Source]
+    hub_dataset: Any
+
+
+def build_from_text(store: Store, sources: Mapping[str, Text], data: DataSettings, tokenizer: Tokenizer | None) -> None:
+    """The sources of a mix lie one after another in each of the two files."""
     store.path("scratch").mkdir(parents=True)
-    text = gather_text(train, val, hub_dataset, data, store.path("scratch"))
-    if text.dropped_documents:
-        logger.warning("Left out %d copies of documents that are in the validation text.", text.dropped_documents)
+    texts = {}
+    for name, each in sources.items():
+        with blaming(name):
+            texts[name] = SpooledText(
+                each.train, each.val, each.hub_dataset, each.data, store.path(f"scratch/{len(texts)}")
+            )
+    if dropped := sum(text.dropped_documents for text in texts.values()):
+        logger.warning("Left out %d copies of documents that are in the validation text.", dropped)
 
-    def texts(*, validation: bool) -> Iterator[str]:
-        return (piece for _, piece in text.pieces(validation=validation))
+    tokenizer = tokenizer or _learn_tokenizer(list(texts.values()), data.text_tokenizer)
+    characters, vocab = sum(text.characters for text in texts.values()), vocab_size(tokenizer)
+    on_cluster = on_a_cluster() and characters > _CLUSTER_CHARACTERS
+    tokenising = Activity("tokenising on the cluster" if on_cluster else "tokenising", characters)
+    counts = {name: {"train_tokens": 0, "val_tokens": 0, "val_bytes": 0} for name in texts}
+    unknown: set[str] = set()
 
-    if data.text_tokenizer == "chars":
-        tokenizer = character_tokenizer(itertools.chain(texts(validation=False), texts(validation=True)))
-    elif tokenizer is None:
-        stride = 1 + text.characters // _BPE_SAMPLE_CHARACTERS
-        sample = itertools.islice(texts(validation=False), 0, None, stride)
-        tokenizer = train_bpe(sample, int(data.text_tokenizer.removeprefix("bpe:")))
+    def pieces(name: str, part: Part) -> Iterator[Piece]:
+        for document, text in texts[name].pieces(validation=part == "val"):
+            tokenising.advance(len(text))
+            unknown.update(unknown_characters(tokenizer, text))
+            counts[name]["val_bytes"] += len(text.encode()) if part == "val" else 0
+            yield document, text
 
-    vocab = vocab_size(tokenizer)
-    train_tokens = write_ids(store, "train", _encode(text.pieces(validation=False), tokenizer), vocab)
-    val_tokens = write_ids(store, "val", _encode(text.pieces(validation=True), tokenizer), vocab)
-    val_bytes = sum(len(piece.encode()) for piece in texts(validation=True))
+    def chunks(part: Part) -> Iterator[np.ndarray]:
+        for name in texts:
+            for chunk in encode_pieces(pieces(name, part), tokenizer, on_cluster=on_cluster):
+                counts[name][f"{part}_tokens"] += len(chunk)
+                yield chunk
+
+    write_ids(store, "train", chunks("train"), vocab)
+    write_ids(store, "val", chunks("val"), vocab)
     store.remove("scratch")
-    _require_validation(val_tokens, data)
-    finish_corpus(store, vocab, tokenizer, train_tokens=train_tokens, val_tokens=val_tokens, val_bytes=val_bytes)
+    if unknown:
+        logger.warning("Left out the characters that the tokenizer lacks: %r", "".join(sorted(unknown))[:200])
+    for name, each in sources.items():
+        with blaming(name):
+            _require_validation(counts[name]["val_tokens"], each.data)
+    totals = {key: sum(each[key] for each in counts.values()) for key in ("train_tokens", "val_tokens", "val_bytes")}
+    finish_corpus(store, vocab, tokenizer, **totals, **({"mix": counts} if data.mix else {}))
 
 
-def _encode(pieces: Iterator[tuple[int, str]], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    between, previous = separator(tokenizer), None
-    while batch := _next_batch(pieces):
-        ids: list[int] = []
-        encodings = tokenizer.encode_batch_fast([text for _, text in batch], add_special_tokens=False)
-        for (document, _), encoding in zip(batch, encodings, strict=True):
-            ids += between if previous not in (None, document) else []
-            ids += encoding.ids
-            previous = document
-        yield np.array(ids, dtype=np.int64)
+def _learn_tokenizer(texts: list[SpooledText], name: str) -> Tokenizer:
+    Activity("learning the tokenizer")
 
+    def strings(*, validation: bool) -> Iterator[str]:
+        return (piece for text in texts for _, piece in text.pieces(validation=validation))
 
-def _next_batch(pieces: Iterable[tuple[int, str]]) -> list[tuple[int, str]]:
-    batch, characters = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        if (characters := characters + len(piece[1])) >= _BATCH_CHARACTERS:
-            break
-    return batch
+    if name == "chars":
+        return character_tokenizer(itertools.chain(strings(validation=False), strings(validation=True)))
+    stride = 1 + sum(text.characters for text in texts) // _BPE_SAMPLE_CHARACTERS
+    return train_bpe(itertools.islice(strings(validation=False), 0, None, stride), int(name.removeprefix("bpe:")))
 
 
 def build_from_ids(

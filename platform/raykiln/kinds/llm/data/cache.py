@@ -4,11 +4,13 @@ import hashlib
 import json
 import logging
 from dataclasses import replace
+from typing import Any
 
-from raykiln.kinds.llm.data.build import build_from_ids, build_from_text
+from raykiln.kinds.llm.data.build import Text, build_from_ids, build_from_text
 from raykiln.kinds.llm.data.corpus import Corpus
-from raykiln.kinds.llm.data.settings import DataSettings
+from raykiln.kinds.llm.data.settings import DataSettings, blaming
 from raykiln.kinds.llm.data.sources import list_sources
+from raykiln.kinds.llm.data.text import load_hub_dataset
 from raykiln.kinds.llm.data.tokenizer import fixed_tokenizer
 from raykiln.runs.cache import cached
 from raykiln.runs.checkpoints import file_digest
@@ -21,43 +23,48 @@ _VERSION = 1
 
 
 def prepare_corpus(data: DataSettings, cache: Store) -> Corpus:
-    train, val = list_sources(data)
     tokenizer = None if data.learns_tokenizer else fixed_tokenizer(data.tokenizer)
-    hub_dataset = None
-    if data.dataset:
-        from raykiln.kinds.llm.data.text import load_hub_dataset
+    sources, recipes = {}, {}
+    inputs: dict[str, str] = {}
+    for name, settings in data.sources().items():
+        with blaming(name):
+            sources[name], recipes[name], found = _find(settings)
+        inputs |= found
+    recipe = {"mix": list(recipes.items())} if data.mix else recipes[""]
+    recipe |= {"version": _VERSION, "tokenizer": tokenizer.to_str() if tokenizer else data.text_tokenizer}
+    key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
 
-        hub_dataset = load_hub_dataset(data)
+    def build(store: Store) -> None:
+        logger.info("Tokenising the text.")
+        if (only := sources.get("")) and any(source.format == "tokens" for source in only.train):
+            build_from_ids(store, only.train, only.val, data, tokenizer)
+        else:
+            build_from_text(store, sources, data, tokenizer)
 
+    corpus = Corpus.open(cached(cache / "tokens", key, build))
+    logger.info("%d training and %d validation tokens in %s.", corpus.train_tokens, corpus.val_tokens, corpus.store)
+    if tokenizer:
+        inputs[f"the tokenizer {data.tokenizer}"] = hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
+    return replace(corpus, inputs=inputs)
+
+
+def _find(data: DataSettings) -> tuple[Text, dict[str, Any], dict[str, str]]:
+    """A source, all that its ids depend on but the tokenizer, and the digest of each of its inputs."""
+    train, val = list_sources(data)
+    hub_dataset = load_hub_dataset(data) if data.dataset else None
     digests = {source: file_digest(source.path) for source in train + val}
-    has_ids = any(source.format == "tokens" for source in train)
-    if has_ids:
+    if any(source.format == "tokens" for source in train):
         # A second copy of a file could put the same ids on both sides. Text is compared by document, later.
         first_copies = set({digests[source]: source for source in reversed(val + train)}.values())
         for copy in set(train + val) - first_copies:
             logger.warning("Left out %s, which is a copy of another file.", copy.path)
         train, val = ([source for source in part if source in first_copies] for part in (train, val))
     recipe = {
-        "version": _VERSION,
         "files": [[(digests[source], source.suffix, source.compression) for source in part] for part in (train, val)],
         "dataset": hub_dataset._fingerprint if hub_dataset is not None else None,
-        "tokenizer": tokenizer.to_str() if tokenizer else data.text_tokenizer,
         **data.model_dump(include={"val_fraction", "text_field", "encoding", "vocab_size", "token_dtype"}),
     }
-    key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
-
-    def build(store: Store) -> None:
-        logger.info("Tokenising the text.")
-        if has_ids:
-            build_from_ids(store, train, val, data, tokenizer)
-        else:
-            build_from_text(store, train, val, hub_dataset, data, tokenizer)
-
-    corpus = Corpus.open(cached(cache / "tokens", key, build))
-    logger.info("%d training and %d validation tokens in %s.", corpus.train_tokens, corpus.val_tokens, corpus.store)
     inputs = {str(source.path): digest for source, digest in digests.items()}
     if hub_dataset is not None:
         inputs[f"the data set {data.dataset}"] = hub_dataset._fingerprint
-    if tokenizer:
-        inputs[f"the tokenizer {data.tokenizer}"] = hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
-    return replace(corpus, inputs=inputs)
+    return Text(data, train, val, hub_dataset), recipe, inputs

@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from raykiln.errors import InputError
 from raykiln.runs.checkpoints import file_digest
 from raykiln.runs.store import Store
 
@@ -22,7 +23,15 @@ def id_dtype(vocab: int) -> np.dtype:
 
 
 def read_tokenizer(store: Store) -> Tokenizer | None:
-    return Tokenizer.from_buffer(store.read(TOKENIZER_FILE)) if store.exists(TOKENIZER_FILE) else None
+    if not store.exists(TOKENIZER_FILE):
+        return None
+    try:
+        tokenizer = Tokenizer.from_buffer(store.read(TOKENIZER_FILE))
+    except ValueError:
+        raise InputError(f"{store / TOKENIZER_FILE} is damaged. Restore it from a copy.") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Corpus:
     """The validation text's size in UTF-8, where it is known."""
     fingerprint: str
     """A digest of the ids and the vocabulary's size."""
+    mix: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """The three counts above for each source of a mix, in the order in which they lie in the files."""
     inputs: Mapping[str, str] = field(default_factory=dict, compare=False)
     """A digest of each file and of the tokenizer, as this job found them."""
 
@@ -44,6 +55,15 @@ class Corpus:
 
     def tokens(self, part: Part) -> np.ndarray:
         return np.memmap(self.store.path(f"{part}.bin"), id_dtype(self.vocab), mode="r")
+
+    def sources(self) -> Mapping[str, Mapping[str, Any]]:
+        """As `mix`. A corpus that is none has one source, with no name."""
+        whole = {"train_tokens": self.train_tokens, "val_tokens": self.val_tokens, "val_bytes": self.val_bytes}
+        return self.mix or {"": whole}
+
+    def tokens_by_source(self, part: Part) -> dict[str, np.ndarray]:
+        ends = np.cumsum([counts[f"{part}_tokens"] for counts in self.sources().values()])
+        return dict(zip(self.sources(), np.split(self.tokens(part), ends[:-1]), strict=True))
 
     def tokenizer(self) -> Tokenizer | None:
         return read_tokenizer(self.store)
@@ -59,7 +79,7 @@ def write_ids(store: Store, part: Part, chunks: Iterable[np.ndarray], vocab: int
     return count
 
 
-def finish_corpus(store: Store, vocab: int, tokenizer: Tokenizer | None, **counts: int | None) -> None:
+def finish_corpus(store: Store, vocab: int, tokenizer: Tokenizer | None, **counts: Any) -> None:
     """Write the description, which goes last."""
     if tokenizer is not None:
         store.write(TOKENIZER_FILE, tokenizer.to_str().encode())

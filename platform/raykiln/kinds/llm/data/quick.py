@@ -6,7 +6,7 @@ from typing import Any
 
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.documents import read_documents
-from raykiln.kinds.llm.data.settings import DataSettings
+from raykiln.kinds.llm.data.settings import DataSettings, blaming
 from raykiln.kinds.llm.data.sources import Source, list_sources
 
 _MOST_FILES = 200
@@ -17,6 +17,18 @@ _USUAL_VOCAB = {"chars": 100, "other": 50_257}
 
 def check_data(data: DataSettings, context: int) -> dict[str, Any]:
     """Refuse what is plainly wrong, and return facts for the plan."""
+    if not data.mix:
+        return _check_source(data, context)
+    for name, source in data.sources().items():
+        with blaming(name):
+            if ids := [each for part in list_sources(source) for each in part if each.format == "tokens"]:
+                raise ids[0].error("holds token ids, and a mix is made of text. Give the text.")
+            _check_source(source, context)
+    total = sum(source.weight for source in data.mix.values())
+    return {"mix": {name: round(source.weight / total, 4) for name, source in data.mix.items()}}
+
+
+def _check_source(data: DataSettings, context: int) -> dict[str, Any]:
     train, val = list_sources(data)
     if os.path.isabs(data.tokenizer) and not os.path.isfile(data.tokenizer):
         advice = "Give bpe:N, bytes, chars, a hub id, or the path of a tokenizer.json."

@@ -1,8 +1,11 @@
 """The `data` section of an LLM job."""
 
 import codecs
+import contextlib
 import os
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -13,6 +16,7 @@ from raykiln.spec.values import (
     Count,
     Label,
     OneOrMany,
+    Positive,
     Settings,
     Text,
     absolute_path,
@@ -57,6 +61,12 @@ def _hub_id(text: str) -> str:
     return text
 
 
+def _source_name(name: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,60}", name, re.ASCII):
+        raise ValueError("a source's name becomes part of a metric's. Use letters, digits, _ and -.")
+    return name
+
+
 def _encoding(name: str) -> str:
     try:
         "".encode(name)
@@ -66,6 +76,43 @@ def _encoding(name: str) -> str:
 
 
 TextPatterns = Annotated[list[Annotated[str, Field(min_length=1), BeforeValidator(_pattern)]], OneOrMany]
+HubId = Annotated[str, AfterValidator(_hub_id)]
+Encoding = Annotated[str, AfterValidator(_encoding)]
+
+
+class MixedSource(Settings):
+    """One source of a mix. Its keys are as in `data`."""
+
+    weight: Positive = 1.0
+    """Its share of the training windows, relative to the other sources' weights."""
+    files: TextPatterns = Field(default_factory=list)
+    """Text files, folders or patterns."""
+    dataset: HubId | None = None
+    """A Hugging Face data set, in place of files."""
+    subset: Label | None = None
+    """The data set's configuration."""
+    split: Label = "train"
+    """The data set's split."""
+    val_files: TextPatterns = Field(default_factory=list)
+    """Validation files, in place of data.val_fraction."""
+    text_field: Text | None = None
+    """In place of data.text_field."""
+    encoding: Encoding | None = None
+    """In place of data.encoding."""
+
+
+@contextlib.contextmanager
+def blaming(source: str) -> Iterator[None]:
+    """Move the keys of the block's errors from `data` to that source of the mix, if it is one."""
+    try:
+        yield
+    except InputError as error:
+        own = tuple(f"data.{key}" for key in MixedSource.model_fields) if source else ()
+        moved = (
+            replace(each, key=each.key.replace("data.", f"data.mix.{source}.", 1)) if each.key.startswith(own) else each
+            for each in error.problems
+        )
+        raise InputError(*moved) from None
 
 
 class DataSettings(Settings):
@@ -73,12 +120,14 @@ class DataSettings(Settings):
 
     files: TextPatterns = Field(default_factory=list)
     """Files, folders or patterns: text, .jsonl, .csv or .parquet, or token ids in .bin or .npy."""
-    dataset: Annotated[str, AfterValidator(_hub_id)] | None = None
+    dataset: HubId | None = None
     """A Hugging Face data set, in place of files."""
     subset: Label | None = None
     """The data set's configuration, if it has several."""
     split: Label = "train"
     """The data set's split. A slice such as train[:10%] works."""
+    mix: dict[Annotated[str, AfterValidator(_source_name)], MixedSource] = Field(default_factory=dict)
+    """Several sources by name, each with a weight, in place of files or dataset."""
     val_files: TextPatterns = Field(default_factory=list)
     """Validation files, in place of val_fraction."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.05
@@ -87,7 +136,7 @@ class DataSettings(Settings):
     """The most validation tokens to score, spread evenly. auto is 20 batches, and at least 131,072."""
     text_field: Text = "text"
     """The column or JSON key that holds the text."""
-    encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    encoding: Encoding = "utf-8"
     """The encoding of files without a byte-order mark."""
     tokenizer: Annotated[str, BeforeValidator(_tokenizer)] = "auto"
     """bpe:N (trained on the text), bytes, chars, a hub id or a tokenizer.json. auto is bpe:4096 for text."""
@@ -98,14 +147,24 @@ class DataSettings(Settings):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if bool(self.files) == bool(self.dataset):
-            advice = 'give either files, as in `files: ["books/*.txt"]`, or the hub id of a dataset.'
-            raise InputError.at("data.dataset" if self.dataset else "data.files", advice)
-        if not self.dataset:
-            self.refuse_if_set("data", "subset", "split", because="applies only with data.dataset")
-        if self.val_files:
-            self.refuse_if_set("data", "val_fraction", because="does not apply beside data.val_files")
+        if self.mix:
+            idle = ("files", "dataset", "subset", "split", "val_files", "vocab_size", "token_dtype")
+            self.refuse_if_set("data", *idle, because="does not apply beside data.mix")
+            self.sources()
+            return self
+        _require_one_source(self)
         return self
+
+    def sources(self) -> dict[str, "DataSettings"]:
+        """Each source of the mix as if it were the only one. Without a mix, that is this one, with no name."""
+        sources = {}
+        for name, source in self.mix.items():
+            own = source.model_dump(exclude={"weight"}, exclude_none=True)
+            usual = {"val_fraction": DataSettings.model_fields["val_fraction"].default} if source.val_files else {}
+            sources[name] = self.model_copy(update={"mix": {}, **usual, **own})
+            with blaming(name):
+                _require_one_source(sources[name])
+        return sources or {"": self}
 
     @property
     def text_tokenizer(self) -> str:
@@ -114,3 +173,13 @@ class DataSettings(Settings):
     @property
     def learns_tokenizer(self) -> bool:
         return self.text_tokenizer == "chars" or self.text_tokenizer.startswith("bpe:")
+
+
+def _require_one_source(data: DataSettings) -> None:
+    if bool(data.files) == bool(data.dataset):
+        advice = 'give either files, as in `files: ["books/*.txt"]`, or the hub id of a dataset.'
+        raise InputError.at("data.dataset" if data.dataset else "data.files", advice)
+    if not data.dataset:
+        data.refuse_if_set("data", "subset", "split", because="applies only with data.dataset")
+    if data.val_files:
+        data.refuse_if_set("data", "val_fraction", because="does not apply beside data.val_files")

@@ -1,13 +1,10 @@
-"""Gather a job's text into one memory-mapped `datasets.Dataset`, and split off the validation text."""
+"""A job's text, as pieces of documents in reading order."""
 
-import hashlib
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.decoding import read_bytes
@@ -16,25 +13,26 @@ from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import Source
 from raykiln.offline import silence_telemetry
 
-silence_telemetry()
-
-import datasets  # noqa: E402
-
 _PIECE_CHARACTERS = 1 << 15
 # Tokenizers attach white space to what follows it, so a cut just before it leaves the tokens as they were.
 _UP_TO_LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
-_FEATURES = {
-    "text": "string",
-    "characters": "int64",
-    "document": "int64",
-    "digest": "int64",
-    "held_out": "bool",
-}
+
+Piece = tuple[int, str]
+"""A document's number, and a part of its text."""
+
+
+def _datasets() -> Any:
+    """It takes seconds to import, and plain files do not need it."""
+    silence_telemetry()
+    import datasets
+
+    datasets.disable_progress_bars()
+    return datasets
 
 
 def load_hub_dataset(data: DataSettings) -> Any:
     try:
-        return datasets.load_dataset(data.dataset, data.subset, split=data.split)
+        return _datasets().load_dataset(data.dataset, data.subset, split=data.split)
     except Exception as error:  # `datasets` lets through the errors of the hub's client and of Arrow.
         found = " ".join(str(error).split())[:300].rstrip(".")
         advice = "Check the id, data.subset and data.split. A private one needs `env: {secrets: [HF_TOKEN]}`."
@@ -51,21 +49,20 @@ def _column(table: Any, field: str) -> Iterator[Document]:
 def _parquet_documents(source: Source, field: str, scratch: Path) -> Iterator[Document]:
     # `datasets` takes a path as a pattern, so it is given a plain name.
     plain = scratch / "source.parquet"
-    plain.unlink(missing_ok=True)
     try:
         if source.compression:
             with plain.open("wb") as unpacked:
                 unpacked.writelines(read_bytes(source))
         else:
             plain.symlink_to(source.path)
-        table = datasets.Dataset.from_parquet(str(plain), streaming=True, cache_dir=str(scratch))
+        table = _datasets().Dataset.from_parquet(str(plain), streaming=True, cache_dir=str(scratch))
         yield from _column(table, field)
     except (OSError, ValueError) as error:
         ours = type(error) is ValueError
         raise source.error(str(error) if ours else f"is not a Parquet file ({error}). Fetch it again.") from None
 
 
-def _documents(sources: list[Source], hub_dataset: Any, data: DataSettings, scratch: Path) -> Iterator[Document]:
+def _documents(sources: list[Source], hub_dataset: Any, data: DataSettings) -> Iterator[Document]:
     if hub_dataset is not None:
         try:
             yield from _column(hub_dataset, data.text_field)
@@ -73,7 +70,8 @@ def _documents(sources: list[Source], hub_dataset: Any, data: DataSettings, scra
             raise InputError.at("data.dataset", f"{data.dataset} {error}") from None
     for source in sources:
         if source.format == "parquet":
-            yield from _parquet_documents(source, data.text_field, scratch)
+            with tempfile.TemporaryDirectory(prefix="raykiln-parquet-") as scratch:
+                yield from _parquet_documents(source, data.text_field, Path(scratch))
         else:
             yield from read_documents(source, data)
 
@@ -93,75 +91,6 @@ def cut_into_pieces(chunks: Iterable[str]) -> Iterator[str]:
         yield rest
 
 
-@dataclass(frozen=True)
-class SplitText:
-    """Pieces of documents in reading order, cut at one character into training and validation text."""
-
-    table: Any
-    cut: int
-    dropped: np.ndarray
-    """For each piece, whether it is in a copy of a document that reaches the other side of the cut."""
-    dropped_documents: int
-
-    def pieces(self, *, validation: bool) -> Iterator[tuple[int, str]]:
-        """(document number, text) pairs."""
-        lengths = self.table.data["characters"].to_numpy()
-        ends = np.cumsum(lengths)
-        starts = ends - lengths
-        rows = np.flatnonzero(ends > self.cut if validation else starts < self.cut)
-        for first in range(0, len(rows), 256):
-            part = rows[first : first + 256]
-            batch = self.table[int(part[0]) : int(part[-1]) + 1]
-            for row, document, text in zip(part, batch["document"], batch["text"], strict=True):
-                if not self.dropped[row]:
-                    inner_cut = max(0, self.cut - starts[row])
-                    yield document, text[inner_cut:] if validation else text[:inner_cut]
-
-    @property
-    def characters(self) -> int:
-        return int(self.table.data["characters"].to_numpy().sum())
-
-
-def gather_text(
-    train: list[Source], val: list[Source], hub_dataset: Any, data: DataSettings, scratch: Path
-) -> SplitText:
-    def rows() -> Iterator[dict[str, Any]]:
-        number, text = 0, ""
-        for held_out, sources, dataset in ((False, train, hub_dataset), (True, val, None)):
-            for document in _documents(sources, dataset, data, scratch):
-                number += 1
-                digest = hashlib.blake2b(digest_size=8)
-                for text in cut_into_pieces(document):
-                    digest.update(text.encode())
-                    so_far = int.from_bytes(digest.digest(), signed=True)
-                    yield {
-                        "text": text,
-                        "characters": len(text),
-                        "document": number,
-                        "digest": so_far,
-                        "held_out": held_out,
-                    }
-        if not text:
-            raise InputError.at("data.dataset" if data.dataset else "data.files", "there is no text. Add some.")
-
-    datasets.disable_progress_bars()
-    features = datasets.Features({name: datasets.Value(kind) for name, kind in _FEATURES.items()})
-    try:
-        table = datasets.Dataset.from_generator(rows, features, cache_dir=str(scratch), fingerprint="text")
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None
-    return _split(table, None if val else data.val_fraction)
-
-
-def _split(table: Any, val_fraction: float | None) -> SplitText:
-    lengths, documents, digests, held_out = (table.data[name].to_numpy() for name in list(_FEATURES)[1:])
-    cut = int(lengths[~held_out].sum() * (1 - (val_fraction or 0)))
-
-    # A piece's digest covers its document up to there, so the last piece has the whole document's.
-    last_pieces = np.flatnonzero(np.diff(documents, append=-1))
-    ends, digests = np.cumsum(lengths)[last_pieces], digests[last_pieces]
-    starts = np.concatenate([[0], ends[:-1]])
-    in_train, in_val = starts < cut, ends > cut
-    copies = ~in_val & np.isin(digests, digests[in_val])
-    copies |= ~in_train & np.isin(digests, digests[in_train & in_val])
-    return SplitText(table, cut, np.repeat(copies, np.diff(last_pieces, prepend=-1)), int(copies.sum()))
+def text_pieces(sources: list[Source], hub_dataset: Any, data: DataSettings) -> Iterator[Piece]:
+    for number, document in enumerate(_documents(sources, hub_dataset, data)):
+        yield from ((number, piece) for piece in cut_into_pieces(document))

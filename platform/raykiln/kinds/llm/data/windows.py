@@ -1,8 +1,12 @@
 """Which tokens a step sees. It depends on the seed and the sample's global number, never on the worker."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from raykiln.engines.gradient.order import shuffled_indices
+
+_MIX_PERIOD = 10_000
 
 
 class Windows:
@@ -16,6 +20,29 @@ class Windows:
         """Samples `first` to `first + count` of the run, as int64 [count, context + 1]."""
         starts = shuffled_indices(range(first, first + count), self.count, self._seed) * self._context
         return np.asarray(self._tokens[starts[:, None] + np.arange(self._context + 1)], dtype=np.int64)
+
+
+class Mixture:
+    """Several sources' windows, taken in turns by weight. Each source goes through its own epochs."""
+
+    def __init__(self, sources: Sequence[Windows], weights: Sequence[float]) -> None:
+        self._sources = sources
+        self._counts = [max(1, round(_MIX_PERIOD * weight / sum(weights))) for weight in weights]
+        # Each source's turns are spread evenly over one period, so every batch has about the right shares.
+        turns = sorted(
+            ((turn + 0.5) / count, source, turn) for source, count in enumerate(self._counts) for turn in range(count)
+        )
+        self._turns = [(source, turn) for _, source, turn in turns]
+
+    def take(self, first: int, count: int) -> np.ndarray:
+        if len(self._sources) == 1:
+            return self._sources[0].take(first, count)
+        rows = []
+        for sample in range(first, first + count):
+            period, place = divmod(sample, len(self._turns))
+            source, turn = self._turns[place]
+            rows.append(self._sources[source].take(period * self._counts[source] + turn, 1))
+        return np.concatenate(rows)
 
 
 def spread_windows(tokens: int, context: int, most_tokens: int) -> list[int]:

@@ -1,0 +1,51 @@
+"""Measure sharpness while a model trains, on a plain copy of it, so that training cannot notice."""
+
+import time
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import torch
+
+from raykiln.engines.gradient.team import Team
+from raykiln.kinds.llm.model import Transformer
+from raykiln.kinds.llm.shape import Shape
+from raykiln.kinds.llm.sharpness import average, probe, probe_batches
+from raykiln.runs.journal import Journal, read_metrics
+from raykiln.runs.store import Store
+
+_PICTURE_SECONDS = 60
+
+
+class SharpnessMonitor:
+    def __init__(self, shape: Shape, tokens: np.ndarray, context: int, blocks: Collection[str], team: Team) -> None:
+        self._shape, self._batches, self._blocks, self._team = shape, probe_batches(tokens, context), blocks, team
+        self._drawn_at = time.monotonic()
+
+    def measure(
+        self, step: int, weights: Iterator[tuple[str, torch.Tensor]], journal: Journal | None
+    ) -> dict[str, float]:
+        """The workers share out the same probes, whatever their number."""
+        team, copy = self._team, Transformer(self._shape, seed=None)
+        tensors = dict(copy.to(team.device).named_parameters())
+        for name, values in weights:
+            tensors[name].detach().copy_(values)
+        own = [
+            probe(copy, self._batches[index].to(team.device), self._blocks, seed=index)
+            for index in team.share(len(self._batches))
+        ]
+        sharpness, geometric = average([reading for share in team.gather_objects(own) for reading in share])
+        if journal:
+            journal.log(step, {f"sharpness/{block}": value for block, value in sharpness.items()})
+            journal.log(step, {f"sharpness_geometric/{block}": value for block, value in geometric.items()})
+        return sharpness
+
+    def draw(self, step: int, journal: Journal, metrics: Store, *, last: bool) -> None:
+        """At the end, and before that once a minute at most."""
+        if last or time.monotonic() - self._drawn_at > _PICTURE_SECONDS:
+            from raykiln.kinds.llm.pictures import draw_sharpness
+
+            journal.flush()
+            series = read_metrics(metrics)
+            curves = {block: series[name] for block in self._blocks if (name := f"sharpness/{block}") in series}
+            journal.log_picture(step, "sharpness", draw_sharpness(curves))
+            self._drawn_at = time.monotonic()

@@ -1,0 +1,85 @@
+"""Find a trained model: a run, a Hugging Face folder, or a hub id. This imports nothing heavy."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from raykiln.errors import InputError
+from raykiln.kinds.llm.hf_config import CONFIG_FILE, read_shape
+from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
+from raykiln.offline import silence_telemetry
+from raykiln.runs.folder import RECORD_FILE, RunFolder
+from raykiln.runs.storage import PathLike, find_run, open_storage
+from raykiln.runs.store import Store, open_store
+from raykiln.runs.trained import model_folder
+from raykiln.spec.values import absolute_path
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def locate_model(text: str, storage: PathLike | None = None) -> str:
+    """A folder's full path or address if `text` names one or a run, and else the hub id that it must be."""
+    if "://" in text:
+        return str(open_store(text))
+    if os.path.isdir(path := absolute_path(text)) or not _HUB_ID.fullmatch(text):
+        return str(path)
+    with contextlib.suppress(InputError):
+        return text if "/" in text else str(find_run(text, open_storage(storage)).store)
+    return text
+
+
+def is_hub_id(location: str) -> bool:
+    return "://" not in location and not os.path.isabs(location)
+
+
+@dataclass(frozen=True)
+class Origin:
+    shape: Shape
+    files: Store
+    """Where its tokenizer is, and for Hugging Face's format its weights."""
+    run: RunFolder | None = None
+
+    @classmethod
+    def at(cls, location: str) -> "Origin":
+        """`location` is as `locate_model` gives it. A hub model is downloaded."""
+        store = _download(location) if is_hub_id(location) else open_store(location)
+        if store.exists(CONFIG_FILE):
+            return cls(read_shape(store), store)
+        if not store.exists(RECORD_FILE):
+            raise InputError(f"{store} has no {CONFIG_FILE}, and is no run. Give a model's folder, a run or a hub id.")
+        run = RunFolder(store)
+        if (record := run.record()).sweep and record.result:
+            run = run.beside(record.result["best"])
+        if not record.kind.startswith("llm."):
+            raise InputError(f"Run {record.id} is of kind {record.kind}. Give a run whose kind starts with llm.")
+        if (shape := model_folder(run).read_json(SHAPE_FILE)) is None:
+            raise InputError(f"Run {record.id} has no model yet. Wait for its first checkpoint.")
+        return cls(Shape(**shape), model_folder(run), run)
+
+
+def _download(hub_id: str) -> Store:
+    silence_telemetry()
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        folder = Store(Path(hf_hub_download(hub_id, CONFIG_FILE)).parent)
+        read_shape(folder)  # Before the large files.
+        with contextlib.suppress(EntryNotFoundError):
+            hf_hub_download(hub_id, "tokenizer.json")
+        try:
+            hf_hub_download(hub_id, "model.safetensors")
+        except EntryNotFoundError:
+            index = Path(hf_hub_download(hub_id, "model.safetensors.index.json")).name
+            for name in sorted(set(folder.read_json(index)["weight_map"].values())):
+                hf_hub_download(hub_id, name)
+    except InputError:
+        raise
+    except Exception as error:  # The hub's client lets through the errors of its HTTP library.
+        raise InputError(
+            f"{hub_id} is no run and no folder, and the hub gave no safetensors model for it ({type(error).__name__}). "
+            "Check the name and the network. A private model needs HF_TOKEN."
+        ) from None
+    return folder

@@ -1,0 +1,53 @@
+"""The model that `model.init_from` names, in the cache, where every worker can read it."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+from raykiln.errors import InputError
+from raykiln.kinds.llm.origin import Origin
+from raykiln.kinds.llm.shape import Shape
+from raykiln.runs.cache import cached
+from raykiln.runs.store import Store
+from raykiln.runs.trained import require_checkpoint
+
+_TOKENIZER_FILE = "tokenizer.json"
+
+
+@dataclass(frozen=True)
+class Start:
+    shape: Shape
+    store: Store
+
+    def tokenizer_path(self) -> str | None:
+        return str(self.store.path(_TOKENIZER_FILE)) if self.store.exists(_TOKENIZER_FILE) else None
+
+
+@contextlib.contextmanager
+def blaming_init_from() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError.at("model.init_from", str(error)) from None
+
+
+def prepare_start(location: str, cache: Store) -> Start:
+    def build(store: Store) -> None:
+        from raykiln.engines.gradient.trained import write_weights
+        from raykiln.kinds.llm.trained import load_origin
+
+        trained = load_origin(origin)
+        write_weights(store, dict(trained.model.named_parameters()))
+        if trained.tokenizer:
+            store.write(_TOKENIZER_FILE, trained.tokenizer.to_str().encode())
+
+    with blaming_init_from():
+        origin = Origin.at(location)
+        names = [name for name in origin.files.names() if name.endswith((".safetensors", _TOKENIZER_FILE))]
+        digests = {name: origin.files.digest(name) for name in names}
+        if origin.run and not any(name.endswith(".safetensors") for name in names):
+            digests |= require_checkpoint(origin.run).files
+        key = hashlib.sha256(json.dumps([asdict(origin.shape), digests]).encode()).hexdigest()[:32]
+        return Start(origin.shape, cached(cache / "models", key, build))
