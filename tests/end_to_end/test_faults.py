@@ -138,6 +138,16 @@ def test_frozen_workers_are_restarted_and_a_preemption_notice_stops_at_a_checkpo
         assert run.folder.checkpoints.newest_whole().step == run.step
 
 
+def test_a_notice_to_a_trial_stops_its_sweep_and_leaves_the_trial_open(cluster, tmp_path):
+    job = {"kind": "counter", "steps": 100_000, "pause": 0.05, "on_workers": True, "resources": {"workers": 2}}
+    with ExtraNode(cluster, tmp_path) as node:
+        sweep = raykiln.tune(job, ["stride=grid(2)"], detach=True)
+        eventually(lambda: any(run.step for _, run in sweep.trials()))
+        node.give_notice()
+        assert (sweep.wait(60).status, sweep.reason) == ("stopped", "a node got a preemption notice")
+    assert [(trial.outcome, run.status) for trial, run in sweep.trials()] == [(None, "stopped")]
+
+
 def test_storage_that_a_node_does_not_share_is_found_before_step_1(cluster, tmp_path, prose):
     (storage := tmp_path / "runs").mkdir()
     job = cluster.job("apart", kind="llm.pretrain", data={"files": str(prose), "tokenizer": "bytes"})

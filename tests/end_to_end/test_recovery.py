@@ -90,3 +90,17 @@ def test_a_run_of_format_1_opens_and_resumes(cluster, tmp_path, name):
         assert result[score] == pytest.approx(expected["result"][score], abs=1e-3)
     else:  # Robust PPO draws new samples.
         assert [step for step, _ in run.metrics()["train/reward_per_step"]] == list(range(1, 13))
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"kind": "psro", "game": {"name": "kuhn_poker"}, "oracle": {"lr": 1e30}},
+        {"kind": "robust-rl", "env": {"name": "garnet"}, "learner": {"name": "ppo", "lr": 1e30}},
+    ],
+    ids=lambda job: job["kind"],
+)
+def test_a_learner_that_diverges_names_the_step_and_is_not_retried(job):
+    with pytest.raises(raykiln.RunFailed, match=r"At step 1: Training diverged") as caught:
+        raykiln.run(job)
+    assert len(caught.value.run.record.attempts) == 1

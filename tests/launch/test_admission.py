@@ -57,7 +57,9 @@ def test_a_job_grows_only_into_room_that_no_other_has_or_waits_for():
     ledger, small, large = Ledger(), [Node(2)], [Node(2), Node(2)]
     assert ledger.show(Ticket("elastic", Placement(2)), small) is None
     assert ledger.show(Ticket("waiting", Placement(1)), small)
-    assert not ledger.grow(Ticket("elastic", Placement(4)), large)
-    assert ledger.grow(Ticket("elastic", Placement(3)), large)
+    counts = [Placement(count) for count in (4, 3, 2, 1)]
+    assert ledger.resize(Ticket("elastic", Placement(2)), counts, large) == Placement(3)
     assert ledger.show(Ticket("waiting", Placement(1)), large) is None
     assert ledger.show(Ticket("late", Placement(1)), large)
+    # A node goes. It shrinks to what the running job leaves, and does not give way to the waiting one.
+    assert ledger.resize(Ticket("elastic", Placement(3)), counts, small) == Placement(1)

@@ -8,12 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from botocore.client import BaseClient
+from botocore.exceptions import ClientError
 from safetensors.torch import load, save
 
 import raykiln
 from raykiln.engines.gradient.tensor_file import TensorFile, write_tensors
 from raykiln.errors import InputError, StorageError
 from raykiln.runs.cache import cached
+from raykiln.runs.checkpoints import Checkpoints
 from raykiln.runs.lease import Leases
 from raykiln.runs.logs import LogReader, LogWriter
 from raykiln.runs.storage import require_writable
@@ -167,3 +170,19 @@ def test_a_full_disk_is_named_and_a_missing_input_is_not_blamed_on_it(tmp_path):
         os.write(os.open("/dev/full", os.O_WRONLY), b"x")
     with pytest.raises(FileNotFoundError), Store(tmp_path / "out").writing("a"):
         (tmp_path / "input").read_bytes()
+
+
+def test_a_refused_look_up_is_not_taken_for_a_missing_manifest(bucket, monkeypatch):
+    checkpoints = Checkpoints(open_store(bucket))
+    checkpoints.commit(10, 1, {}, {}, keep=1)
+    call = BaseClient._make_api_call
+
+    def slow_down(client, operation, options):
+        if operation == "HeadObject":
+            raise ClientError({"Error": {"Code": "503", "Message": "Slow Down"}}, operation)
+        return call(client, operation, options)
+
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="Slow Down"):
+        patch.setattr(BaseClient, "_make_api_call", slow_down)
+        checkpoints.remove_unfinished()
+    assert checkpoints.newest_whole().step == 10

@@ -185,6 +185,10 @@ class Run:
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise TimeoutError(f"Run {self.id} is still {self.status} after {timeout:g} s.")
             time.sleep(_POLL_SECONDS)
+        return self.ask_why()
+
+    def ask_why(self) -> "Run":
+        """If the driver seems to have died, ask its cluster whether the storage had shut it out."""
         self.record = with_last_words(self.record)
         return self
 

@@ -52,7 +52,7 @@ def _row(run: api.Run) -> tuple[str, ...]:
 
 def status(run: RunName, storage: StorageOption = None, as_json: AsJson = False) -> None:
     """Show where a run stands."""
-    print_run(api.open_run(run, storage=storage), as_json, with_attempts=True)
+    print_run(api.open_run(run, storage=storage).ask_why(), as_json, with_attempts=True)
 
 
 def logs(

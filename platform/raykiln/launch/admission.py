@@ -51,14 +51,17 @@ class Ledger:
         self._tickets[ticket.id] = replace(ticket, granted=True)
         return None
 
-    def grow(self, ticket: Ticket, nodes: Sequence[Node]) -> bool:
-        """Swap a running job's ticket for a larger one, if that takes nothing from one that runs or waits."""
+    def resize(self, ticket: Ticket, choices: Sequence[Placement], nodes: Sequence[Node]) -> Placement | None:
+        """Give a running job the first of `choices` that fits. It grows only into room for which no job waits."""
         others = [each for each in self._tickets.values() if each.id != ticket.id]
-        claims = [each.placement for each in others if each.granted or fits([each.placement], nodes)]
-        if granted := fits([*claims, ticket.placement], nodes):
-            self._tickets[ticket.id] = replace(ticket, granted=True)
-            self._seen_at.setdefault(ticket.id, time.monotonic())
-        return granted
+        running = [each.placement for each in others if each.granted]
+        waiting = [each.placement for each in others if not each.granted and fits([each.placement], nodes)]
+        for choice in choices:
+            if fits([*running, *(waiting if choice.workers > ticket.placement.workers else ()), choice], nodes):
+                self._tickets[ticket.id] = replace(ticket, placement=choice, granted=True)
+                self._seen_at.setdefault(ticket.id, time.monotonic())
+                return choice
+        return None
 
     def release(self, ticket_id: str) -> bool:
         """Whether the ledger is now empty."""

@@ -33,6 +33,7 @@ class Attempts:
         self._folder, self._cache = keeper.folder, open_store(keeper.record.submission.cache)
         self._hangs = HangWatch(job.hang_seconds()[0])
         self._last_placement: Placement | None = None
+        self._resized: Placement | None = None
 
     def run(self) -> dict[str, Any]:
         job, keeper, prepared = self._job, self._keeper, self._prepare()
@@ -87,6 +88,10 @@ class Attempts:
 
     def _begin(self, prepared: Prepared, children: dict[str, RunFolder]) -> Attempt[Job]:
         keeper = self._keeper
+        if self._last_placement and len(self._job.worker_counts()) > 1:
+            # It goes on with what is free now, and does not wait for other jobs, or for an autoscaler's nodes.
+            live = list(live_nodes(asking=True).values())
+            self._resized = self._admission.resize(resized(self._job, self._last_placement, live), live)
         placement = self._admission.wait(self._ticket, lambda why: keeper.set(reason=why), self._nodes).placement
         self._last_placement, started_at, checkpoint = placement, time.time(), self._choose_checkpoint()
         step = checkpoint.step if checkpoint else 0
@@ -106,23 +111,19 @@ class Attempts:
         self._folder.checkpoints.remove_unfinished()
         checkpoint, warnings = self._folder.checkpoints.choose()
         if checkpoint is None and (origin := self._keeper.record.forked_from):
-            raise InputError(f"The checkpoint taken from run {origin.run} is damaged or gone. Start anew with --from.")
+            advice = f"Fork it again, with a --from-step below {origin.step} if this happens twice."
+            raise InputError(f"The checkpoint taken from run {origin.run} is damaged or gone. {advice}")
         for warning in warnings:
             logger.warning("%s", warning)
         self._keeper.change(lambda record: record.but(warnings=list(dict.fromkeys([*record.warnings, *warnings]))))
         return checkpoint
 
     def _nodes(self) -> list[Node]:
-        if self._last_placement is None:
-            return cluster_nodes()
-        # A job that can go on with the nodes that are there does not wait for those that an autoscaler may bring.
-        live = list(live_nodes(asking=True).values())
-        can_shrink = len(self._job.worker_counts()) > 1 and resized(self._job, self._last_placement, live)
-        return live if can_shrink else cluster_nodes(asking=True)
+        return cluster_nodes(asking=self._last_placement is not None)
 
     def _ticket(self, nodes: list[Node]) -> Ticket:
         try:
-            placement = place(self._job, nodes)
+            placement = self._resized or place(self._job, nodes)
         except InputError:  # It fitted at the start, so a node has gone. Wait for it to come back.
             placement = requested(self._job, nodes)[-1]
         return Ticket(self._keeper.record.id, placement, self._job.priority, self._keeper.record.created_at)

@@ -1,5 +1,6 @@
 """A run that another run starts. It is an ordinary one, whose driver is a process under the parent's."""
 
+import contextlib
 import hashlib
 import subprocess
 import sys
@@ -7,7 +8,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
+from raykiln.errors import StorageError
+from raykiln.runs.folder import PREEMPTED, RECORD_FILE, RunFolder, StopRequest
 from raykiln.runs.record import AttemptRecord, Record
 from raykiln.spec.job import Job
 
@@ -53,10 +55,14 @@ class Child:
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as driver:
             while driver.poll() is None:
                 if request := stop_request():
-                    self.folder.request_stop(request)
+                    with contextlib.suppress(StorageError):
+                        self.folder.request_stop(request)
                 time.sleep(_POLL_SECONDS)
         self.folder.leases.release(number)
-        return self.folder.state()
+        if (state := self.folder.state()).reason == PREEMPTED:
+            # Else a sweep would take the trial for one that was cut short, and never run it again.
+            self.folder.beside(self.parent.id).request_stop(StopRequest(PREEMPTED))
+        return state
 
     def _open(self, job: Job) -> int | None:
         """The new attempt's number, unless the run has succeeded or another driver has it."""

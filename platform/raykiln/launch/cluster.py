@@ -48,6 +48,11 @@ def cluster_nodes(*, asking: bool = False) -> list[Node]:
     return max(list(live_nodes(asking=asking).values()), scalable, key=len)
 
 
+def nodes_of_own_actors() -> set[str]:
+    actors = global_state.actor_table(None, ray.JobID.from_hex(ray.get_runtime_context().get_job_id())).values()
+    return {each["Address"]["NodeID"] for each in actors if each["State"] == "ALIVE" and not each["IsDetached"]}
+
+
 def end_own_actors() -> None:
     """End this driver's actors, and with them theirs, and wait a little until they are gone."""
     job_id, deadline = ray.get_runtime_context().get_job_id(), time.monotonic() + _ENDING_SECONDS
@@ -104,15 +109,16 @@ class Admission:
             waiting(reason)
             time.sleep(_WAITING_POLL_SECONDS)
 
-    def grow(self, placement: Placement, nodes: list[Node]) -> bool:
-        """Ask for more room while the job runs. The ledger keeps it for the next attempt."""
-        with self._calling:
-            if not (self._ticket and self._ledger):
-                return False
-            larger = replace(self._ticket, placement=placement)
-            if granted := bool(ray.get(self._ledger.grow.remote(larger, nodes), timeout=10)):
-                self._ticket = larger
-            return granted
+    def resize(self, choices: list[Placement], nodes: list[Node]) -> Placement | None:
+        """Swap the granted ticket for the first of these that the ledger has room for. It keeps that for the job."""
+        # A ledger that an older release has made has no such method.
+        with self._calling, contextlib.suppress(ray.exceptions.RayError, AttributeError):
+            if self._ticket and (
+                chosen := ray.get(self._ledger.resize.remote(self._ticket, choices, nodes), timeout=10)
+            ):
+                self._ticket = replace(self._ticket, placement=chosen)
+                return self._ticket.placement
+        return None
 
     def leave(self) -> None:
         """Give back the ticket, if there is one."""

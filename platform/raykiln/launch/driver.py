@@ -26,6 +26,7 @@ from raykiln.launch.capture import captured_output
 from raykiln.launch.cluster import Admission, end_idle_coordinator, end_own_actors
 from raykiln.launch.hook import collect_garbage_less_often
 from raykiln.launch.keeper import Keeper
+from raykiln.launch.liveness import forget_own_workers
 from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
 from raykiln.runs.logs import LogWriter, log_to_stderr
 from raykiln.runs.record import Status
@@ -61,6 +62,8 @@ class Driver:
             follower = None if self._parent_process else start_follower(self._folder)
             self._run_and_record()
             self._admission.leave()
+            if ray.is_initialized():
+                forget_own_workers()
             if follower and not keeper.record.active:
                 # Elsewhere, programs that are not Ray jobs may be using it.
                 if keeper.record.submission.embedded_ray and ray.is_initialized():
@@ -78,7 +81,7 @@ class Driver:
             result = json.loads(json.dumps(self._watch(), default=float))
             keeper.end("succeeded", None, result=self._masked(result))
         except Stopped:
-            keeper.end("stopped", (self._stop_request() or StopRequest("the job stopped itself")).reason)
+            keeper.end("stopped", (self._folder.stop_request() or StopRequest("the job stopped itself")).reason)
         except InputError as error:
             problems = locate(error, keeper.record.places).problems
             masked = [replace(problem, message=keeper.mask(problem.message)) for problem in problems]
@@ -98,7 +101,9 @@ class Driver:
             return {key: self._masked(each) for key, each in value.items()}
         if isinstance(value, list):
             return [self._masked(each) for each in value]
-        return self._keeper.mask(value) if isinstance(value, str) else value
+        # An access key's id may be a word, such as the bucket's name.
+        is_text = isinstance(value, str) and not value.startswith(str(self._folder.store))
+        return self._keeper.mask(value) if is_text else value
 
     def _watch(self) -> dict[str, Any]:
         ray.init(address="auto", logging_level=logging.WARNING)
@@ -120,16 +125,11 @@ class Driver:
             if self._time_limit and self._running_since and time.monotonic() - self._running_since > self._time_limit:
                 self._folder.request_stop(StopRequest("it reached its time limit"))
             # Before the kind runs, there is nothing to save.
-            if (request := self._stop_request()) and (request.now or self._keeper.record.status == "queued"):
+            if (request := self._folder.stop_request()) and (request.now or self._keeper.record.status == "queued"):
                 end_own_actors()
                 self._stop_children(request)
                 raise Stopped
         return outcome.result()
-
-    def _stop_request(self) -> StopRequest | None:
-        with contextlib.suppress(StorageError):  # A short outage of the storage need not end the run.
-            return self._folder.stop_request()
-        return None
 
     def _stop_children(self, request: StopRequest) -> None:
         """Give them time to say that they stopped. They would die with this process."""

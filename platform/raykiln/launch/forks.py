@@ -54,7 +54,7 @@ def _checkpoint(source: RunFolder, record: Record, step: int | None) -> Checkpoi
     kept = list(source.checkpoints.committed())
     for checkpoint in (each for each in kept if step in (None, each.step)):
         # Checksums would bring a bucket's files to this machine. The driver checks them.
-        if not (checkpoint.missing_files() if source.store.remote else checkpoint.damaged_files()):
+        if not (checkpoint.plainly_damaged() if source.store.remote else checkpoint.damaged_files()):
             return checkpoint
     if others := sorted({each.step for each in kept} - {step}) if step is not None else []:
         advice = f"Give --from-step one of {', '.join(map(str, others))}."

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 
 PYTHON_VARIABLE = "RAYKILN_PYTHON"
 PACKED_VARIABLE = "RAYKILN_PACKED_ENV"
+ROLL = "raykiln-workers"
+"""A namespace of Ray's key-value store."""
 
 
 def hook_variables(verbatim: Mapping[str, str]) -> dict[str, str]:
@@ -26,6 +28,16 @@ def prepare_process() -> None:
     # The `python` on a node's PATH need not be the one that runs Ray.
     os.environ[PYTHON_VARIABLE] = sys.executable
     collect_garbage_less_often()
+    _enrol()
+
+
+def _enrol() -> None:
+    """Ray's table of workers names a worker's job only once it is dead, so each leaves its id for the driver."""
+    import ray
+    from ray.experimental.internal_kv import _internal_kv_put
+
+    context = ray.get_runtime_context()
+    _internal_kv_put(f"{context.get_job_id()}/{context.get_worker_id()}", b"", namespace=ROLL)
 
 
 def collect_garbage_less_often() -> None:

@@ -16,7 +16,10 @@ import ray
 import ray.exceptions
 from ray._private.state import state as global_state
 from ray.core.generated import common_pb2, gcs_pb2
+from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_list
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raykiln.launch.hook import ROLL
 
 logger = logging.getLogger("raykiln.driver")
 
@@ -57,13 +60,21 @@ class Worker:
 
 def own_workers() -> list[Worker]:
     """Every live Ray process of this job but the driver: actors, and those that run tasks."""
-    job_id = bytes.fromhex(ray.get_runtime_context().get_job_id())
+    enrolled = {key.decode().partition("/")[2] for key in _internal_kv_list(_own_prefix(), namespace=ROLL)}
     rows = map(gcs_pb2.WorkerTableData.FromString, global_state._connect_and_get_accessor().get_worker_table())
     return [
         Worker(row.worker_address.node_id.hex(), (row.worker_address.ip_address, row.worker_address.port), row.pid)
         for row in rows
-        if row.is_alive and row.job_id == job_id and row.worker_type == common_pb2.WORKER and row.worker_address.port
+        if row.is_alive and row.worker_type == common_pb2.WORKER and row.worker_address.worker_id.hex() in enrolled
     ]
+
+
+def forget_own_workers() -> None:
+    _internal_kv_del(_own_prefix(), del_by_prefix=True, namespace=ROLL)
+
+
+def _own_prefix() -> str:
+    return f"{ray.get_runtime_context().get_job_id()}/"
 
 
 class HangWatch:

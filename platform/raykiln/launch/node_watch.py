@@ -9,10 +9,9 @@ from typing import Self
 import ray
 import ray.exceptions
 
-from raykiln.launch.cluster import Admission, draining_nodes, live_nodes
-from raykiln.launch.liveness import own_workers
+from raykiln.launch.cluster import Admission, draining_nodes, live_nodes, nodes_of_own_actors
 from raykiln.runs.attempt import Attempt
-from raykiln.runs.folder import StopRequest
+from raykiln.runs.folder import PREEMPTED, StopRequest
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Placement, resized
 
@@ -22,14 +21,13 @@ _POLL_SECONDS = 0.5
 _SETTLING_SECONDS = 5.0
 """Nodes tend to join in bunches, and each restart costs time."""
 _WORTH_A_RESTART_SECONDS = 30.0
-_PREEMPTED = "a node got a preemption notice"
 
 
 class NodeWatch:
     def __init__(self, attempt: Attempt[Job], admission: Admission) -> None:
         self._attempt, self._admission = attempt, admission
         self._elastic = len(attempt.job.worker_counts()) > 1
-        self._offer: tuple[Placement | None, float] = (None, 0.0)
+        self._offer: tuple[list[Placement], float] = ([], 0.0)
         self._over = threading.Event()
         self.cause: str | None = None
         """Why the attempt was asked to checkpoint and make way for another, if it was."""
@@ -51,28 +49,28 @@ class NodeWatch:
         if not (draining := draining_nodes()):
             return False
         with_driver = ray.get_runtime_context().get_node_id() in draining
-        if not with_driver and not any(worker.node_id in draining for worker in own_workers()):
+        if not with_driver and draining.isdisjoint(nodes_of_own_actors()):
             return False
-        if self._elastic and not with_driver and self._best_now():
-            self._restart(_PREEMPTED)
+        if self._elastic and not with_driver and self._choices():
+            self._restart(PREEMPTED)
         else:
-            self._attempt.folder.request_stop(StopRequest(_PREEMPTED))
+            self._attempt.folder.request_stop(StopRequest(PREEMPTED))
         return True
 
     def _grow(self) -> bool:
-        best, now = self._best_now(), time.monotonic()
-        if best != self._offer[0]:
-            self._offer = (best, now)
-        if not best or best.workers <= self._attempt.placement.workers or now - self._offer[1] < _SETTLING_SECONDS:
+        larger = [each for each in self._choices() if each.workers > self._attempt.placement.workers]
+        if larger != self._offer[0]:
+            self._offer = (larger, time.monotonic())
+        if not larger or time.monotonic() - self._offer[1] < _SETTLING_SECONDS:
             return False
         progress = self._attempt.folder.progress()
         if progress and progress.seconds_left is not None and progress.seconds_left < _WORTH_A_RESTART_SECONDS:
             return False
-        if granted := self._admission.grow(best, list(live_nodes().values())):
-            self._restart(f"the cluster has room for {best.workers} workers")
-        return granted
+        if granted := self._admission.resize(larger, list(live_nodes().values())):
+            self._restart(f"the cluster has room for {granted.workers} workers")
+        return granted is not None
 
-    def _best_now(self) -> Placement | None:
+    def _choices(self) -> list[Placement]:
         return resized(self._attempt.job, self._attempt.placement, list(live_nodes().values()))
 
     def _restart(self, cause: str) -> None:

@@ -84,6 +84,8 @@ def submit_again(
     if lease and lease.alive():
         raise busy
     if record.status == "succeeded":
+        if record.sweep:
+            raise InputError(f"Sweep {record.id} has finished. To try more, change and run {folder.store / JOB_FILE}.")
         longer = _fork_command(folder, overrides)
         raise InputError(f"Run {record.id} has finished. To train on, give a greater length to `{longer}`.")
     loaded = _with_changes(folder, overrides)

@@ -38,7 +38,7 @@ class Target:
             address = address or (None if earlier.embedded_ray else earlier.address)
             if earlier.embedded_mlflow:
                 uri = None
-            elif not uri or without_password(uri).rstrip("/") != earlier.tracking_uri:
+            elif not uri or without_password(uri).rstrip("/") != without_password(earlier.tracking_uri):
                 uri = earlier.tracking_uri
         embedded = Embedded()
         own_ray = not address or address == "local" or embedded.is_ray(address)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from raykiln.errors import StorageError
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.drill import arm_drill
 from raykiln.runs.folder import RunFolder
@@ -50,8 +49,5 @@ class Attempt(Generic[JobT]):
 
     def stop_requested(self) -> bool:
         """Once this is true, save a checkpoint and raise `Stopped`."""
-        try:
-            request = self.folder.stop_request()
-            return not request.now if request else self.folder.restart_requested(self.number)
-        except StorageError:
-            return False  # A short outage of the storage need not end the run.
+        request = self.folder.stop_request()
+        return not request.now if request else self.folder.restart_requested(self.number)

@@ -1,5 +1,6 @@
 """Checkpoint folders. One counts only once its manifest, written last, is there."""
 
+import contextlib
 import hashlib
 import logging
 import re
@@ -29,6 +30,10 @@ class Checkpoint:
     """File name to SHA-256."""
     state: dict[str, Any]
     """What the kind keeps beside its files."""
+
+    def plainly_damaged(self) -> bool:
+        """What can be told without reading the files."""
+        return self.store.exists(_DAMAGED) or bool(self.missing_files())
 
     def missing_files(self) -> list[str]:
         return [name for name in self.files if not self.store.exists(name)]
@@ -68,8 +73,9 @@ class Checkpoints:
             self.notes.write_json(_LAST_FILE, {"step": step})
         # A worker that has outlived its attempt must leave the next attempt's alone.
         older = [name for name in self._names() if name < folder.name and _attempt_of(name) <= attempt]
-        whole = (each for each in self._committed(older, logger.warning) if not each.store.exists(_DAMAGED))
-        kept = [each.store.name for each in whole if not each.missing_files()][: keep - 1]
+        kept = [each.store.name for each in self._committed(older, logger.warning) if not each.plainly_damaged()][
+            : keep - 1
+        ]
         for name in set(older) - set(kept):
             self.store.remove(f"{name}/{_MANIFEST}")
             self.store.remove(name)
@@ -86,9 +92,10 @@ class Checkpoints:
         """For the run's driver: where to go on from, and warnings about the newer ones that cannot be used."""
         warnings: list[str] = []
         chosen = self._newest_whole(warnings.append, mark=True)
-        step, last = chosen.step if chosen else -1, self.notes and self.notes.read_json(_LAST_FILE)
-        if last and last["step"] > step and not warnings:
-            warnings.append(f"The checkpoint of step {last['step']} is gone.")
+        step = chosen.step if chosen else -1
+        with contextlib.suppress(ValueError, TypeError, KeyError):  # The note may be missing or damaged itself.
+            if self.notes and (last := self.notes.read_json(_LAST_FILE)["step"]) > step and not warnings:
+                warnings.append(f"The checkpoint of step {last} is gone.")
         going_on = f"The run goes on from step {step}." if chosen else "There is no other, so the run starts anew."
         return chosen, [f"{each} {going_on}" for each in warnings]
 

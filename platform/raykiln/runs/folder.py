@@ -1,12 +1,13 @@
 """One run's folder: the place of each thing in it, and the run's true status."""
 
+import contextlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from raykiln.errors import InputError
+from raykiln.errors import InputError, StorageError
 from raykiln.runs.checkpoints import Checkpoints
 from raykiln.runs.clock import Clock
 from raykiln.runs.journal import Journal, Progress
@@ -19,6 +20,7 @@ from raykiln.spec.job import Job
 RECORD_FILE = "run.json"
 JOB_FILE = "job.yaml"
 DRIVER_DIED = "the driver died, or its cluster did"
+PREEMPTED = "a node got a preemption notice"
 _STOP_FILE = "control/stop.json"
 _MIRROR_FILE = "mlflow.json"
 
@@ -158,8 +160,11 @@ class RunFolder:
             self.store.write_json(_STOP_FILE, asdict(request))
 
     def stop_request(self) -> StopRequest | None:
-        values = self.store.read_json(_STOP_FILE)
-        return StopRequest(**values) if values else None
+        """This is polled, so a short outage of the storage counts as no request, and does not end the run."""
+        with contextlib.suppress(StorageError):
+            if values := self.store.read_json(_STOP_FILE):
+                return StopRequest(**values)
+        return None
 
     def clear_stop_request(self) -> None:
         self.store.remove(_STOP_FILE)
@@ -169,7 +174,9 @@ class RunFolder:
         self.control.write(f"restart/{attempt:06}", b"")
 
     def restart_requested(self, attempt: int) -> bool:
-        return f"{attempt:06}" in (self.control / "restart").names()
+        with contextlib.suppress(StorageError):
+            return f"{attempt:06}" in (self.control / "restart").names()
+        return False
 
     def mirror_state(self) -> MirrorState:
         return MirrorState(**(self.store.read_json(_MIRROR_FILE) or {}))

@@ -78,9 +78,11 @@ class S3Store(Store):
         try:
             with self._calling(name) as client:
                 client.head_object(**self._object(name))
-        except (FileNotFoundError, StorageError):
-            # The answer to a HEAD has no body, so it is the listing that can say what is wrong.
-            return any(page["KeyCount"] for page in self._under(name)._pages(MaxItems=1))
+        except FileNotFoundError:
+            return self._has_files(name)
+        except StorageError:
+            self._has_files(name)  # The answer to a HEAD has no body, and this one may say what is wrong.
+            raise
         return True
 
     def names(self) -> list[str]:
@@ -153,6 +155,9 @@ class S3Store(Store):
     @property
     def _prefix(self) -> str:
         return "".join(f"{part}/" for part in self.root.parts[2:])
+
+    def _has_files(self, name: str) -> bool:
+        return any(page["KeyCount"] for page in self._under(name)._pages(MaxItems=1))
 
     def _under(self, name: str) -> "S3Store":
         return S3Store(self.root / name)

@@ -51,7 +51,16 @@ class Store:
         yield self.path(name)
 
     def exists(self, name: str) -> bool:
-        return os.path.exists(self.path(name))
+        """A fault of the file system is raised: taken for a missing manifest, it would cost a checkpoint."""
+        try:
+            os.stat(self.path(name))
+        except ValueError:
+            return False
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):
+                raise StorageError(f"{self / name} cannot be read: {error.strerror}. Check its mount.") from error
+            return False
+        return True
 
     def names(self) -> list[str]:
         """What is directly in the root, sorted, without the writes that are under way."""

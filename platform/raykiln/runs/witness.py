@@ -16,21 +16,25 @@ _FILE = ".origin"
 @dataclass(frozen=True)
 class Witness:
     store: Store
-    token: bytes
+    token: bytes | None
+    """None for a cache that is only read. Then it is enough that the worker finds something there."""
     setting: str
     """What the user changes to move this store."""
 
     @classmethod
     def of(cls, store: Store, setting: str) -> "Witness":
-        if not store.exists(_FILE):
-            with contextlib.suppress(FileExistsError):
-                store.write(_FILE, secrets.token_hex(8).encode(), exclusive=True)
-        return cls(store, store.read(_FILE), setting)
+        try:
+            if not store.exists(_FILE):
+                with contextlib.suppress(FileExistsError):
+                    store.write(_FILE, secrets.token_hex(8).encode(), exclusive=True)
+            return cls(store, store.read(_FILE), setting)
+        except (StorageError, PermissionError):
+            return cls(store, None, setting)
 
     def require(self) -> None:
         """Call this on the worker, before it writes anything."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            if self.store.read(_FILE) == self.token:
+            if self.store.read(_FILE) == self.token if self.token else self.store.names():
                 return
         if self.store.remote:
             raise StorageError(f"A worker finds another {self.store} than the driver. Check AWS_ENDPOINT_URL.")

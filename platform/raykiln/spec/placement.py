@@ -115,11 +115,11 @@ def place(job: Job, nodes: Sequence[Node], *, embedded: bool = False) -> Placeme
     raise InputError.at(f"resources.{key}", f"{least} can never run on a cluster of {has}. {advice}.")
 
 
-def resized(job: Job, placement: Placement, nodes: Sequence[Node]) -> Placement | None:
-    """The most workers like those of `placement` that the job may have and that these nodes hold."""
+def resized(job: Job, placement: Placement, nodes: Sequence[Node]) -> list[Placement]:
+    """`placement` with each worker count that the job may have and that these nodes hold, the largest first."""
     choices = (replace(placement, workers=count) for count in job.worker_counts())
     room = sum(int(node.cpus // placement.cpus_per_worker) for node in nodes)
-    return next((each for each in choices if each.workers <= room and fits([each], nodes)), None)
+    return [each for each in choices if each.workers <= room and fits([each], nodes)]
 
 
 def _plural(count: float, noun: str) -> str:

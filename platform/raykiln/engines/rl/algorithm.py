@@ -10,6 +10,7 @@ import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 
+from raykiln.errors import TrainingError
 from raykiln.spec.placement import Placement
 
 
@@ -42,3 +43,14 @@ def learner_of(algorithm: Any) -> Any:
 
 def module_of(learner: Any) -> Any:
     return learner.module[DEFAULT_MODULE_ID].unwrapped()
+
+
+class FiniteLosses:
+    """Mixed into a Learner. RLlib would zero the gradient of a loss that is not finite, and go on in silence."""
+
+    def compute_gradients(self, loss_per_module: dict[str, torch.Tensor], **options: Any) -> Any:
+        if not all(loss.isfinite().all() for loss in loss_per_module.values()):
+            raise TrainingError(
+                "Training diverged: the loss is not finite. Lower the learner's lr, or scale the rewards."
+            )
+        return super().compute_gradients(loss_per_module, **options)  # type: ignore[misc]

@@ -11,7 +11,7 @@ from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
-from raykiln.engines.rl.algorithm import module_of
+from raykiln.engines.rl.algorithm import FiniteLosses, module_of
 from raykiln.engines.rl.work import random_stream
 from raykiln.kinds.psro.oracles.base import GUIDE, MASK, MaskedModule, Responder, forward_kl
 from raykiln.kinds.psro.play import Steps
@@ -27,7 +27,7 @@ class ActorCritic(MaskedModule, ValueFunctionAPI):  # type: ignore[misc]
         return self.critic(batch[Columns.OBS]).squeeze(-1)
 
 
-class GuidedPpoLearner(PPOTorchLearner):  # type: ignore[misc]
+class GuidedPpoLearner(FiniteLosses, PPOTorchLearner):  # type: ignore[misc]
     beta = 0.0
 
     def compute_loss_for_module(self, *, batch: dict[str, Any], fwd_out: dict[str, Any], **others: Any) -> torch.Tensor:

@@ -14,6 +14,7 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.apis import QNetAPI, TargetNetworkAPI
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
+from raykiln.engines.rl.algorithm import FiniteLosses
 from raykiln.engines.rl.work import Stopwatch, random_stream
 from raykiln.kinds.psro.oracles.base import GUIDE, MASK, Lesson, MaskedModule, Responder, forward_kl, masked
 from raykiln.kinds.psro.play import Steps
@@ -62,7 +63,7 @@ def losses(
     return {"qf": critic, "policy": actor + beta * forward_kl(batch[GUIDE], now) if beta else actor}
 
 
-class GuidedSacLearner(SACTorchLearner):  # type: ignore[misc]
+class GuidedSacLearner(FiniteLosses, SACTorchLearner):  # type: ignore[misc]
     beta = 0.0
 
     def configure_optimizers_for_module(self, module_id: str, config: SACConfig) -> None:

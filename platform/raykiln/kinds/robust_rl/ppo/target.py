@@ -9,6 +9,8 @@ from ray.rllib.connectors.learner import GeneralAdvantageEstimation
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 
+from raykiln.engines.rl.algorithm import FiniteLosses
+
 
 class RobustRewards(ConnectorV2):  # type: ignore[misc]
     """Each episode's rows end with one for its last observation, so an unmasked row's successor is the next row."""
@@ -39,7 +41,7 @@ class RobustRewards(ConnectorV2):  # type: ignore[misc]
         return batch
 
 
-class RobustLearner(PPOTorchLearner):  # type: ignore[misc]
+class RobustLearner(FiniteLosses, PPOTorchLearner):  # type: ignore[misc]
     def build(self) -> None:
         super().build()
         self.robust = RobustRewards(discount=self.config.gamma, **self.config.learner_config_dict)
