@@ -31,7 +31,7 @@ def test_training_grows_when_a_node_joins_and_shrinks_when_it_is_killed(cluster,
     with ExtraNode(cluster, tmp_path) as node:
         eventually(lambda: trained(2, 25))
         node.kill()
-        eventually(lambda: trained(3, 25))
+        eventually(lambda: trained(3, 25) or len(run.record.attempts) > 3)
         run.stop()
     assert [(each["cause"], each["placement"]["workers"]) for each in run.history()] == [
         ("submitted", 2),

@@ -66,7 +66,8 @@ class NodeWatch:
         progress = self._attempt.folder.progress()
         if progress and progress.seconds_left is not None and progress.seconds_left < _WORTH_A_RESTART_SECONDS:
             return False
-        if granted := self._admission.resize(larger, list(live_nodes().values())):
+        # Ray goes on listing a dead node for a while, which is no room to grow into.
+        if granted := self._admission.resize(larger, list(live_nodes(asking=True).values())):
             self._restart(f"the cluster has room for {granted.workers} workers")
         return granted is not None
 

@@ -1,0 +1,96 @@
+"""Run the sweeps of jobs/llm/study, repeat each one's best on three seeds, and print the table.
+
+python benchmarks/llm_study.py 'TEXT/*.txt' PLOT.png [ARM...]. Runs that have succeeded in RAYKILN_HOME are used again.
+"""
+
+import statistics
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import raykiln
+
+FOLDER = Path(__file__).parents[1] / "jobs/llm/study"
+BASELINE, SEEDS = "adamw-double", 3
+
+
+def done(name: str) -> raykiln.Run | None:
+    return next((run for run in raykiln.list_runs() if run.name == name and run.status == "succeeded"), None)
+
+
+def tuned(arm: str, files: str) -> list[raykiln.Run]:
+    """The best rate's run on each seed. The grid grows until the best is not at its edge."""
+    job, data = FOLDER / f"{arm}.yaml", {"data.files": files}
+
+    def single(rate: float, seed: int = 0) -> raykiln.Run:
+        name = f"{arm}-{rate:g}-seed-{seed}"
+        return done(name) or raykiln.run(job, {**data, "tune": None, "optimizer.lr": rate, "seed": seed, "name": name})
+
+    sweep = done(arm) or raykiln.tune(job, {**data, "tune.concurrency": 1})
+    runs = {trial.settings["optimizer.lr"]: run for trial, run in sweep.trials() if run.result}
+    while (best := min(runs, key=lambda rate: runs[rate].result["val_loss"])) in (min(runs), max(runs)):
+        rate = best * 2 if best == max(runs) else best / 2
+        runs[rate] = single(rate)
+    print(arm, {f"{rate:g}": round(runs[rate].result["val_loss"], 4) for rate in sorted(runs)}, flush=True)
+    return [runs[best], *(single(best, seed) for seed in range(1, SEEDS))]
+
+
+def curve(runs: list[raykiln.Run]) -> np.ndarray:
+    """Steps and validation losses, averaged over the seeds."""
+    return np.mean([run.metrics()["val/loss"] for run in runs], axis=0).T
+
+
+def steps_to(loss: float, runs: list[raykiln.Run]) -> float:
+    steps, losses = curve(runs)
+    return float(np.interp(-loss, -np.minimum.accumulate(losses), steps))
+
+
+def print_table(arms: dict[str, list[raykiln.Run]]) -> None:
+    """As in the paper: the steps that the double-length baseline needs for the best loss that both reach, over ours."""
+
+    def speed(runs: list[raykiln.Run]) -> float:
+        return statistics.median(run.result["tokens_per_second"] for run in runs)
+
+    print("| Arm | Steps | Base rate | Validation loss | Speed-up in steps | In seconds |\n|---|---|---|---|---|---|")
+    for arm, runs in arms.items():
+        losses, rate = [run.result["val_loss"] for run in runs], runs[0].folder.job_document().values["optimizer"]["lr"]
+        target = max(curve(runs)[1, -1], curve(arms[BASELINE])[1, -1])
+        gain = steps_to(target, arms[BASELINE]) / steps_to(target, runs)
+        spread = f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}"
+        timed = gain * speed(runs) / speed(arms[BASELINE])
+        print(f"| `{arm}` | {runs[0].step:,} | {rate:g} | {spread} | {gain:.2f} | {timed:.2f} |")
+
+
+def draw(arms: dict[str, list[raykiln.Run]], path: str) -> None:
+    figure = Figure(figsize=(9, 4.6), layout="constrained")
+    axes, finals = figure.subplots(), {arm: curve(runs)[1, -1] for arm, runs in arms.items()}
+    for arm in sorted(arms, key=finals.get, reverse=True):
+        style = {"linestyle": "--" if arm.startswith("muon") else ":" if "mini" in arm else "-"}
+        style |= {"color": "black"} if arm == BASELINE else {}
+        axes.plot(
+            *curve(arms[arm]), marker="o", markevery=[-1], markersize=4, label=f"{arm}  {finals[arm]:.3f}", **style
+        )
+    low, high = min(finals.values()), max(finals.values())
+    axes.set(xlabel="step", ylabel=f"validation loss, mean of {SEEDS} seeds", ylim=(low - 0.03, high + 0.35))
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main(files: str, plot: str, *chosen: str) -> None:
+    names = list(dict.fromkeys([BASELINE, *(chosen or sorted(path.stem for path in FOLDER.glob("*.yaml")))]))
+    raykiln.up(cpus=2)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            arms = dict(zip(names, pool.map(lambda arm: tuned(arm, files), names), strict=True))
+    finally:
+        raykiln.down()
+    print_table(arms)
+    draw(arms, plot)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
