@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from raykiln import InputError
 from raykiln.kinds.llm.blockwise import block_type
 from raykiln.kinds.llm.loss import IGNORED, Head
-from raykiln.kinds.llm.model import Transformer
+from raykiln.kinds.llm.model import Attention, Transformer
 from raykiln.kinds.llm.muon import Muon
 from raykiln.kinds.llm.shape import Shape
 from raykiln.kinds.llm.sharpness import BLOCKS, average, probe
@@ -27,7 +27,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-4), (True, 0.1)])
 def test_the_chunked_loss_has_the_plain_ones_gradients_and_never_holds_all_logits(bf16, tolerance):
     torch.manual_seed(0)
-    head, hidden, targets = Head(8, 9000), torch.randn(4, 275, 8, requires_grad=True), torch.randint(9000, (4, 275))
+    head, hidden, targets = Head(8, 9000), torch.randn(4, 550, 8, requires_grad=True), torch.randint(9000, (4, 550))
     targets[1, 100:] = IGNORED
     with LargestTensor() as largest:
         with torch.autocast("cpu", enabled=bf16):
@@ -39,6 +39,17 @@ def test_the_chunked_loss_has_the_plain_ones_gradients_and_never_holds_all_logit
         gradients, torch.autograd.grad(0.5 * plain, [hidden, head.weight]), atol=tolerance / 5, rtol=0
     )
     assert largest.elements < targets.numel() * 9000 / 4
+
+
+@pytest.mark.parametrize("kv_heads", [2, 4])
+def test_bf16_attention_by_plain_products_equals_the_fused_kernel(kv_heads):
+    torch.manual_seed(0)
+    attention, hidden = Attention(Shape("llama", 11, 1, 4, kv_heads, 32, 8, 9)), 3 * torch.randn(2, 9, 32)
+    with torch.autocast("cpu"):
+        trained = attention(hidden, None, None)
+        with torch.no_grad():
+            fused = attention(hidden, None, None)
+    assert 0 < (trained - fused).abs().max() < 0.02 * fused.abs().max()
 
 
 def test_muon_steps_as_pytorchs_own_does_in_bf16():

@@ -1,5 +1,7 @@
 """Settle the `auto` settings that depend on the device."""
 
+import contextlib
+import ctypes
 import os
 import shutil
 import time
@@ -37,3 +39,13 @@ def peak_flops(device: torch.device, bf16: bool) -> float:
         (matrix @ matrix.T)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a freed tensor's pages back, and faulting them in again takes a sixth of a step on a CPU."""
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    with contextlib.suppress(AttributeError):  # Another C library.
+        mallopt = ctypes.CDLL(None).mallopt
+        # A thread's heaps hold 64 MiB, and a pad of that size keeps the empty ones.
+        for option, value in ((mmap_threshold, 32 << 20), (trim_threshold, 2**31 - 1), (top_pad, 64 << 20)):
+            mallopt(option, value)

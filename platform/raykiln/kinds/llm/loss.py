@@ -9,7 +9,7 @@ from torch import Tensor, nn
 IGNORED = -100
 """A target that does not count in the loss."""
 
-_CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 27}
+_CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 27}
 _FEWEST_ROWS = 256
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from raykiln.kinds.llm.loss import IGNORED as IGNORED
 from raykiln.kinds.llm.loss import Head
-from raykiln.kinds.llm.shape import Shape
+from raykiln.kinds.llm.shape import LONGEST_UNFUSED_CONTEXT, Shape
 
 _INIT_STD = 0.02
 
@@ -44,6 +44,22 @@ def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
+def _products_beat_the_fused_kernel(queries: Tensor) -> bool:
+    """On a CPU the fused kernel's backward pass gains nothing from bf16, and takes twice as long or more."""
+    short = queries.shape[2] <= LONGEST_UNFUSED_CONTEXT
+    return short and queries.is_cpu and queries.dtype == torch.bfloat16 and queries.requires_grad
+
+
+def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    batch, heads, tokens, head_width = queries.shape
+    # The queries that share a key head become more rows of one matrix.
+    group = heads // keys.shape[1]
+    future = queries.new_full((tokens, tokens), -math.inf).triu(1).repeat(group, 1)
+    rows = queries.reshape(-1, group * tokens, head_width)
+    scores = torch.baddbmm(future, rows, keys.flatten(0, 1).mT, alpha=head_width**-0.5)
+    return (scores.softmax(dim=-1) @ values.flatten(0, 1)).view(batch, heads, tokens, head_width)
+
+
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -66,9 +82,12 @@ class Attention(nn.Module):
             past = cache.tokens
             keys, values = cache.extend(keys, values)
             mask = hidden.new_ones(hidden.shape[1], cache.tokens, dtype=torch.bool).tril(past)
-        mixed = functional.scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=mask is None, enable_gqa=self.grouped
-        )
+        if mask is None and _products_beat_the_fused_kernel(queries):
+            mixed = _attend_by_products(queries, keys, values)
+        else:
+            mixed = functional.scaled_dot_product_attention(
+                queries, keys, values, mask, is_causal=mask is None, enable_gqa=self.grouped
+            )
         output: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
         return output
 

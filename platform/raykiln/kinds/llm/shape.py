@@ -6,6 +6,8 @@ from typing import Any, Literal
 Family = Literal["llama", "gpt2"]
 
 SHAPE_FILE = "shape.json"
+LONGEST_UNFUSED_CONTEXT = 512
+"""Up to here, bf16 training on a CPU forms the attention matrix."""
 
 
 def _preset(family: Family, layers: int, heads: int, width: int, ffn: int, **more: int) -> dict[str, Any]:

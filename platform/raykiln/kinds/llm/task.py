@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from raykiln.engines.gradient.hardware import keep_freed_memory
 from raykiln.engines.gradient.task import Forward
 from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.trained import load_trained, weights_in
@@ -55,6 +56,8 @@ class PretrainTask:
         self._measured_ratios = attempt.checkpoint.state.get("task", {}).get("ratios") if attempt.checkpoint else None
         self._monitor = SharpnessMonitor(self._shape, self._val_tokens, context, job.optimizer.ratios(), team)
 
+        if team.device.type == "cpu":
+            keep_freed_memory()
         seed = None if start or attempt.checkpoint else job.seed
         self._model = Transformer(self._shape, seed, activation_checkpointing=job.train.activation_checkpointing)
         if start and not attempt.checkpoint:
