@@ -5,6 +5,7 @@ The namespace is for the hand-written peer, whose rendezvous listens on every in
 """
 
 import json
+import os
 import shlex
 import statistics
 import subprocess
@@ -21,6 +22,13 @@ import raykiln
 from raykiln.launch.embedded import Embedded
 from raykiln.offline import SWITCHES
 from raykiln.runs.journal import JournalReader
+
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "MALLOC_TOP_PAD_": str(64 << 20),
+}
+"""What `keep_freed_memory` sets in our workers."""
 
 
 def ours(tokens: Path, workers: int, cpus: int, compiled: bool) -> dict[str, float]:
@@ -45,13 +53,20 @@ def ours(tokens: Path, workers: int, cpus: int, compiled: bool) -> dict[str, flo
     }
     submitted = time.time()
     run = raykiln.run(job)
-    first = next(JournalReader(run.folder.metrics).new_entries())
-    speeds = {"tokens_per_second": run.result["tokens_per_second"], "mfu": run.metrics()["perf/mfu"][-1][1]}
-    return speeds | {"seconds_to_step_1": first.time - submitted}
+    # By the clock, as for the peers.
+    ends = [entry.time for entry in JournalReader(run.folder.metrics).new_entries() if "train/loss" in entry.metrics]
+    speed = (peers.STEPS - 1) * peers.BATCH * peers.CONTEXT / (ends[-1] - ends[0])
+    return {
+        "tokens_per_second": speed,
+        "mfu": run.metrics()["perf/mfu"][-1][1],
+        "seconds_to_step_1": ends[0] - submitted,
+    }
 
 
-def peer(name: str) -> dict[str, float]:
-    output = subprocess.check_output([sys.executable, peers.__file__, name, "2"], text=True, stderr=subprocess.DEVNULL)
+def peer(name: str, **env: str) -> dict[str, float]:
+    output = subprocess.check_output(
+        [sys.executable, peers.__file__, name, "2"], env=os.environ | env, text=True, stderr=subprocess.DEVNULL
+    )
     return {"tokens_per_second": json.loads(output.rpartition("\nresult")[2])["tokens_per_second"]}
 
 
@@ -69,6 +84,7 @@ def main(tokens: Path) -> None:
     arms = {
         "transformers, eager fp32": lambda: peer("eager_transformers"),
         "plain loop, compiled bf16": lambda: peer("compiled_loop"),
+        "the same with our allocator": lambda: peer("compiled_loop", **ALLOCATOR),
         "ours, 1 worker of 2 cores": lambda: ours(tokens, 1, 2, True),
         "ours, 1 worker of 1 core": lambda: ours(tokens, 1, 1, True),
         "ours, 2 workers of 1 core": lambda: ours(tokens, 2, 1, True),
@@ -85,6 +101,7 @@ def main(tokens: Path) -> None:
     for one, other, key in (
         ("ours, 1 worker of 2 cores", "transformers, eager fp32", "tokens_per_second"),
         ("ours, 1 worker of 2 cores", "plain loop, compiled bf16", "tokens_per_second"),
+        ("ours, 1 worker of 2 cores", "the same with our allocator", "tokens_per_second"),
         ("ours, 2 workers of 1 core", "ours, 1 worker of 1 core", "tokens_per_second"),
         ("ours, eager bf16", "by hand, eager bf16", "tokens_per_second"),
         ("ours, eager bf16", "by hand, eager bf16", "seconds_to_step_1"),

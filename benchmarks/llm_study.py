@@ -3,6 +3,7 @@
 python benchmarks/llm_study.py 'TEXT/*.txt' PLOT.png [ARM...]. Runs that have succeeded in RAYKILN_HOME are used again.
 """
 
+import hashlib
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -24,12 +25,13 @@ def done(name: str) -> raykiln.Run | None:
 def tuned(arm: str, files: str) -> list[raykiln.Run]:
     """The best rate's run on each seed. The grid grows until the best is not at its edge."""
     job, data = FOLDER / f"{arm}.yaml", {"data.files": files}
+    label = f"{arm}-{hashlib.sha256(job.read_bytes() + files.encode()).hexdigest()[:6]}"
 
     def single(rate: float, seed: int = 0) -> raykiln.Run:
-        name = f"{arm}-{rate:g}-seed-{seed}"
+        name = f"{label}-{rate:g}-seed-{seed}"
         return done(name) or raykiln.run(job, {**data, "tune": None, "optimizer.lr": rate, "seed": seed, "name": name})
 
-    sweep = done(arm) or raykiln.tune(job, {**data, "tune.concurrency": 1})
+    sweep = done(label) or raykiln.tune(job, {**data, "name": label, "tune.concurrency": 1})
     runs = {trial.settings["optimizer.lr"]: run for trial, run in sweep.trials() if run.result}
     while (best := min(runs, key=lambda rate: runs[rate].result["val_loss"])) in (min(runs), max(runs)):
         rate = best * 2 if best == max(runs) else best / 2

@@ -81,10 +81,12 @@ def test_a_run_of_format_1_opens_and_resumes(cluster, tmp_path, name):
     expected = json.loads((tmp_path / "expected.json").read_text())[name]
     run = raykiln.open_run(name, storage=tmp_path / "runs")
     assert (run.status, run.step, run.to_json()["attempts"]) == ("stopped", expected["step"], 1)
-    assert "The run stopped" in run.logs() and run.metrics() and raykiln.load_model(run)
+    assert "The run stopped" in run.logs() and raykiln.load_model(run)
 
     result = raykiln.resume(run, {"resources.workers": 1}).result
     assert run.record.attempts[1].from_step == expected["step"]
+    if name in ("llm", "mesh"):
+        assert [step for step, _ in run.metrics()["train/loss"]] == list(range(10, 151, 10))
     score = {"llm": "val_loss", "mesh": "val_rel_l2", "psro": "welfare"}.get(name)
     if score:
         assert result[score] == pytest.approx(expected["result"][score], abs=1e-3)
@@ -96,7 +98,12 @@ def test_a_run_of_format_1_opens_and_resumes(cluster, tmp_path, name):
     "job",
     [
         {"kind": "psro", "game": {"name": "kuhn_poker"}, "oracle": {"lr": 1e30}},
-        {"kind": "robust-rl", "env": {"name": "garnet"}, "learner": {"name": "ppo", "lr": 1e30}},
+        {
+            "kind": "robust-rl",
+            "env": {"name": "garnet"},
+            "uncertainty": {"set": "contamination"},
+            "learner": {"name": "ppo", "lr": 1e30},
+        },
     ],
     ids=lambda job: job["kind"],
 )

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -70,12 +71,14 @@ def test_an_export_loads_in_transformers_with_our_logits_and_tokens_and_comes_ba
     # As `transformers` itself saves it, in several files.
     theirs.save_pretrained(tmp_path / "theirs", max_shard_size="50KB")
     for back in (raykiln.load_model(folder), load_origin(Origin.at(str(tmp_path / "theirs")))):
-        assert back.model.shape == ours.model.shape
-        torch.testing.assert_close(back.model.state_dict(), ours.model.state_dict(), atol=0, rtol=0)
+        # Their GPT-2 always has biases.
+        assert back.model.shape == replace(ours.model.shape, bias=ours.model.shape.family == "gpt2")
+        torch.testing.assert_close(back.model(inputs.input_ids), ours.model(inputs.input_ids), atol=1e-5, rtol=0)
 
 
 def test_eval_scores_every_token_once_and_sharpness_names_five_blocks(tmp_path, prose, cli):
-    run = finished_run(tmp_path, prose, MODELS["llama"])
+    run = finished_run(tmp_path, prose, MODELS["llama"] | {"name": "my résumé"})
+    (tmp_path / "my résumé").mkdir()  # A folder of the run's name, which is no model.
     (tmp_path / "a.txt").write_text(TEXT * 400)
     trained = raykiln.load_model(run)
     ids = torch.tensor(trained.tokenizer.encode(TEXT * 400).ids)
@@ -84,7 +87,7 @@ def test_eval_scores_every_token_once_and_sharpness_names_five_blocks(tmp_path, 
         torch.nn.functional.cross_entropy(trained.model(each[None, :-1])[0], each[1:], reduction="sum")
         for each in windows
     )
-    scores = cli.json("llm", "eval", run.name, "a.txt")
+    scores = cli.json("llm", "eval", "my résumé", "a.txt")
     assert scores["loss"] == pytest.approx(nats.item() / (len(ids) - 1), rel=1e-5)
     assert scores["bits_per_byte"] == pytest.approx(nats.item() / math.log(2) / len((TEXT * 400).encode()), rel=1e-3)
     assert sorted(cli.json("llm", "sharpness", run.name)["order"]) == ["emb", "ffn", "norm", "qk", "vo"]
@@ -98,6 +101,7 @@ def test_eval_scores_every_token_once_and_sharpness_names_five_blocks(tmp_path, 
         ({"rope_scaling": {"rope_type": "llama3"}}, "scales RoPE"),
         ({"attention_bias": True}, "sets attention_bias"),
         ({"hidden_size": None}, "damaged or incomplete"),
+        ({"num_hidden_layers": "2"}, "sets num_hidden_layers to '2'"),
         ({"num_hidden_layers": 3}, "has no model.layers.2"),
     ],
 )

@@ -58,3 +58,19 @@ def test_a_mistake_names_its_source(job):
     assert raykiln.check(job).plan["mix"] == {"letters": 0.75, "digits": 0.25}
     with pytest.raises(InputError, match=r"data\.mix\.digits\.files: .*has no field 'text'"):
         raykiln.check(job, ["data.mix.digits.text_field=null"])
+
+
+def test_no_source_trains_on_anothers_validation_documents(job, tmp_path):
+    lines = (tmp_path / "b.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "c.jsonl").write_text("".join(reversed(lines)))
+    job["data"]["mix"]["letters"] = {"files": str(tmp_path / "c.jsonl"), "text_field": "body"}
+    corpus = preflight(load_job(job).job, 1, Store(tmp_path / "cache")).data
+    train, val = (
+        {
+            line
+            for each in corpus.tokens_by_source(part).values()
+            for line in corpus.tokenizer().decode(each.tolist()).split()[1:-1]
+        }
+        for part in ("train", "val")
+    )
+    assert len(val) > 10 and len(train) > 150 and not train & val

@@ -10,6 +10,8 @@ from raykiln.spec.values import Auto, Count, Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
+LARGEST_BUCKET = 50_000_000
+"""Gradient elements that ZeRO reduces at once."""
 _VERIFIED_STEPS = 30
 
 

@@ -46,7 +46,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         super().__init__(list(groups), defaults)
         named = dict(model.named_parameters())
         self.shapes = {name: tensor.shape for name, tensor in named.items()}
-        self._parts = {
+        self._parts: dict[torch.Tensor, Part] = {
             each: Part(each, [name], [Shard(name, 0, each.numel(), each, 0)]) for name, each in named.items()
         }
         self.team: Team | None = None

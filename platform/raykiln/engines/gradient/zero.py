@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
-from raykiln.engines.gradient.settings import TrainSettings
+from raykiln.engines.gradient.settings import LARGEST_BUCKET, TrainSettings
 from raykiln.engines.gradient.sharded import Part, ShardedOptimizer
 from raykiln.engines.gradient.sharded import Shard as Shard
 from raykiln.engines.gradient.team import Team
-
-_LARGEST_BUCKET = 50_000_000
 
 
 @contextlib.contextmanager
@@ -60,7 +58,7 @@ class ZeroEngine:
         self._names = {id(tensor): name for name, tensor in self._parameters.items()}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
         self._members = [[self._names[id(each)] for each in group["params"]] for group in optimizer.param_groups]
-        bucket = min(_LARGEST_BUCKET, sum(tensor.numel() for tensor in self._parameters.values()) + 1024)
+        bucket = min(LARGEST_BUCKET, sum(tensor.numel() for tensor in self._parameters.values()) + 1024)
         zero: dict[str, Any] = {"stage": train.zero, "reduce_bucket_size": bucket}
         if train.offload:
             to_cpu = {"device": "cpu", "pin_memory": team.device.type == "cuda"}

@@ -1,5 +1,6 @@
 """`raykiln llm ...`"""
 
+import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -111,8 +112,8 @@ def sharpness(
 
 def _find(name: str, storage: str | None) -> Origin:
     location = locate_model(name, storage)
-    if is_hub_id(location) and "/" not in location:
-        # A bare word is more likely a mistyped run than a model, and is not sent to the hub.
+    if "/" not in name and (is_hub_id(location) or not os.path.exists(name)) and "://" not in location:
+        # A bare word that names nothing is more likely a mistyped run than a model, and is not sent to the hub.
         location = str(find_run_of("llm", name, storage).store)
     return Origin.at(location)
 

@@ -8,8 +8,6 @@ from raykiln.kinds.llm.shape import Shape
 from raykiln.runs.store import Store
 
 CONFIG_FILE = "config.json"
-_BIAS_KEY = "raykiln_bias"
-"""Their GPT-2 always has biases. False here says that they are zeros that stand for none."""
 
 _KEYS = {
     "llama": {
@@ -33,7 +31,6 @@ _KEYS = {
         "context": "n_positions",
         "tie_embeddings": "tie_word_embeddings",
         "norm_eps": "layer_norm_epsilon",
-        "bias": _BIAS_KEY,
     },
 }
 _FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
@@ -62,7 +59,7 @@ def config_of(shape: Shape, end_of_text: int | None) -> dict[str, Any]:
 def read_shape(folder: Store) -> Shape:
     try:
         return _shape_of(folder.read_json(CONFIG_FILE))
-    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except (ValueError, TypeError, AttributeError, IsADirectoryError) as error:
         found = error if type(error) is ValueError else "is damaged or incomplete"
         raise InputError(f"{folder / CONFIG_FILE} {found}. Give a plain GPT-2 or LLaMA model.") from None
 
@@ -81,7 +78,13 @@ def _shape_of(config: Mapping[str, Any]) -> Shape:
         {"tie_embeddings": True, "bias": True, "ffn": 4 * given["width"]} if family == "gpt2" else {"norm_eps": 1e-6}
     )
     found = {"kv_heads": given["heads"], **usual} | {key: value for key, value in given.items() if value is not None}
+    for key, value in found.items():
+        wanted = {"tie_embeddings": (bool,), "bias": (bool,), "norm_eps": (float, int), "rope_base": (float, int)}
+        if type(value) not in wanted.get(key, (int,)) or (type(value) is not bool and value <= 0):
+            raise ValueError(f"sets {_KEYS[family].get(key, key)} to {value!r}")
     shape = Shape(family, **found)
+    if shape.width % shape.heads or shape.heads % shape.kv_heads:
+        raise ValueError("has a number of heads that does not divide its width")
     if config.get("head_dim") not in (None, shape.head_width):
         raise ValueError(f"has heads of width {config['head_dim']}, which do not add up to its own")
     return shape

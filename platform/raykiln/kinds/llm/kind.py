@@ -25,6 +25,7 @@ PRETRAIN = Kind(
     objective=Objective("val/loss", "min"),
     metrics=lambda job: [
         Objective("val/bits_per_byte"),
+        *(Objective(f"val/loss/{name}") for name in job.data.mix),
         Objective("train/loss"),
         Objective("tokens_per_second", "max"),
         Objective("peak_memory_mib"),

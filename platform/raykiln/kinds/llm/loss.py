@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raykiln.kinds.llm.shape import CHUNK_LOGITS, FEWEST_CHUNK_ROWS
+
 IGNORED = -100
 """A target that does not count in the loss."""
-
-_CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 27}
-_FEWEST_ROWS = 256
 
 
 def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,7 +28,7 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        counts, size = (targets != IGNORED)[:, None], max(_FEWEST_ROWS, _CHUNK_LOGITS[device] // len(weight))
+        counts, size = (targets != IGNORED)[:, None], max(FEWEST_CHUNK_ROWS, CHUNK_LOGITS[device] // len(weight))
         inputs, matrix, ids = hidden.to(dtype) * counts, weight.to(dtype), targets.clamp(min=0)[:, None]
         total = weight.new_zeros(())
         to_hidden, to_weight = (torch.empty_like(hidden), torch.zeros_like(weight)) if training else (hidden, weight)

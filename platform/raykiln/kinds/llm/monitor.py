@@ -1,13 +1,14 @@
 """Measure sharpness while a model trains, on a plain copy of it, so that training cannot notice."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from raykiln.engines.gradient.team import Team
 from raykiln.kinds.llm.model import Transformer
+from raykiln.kinds.llm.settings import PretrainJob
 from raykiln.kinds.llm.shape import Shape
 from raykiln.kinds.llm.sharpness import average, probe, probe_batches
 from raykiln.runs.journal import Journal, read_metrics
@@ -17,22 +18,23 @@ _PICTURE_SECONDS = 60
 
 
 class SharpnessMonitor:
-    def __init__(self, shape: Shape, tokens: np.ndarray, context: int, blocks: Collection[str], team: Team) -> None:
-        self._shape, self._batches, self._blocks, self._team = shape, probe_batches(tokens, context), blocks, team
+    def __init__(self, shape: Shape, tokens: np.ndarray, job: PretrainJob, team: Team) -> None:
+        self._shape, self._blocks, self._team = shape, job.optimizer.ratios(), team
+        self._batches = probe_batches(tokens, job.model.context)
+        # A model that needs these does not fit its device whole.
+        self._device = torch.device("cpu") if job.train.offload or job.train.zero == 3 else team.device
         self._drawn_at = time.monotonic()
 
     def measure(
         self, step: int, weights: Iterator[tuple[str, torch.Tensor]], journal: Journal | None
     ) -> dict[str, float]:
         """The workers share out the same probes, whatever their number."""
-        team, copy = self._team, Transformer(self._shape, seed=None)
-        tensors = dict(copy.to(team.device).named_parameters())
+        team, share = self._team, self._team.share(len(self._batches))
+        copy = Transformer(self._shape, seed=None).to(self._device) if share else None
         for name, values in weights:
-            tensors[name].detach().copy_(values)
-        own = [
-            probe(copy, self._batches[index].to(team.device), self._blocks, seed=index)
-            for index in team.share(len(self._batches))
-        ]
+            if copy:
+                copy.get_parameter(name).detach().copy_(values)
+        own = [probe(copy, self._batches[index].to(self._device), self._blocks, seed=index) for index in share if copy]
         sharpness, geometric = average([reading for share in team.gather_objects(own) for reading in share])
         if journal:
             journal.log(step, {f"sharpness/{block}": value for block, value in sharpness.items()})

@@ -108,5 +108,8 @@ def _adamw_step(group: dict[str, Any], flat: torch.Tensor, gradient: torch.Tenso
     moments = [[moment(state, field, flat)] for field in ("exp_avg", "exp_avg_sq")]
     step = state.setdefault("step", flat.new_zeros(()))
     beta1, beta2 = group["betas"]
-    settings = {key: group[key] for key in ("lr", "eps", "weight_decay")} | {"amsgrad": False, "maximize": False}
+    settings: dict[str, Any] = {key: group[key] for key in ("lr", "eps", "weight_decay")} | {
+        "amsgrad": False,
+        "maximize": False,
+    }
     adamw([flat], [gradient], moments[0], moments[1], [], [step], fused=True, beta1=beta1, beta2=beta2, **settings)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,15 +24,25 @@ def locate_model(text: str, storage: PathLike | None = None) -> str:
     """A folder's full path or address if `text` names one or a run, and else the hub id that it must be."""
     if "://" in text:
         return str(open_store(text))
-    if os.path.isdir(path := absolute_path(text)) or not _HUB_ID.fullmatch(text):
+    path = absolute_path(text)
+    if any(os.path.exists(path / name) for name in (CONFIG_FILE, RECORD_FILE)):
         return str(path)
     with contextlib.suppress(InputError):
-        return text if "/" in text else str(find_run(text, open_storage(storage)).store)
-    return text
+        if not os.path.isabs(text):
+            return str(find_run(text, open_storage(storage)).store)
+    return text if _HUB_ID.fullmatch(text) and not os.path.isdir(path) else str(path)
 
 
 def is_hub_id(location: str) -> bool:
     return "://" not in location and not os.path.isabs(location)
+
+
+@contextlib.contextmanager
+def blaming_init_from() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError.at("model.init_from", str(error)) from None
 
 
 @dataclass(frozen=True)

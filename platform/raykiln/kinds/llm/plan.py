@@ -7,10 +7,9 @@ from raykiln.errors import InputError
 from raykiln.kinds import Plan
 from raykiln.kinds.llm.data.quick import check_data, guess_vocab
 from raykiln.kinds.llm.memory import memory_facts
-from raykiln.kinds.llm.origin import Origin, is_hub_id
+from raykiln.kinds.llm.origin import Origin, blaming_init_from, is_hub_id
 from raykiln.kinds.llm.settings import PretrainJob
 from raykiln.kinds.llm.shape import PRESETS, Shape
-from raykiln.kinds.llm.start import blaming_init_from
 
 _MANY_EPOCHS = 8
 

@@ -6,6 +6,9 @@ from typing import Any, Literal
 Family = Literal["llama", "gpt2"]
 
 SHAPE_FILE = "shape.json"
+CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 27}
+"""The most that the loss holds at once, unless that is fewer than `FEWEST_CHUNK_ROWS` tokens'."""
+FEWEST_CHUNK_ROWS = 256
 LONGEST_UNFUSED_CONTEXT = 512
 """Up to here, bf16 training on a CPU forms the attention matrix."""
 

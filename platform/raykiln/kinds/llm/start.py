@@ -1,13 +1,10 @@
 """The model that `model.init_from` names, in the cache, where every worker can read it."""
 
-import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from raykiln.errors import InputError
-from raykiln.kinds.llm.origin import Origin
+from raykiln.kinds.llm.origin import Origin, blaming_init_from
 from raykiln.kinds.llm.shape import Shape
 from raykiln.runs.cache import cached
 from raykiln.runs.store import Store
@@ -25,17 +22,9 @@ class Start:
         return str(self.store.path(_TOKENIZER_FILE)) if self.store.exists(_TOKENIZER_FILE) else None
 
 
-@contextlib.contextmanager
-def blaming_init_from() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError.at("model.init_from", str(error)) from None
-
-
 def prepare_start(location: str, cache: Store) -> Start:
     def build(store: Store) -> None:
-        from raykiln.engines.gradient.trained import write_weights
+        from raykiln.engines.gradient.trained import write_weights  # They import torch.
         from raykiln.kinds.llm.trained import load_origin
 
         trained = load_origin(origin)

@@ -54,7 +54,7 @@ class PretrainTask:
         self._ahead: dict[tuple[int, range], Future[torch.Tensor]] = {}
 
         self._measured_ratios = attempt.checkpoint.state.get("task", {}).get("ratios") if attempt.checkpoint else None
-        self._monitor = SharpnessMonitor(self._shape, self._val_tokens, context, job.optimizer.ratios(), team)
+        self._monitor = SharpnessMonitor(self._shape, self._val_tokens, job, team)
 
         if team.device.type == "cpu":
             keep_freed_memory()

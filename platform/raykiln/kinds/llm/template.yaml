@@ -14,8 +14,9 @@ model:
   width: 128
   context: 128
 optimizer:
+  name: adamw              # or adam-mini, muon
   lr: 5e-4                 # the base rate; under Blockwise LR the embeddings peak at 10 times this
-  blockwise: true
+  blockwise: true          # or false, auto, or ratios such as {emb: 8}
 train:
   steps: 300
   batch: 24                # windows in a step, over all workers

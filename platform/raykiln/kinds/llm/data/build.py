@@ -43,13 +43,14 @@ class Text:
 def build_from_text(store: Store, sources: Mapping[str, Text], data: DataSettings, tokenizer: Tokenizer | None) -> None:
     """The sources of a mix lie one after another in each of the two files."""
     store.path("scratch").mkdir(parents=True)
-    texts = {}
+    texts: dict[str, SpooledText] = {}
     for name, each in sources.items():
         with blaming(name):
             texts[name] = SpooledText(
                 each.train, each.val, each.hub_dataset, each.data, store.path(f"scratch/{len(texts)}")
             )
-    if dropped := sum(text.dropped_documents for text in texts.values()):
+    held_out = np.unique(np.concatenate([text.held_out() for text in texts.values()]))
+    if dropped := sum(text.drop_copies(held_out) for text in texts.values()):
         logger.warning("Left out %d copies of documents that are in the validation text.", dropped)
 
     tokenizer = tokenizer or _learn_tokenizer(list(texts.values()), data.text_tokenizer)

@@ -40,11 +40,7 @@ class SpooledText:
         self._append(text_pieces(val, None, data), reading)
         if not self.characters:
             raise InputError.at("data.dataset" if data.dataset else "data.files", "there is no text. Add some.")
-        self._dropped = self._copies_across_the_cut()
-
-    @property
-    def dropped_documents(self) -> int:
-        return len(self._dropped)
+        self._dropped: set[int] = set()
 
     def pieces(self, *, validation: bool) -> Iterator[Piece]:
         ends = [start for start, _, _ in self._batches[1:]] + [self.characters]
@@ -86,15 +82,17 @@ class SpooledText:
                 starts, ends, digests = np.frombuffer(data, "<i8").reshape(-1, 3).T
                 yield starts < self.cut, ends > self.cut, digests
 
-    def _copies_across_the_cut(self) -> set[int]:
-        """Training documents that are also in validation, and validation copies of the one that the cut divides."""
-        held_out = np.unique(np.concatenate([digests[in_val] for _, in_val, digests in self._rows()]))
+    def held_out(self) -> np.ndarray:
+        """The digests of the validation documents."""
+        return np.concatenate([digests[in_val] for _, in_val, digests in self._rows()])
+
+    def drop_copies(self, held_out: np.ndarray) -> int:
+        """Leave out training documents among these sorted digests, and validation copies of the one that is cut."""
         divided = np.concatenate([digests[in_train & in_val] for in_train, in_val, digests in self._rows()])
-        dropped: set[int] = set()
         first = 0
         for in_train, in_val, digests in self._rows():
             found = held_out.take(held_out.searchsorted(digests), mode="clip") == digests if len(held_out) else False
             copies = (~in_val & found) | (~in_train & np.isin(digests, divided))
-            dropped |= set((first + np.flatnonzero(copies)).tolist())
+            self._dropped |= set((first + np.flatnonzero(copies)).tolist())
             first += len(digests)
-        return dropped
+        return len(self._dropped)
