@@ -1,6 +1,6 @@
 """The plan's memory estimate beside what runs measure, and the memory that tokenising takes at two sizes.
 
-python benchmarks/llm_memory.py training | tokenising 'TEXT/*.txt'
+python benchmarks/llm_memory.py training [PART OF A NAME] | tokenising 'TEXT/*.txt'
 """
 
 import contextlib
@@ -28,6 +28,7 @@ CASES = {
     "wide, AdamW": WIDE,
     "wide, Adam-mini": WIDE | {"optimizer.name": "adam-mini"},
     "wide, Muon, 2 workers, ZeRO-3": WIDE | {"optimizer.name": "muon", "resources.workers": 2, "train.zero": 3},
+    "wide, 2 workers, ZeRO-3, offload": WIDE | {"resources.workers": 2, "train.zero": 3, "train.offload": True},
     "large vocabulary, ZeRO-0, recomputed": {
         "model.pad_vocab": 50_000,
         "model.width": 256,
@@ -38,10 +39,10 @@ CASES = {
 }
 
 
-def training() -> None:
+def training(only: str = "") -> None:
     job = {"kind": "llm.pretrain", "train": {"steps": 3}, "checkpoint": {"every": 1, "keep": 1}}
     job["data"] = {"files": "stdlib:a*.py", "tokenizer": "bytes", "eval_tokens": 256}
-    for name, changes in CASES.items():
+    for name, changes in (case for case in CASES.items() if only in case[0]):
         plan, run = raykiln.check(job, changes).plan, raykiln.run(job, changes)
         planned, measured = plan["memory_per_worker_mib"], run.result["peak_memory_mib"]
         saved = sum(next(run.folder.checkpoints.committed()).store.files().values()) / plan["parameters"]

@@ -9,6 +9,7 @@ from raykiln.kinds.llm.shape import CHUNK_LOGITS, FEWEST_CHUNK_ROWS, LONGEST_UNF
 
 _PROCESS_BYTES = 520 << 20
 """Python, Ray, torch and DeepSpeed."""
+_MOST_GATHERED_BYTES, _MOST_JOINED_BYTES = 4e9, 1 << 28
 _CPU_SLACK = 1.15
 """What the allocator holds beyond the live tensors."""
 
@@ -44,12 +45,16 @@ def _state_bytes(job: PretrainJob, shape: Shape, workers: int) -> tuple[float, f
         return 2 * whole + moments, copy
     weights, gradients = whole / (workers if zero == 3 else 1), whole / (workers if zero >= 2 else 1)
     bucket = min(whole, 4 * LARGEST_BUCKET) if zero >= 2 else 0
+    # ZeRO-3 keeps gathered weights for the backward pass, and Muon joins the matrices that it has cut.
+    gathered = min(whole, _MOST_GATHERED_BYTES) if zero == 3 else 0
+    joined = min(4 * shape.hidden_weights(), _MOST_JOINED_BYTES) if job.optimizer.name == "muon" and zero == 3 else 0
+    passing = bucket + gathered + joined * (workers > 1)
     # The optimiser works on its own copy of its shard of the weights.
     optimiser = (whole + moments) / workers
     if not job.train.offload:
-        return weights + gradients + bucket + optimiser, copy
+        return weights + gradients + passing + optimiser, copy
     moved = (weights if zero == 3 else 0) + (gradients if zero >= 2 else 0)
-    return weights + gradients + bucket - moved, copy + optimiser + moved
+    return weights + gradients + passing - moved, copy + optimiser + moved
 
 
 def _step_bytes(job: PretrainJob, shape: Shape, tokens: int, *, bf16: bool, on_gpu: bool) -> float:
