@@ -85,6 +85,7 @@ def test_a_second_ctrl_c_stops_at_once(cluster):
     assert (json.loads(client.communicate(timeout=100)[0])["status"], client.returncode) == ("stopped", 130)
 
 
+@pytest.mark.faults
 def test_a_job_outlives_its_client_and_a_killed_driver_is_reported_and_resumed(cluster, mlflow_client):
     client = cluster.start("run", cluster.job("orphan", **ENDLESS))
     run = going("orphan")

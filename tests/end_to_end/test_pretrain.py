@@ -111,6 +111,7 @@ def test_the_registered_model_continues_a_prompt_and_links_to_its_run(cluster, f
     assert "cannot be an alias" in cluster("register", run["id"], "writer", "--alias", "latest", code=2).stderr
 
 
+@pytest.mark.faults
 def test_a_stopped_and_a_killed_run_come_back_on_the_same_curve(cluster, prose, mlflow_client):
     values = tiny_job(prose)
     # The rate is low, so that rounding errors do not grow over this many steps.
@@ -149,6 +150,7 @@ def test_a_stopped_and_a_killed_run_come_back_on_the_same_curve(cluster, prose, 
     assert "raykiln.reason" not in tracked.data.tags
 
 
+@pytest.mark.faults
 def test_a_diverged_run_fails_once_and_changed_data_cannot_resume_it(cluster, prose, tmp_path, mlflow_client):
     text = tmp_path / "text.txt"
     text.write_bytes(prose.read_bytes())

@@ -31,6 +31,7 @@ def test_exploration_finds_the_stag_hunt_and_mlflow_shows_it(stag_hunt, mlflow_c
     }
 
 
+@pytest.mark.faults
 def test_a_killed_env_runner_changes_nothing_and_neither_does_the_worker_count(cluster, stag_hunt):
     run = raykiln.submit(STAG_HUNT[0], [*STAG_HUNT[1:], "resources.workers=2"])
     eventually(lambda: run.refresh().step >= 2)

@@ -34,6 +34,7 @@ def test_asha_stops_the_laggard_a_failure_is_passed_over_and_nothing_is_left(clu
     eventually(lambda: not alive_on_the_cluster(cluster), seconds=30)
 
 
+@pytest.mark.faults
 def test_a_killed_and_then_a_stopped_sweep_reruns_no_finished_trial(cluster, mlflow_client):
     job = cluster.job("long", kind="counter", steps=30, pause=0.1, tune={"concurrency": 1, "seeds": 2})
     run = raykiln.open_run(cluster.json("tune", job, "stride=grid(1,2)", "--detach")["id"])

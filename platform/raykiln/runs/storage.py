@@ -35,7 +35,7 @@ def require_writable(store: Store) -> None:
         finally:
             store.remove(probe)
     except StorageError as error:
-        raise InputError(f"{error} Or choose another --storage.") from None
+        raise InputError(f"{error} Choose another --storage if that cannot be mended.") from None
     except OSError as error:
         raise InputError(f"{store} cannot be written to: {error.strerror}. Choose another --storage.") from None
 

@@ -61,7 +61,9 @@ def bench(tmp_path_factory):
     bench.data = preflight(bench.job(), 1, bench.root / "cache").data
     bench.train(2, CASES)
     halfway = next(each for each in bench.folder("replicas").checkpoints.committed() if each.step == 5)
-    bench.train(4, {"resumed": SHARDED | {"resources.workers": 4}}, halfway)
+    bench.train(4, {"resumed": SHARDED | {"resources.workers": 4, "checkpoint.every": 8}}, halfway)
+    later = next(each for each in bench.folder("resumed").checkpoints.committed() if each.step == 8)
+    bench.train(3, {"again": SHARDED | {"resources.workers": 3, "train.shards": 3, "train.zero": 0}}, later)
     return bench
 
 
@@ -98,8 +100,9 @@ def test_shards_tiles_padding_and_stages_match_a_plain_loop(bench, name):
     assert bench.series(name) == pytest.approx(expected, abs=0.02 if name == "bf16" else 1e-4)
 
 
-def test_a_resume_on_two_shards_of_two_replicas_stays_on_the_curve(bench):
+def test_a_resume_on_two_shards_of_two_replicas_and_then_on_three_shards_stays_on_the_curve(bench):
     assert bench.series("resumed") == pytest.approx(bench.series("replicas")[5:], abs=1e-4)
+    assert bench.series("again") == pytest.approx(bench.series("replicas")[8:], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["replicas", "zero-2", "padded tiles", "resumed"])

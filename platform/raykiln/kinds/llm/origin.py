@@ -66,7 +66,7 @@ class Origin:
         if not record.kind.startswith("llm."):
             raise InputError(f"Run {record.id} is of kind {record.kind}. Give a run whose kind starts with llm.")
         if (shape := model_folder(run).read_json(SHAPE_FILE)) is None:
-            raise InputError(f"Run {record.id} has no model yet. Wait for its first checkpoint.")
+            raise InputError(f"Run {record.id} has no checkpoint yet. Wait for one, or stop the run to get one.")
         return cls(Shape(**shape), model_folder(run), run)
 
 
