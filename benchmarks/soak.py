@@ -13,13 +13,13 @@ import psutil
 import raykiln
 from raykiln.api.verification import differences_between
 
-KILLS = 20
+KILLS, STEPS = 20, 300
 JOB = {
     "kind": "llm.pretrain",
     "resources": {"workers": 2},
     "data": {"files": "stdlib:a*.py", "tokenizer": "bytes", "eval_tokens": 2048},
     "model": {"layers": 2, "heads": 2, "width": 48, "context": 32},
-    "train": {"steps": 800, "batch": 8, "precision": "fp32", "eval_every": 100},
+    "train": {"steps": STEPS, "batch": 8, "precision": "fp32", "eval_every": 100},
     "checkpoint": {"every": 7},
     "retries": KILLS,
 }
@@ -41,7 +41,7 @@ def wait_until(run: raykiln.Run, condition) -> None:
         time.sleep(0.02)
 
 
-def kill_once(run: raykiln.Run, number: int, chance: random.Random) -> None:
+def kill_once(run: raykiln.Run, number: int, step: int, chance: random.Random) -> None:
     """Mostly a worker that trains or saves; at times one that is still starting, or the driver."""
     victim = chance.choices(["worker", "starting worker", "driver"], [14, 3, 3])[0]
     wait_until(run, lambda run: run.status == "running" and len(run.record.attempts) == number)
@@ -49,8 +49,8 @@ def kill_once(run: raykiln.Run, number: int, chance: random.Random) -> None:
         wait_until(run, lambda run: len(workers_of(run)) == 2)
         time.sleep(chance.uniform(0, 4))
     else:
-        wait_until(run, lambda run: run.progress and run.progress.attempt == number)
-        time.sleep(chance.uniform(0, 0.6))
+        wait_until(run, lambda run: run.progress and run.progress.attempt == number and run.step >= step)
+        time.sleep(chance.uniform(0, 0.2))
     if victim == "driver":
         psutil.Process(run.folder.leases.newest().pid).kill()
         raykiln.resume(run.wait(), detach=True)
@@ -64,8 +64,9 @@ def main() -> None:
     raykiln.up(cpus=2)
     try:
         unbroken, broken = raykiln.run(JOB, {"name": "unbroken"}), raykiln.submit(JOB, {"name": "soak"})
-        for number in range(1, KILLS + 1):
-            kill_once(broken, number, chance)
+        # The last fifth is spared, so that the run cannot end before a signal lands.
+        for number, step in enumerate(sorted(chance.sample(range(STEPS * 4 // 5), KILLS)), start=1):
+            kill_once(broken, number, step, chance)
         broken.wait().raise_if_failed()
     finally:
         raykiln.down()
