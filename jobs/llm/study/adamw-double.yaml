@@ -1,8 +1,8 @@
 # The baseline for twice the steps, which every speed-up is measured against.
 kind: llm.pretrain
 experiment: optimiser-study
-data: {files: ["books/*.txt"], tokenizer: "bpe:2048", eval_tokens: 32_768}
+data: {files: ["books/*.txt"], tokenizer: "bpe:2048", eval_tokens: 65_536}
 model: {family: llama, layers: 3, heads: 3, width: 96, context: 64}
 optimizer: {blockwise: false}
-train: {steps: 1000, batch: 32, eval_every: 50, compile: true, log_every: 10}
+train: {steps: 2400, batch: 32, eval_every: 100, compile: true, log_every: 10}
 tune: {space: {optimizer.lr: "grid(1.5e-3, 3e-3, 6e-3)"}}

@@ -1,8 +1,8 @@
 # AdamW with the paper's block ratios.
 kind: llm.pretrain
 experiment: optimiser-study
-data: {files: ["books/*.txt"], tokenizer: "bpe:2048", eval_tokens: 32_768}
+data: {files: ["books/*.txt"], tokenizer: "bpe:2048", eval_tokens: 65_536}
 model: {family: llama, layers: 3, heads: 3, width: 96, context: 64}
 optimizer: {blockwise: true}
-train: {steps: 500, batch: 32, eval_every: 50, compile: true, log_every: 10}
+train: {steps: 1200, batch: 32, eval_every: 100, compile: true, log_every: 10}
 tune: {space: {optimizer.lr: "grid(4e-4, 8e-4, 1.6e-3)"}}

@@ -1,8 +1,8 @@
 # Muon with the paper's ratios for AdamW.
 kind: llm.pretrain
 experiment: optimiser-study
-data: {files: ["books/*.txt"], tokenizer: "bpe:2048", eval_tokens: 32_768}
+data: {files: ["books/*.txt"], tokenizer: "bpe:2048", eval_tokens: 65_536}
 model: {family: llama, layers: 3, heads: 3, width: 96, context: 64}
 optimizer: {name: muon, blockwise: {emb: 10, qk: 8, ffn: 6, vo: 4}}
-train: {steps: 500, batch: 32, eval_every: 50, compile: true, log_every: 10}
+train: {steps: 1200, batch: 32, eval_every: 100, compile: true, log_every: 10}
 tune: {space: {optimizer.lr: "grid(1.5e-3, 3e-3, 6e-3)"}}
