@@ -4,6 +4,7 @@ python benchmarks/llm_study.py 'TEXT/*.txt' PLOT.png [ARM...]. Runs that have su
 """
 
 import hashlib
+import math
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -29,15 +30,19 @@ def tuned(arm: str, files: str) -> list[raykiln.Run]:
 
     def single(rate: float, seed: int = 0) -> raykiln.Run:
         name = f"{label}-{rate:g}-seed-{seed}"
-        return done(name) or raykiln.run(job, {**data, "tune": None, "optimizer.lr": rate, "seed": seed, "name": name})
+        changes = {**data, "tune": None, "optimizer.lr": rate, "seed": seed, "name": name}
+        return done(name) or raykiln.submit(job, changes).wait()
+
+    def loss(rate: float) -> float:
+        return runs[rate].result["val_loss"] if runs[rate].result else math.inf  # It diverged.
 
     sweep = done(label) or raykiln.tune(job, {**data, "name": label, "tune.concurrency": 1})
-    runs = {trial.settings["optimizer.lr"]: run for trial, run in sweep.trials() if run.result}
-    while (best := min(runs, key=lambda rate: runs[rate].result["val_loss"])) in (min(runs), max(runs)):
+    runs = {trial.settings["optimizer.lr"]: run for trial, run in sweep.trials()}
+    while (best := min(runs, key=loss)) in (min(runs), max(runs)):
         rate = best * 2 if best == max(runs) else best / 2
         runs[rate] = single(rate)
-    print(arm, {f"{rate:g}": round(runs[rate].result["val_loss"], 4) for rate in sorted(runs)}, flush=True)
-    return [runs[best], *(single(best, seed) for seed in range(1, SEEDS))]
+    print(arm, {f"{rate:g}": round(loss(rate), 4) for rate in sorted(runs)}, flush=True)
+    return [runs[best], *(single(best, seed).raise_if_failed() for seed in range(1, SEEDS))]
 
 
 def curve(runs: list[raykiln.Run]) -> np.ndarray:
@@ -51,7 +56,11 @@ def steps_to(loss: float, runs: list[raykiln.Run]) -> float:
 
 
 def print_table(arms: dict[str, list[raykiln.Run]]) -> None:
-    """As in the paper: the steps that the double-length baseline needs for the best loss that both reach, over ours."""
+    """As in the paper: the steps that the double-length baseline needs for the best loss that both reach, over ours.
+
+    An arm that ends above the baseline meets it before its rate has decayed, which flatters the arm. So the row of
+    plain `adamw`, and not 1, is what no gain looks like.
+    """
 
     def speed(runs: list[raykiln.Run]) -> float:
         return statistics.median(run.result["tokens_per_second"] for run in runs)

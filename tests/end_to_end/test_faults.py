@@ -106,13 +106,14 @@ def small_disk(tmp_path):
 def test_a_full_and_then_a_read_only_disk_fail_clearly_and_spoil_no_checkpoint(small_disk, tmp_path):
     run = at_step(raykiln.submit(ENDLESS, {"ballast": 500_000}, storage=tmp_path), 25)
     with open(tmp_path / "other data", "wb", buffering=0) as other:
-        while run.folder.control.exists("reserve"):  # It takes whatever the run frees, until the run gives up.
+        # It takes whatever the run frees, until the run gives up.
+        while run.folder.control.exists("reserve") and run.folder.state().active:
             try:
                 other.write(bytes(4096))
             except OSError:
                 time.sleep(0.01)
     assert (run.wait().status, len(run.record.attempts)) == ("failed", 1)
-    assert "No space left on device. Make room there." in run.reason
+    assert "No space left on device. Make room there." in run.folder.record().reason
     kept = list(run.folder.checkpoints.committed())
     assert len(kept) >= 2 and not any(each.damaged_files() for each in kept)
 
