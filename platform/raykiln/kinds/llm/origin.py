@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from raykiln.errors import InputError
+from raykiln.kinds.llm.data.settings import HUB_ID
 from raykiln.kinds.llm.hf_config import CONFIG_FILE, read_shape
 from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
 from raykiln.offline import silence_telemetry
@@ -16,8 +16,6 @@ from raykiln.runs.storage import PathLike, find_run, open_storage
 from raykiln.runs.store import Store, open_store
 from raykiln.runs.trained import model_folder
 from raykiln.spec.values import absolute_path
-
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def locate_model(text: str, storage: PathLike | None = None) -> str:
@@ -30,7 +28,7 @@ def locate_model(text: str, storage: PathLike | None = None) -> str:
     with contextlib.suppress(InputError):
         if not os.path.isabs(text):
             return str(find_run(text, open_storage(storage)).store)
-    return text if _HUB_ID.fullmatch(text) and not os.path.isdir(path) else str(path)
+    return text if HUB_ID.fullmatch(text) and not os.path.isdir(path) else str(path)
 
 
 def is_hub_id(location: str) -> bool:

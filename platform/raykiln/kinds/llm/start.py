@@ -4,13 +4,12 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass
 
+from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE
 from raykiln.kinds.llm.origin import Origin, blaming_init_from
 from raykiln.kinds.llm.shape import Shape
 from raykiln.runs.cache import cached
 from raykiln.runs.store import Store
 from raykiln.runs.trained import require_checkpoint
-
-_TOKENIZER_FILE = "tokenizer.json"
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Start:
     store: Store
 
     def tokenizer_path(self) -> str | None:
-        return str(self.store.path(_TOKENIZER_FILE)) if self.store.exists(_TOKENIZER_FILE) else None
+        return str(self.store.path(TOKENIZER_FILE)) if self.store.exists(TOKENIZER_FILE) else None
 
 
 def prepare_start(location: str, cache: Store) -> Start:
@@ -30,11 +29,11 @@ def prepare_start(location: str, cache: Store) -> Start:
         trained = load_origin(origin)
         write_weights(store, dict(trained.model.named_parameters()))
         if trained.tokenizer:
-            store.write(_TOKENIZER_FILE, trained.tokenizer.to_str().encode())
+            store.write(TOKENIZER_FILE, trained.tokenizer.to_str().encode())
 
     with blaming_init_from():
         origin = Origin.at(location)
-        names = [name for name in origin.files.names() if name.endswith((".safetensors", _TOKENIZER_FILE))]
+        names = [name for name in origin.files.names() if name.endswith((".safetensors", TOKENIZER_FILE))]
         digests = {name: origin.files.digest(name) for name in names}
         if origin.run and not any(name.endswith(".safetensors") for name in names):
             digests |= require_checkpoint(origin.run).files

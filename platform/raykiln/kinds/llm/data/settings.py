@@ -28,7 +28,7 @@ STDLIB = "stdlib:"
 """A pattern that starts with this is matched in the folder of Python's standard library."""
 FEWEST_BPE_TOKENS = 257
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _OWN_TOKENIZERS = ("auto", "bytes", "chars")
 
 
@@ -48,7 +48,7 @@ def _tokenizer(value: Any) -> Any:
     path = absolute_path(text)
     if os.path.isfile(path / "tokenizer.json"):
         return str(path / "tokenizer.json")
-    if os.path.isfile(path) or text.endswith(".json") or not _HUB_ID.fullmatch(text):
+    if os.path.isfile(path) or text.endswith(".json") or not HUB_ID.fullmatch(text):
         return str(path)
     if "/" not in text and (advice := suggest(text, _OWN_TOKENIZERS[1:])).startswith("Did"):
         raise ValueError(f"there is no tokenizer {text!r}. {advice}")
@@ -56,7 +56,7 @@ def _tokenizer(value: Any) -> Any:
 
 
 def _hub_id(text: str) -> str:
-    if not _HUB_ID.fullmatch(text):
+    if not HUB_ID.fullmatch(text):
         raise ValueError(f"expected a hub id such as owner/name, got {text!r}. Local files go in data.files.")
     return text
 

@@ -36,13 +36,17 @@ class Sample:
     surface: bool
     digest: str
 
+    @property
+    def rows_file(self) -> Path:
+        return rows_file(self.entry)
+
     def read(self, part: range) -> np.ndarray:
         """These rows in their own units, as float64 [rows, columns + areas]. No other row is touched."""
         centre = np.pad(self.moments[1], (0, AREA_COLUMNS))
         if not part:
             return np.empty((0, len(centre)))
         offset, span = 4 * len(centre) * (self.first_row + part.start), len(part)
-        mapped = np.memmap(rows_file(self.entry), "<f4", "r", offset, shape=(span, len(centre)))
+        mapped = np.memmap(self.rows_file, "<f4", "r", offset, shape=(span, len(centre)))
         rows: np.ndarray = np.asarray(mapped) + centre
         return rows
 

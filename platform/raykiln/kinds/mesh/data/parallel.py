@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from raykiln.engines.spreading import on_a_cluster
 from raykiln.errors import InputError, RaykilnError
 from raykiln.kinds.mesh.data.entries import Recipe, cache_case
 from raykiln.kinds.mesh.data.layouts import Case
@@ -16,9 +17,9 @@ logger = logging.getLogger(__name__)
 
 def cache_cases(cases: Sequence[Case], recipe: Recipe, cache: Store) -> list[str]:
     """Each case's key."""
-    ray = sys.modules.get("ray")
-    if ray is None or not ray.is_initialized():
+    if not on_a_cluster():
         return [cache_case(case, recipe, cache) for case in cases]
+    ray = sys.modules["ray"]
 
     # The tasks reserve no CPU, so that a job can prepare while it waits for room. Their number is capped instead.
     task = ray.remote(num_cpus=0, max_retries=1, scheduling_strategy="SPREAD")(_cache_or_refuse)
