@@ -21,6 +21,7 @@ for name in list(os.environ):
         "MLFLOW_TRACKING_URI",
         "RAYKILN_STORAGE",
         "RAYKILN_CACHE",
+        "RAYKILN_CLUSTER",
     ) or name.startswith("AWS_"):
         del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)

@@ -13,7 +13,8 @@ __version__ = "0.1.0"
 _API = frozenset(
     {"Report", "Run", "RunFailed", "check", "run", "submit", "resume", "open_run", "list_runs", "load_model"}
     | {"up", "down", "ui", "list_kinds", "init", "schema", "export", "tune", "compare", "Comparison", "register"}
-    | {"verify", "Verification"}
+    | {"verify", "Verification", "doctor", "Finding", "emit"}
+    | {"add_cluster", "list_clusters", "remove_cluster", "use_cluster"}
 )
 __all__ = ["InputError", "RaykilnError", *sorted(_API)]
 

@@ -55,6 +55,10 @@ class TrainingError(RaykilnError):
     """Training failed in a way that another attempt would repeat."""
 
 
+class Diverged(TrainingError):
+    """The loss or the weights are no longer finite."""
+
+
 class WorkerLost(RaykilnError):
     """A worker or its node went away. The driver tries again from the last checkpoint."""
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shlex
 import shutil
@@ -10,6 +11,10 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
+
+CLUSTER_VARIABLE = "RAYKILN_CLUSTER"
+LOCAL_VERBS = ("up", "down", "kinds", "init", "schema", "cluster", "node")
+"""They take no --cluster."""
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value; all else goes to standard error.")]
 RunName = Annotated[
@@ -91,7 +96,9 @@ def columns(rows: Iterable[Iterable[str]], indent: str = "") -> str:
     return "\n".join((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in table)
 
 
-def command(*words: str) -> str:
+def command(*words: str, cluster: str | None = None) -> str:
     """A Raykiln command as the user can paste it, also when the program is not on their PATH."""
     on_path = shutil.which("raykiln") or not sys.argv[0].endswith("raykiln")
-    return shlex.join(["raykiln" if on_path else sys.argv[0], *words])
+    cluster = cluster or os.environ.get(CLUSTER_VARIABLE)
+    chosen = ["--cluster", cluster] if cluster and words[0] not in LOCAL_VERBS else []
+    return shlex.join(["raykiln" if on_path else sys.argv[0], *words, *chosen])

@@ -1,7 +1,11 @@
 """The Python face of Raykiln. Each command of the command line is a call here."""
 
 from raykiln.api.catalogue import init, list_kinds, schema
+from raykiln.api.clusters import add_cluster, list_clusters, remove_cluster, use_cluster
 from raykiln.api.comparison import Comparison, compare
+from raykiln.api.emitting import emit
+from raykiln.api.findings import Finding
+from raykiln.api.health import doctor
 from raykiln.api.jobs import Report, check, resume, run, submit, tune
 from raykiln.api.models import export, load_model
 from raykiln.api.registry import register
@@ -11,20 +15,26 @@ from raykiln.api.verification import Verification, verify
 
 __all__ = [
     "Comparison",
+    "Finding",
     "Report",
     "Run",
     "RunFailed",
     "Verification",
+    "add_cluster",
     "check",
     "compare",
+    "doctor",
     "down",
+    "emit",
     "export",
     "init",
+    "list_clusters",
     "list_kinds",
     "list_runs",
     "load_model",
     "open_run",
     "register",
+    "remove_cluster",
     "resume",
     "run",
     "schema",
@@ -32,5 +42,6 @@ __all__ = [
     "tune",
     "ui",
     "up",
+    "use_cluster",
     "verify",
 ]

@@ -11,8 +11,9 @@ from raykiln.launch.checking import JobSource, LoadedJob, load_job, located, pre
 from raykiln.launch.embedded import Embedded
 from raykiln.launch.environment import exposed_secrets, missing_secrets
 from raykiln.launch.forks import Fork
-from raykiln.launch.submission import Notify, submit_again, submit_new
+from raykiln.launch.submission import Notify, require_same_job, require_valid_id, submit_again, submit_new
 from raykiln.launch.target import Target, given_address
+from raykiln.runs.folder import DRIVER_DIED, RECORD_FILE, RunFolder
 from raykiln.runs.storage import PathLike, cache_for, open_storage, require_writable
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, with_spaces
@@ -42,13 +43,6 @@ class Report:
         }
 
 
-def _load(job: JobSource, overrides: Overrides) -> tuple[LoadedJob, Plan]:
-    """With the plan of its sweep, if it is one."""
-    loaded = load_job(job, overrides)
-    with located(loaded.places):
-        return loaded, check_sweep(loaded.kind, loaded.job) if loaded.job.tune else Plan()
-
-
 def check(
     job: JobSource,
     overrides: Overrides = (),
@@ -58,9 +52,10 @@ def check(
     storage: PathLike | None = None,
 ) -> Report:
     """Validate a job and return its plan. `deep` also reads all the data and asks the cluster."""
-    loaded, sweep = _load(job, overrides)
+    loaded = load_job(job, overrides)
     checked, unset = loaded.job, missing_secrets(loaded.job)
     with located(loaded.places):
+        sweep = check_sweep(loaded.kind, checked) if checked.tune else Plan()
         if deep:
             if unset:
                 raise InputError(*unset)
@@ -89,12 +84,33 @@ def submit(
     storage: PathLike | None = None,
     from_run: Run | PathLike | None = None,
     from_step: int | None = None,
+    run_id: str | None = None,
     notify: Notify = log_notice,
 ) -> Run:
     """Hand a job to a cluster and return at once. Embedded services that it needs stay up until `down`."""
-    loaded, _ = _load(job, overrides)
+    loaded = load_job(job, overrides)
+    if earlier := _earlier(run_id, storage):
+        return _go_on(earlier, loaded, address, keep=True, notify=notify)
     fork, target = _fork(loaded, from_run, from_step, storage), Target.choose(address)
-    return Run(submit_new(loaded, target, open_storage(storage), keep_services=True, notify=notify, fork=fork))
+    return Run(
+        submit_new(loaded, target, open_storage(storage), keep_services=True, notify=notify, fork=fork, run_id=run_id)
+    )
+
+
+def _earlier(run_id: str | None, storage: PathLike | None) -> Run | None:
+    if run_id is None:
+        return None
+    require_valid_id(run_id)
+    store = open_storage(storage) / run_id
+    return Run(RunFolder(store)) if store.exists(RECORD_FILE) else None
+
+
+def _go_on(run: Run, loaded: LoadedJob, address: str | None, *, keep: bool, notify: Notify) -> Run:
+    require_same_job(run.folder, loaded)
+    if run.status != "succeeded" and not run.record.active:
+        notify(f"Resuming run {run.id}.")
+        submit_again(run.folder, (), address, keep_services=keep, notify=notify, job=loaded)
+    return run.refresh()
 
 
 def _fork(loaded: LoadedJob, run: Run | PathLike | None, step: int | None, storage: PathLike | None) -> Fork | None:
@@ -111,20 +127,29 @@ def run(
     storage: PathLike | None = None,
     from_run: Run | PathLike | None = None,
     from_step: int | None = None,
+    run_id: str | None = None,
     notify: Notify = log_notice,
     watch: Watcher | None = None,
 ) -> Run:
     """Submit a job and follow it to its end. `watch` is called with the run a few times a second.
 
+    With `run_id` it is safe to repeat: if that run is there, it is followed or resumed, and else it is made.
     With `from_run` it starts at that run's newest checkpoint, or at that of `from_step`.
     Raises InputError or RunFailed if it fails. Ctrl-C stops it at a checkpoint, and a second one at once.
     """
-    loaded, _ = _load(job, overrides)
-    fork = _fork(loaded, from_run, from_step, storage)
+    loaded = load_job(job, overrides)
+    earlier = _earlier(run_id, storage)
+    fork = None if earlier else _fork(loaded, from_run, from_step, storage)
     with Embedded().in_use():
-        target = Target.choose(address)
-        folder = submit_new(loaded, target, open_storage(storage), keep_services=False, notify=notify, fork=fork)
-        return follow(Run(folder), notify, watch)
+        if earlier is None:
+            target, store = Target.choose(address), open_storage(storage)
+            folder = submit_new(loaded, target, store, keep_services=False, notify=notify, fork=fork, run_id=run_id)
+            return follow(Run(folder), notify, watch)
+        require_same_job(earlier.folder, loaded)
+        # On another machine, a dead driver looks alive until its lease lapses.
+        if earlier.record.active and earlier.wait(watch=watch).reason != DRIVER_DIED:
+            return earlier.raise_if_failed()
+        return follow(_go_on(earlier, loaded, address, keep=False, notify=notify), notify, watch)
 
 
 def tune(

@@ -1,5 +1,6 @@
 """The `raykiln` program."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -10,15 +11,16 @@ from typing import Annotated
 import typer
 
 import raykiln
-from raykiln.cli import catalogue, comparison, jobs, models, runs, services, verification
+from raykiln.cli import catalogue, clusters, comparison, health, jobs, models, node, runs, services, verification
 from raykiln.errors import InputError, RaykilnError
-from raykiln.terminal import note, say, say_json
+from raykiln.terminal import LOCAL_VERBS, note, say, say_json
 
 _VERBS: dict[str, tuple[Callable[..., None], ...]] = {
     "Jobs": (jobs.check, jobs.run, jobs.submit, jobs.tune, jobs.stop, jobs.resume, verification.verify),
     "Runs": (runs.ls, runs.status, runs.logs, runs.wait, runs.metrics, comparison.compare, runs.sync),
     "Models": (models.export, models.register),
     "Embedded Ray and MLflow": (services.up, services.down, services.ui),
+    "Clusters": (health.doctor,),
     "Job files": (catalogue.kinds, catalogue.init, catalogue.schema),
 }
 
@@ -45,15 +47,26 @@ def build_app(verb: str | None = None) -> typer.Typer:
     app.callback()(_root)
     for panel, functions in _VERBS.items():
         for function in functions:
-            app.command(rich_help_panel=panel)(function)
+            local = function.__name__ in LOCAL_VERBS
+            app.command(rich_help_panel=panel)(function if local else clusters.taking_a_cluster(function))
+    app.add_typer(clusters.app, name="cluster", rich_help_panel="Clusters")
+    app.add_typer(node.app, name="node", rich_help_panel="Clusters")
     # A slow or broken plug-in must not cost the built-in verbs anything.
-    if not any(function.__name__ == verb for functions in _VERBS.values() for function in functions):
+    if verb not in {*LOCAL_VERBS, *(function.__name__ for functions in _VERBS.values() for function in functions)}:
         for entry in entry_points(group="raykiln.commands"):
             try:
-                app.add_typer(entry.load(), name=entry.name, rich_help_panel="Kinds")
+                app.add_typer(_with_clusters(entry.load()), name=entry.name, rich_help_panel="Kinds")
             except (ImportError, AttributeError) as error:
                 note(f"warning: the commands of {entry.name!r} cannot be loaded: {error}")
     return app
+
+
+def _with_clusters(commands: typer.Typer) -> typer.Typer:
+    """A kind's commands that take --storage take --cluster too."""
+    for each in commands.registered_commands:
+        if each.callback and "storage" in inspect.signature(each.callback).parameters:
+            each.callback = clusters.taking_a_cluster(each.callback)
+    return commands
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """`check`, `run`, `submit`, `stop` and `resume`."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -23,6 +23,9 @@ Address = Annotated[
 FromRun = Annotated[
     str | None,
     typer.Option("--from", metavar="RUN", help="Start at this run's checkpoint, to train longer or with other rates."),
+]
+RunId = Annotated[
+    str | None, typer.Option("--id", metavar="ID", help="The run's id. If that run exists, go on with it instead.")
 ]
 FromStep = Annotated[int | None, typer.Option(min=0, help="With --from: a kept checkpoint other than the newest.")]
 
@@ -55,6 +58,7 @@ def run(
     storage: StorageOption = None,
     from_run: FromRun = None,
     from_step: FromStep = None,
+    run_id: RunId = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a job with live progress. Ctrl-C stops it at a checkpoint."""
@@ -67,6 +71,7 @@ def run(
             storage=storage,
             from_run=from_run,
             from_step=from_step,
+            run_id=run_id,
             notify=view.notify,
             watch=view.watch,
         )
@@ -81,13 +86,42 @@ def submit(
     storage: StorageOption = None,
     from_run: FromRun = None,
     from_step: FromStep = None,
+    run_id: RunId = None,
+    emit: Annotated[
+        Literal["kuberay", "slurm"] | None, typer.Option(help="Print a RayJob or a batch script, and submit nothing.")
+    ] = None,
+    image: Annotated[str | None, typer.Option(help="With --emit kuberay: the pods' image.")] = None,
+    gpus_per_node: Annotated[
+        int | None, typer.Option(min=0, help="With --emit: a machine's GPUs. It gives each worker one.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Hand a job to a cluster, and print its id."""
-    submitted = api.submit(
-        job, overrides or (), address=address, storage=storage, from_run=from_run, from_step=from_step, notify=note
+    if emit is None:
+        if image or gpus_per_node is not None:
+            raise InputError("--image and --gpus-per-node apply only with --emit. Remove them.")
+        where = {"address": address, "storage": storage, "run_id": run_id}
+        _print_submitted(
+            api.submit(job, overrides or (), **where, from_run=from_run, from_step=from_step, notify=note), as_json
+        )
+        return
+    if address or from_run or from_step is not None:
+        raise InputError("--address and --from do not apply with --emit, which starts a new run on its own cluster.")
+    text = api.emit(
+        job,
+        overrides or (),
+        scheduler=emit,
+        storage=storage,
+        run_id=run_id,
+        image=image,
+        gpus_per_node=gpus_per_node,
+        notify=note,
     )
-    _print_submitted(submitted, as_json)
+    if as_json:
+        say_json({"scheduler": emit, "text": text})
+    else:
+        print(text, end="")
+    note(f"Next: save it, and run {'sbatch' if emit == 'slurm' else 'kubectl apply -f'} FILE")
 
 
 def tune(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from raykiln.api import Run
 from raykiln.cli.report import steps_done
 from raykiln.cli.trials import describe_trial, trial_table
+from raykiln.runs.journal import Progress
 from raykiln.terminal import note, printable, show, show_duration
 from raykiln.tuning.trials import read_trials
 
@@ -25,6 +26,7 @@ class ProgressView:
         self._said: set[str] = set()
         self._phase: str | None = None
         self._line_at = -math.inf
+        self._step_line: str | None = None
 
     def __enter__(self) -> Self:
         if sys.stderr.isatty():
@@ -38,6 +40,8 @@ class ProgressView:
     def __exit__(self, *error: object) -> None:
         if self._live:
             self._live.stop()
+        elif self.run:
+            self._catch_up(self.run)
 
     def notify(self, message: str) -> None:
         if self._live:
@@ -54,22 +58,28 @@ class ProgressView:
         if phase or progress is None:
             line, done = f"{(phase or '')[:1].upper()}{(phase or '')[1:]}...", None
         else:
-            parts = [
-                f"{'trials' if run.record.sweep else 'step'} {steps_done(run)}",
-                *(_figure(*each) for each in progress.shown.items()),
-            ]
-            if progress.seconds_left is not None:
-                parts.append(f"{show_duration(progress.seconds_left)} left")
-            line, done = "  ".join(parts), progress.step / progress.total_steps
+            line, done = _step_line(run, progress), progress.step / progress.total_steps
 
         if self._live:
             self._draw(
                 self._live, line, done, trial_table(run, self._live.console.height - 4) if run.record.sweep else ""
             )
         elif phase != self._phase or (phase is None and time.monotonic() - self._line_at >= _LINE_SECONDS):
+            if phase:
+                self._catch_up(run)
+            else:
+                self._step_line = line
             note(line)
             self._line_at = time.monotonic()
         self._phase = phase
+
+    def _catch_up(self, run: Run) -> None:
+        """A log shows how far an attempt got, also if all of its steps fell between two looks."""
+        progress = run.progress
+        if progress and progress.step and progress.attempt == run.record.attempts[-1].number:
+            if (line := _step_line(run, progress)) != self._step_line:
+                note(line)
+            self._step_line = line
 
     def _announce(self, run: Run) -> None:
         attempt = run.record.attempts[-1]
@@ -102,6 +112,16 @@ class ProgressView:
         width = max(6, min(30, live.console.width - len(line) - 2)) // 6 * 6
         row.add_row(ProgressBar(total=1, completed=done or 0, pulse=done is None, width=width), Text(printable(line)))
         live.update(Group(Text(printable(table), no_wrap=True), row) if table else row)
+
+
+def _step_line(run: Run, progress: Progress) -> str:
+    parts = [
+        f"{'trials' if run.record.sweep else 'step'} {steps_done(run)}",
+        *(_figure(*each) for each in progress.shown.items()),
+    ]
+    if progress.seconds_left is not None:
+        parts.append(f"{show_duration(progress.seconds_left)} left")
+    return "  ".join(parts)
 
 
 def _figure(label: str, value: float) -> str:

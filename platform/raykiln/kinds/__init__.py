@@ -89,6 +89,16 @@ class Kind:
     """`serve(model) -> Served`, for `register`. The model must load from the run's `artifacts/model` alone."""
     workers_read_cache: bool = False
     """Whether `attempt.require_shared_storage` also checks the cache that the preflight filled."""
+    workers_read_files: bool = True
+    """Whether it also fetches the job's staged files. Turn it off if only the preflight and the driver read them."""
+    packages: tuple[str, ...] = ()
+    """The modules that every node must have. A missing one is named before the job starts."""
+    extra: str | None = None
+    """The extra of Raykiln that installs them."""
+
+    def install_advice(self) -> str:
+        target = f"'PATH[{self.extra}]'" if self.extra else "PATH"
+        return f"Run pip install {target} there, or in their image. PATH is Raykiln's checkout or wheel."
 
 
 def installed_kinds() -> dict[str, EntryPoint]:

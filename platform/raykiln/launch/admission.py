@@ -1,8 +1,9 @@
 """The ledger that decides when an attempt may start, so that two jobs never each hold half of their workers."""
 
+import json
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 
 from raykiln.spec.placement import Node, Placement, fits
 
@@ -19,11 +20,23 @@ class Ticket:
     granted: bool = False
     """Drivers keep showing a granted ticket, so a new ledger learns from them what runs."""
 
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Ticket":
+        values = json.loads(text)
+        return cls(**values | {"placement": Placement(**values["placement"])})
+
 
 class Ledger:
     def __init__(self) -> None:
         self._tickets: dict[str, Ticket] = {}
         self._seen_at: dict[str, float] = {}
+
+    def expected(self) -> Iterable[Ticket]:
+        """Those of submitted jobs whose drivers are still on their way."""
+        return ()
 
     def show(self, ticket: Ticket, nodes: Sequence[Node], now: float | None = None) -> str | None:
         """None once the ticket is granted, and until then what it waits for."""
@@ -39,12 +52,7 @@ class Ledger:
             return None
 
         running = [each.placement for each in self._tickets.values() if each.granted]
-        # A job that this cluster could not hold even when idle must not block those behind it.
-        ahead = [
-            each
-            for each in self._tickets.values()
-            if not each.granted and _order(each) < _order(ticket) and fits([each.placement], nodes)
-        ]
+        ahead = [each for each in self._waiting(nodes) if each.id != ticket.id and _order(each) < _order(ticket)]
         if not fits([*running, *(each.placement for each in ahead), ticket.placement], nodes):
             behind = f", behind {len(ahead)} in the queue" if ahead else ""
             return f"waiting for room for {ticket.placement}{behind}"
@@ -55,7 +63,7 @@ class Ledger:
         """Give a running job the first of `choices` that fits. It grows only into room for which no job waits."""
         others = [each for each in self._tickets.values() if each.id != ticket.id]
         running = [each.placement for each in others if each.granted]
-        waiting = [each.placement for each in others if not each.granted and fits([each.placement], nodes)]
+        waiting = [each.placement for each in self._waiting(nodes) if each.id != ticket.id]
         for choice in choices:
             if fits([*running, *(waiting if choice.workers > ticket.placement.workers else ()), choice], nodes):
                 self._tickets[ticket.id] = replace(ticket, placement=choice, granted=True)
@@ -68,6 +76,11 @@ class Ledger:
         self._tickets.pop(ticket_id, None)
         self._seen_at.pop(ticket_id, None)
         return not self._tickets
+
+    def _waiting(self, nodes: Sequence[Node]) -> list[Ticket]:
+        """A job that this cluster could not hold even when idle must not block those behind it."""
+        tickets = {each.id: each for each in self.expected()} | self._tickets
+        return [each for each in tickets.values() if not each.granted and fits([each.placement], nodes)]
 
 
 def _order(ticket: Ticket) -> tuple[int, float, str]:

@@ -4,10 +4,11 @@ import logging
 import pkgutil
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from raykiln.errors import InputError, Stopped, TrainingError, WorkerLost, WorkersNotPlaced
-from raykiln.kinds import Kind, Prepared
+from raykiln.kinds import Kind, Plan, Prepared
 from raykiln.launch.admission import Ticket
 from raykiln.launch.checking import preflight
 from raykiln.launch.children import Child
@@ -16,16 +17,22 @@ from raykiln.launch.inputs import require_same_inputs
 from raykiln.launch.keeper import Keeper
 from raykiln.launch.liveness import HangWatch
 from raykiln.launch.node_watch import NodeWatch
+from raykiln.launch.requirements import require_packages
+from raykiln.launch.scaling import wait_for_nodes
 from raykiln.runs import activity
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.staged import Staged
 from raykiln.runs.store import open_store
 from raykiln.runs.witness import CACHE_SETTING, STORAGE_SETTING, Witness
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Node, Placement, place, requested, resized
 
 logger = logging.getLogger("raykiln.driver")
+
+_PATIENCE_SECONDS = 120.0
+"""After this long without its nodes, a job with a range of workers starts on those that are up."""
 
 
 class _AsReason(logging.Handler):
@@ -41,6 +48,9 @@ class Attempts:
     def __init__(self, kind: Kind, job: Job, keeper: Keeper, admission: Admission, started: Callable[[], None]) -> None:
         self._kind, self._job, self._keeper, self._admission, self._started = kind, job, keeper, admission, started
         self._folder, self._cache = keeper.folder, open_store(keeper.record.submission.cache)
+        self._staged = keeper.staged
+        self._located = self._staged.relocate(job) if self._staged else job
+        """The job with the paths that its files have on the nodes."""
         self._hangs = HangWatch(job.hang_seconds()[0])
         self._last_placement: Placement | None = None
         self._resized: Placement | None = None
@@ -75,11 +85,15 @@ class Attempts:
     def _prepare(self) -> Prepared:
         keeper = self._keeper
         placement = place(self._job, cluster_nodes(), embedded=keeper.record.submission.embedded_ray)
+        if self._kind.packages and not (keeper.record.submission.embedded_ray or keeper.record.parent):
+            require_packages(self._kind)
         activity.logger.addHandler(shown := _AsReason(keeper))
         try:
-            prepared = preflight(self._kind, self._job, placement.workers, self._cache)
+            prepared = preflight(self._kind, self._located, placement.workers, self._cache)
         finally:
             activity.logger.removeHandler(shown)
+        if self._staged:
+            prepared = _as_users(prepared, self._staged)
         require_same_inputs(self._folder, keeper.record, prepared)
         for warning in prepared.plan.warnings:
             logger.warning("%s", warning)
@@ -102,11 +116,10 @@ class Attempts:
 
     def _begin(self, prepared: Prepared, children: dict[str, RunFolder]) -> Attempt[Job]:
         keeper = self._keeper
-        if self._last_placement and len(self._job.worker_counts()) > 1:
+        if self._last_placement:
             # It goes on with what is free now, and does not wait for other jobs, or for an autoscaler's nodes.
-            live = list(live_nodes(asking=True).values())
-            self._resized = self._admission.resize(resized(self._job, self._last_placement, live), live)
-        placement = self._admission.wait(self._ticket, lambda why: keeper.set(reason=why), self._nodes).placement
+            self._take_what_is_there(self._last_placement)
+        placement = self._wait_for_room()
         self._last_placement, started_at, checkpoint = placement, time.time(), self._choose_checkpoint()
         step = checkpoint.step if checkpoint else 0
         started = {"started_at": started_at, "from_step": step, "placement": placement}
@@ -114,12 +127,28 @@ class Attempts:
         self._started()
         self._hangs.take_cause()
         logger.info("Attempt %d starts from step %d on %s.", keeper.number, step, placement)
-        witnesses = [Witness.of(self._folder.control, STORAGE_SETTING)]
+        witnesses: list[Witness | Staged] = [Witness.of(self._folder.control, STORAGE_SETTING)]
         # A kind that keeps nothing in the cache does not need its workers to see it.
         witnesses += [Witness.of(self._cache, CACHE_SETTING)] if self._kind.workers_read_cache else []
+        witnesses += [self._staged] if self._staged and self._kind.workers_read_files else []
         return Attempt(
-            self._job, self._folder, keeper.number, placement, checkpoint, prepared.data, children, tuple(witnesses)
+            self._located, self._folder, keeper.number, placement, checkpoint, prepared.data, children, tuple(witnesses)
         )
+
+    def _take_what_is_there(self, placement: Placement) -> bool:
+        if len(self._job.worker_counts()) > 1:
+            live = list(live_nodes(asking=True).values())
+            self._resized = self._admission.resize(resized(self._job, placement, live), live)
+        return self._resized is not None
+
+    def _wait_for_room(self) -> Placement:
+        def keep_waiting(seconds: float) -> bool:
+            self._keeper.set(reason=f"waiting for the autoscaler to start nodes for {placement}")
+            return seconds < _PATIENCE_SECONDS or not self._take_what_is_there(placement)
+
+        placement = self._admission.wait(self._ticket, lambda why: self._keeper.set(reason=why), self._nodes).placement
+        wait_for_nodes(placement, keep_waiting)
+        return self._resized or placement
 
     def _choose_checkpoint(self) -> Checkpoint | None:
         self._folder.checkpoints.remove_unfinished()
@@ -141,3 +170,10 @@ class Attempts:
         except InputError:  # It fitted at the start, so a node has gone. Wait for it to come back.
             placement = requested(self._job, nodes)[-1]
         return Ticket(self._keeper.record.id, placement, self._job.priority, self._keeper.record.created_at)
+
+
+def _as_users(prepared: Prepared, staged: Staged) -> Prepared:
+    plan = prepared.plan
+    facts = {name: staged.as_users(fact) if isinstance(fact, str) else fact for name, fact in plan.facts.items()}
+    parts = {staged.as_users(name): digest for name, digest in prepared.parts.items()}
+    return replace(prepared, plan=Plan(facts, tuple(map(staged.as_users, plan.warnings))), parts=parts)

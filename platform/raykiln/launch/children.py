@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from raykiln.errors import StorageError
+from raykiln.launch.luggage import Luggage
 from raykiln.runs.folder import PREEMPTED, RECORD_FILE, RunFolder, StopRequest
 from raykiln.runs.record import AttemptRecord, Record
 from raykiln.spec.job import Job
@@ -86,7 +87,9 @@ class Child:
                 attempts=[AttemptRecord(number=number, queued_at=now)],
                 **{key: getattr(self.parent, key) for key in inherited},
             )
+        parent = self.folder.beside(self.parent.id)
+        Luggage.kept_in(parent).keep_in(self.folder)
         self.folder.write_job(job)
         self.folder.write_record(record)
-        self.folder.beside(self.parent.id).add_child(self.id)
+        parent.add_child(self.id)
         return number

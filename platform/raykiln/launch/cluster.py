@@ -13,6 +13,7 @@ from ray._private.state import state as global_state
 from ray._private.worker import global_worker
 
 from raykiln.launch.admission import Ledger, Ticket
+from raykiln.launch.arrivals import Arrivals, mark_arrived
 from raykiln.launch.liveness import ping_all
 from raykiln.spec.placement import Node, Placement
 
@@ -37,15 +38,37 @@ def live_nodes(*, asking: bool = False) -> dict[str, Node]:
     return {node["NodeID"]: Node.from_ray(node["Resources"]) for node in nodes}
 
 
-def cluster_nodes(*, asking: bool = False) -> list[Node]:
-    """The most that the cluster can give: the autoscaler's limits if it has one, else the live nodes."""
+def scalable_nodes() -> list[Node]:
+    """All that the autoscaler may start, if there is one."""
     config = global_state.get_cluster_config()
-    scalable = [
+    return [
         Node.from_ray(group.resources)
         for group in (config.node_group_configs if config else ())
         for _ in range(min(group.max_count, _MOST_NODES_IN_A_GROUP) if group.max_count >= 0 else _MOST_NODES_IN_A_GROUP)
     ]
-    return max(list(live_nodes(asking=asking).values()), scalable, key=len)
+
+
+def cluster_nodes(*, asking: bool = False) -> list[Node]:
+    """The most that the cluster can give: the autoscaler's limits if it has one, else the live nodes."""
+    return max(list(live_nodes(asking=asking).values()), scalable_nodes(), key=len)
+
+
+def on_each_node(function: Callable[..., Any], *arguments: Any, seconds: float) -> dict[str, Any]:
+    """By node id, what `function` returned or raised there."""
+    task = ray.remote(num_cpus=0, max_retries=0)(function)
+    calls = {
+        node_id: task.options(label_selector={"ray.io/node-id": node_id}).remote(*arguments)
+        for node_id in live_nodes(asking=True)
+    }
+    ray.wait(list(calls.values()), num_returns=len(calls), timeout=seconds)
+    answers = {}
+    for node_id, call in calls.items():
+        try:
+            answers[node_id] = ray.get(call, timeout=0.5)
+        except ray.exceptions.RayError as error:
+            ray.cancel(call)
+            answers[node_id] = error
+    return answers
 
 
 def nodes_of_own_actors() -> set[str]:
@@ -77,6 +100,13 @@ def end_idle_coordinator() -> None:
 
 
 class _LedgerActor(Ledger):
+    def __init__(self) -> None:
+        super().__init__()
+        self._arrivals = Arrivals()
+
+    def expected(self) -> list[Ticket]:
+        return self._arrivals.expected()
+
     def leave(self, ticket_id: str) -> None:
         # Nothing stays on an idle cluster. The next driver makes a new ledger.
         if self.release(ticket_id):
@@ -86,7 +116,9 @@ class _LedgerActor(Ledger):
 class Admission:
     """One driver's dealings with the ledger."""
 
-    def __init__(self) -> None:
+    def __init__(self, ray_job_id: str | None = None) -> None:
+        """`ray_job_id` is that of the Ray job that has held this driver's place so far."""
+        self._placeholder = ray_job_id
         self._ledger: Any = None
         self._ticket: Ticket | None = None
         self._calling = threading.Lock()
@@ -124,8 +156,14 @@ class Admission:
         """Give back the ticket, if there is one."""
         with self._calling, contextlib.suppress(ray.exceptions.RayError):
             ticket, self._ticket = self._ticket, None
+            self._arrive()
             if ticket and self._ledger:
                 ray.get(self._ledger.leave.remote(ticket.id), timeout=5)
+
+    def _arrive(self) -> None:
+        if self._placeholder and ray.is_initialized():
+            mark_arrived(self._placeholder)
+            self._placeholder = None
 
     def _keep_showing(self) -> None:
         while True:
@@ -146,6 +184,7 @@ class Admission:
                 head = {"node:__internal_head__": 0.001}
                 self._ledger = ray.remote(_LedgerActor).options(num_cpus=0, resources=head, **options).remote()
             reason: str | None = ray.get(self._ledger.show.remote(ticket, nodes), timeout=10)
+            self._arrive()
             return reason
         except (ray.exceptions.RayActorError, ray.exceptions.GetTimeoutError, ValueError):
             self._ledger = None

@@ -1,12 +1,10 @@
 """The driver: the Ray job that owns a run. It alone counts attempts, picks checkpoints and sets the status."""
 
 import contextlib
-import importlib.metadata
 import json
 import logging
 import os
 import pkgutil
-import platform
 import signal
 import subprocess
 import sys
@@ -19,7 +17,7 @@ from typing import Any
 import ray
 
 import raykiln
-from raykiln.errors import InputError, RaykilnError, Stopped, StorageError
+from raykiln.errors import Diverged, InputError, RaykilnError, Stopped, StorageError
 from raykiln.kinds import Kind, load_kind
 from raykiln.launch.attempts import Attempts
 from raykiln.launch.capture import captured_output
@@ -27,6 +25,9 @@ from raykiln.launch.cluster import Admission, end_idle_coordinator, end_own_acto
 from raykiln.launch.hook import collect_garbage_less_often
 from raykiln.launch.keeper import Keeper
 from raykiln.launch.liveness import forget_own_workers
+from raykiln.launch.monitor import Monitor
+from raykiln.launch.requirements import require_packages
+from raykiln.launch.versions import installed_versions
 from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
 from raykiln.runs.logs import LogWriter, log_to_stderr
 from raykiln.runs.record import Status
@@ -42,15 +43,18 @@ logger = logging.getLogger("raykiln.driver")
 _POLL_SECONDS = 0.2
 _MLFLOW_SECONDS = 40.0
 _CHILDREN_SECONDS = 15.0
-_VERSIONED = ("torch", "ray", "deepspeed", "mlflow", "datasets", "tokenizers", "numpy")
+_SCRAPE_SECONDS = 25.0
+"""A failed run's driver stays this long, so that Prometheus sees its last gauges."""
 
 
 class Driver:
     """The job runs in a thread. The main thread watches for stops, and ends the process when it is over."""
 
     def __init__(self, folder: RunFolder, is_child: bool = False) -> None:
-        self._folder, self._keeper, self._admission = folder, Keeper(folder), Admission()
+        self._folder, self._keeper = folder, Keeper(folder)
+        self._admission = Admission(None if is_child else self._keeper.record.submission.job_id)
         self._time_limit: float | None = None
+        self._monitor: Monitor | None = None
         self._running_since: float | None = None
         self._terminated, self._parent_process = False, os.getppid() if is_child else None
 
@@ -71,13 +75,21 @@ class Driver:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     follower.wait(_MLFLOW_SECONDS)
         keeper.release()
+        if (
+            self._monitor
+            and follower
+            and keeper.record.status == "failed"
+            and not keeper.record.submission.embedded_ray
+        ):
+            end_own_actors()
+            time.sleep(_SCRAPE_SECONDS)
         return "failed" if keeper.record.active else keeper.record.status
 
     def _run_and_record(self) -> None:
         keeper = self._keeper
         try:
             keeper.reserve_room()
-            keeper.set(versions=_versions(), reason="checking the data")
+            keeper.set(versions={"raykiln": raykiln.__version__, **installed_versions()}, reason="checking the data")
             result = json.loads(json.dumps(self._watch(), default=float))
             keeper.end("succeeded", None, result=self._masked(result))
         except Stopped:
@@ -91,6 +103,8 @@ class Driver:
                 self._folder.checkpoints.remove_unfinished()
             keeper.end("failed", f"{error} The earlier checkpoints are whole, so `resume` can then go on.")
         except RaykilnError as error:
+            if self._monitor:
+                self._monitor.diverged = isinstance(error, Diverged)
             keeper.end("failed", str(error))
         except BaseException as error:
             logger.exception("The job raised an exception.")
@@ -144,14 +158,23 @@ class Driver:
     def _run_job(self) -> dict[str, Any]:
         kind = load_kind(self._keeper.record.entry)
         job = validate(self._folder.job_document(), kind.job)
+        self._monitor = Monitor(self._keeper, job.priority, kind.objective.metric)
         self._time_limit = seconds(job.time_limit) if job.time_limit else None
+        if self._keeper.staged:
+            self._keeper.set(reason="fetching the data")
+            self._keeper.staged.require()
+            self._keeper.set(reason="checking the data")
         if job.tune:
             return self._run_sweep(kind, job)
         return Attempts(kind, job, self._keeper, self._admission, self._start_the_clock).run()
 
     def _run_sweep(self, kind: Kind, job: Job) -> dict[str, Any]:
         """A sweep holds no workers. Its trials ask for theirs."""
-        plan = pkgutil.resolve_name("raykiln.tuning.checks:check_sweep")(kind, job)
+        staged = self._keeper.staged
+        here = replace(kind, check=lambda job, workers: kind.check(staged.relocate(job) if staged else job, workers))
+        if kind.packages and not self._keeper.record.submission.embedded_ray:
+            require_packages(kind)
+        plan = pkgutil.resolve_name("raykiln.tuning.checks:check_sweep")(here, job)
         started = {"status": "running", "reason": None, "plan": plan.facts, "warnings": list(plan.warnings)}
         self._keeper.change(lambda record: record.with_attempt(started_at=time.time()).but(**started))
         self._start_the_clock()
@@ -159,14 +182,6 @@ class Driver:
 
     def _start_the_clock(self) -> None:
         self._running_since = self._running_since or time.monotonic()
-
-
-def _versions() -> dict[str, str]:
-    versions = {"raykiln": raykiln.__version__, "python": platform.python_version()}
-    for package in _VERSIONED:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return versions
 
 
 def main(path: str, attempt: str, *flags: str) -> None:

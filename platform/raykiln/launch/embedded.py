@@ -157,9 +157,6 @@ class Embedded:
 
     def _spawn_ray(self, state: _State, cpus: int | None) -> Service:
         store = self._store / "ray"
-        # Ray asks the cloud metadata addresses where it runs, and no variable turns that off. It does not
-        # ask if this file is in its HOME.
-        store.write("ray_bootstrap_config.yaml", b"{}\n")
         if not self.token_path.exists():
             with store.writing("token") as path:
                 path.touch(mode=0o600)
@@ -168,12 +165,9 @@ class Embedded:
         # Ray puts sockets here, whose paths may have 107 bytes at most.
         state.ray_temp = tempfile.mkdtemp(prefix="raykiln-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
         env = {
-            "PYTHONUSERBASE": site.getuserbase(),
-            "XDG_CACHE_HOME": os.path.expanduser("~/.cache"),
-            "XDG_CONFIG_HOME": os.path.expanduser("~/.config"),
             **_environment(),
             **LOOPBACK,
-            "HOME": str(store.root),
+            **private_home(store),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(self.token_path),
         }
@@ -227,6 +221,20 @@ class Embedded:
         log = self._store.path(f"{name}.log")
         tail = "\n".join(log.read_text(errors="replace").splitlines()[-12:])
         raise ServiceError(f"The embedded {name} did not start. {log} ends:\n{tail}")
+
+
+def private_home(folder: Store) -> dict[str, str]:
+    """The variables that make this a head's HOME.
+
+    Ray asks the cloud metadata addresses where it runs, and no variable turns that off. A file in its HOME does.
+    """
+    folder.write("ray_bootstrap_config.yaml", b"{}\n")
+    users = {
+        "PYTHONUSERBASE": site.getuserbase(),
+        "XDG_CACHE_HOME": os.path.expanduser("~/.cache"),
+        "XDG_CONFIG_HOME": os.path.expanduser("~/.config"),
+    }
+    return {name: os.environ.get(name, value) for name, value in users.items()} | {"HOME": str(folder.root)}
 
 
 def _environment() -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from raykiln.errors import Problem
 from raykiln.launch.hook import PACKED_VARIABLE, hook_variables
+from raykiln.launch.profiles import NODES_S3_VARIABLE
 from raykiln.offline import SWITCHES
 from raykiln.runs.home import home
 from raykiln.spec.job import Job
@@ -53,6 +54,8 @@ def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool, s
         **{name: os.environ[name] for name in passed},
         TRACKING_URI_VARIABLE: tracking_uri,
     }
+    if s3 and not embedded and (endpoint := os.environ.get(NODES_S3_VARIABLE)):
+        verbatim |= {"AWS_ENDPOINT_URL": endpoint, "AWS_ENDPOINT_URL_S3": endpoint}
     env_vars = {
         **SWITCHES,
         "RAY_DEDUP_LOGS": "0",

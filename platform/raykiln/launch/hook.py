@@ -4,11 +4,14 @@ import base64
 import gc
 import json
 import os
+import shlex
 import sys
 from collections.abc import Mapping
 
 PYTHON_VARIABLE = "RAYKILN_PYTHON"
 PACKED_VARIABLE = "RAYKILN_PACKED_ENV"
+HOME_VARIABLE = "RAYKILN_USERS_HOME"
+"""A head has a HOME of its own. Jobs get this one back, with its logins and caches."""
 ROLL = "raykiln-workers"
 """A namespace of Ray's key-value store."""
 
@@ -23,7 +26,14 @@ def hook_variables(verbatim: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def python_command(module: str, *arguments: str) -> str:
+    """A Ray job's entry point that runs this module."""
+    return f'exec "${{{PYTHON_VARIABLE}:-python}}" -m {shlex.join([module, *arguments])}'
+
+
 def prepare_process() -> None:
+    if users_home := os.environ.get(HOME_VARIABLE):
+        os.environ["HOME"] = users_home
     os.environ.update(json.loads(base64.b64decode(os.environ[PACKED_VARIABLE])))
     # The `python` on a node's PATH need not be the one that runs Ray.
     os.environ[PYTHON_VARIABLE] = sys.executable

@@ -17,12 +17,14 @@ from raykiln.launch.machine import is_loopback
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.store import open_store
 from raykiln.spec.placement import Node
+from raykiln.terminal import CLUSTER_VARIABLE
 from raykiln.tracking.links import without_password
 
 if TYPE_CHECKING:
     import requests
 
 RUN_FOLDER_KEY = "raykiln.dir"
+TICKET_KEY = "raykiln.ticket"
 
 
 class Unreachable(InputError):
@@ -35,6 +37,7 @@ class ClusterNode:
     ip: str
     in_group: bool
     """Part of a node group, as on a cluster that may scale up."""
+    is_worker: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,11 @@ def users_token() -> str | None:
     """The token that Ray's own tools would send."""
     if token := os.environ.get("RAY_AUTH_TOKEN"):
         return token.strip()
-    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
-    return path.read_text().strip() if path.is_file() else None
+    return token_path().read_text().strip() if token_path().is_file() else None
+
+
+def token_path() -> Path:
+    return Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,10 +91,24 @@ class JobsClient:
     def nodes(self) -> list[ClusterNode]:
         listing = self._json("GET", "/api/v0/nodes?detail=1&limit=10000")["data"]["result"]["result"]
         return [
-            ClusterNode(Node.from_ray(node["resources_total"]), node["node_ip"], "ray.io/node-group" in node["labels"])
+            ClusterNode(
+                Node.from_ray(node["resources_total"]),
+                node["node_ip"],
+                "ray.io/node-group" in node["labels"],
+                not node["is_head_node"],
+            )
             for node in listing
             if node["state"] == "ALIVE"
         ]
+
+    def versions(self) -> dict[str, str]:
+        """The head's. Ray lets no node with others join."""
+        values = self._json("GET", "/api/v0/cluster_metadata")["data"]
+        return {"ray": values["rayVersion"], "python": values["pythonVersion"]}
+
+    def usage(self) -> list[dict[str, Any]]:
+        """What the dashboard shows of each node."""
+        return list(self._json("GET", "/nodes?view=summary", seconds=10)["data"]["summary"])
 
     def upload(self, archive: bytes) -> str:
         """Put a zip file on the cluster, and return its URI for a runtime environment."""
@@ -142,15 +162,21 @@ class JobsClient:
                 timeout = (min(seconds, 5), seconds)
                 response = session.request(method, self.address + path, headers=headers, timeout=timeout, **options)
         except (OSError, ValueError):
+            if name := os.environ.get(CLUSTER_VARIABLE):
+                raise Unreachable(
+                    f"No Ray dashboard answers at {self._shown}. Check that the cluster and any tunnel to it are "
+                    f"up, or correct it with `raykiln cluster add {name} --address URL`."
+                ) from None
             raise Unreachable(
                 f"No Ray dashboard answers at {self._shown}. Check --address or RAY_ADDRESS (the usual port is "
                 "8265), or leave both out to use the embedded cluster."
             ) from None
         if response.status_code in (401, 403):
             sent = "refused the token" if self.token else "needs a token"
-            raise InputError(
-                f"Ray at {self._shown} {sent}. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's."
-            )
+            advice = "Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's."
+            if name := os.environ.get(CLUSTER_VARIABLE):
+                advice = f"Put the cluster's in a file, and run `raykiln cluster add {name} --token-file FILE`."
+            raise InputError(f"Ray at {self._shown} {sent}. {advice}")
         return response
 
     def _not_ray(self) -> InputError:

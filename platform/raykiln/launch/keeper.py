@@ -12,6 +12,7 @@ from raykiln.errors import Stopped
 from raykiln.launch.environment import mask, secret_values
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.record import AttemptRecord, Record, Status
+from raykiln.runs.staged import Staged
 
 logger = logging.getLogger("raykiln.driver")
 
@@ -27,6 +28,7 @@ class Keeper:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.record = folder, folder.record()
         self._secrets = secret_values(folder.job_document().values["env"]["secrets"], os.environ)
+        self.staged = Staged.of(folder)
         self._changing = threading.RLock()
         self._released = False
         threading.Thread(target=self._keep_renewing, daemon=True).start()
@@ -36,7 +38,7 @@ class Keeper:
         return self.record.attempts[-1].number
 
     def mask(self, text: str) -> str:
-        return mask(text, self._secrets)
+        return mask(self.staged.as_users(text) if self.staged else text, self._secrets)
 
     def reserve_room(self) -> None:
         """Given back at the end, so that even a full disk takes the record that says it is full."""

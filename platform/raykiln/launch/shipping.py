@@ -1,30 +1,43 @@
 """Pack the code that a job needs, so that the cluster's nodes need only the dependencies."""
 
+import ast
+import contextlib
 import importlib.util
 import io
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from raykiln.errors import InputError
-from raykiln.spec.imports import own_code
+from raykiln.spec.imports import is_installed, is_taken, own_code
 
 _LARGEST_UPLOAD = 100 << 20
 
 
-def pack_code(kind_path: str, import_paths: Iterable[str] = ()) -> bytes:
+def pack_own_code(import_paths: Iterable[str]) -> bytes | None:
+    """A zip of the user's modules that a job names."""
+    files = _contents(filter(None, map(own_code, dict.fromkeys(import_paths))))
+    return _zip(files) if files else None
+
+
+def pack_code(kind_path: str, import_paths: Iterable[str] = (), packed: bytes | None = None) -> bytes:
     """A zip of Raykiln, the kind's package and the user's. The same code gives the same bytes, which Ray keeps."""
-    packages = {name: _places(name) for name in ("raykiln", kind_path.partition(":")[0].partition(".")[0])}
-    for place in filter(None, map(own_code, import_paths)):
-        packages.setdefault(place.stem, [place])
-    files = {name: path for places in packages.values() for place in places for name, path in _files(place)}
+    files = {}
+    if packed := packed or pack_own_code(import_paths):
+        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+            files = {name: archive.read(name) for name in archive.namelist()}
+    return _zip(files | _contents([*_places("raykiln"), *_places(kind_path.partition(":")[0].partition(".")[0])]))
+
+
+def _zip(files: Mapping[str, bytes]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, path in sorted(files.items()):
-            archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+        for name, content in sorted(files.items()):
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     if buffer.tell() > _LARGEST_UPLOAD:
+        packages = " and ".join(sorted({name.partition("/")[0].removesuffix(".py") for name in files}))
         raise InputError(
-            f"The code of {' and '.join(packages)} packs to {buffer.tell() >> 20} MiB, and Ray takes 100 MiB at "
+            f"The code of {packages} packs to {buffer.tell() >> 20} MiB, and Ray takes 100 MiB at "
             "most. Move data files out of the package."
         )
     return buffer.getvalue()
@@ -34,6 +47,36 @@ def _places(package: str) -> list[Path]:
     spec = importlib.util.find_spec(package)
     assert spec is not None, "the kind was imported from it"
     return [Path(each) for each in spec.submodule_search_locations or [spec.origin or ""]]
+
+
+def _contents(places: Iterable[Path]) -> dict[str, bytes]:
+    """The files of these modules and packages, and of those beside them that they import."""
+    files: dict[str, bytes] = {}
+    queue = list(dict.fromkeys(places))
+    for place in queue:
+        follow = place.name != "raykiln" and not is_installed(place)
+        for name, path in _files(place):
+            content = files.setdefault(name, path.read_bytes())
+            for module in _imports(content) if follow and name.endswith(".py") else ():
+                if (found := _beside(place, module)) and found not in queue:
+                    queue.append(found)
+    return files
+
+
+def _beside(place: Path, module: str) -> Path | None:
+    file, package = place.with_name(f"{module}.py"), place.with_name(module)
+    found = file if file.is_file() else package if package.is_dir() and any(package.rglob("*.py")) else None
+    # On the cluster it would come first on the path.
+    return None if found is None or is_taken(module) else found
+
+
+def _imports(source: bytes) -> Iterator[str]:
+    with contextlib.suppress(SyntaxError, ValueError):  # Importing it will say so.
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield node.module.partition(".")[0]
 
 
 def _files(place: Path) -> Iterator[tuple[str, Path]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 
 from raykiln.errors import Problem, RaykilnError
@@ -54,6 +55,9 @@ def current_state(folder: RunFolder) -> Record:
             "env.pip",
             state.places.get("env.pip", ""),
         )
+        state = state.ended("failed", str(problem), time.time(), problems=[problem])
+    elif missing := re.search(r"ModuleNotFoundError: No module named '(\w+)", message):
+        problem = Problem(f"The cluster's head lacks {missing[1]}. Install Raykiln on every node, or in their image.")
         state = state.ended("failed", str(problem), time.time(), problems=[problem])
     else:
         state = state.ended("failed", f"the driver did not start: {lines[-1] if lines else ''}", time.time())

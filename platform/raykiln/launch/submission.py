@@ -2,20 +2,25 @@
 
 import contextlib
 import getpass
+import os
+import re
 import secrets
 import shlex
 import subprocess
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from raykiln.errors import InputError, Problem
+from raykiln.launch.admission import Ticket
 from raykiln.launch.changes import changed_keys, unforkable_keys
 from raykiln.launch.checking import LoadedJob, load_document, located
 from raykiln.launch.environment import exposed_secrets, missing_secrets, runtime_env
 from raykiln.launch.forks import Fork
-from raykiln.launch.hook import PYTHON_VARIABLE
-from raykiln.launch.jobs import RUN_FOLDER_KEY
+from raykiln.launch.hook import python_command
+from raykiln.launch.jobs import RUN_FOLDER_KEY, TICKET_KEY
+from raykiln.launch.luggage import Luggage
 from raykiln.launch.shipping import pack_code
 from raykiln.launch.standing import current_state as current_state
 from raykiln.launch.standing import end_unstarted as end_unstarted
@@ -27,6 +32,8 @@ from raykiln.runs.storage import cache_for, require_writable
 from raykiln.runs.store import Store, open_store
 from raykiln.spec.document import locate
 from raykiln.spec.overrides import Overrides
+from raykiln.spec.placement import Placement
+from raykiln.terminal import CLUSTER_VARIABLE
 from raykiln.tracking.links import without_password
 
 Notify = Callable[[str], None]
@@ -43,10 +50,13 @@ def submit_new(
     notify: Notify,
     fork: Fork | None = None,
     drill: bool = False,
+    run_id: str | None = None,
 ) -> RunFolder:
-    _check_and_start_services(loaded, target, storage, keep_services, notify)
-    run_id, now = secrets.choice("abcdef") + secrets.token_hex(5)[1:], time.time()
-    folder = RunFolder(storage / run_id)
+    folder = RunFolder(storage / (run_id or new_run_id()))
+    # A scheduler's job finds what was packed for it when its script was made.
+    carried = Luggage.kept_in(folder) if run_id else Luggage()
+    luggage, placement = _make_ready(loaded, target, storage, carried, keep_services, notify)
+    run_id, now = folder.store.name, time.time()
     commit, dirty = _git_state(Path(loaded.places[""]).absolute().parent if "" in loaded.places else Path.cwd())
     record = Record(
         id=run_id,
@@ -70,39 +80,70 @@ def submit_new(
         raise
     if drill:
         order_drill(folder)
-    folder.leases.claim(1)
-    _hand_over(folder, record, loaded, target)
+    if not folder.leases.claim(1):
+        raise _busy(run_id)
+    _hand_over(folder, record, loaded, target, luggage, placement)
     return folder
 
 
+def new_run_id() -> str:
+    return secrets.choice("abcdef") + secrets.token_hex(5)[1:]
+
+
+def require_valid_id(run_id: str) -> None:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,45}[a-z0-9])?", run_id):
+        raise InputError(f"--id is {run_id!r}. Use up to 47 small letters and digits, with - between them.")
+
+
+def require_same_job(folder: RunFolder, loaded: LoadedJob) -> None:
+    before, advice = load_document(folder.job_document()).job, "Restore it, or give another --id."
+    problems = [
+        Problem(f"is {new}, and {old} in run {folder.store.name}. {advice}", key)
+        for key, (old, new) in changed_keys(before, loaded.job, loaded.job.RESUMABLE).items()
+    ]
+    with located(loaded.places):
+        if problems:
+            raise InputError(*problems)
+
+
+def _busy(run_id: str) -> InputError:
+    return InputError(f"Run {run_id} is already going. Follow it with `raykiln wait {run_id}`.")
+
+
 def submit_again(
-    folder: RunFolder, overrides: Overrides, address: str | None, *, keep_services: bool, notify: Notify
+    folder: RunFolder,
+    overrides: Overrides,
+    address: str | None,
+    *,
+    keep_services: bool,
+    notify: Notify,
+    job: LoadedJob | None = None,
 ) -> None:
+    """`job` takes the place of the stored one, from which it may differ as far as overrides may."""
     record = current_state(folder)
     lease = folder.leases.newest()
-    busy = InputError(f"Run {record.id} is already going. Follow it with `raykiln wait {record.id}`.")
     if lease and lease.alive():
-        raise busy
+        raise _busy(record.id)
     if record.status == "succeeded":
         if record.sweep:
             raise InputError(f"Sweep {record.id} has finished. To try more, change and run {folder.store / JOB_FILE}.")
         longer = _fork_command(folder, overrides)
         raise InputError(f"Run {record.id} has finished. To train on, give a greater length to `{longer}`.")
-    loaded = _with_changes(folder, overrides)
+    loaded = _with_changes(folder, overrides, job)
     target, storage = Target.choose(address, record.submission), folder.store.parent
-    _check_and_start_services(loaded, target, storage, keep_services, notify)
+    luggage, placement = _make_ready(loaded, target, storage, Luggage.kept_in(folder), keep_services, notify)
 
     number = max(lease.attempt if lease else 0, record.attempts[-1].number) + 1
     if not folder.leases.claim(number):
-        raise busy
+        raise _busy(record.id)
     folder.clear_stop_request()
     submission = _submission(target, f"{record.id}-{number}", cache_for(storage))
     record = record.reopened(number, submission, _STARTING, time.time())
-    _hand_over(folder, record, loaded, target)
+    _hand_over(folder, record, loaded, target, luggage, placement)
 
 
-def _with_changes(folder: RunFolder, overrides: Overrides) -> LoadedJob:
-    before, loaded = load_document(folder.job_document()).job, load_document(folder.job_document(), overrides)
+def _with_changes(folder: RunFolder, overrides: Overrides, job: LoadedJob | None) -> LoadedJob:
+    before, loaded = load_document(folder.job_document()).job, job or load_document(folder.job_document(), overrides)
     fixed = unforkable_keys(before, loaded.job)
     forking = f"For a new run from its checkpoint: `{_fork_command(folder, overrides)}`."
     anew = f"For a new run from the start, run {folder.store / JOB_FILE} with this override."
@@ -123,16 +164,25 @@ def _fork_command(folder: RunFolder, overrides: Overrides) -> str:
     return shlex.join(["raykiln", "run", str(folder.store / JOB_FILE), *words, "--from", str(folder.store)])
 
 
-def _check_and_start_services(loaded: LoadedJob, target: Target, storage: Store, keep: bool, notify: Notify) -> None:
+def _make_ready(
+    loaded: LoadedJob, target: Target, storage: Store, carried: Luggage, keep: bool, notify: Notify
+) -> tuple[Luggage, Placement]:
+    """Check, pack and start the services. What was `carried` stands in for files that this machine lacks."""
     with located(loaded.places):
         if problems := missing_secrets(loaded.job):
             raise InputError(*problems)
-        loaded.kind.check(loaded.job, target.place(loaded.job).workers)
+        placement = target.place(loaded.job)
+        needed = carried.is_needed(loaded, placement.workers)
     for problem in locate(InputError(*exposed_secrets(loaded.job)), loaded.places).problems:
         notify(f"warning: {problem}")
     target.require_reach(storage)
+    for warning in target.require_versions():
+        notify(f"warning: {warning}")
     require_writable(storage)
+    with located(loaded.places):
+        luggage = carried if needed else Luggage.pack(loaded, storage, target.has_other_machines(), notify)
     target.start_services(keep=keep, notify=notify)
+    return replace(luggage, code=luggage.code or carried.code), placement
 
 
 def _submission(target: Target, job_id: str, cache: Store) -> Submission:
@@ -143,20 +193,26 @@ def _submission(target: Target, job_id: str, cache: Store) -> Submission:
         tracking_uri=without_password(target.tracking()),
         embedded_mlflow=target.tracking_uri is None,
         cache=str(cache),
+        cluster=os.environ.get(CLUSTER_VARIABLE) or None,
     )
 
 
-def _hand_over(folder: RunFolder, record: Record, loaded: LoadedJob, target: Target) -> None:
+def _hand_over(
+    folder: RunFolder, record: Record, loaded: LoadedJob, target: Target, luggage: Luggage, placement: Placement
+) -> None:
     try:
+        luggage.keep_in(folder)
         folder.write_job(loaded.job)
         folder.write_record(record)
         jobs = target.jobs()
-        code = jobs.upload(pack_code(loaded.entry, loaded.job.import_paths()))
+        code = jobs.upload(pack_code(loaded.entry, packed=luggage.code))
         in_bucket = folder.store.remote or open_store(record.submission.cache).remote
-        env = runtime_env(loaded.job, code, target.tracking(), embedded=target.address is None, s3=in_bucket)
-        arguments = shlex.join([str(folder.store), str(record.attempts[-1].number)])
-        entrypoint = f'exec "${{{PYTHON_VARIABLE}:-python}}" -m raykiln.launch.driver {arguments}'
-        jobs.submit(record.submission.job_id, entrypoint, env, {RUN_FOLDER_KEY: str(folder.store)})
+        env = runtime_env(loaded.job, code, target.tracking_for_nodes(), embedded=target.address is None, s3=in_bucket)
+        metadata = {RUN_FOLDER_KEY: str(folder.store)}
+        if not (loaded.job.tune or loaded.kind.children(loaded.job)):  # Those would hold up their own children.
+            metadata[TICKET_KEY] = Ticket(record.id, placement, loaded.job.priority, record.created_at).to_json()
+        entrypoint = python_command("raykiln.launch.driver", str(folder.store), str(record.attempts[-1].number))
+        jobs.submit(record.submission.job_id, entrypoint, env, metadata)
     except BaseException as error:
         with contextlib.suppress(OSError):
             end_unstarted(

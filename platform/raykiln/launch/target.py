@@ -10,6 +10,8 @@ from raykiln.launch.dashboard_address import dashboard_url, require_well_formed
 from raykiln.launch.embedded import Embedded, Name
 from raykiln.launch.jobs import JobsClient, users_token
 from raykiln.launch.machine import is_loopback, is_own_address
+from raykiln.launch.profiles import NODES_S3_VARIABLE, NODES_TRACKING_VARIABLE
+from raykiln.launch.versions import compare_versions
 from raykiln.runs.record import Submission
 from raykiln.runs.storage import default_storage
 from raykiln.runs.store import Store
@@ -65,9 +67,19 @@ class Target:
         # Only the driver can read an autoscaler's limits, so it has the last word on such a cluster.
         return requested(job, resources)[0] if any(node.in_group for node in nodes) else place(job, resources)
 
+    def tracking_for_nodes(self) -> str:
+        """Behind a tunnel or a published port, the nodes know the user's MLflow by another address."""
+        own = self.tracking_uri == os.environ.get("MLFLOW_TRACKING_URI", "").rstrip("/")
+        return (own and os.environ.get(NODES_TRACKING_VARIABLE)) or self.tracking()
+
+    def has_other_machines(self) -> bool:
+        return bool(self.address) and any(node.in_group or not is_own_address(node.ip) for node in self.jobs().nodes())
+
     def require_reach(self, storage: Store) -> None:
         """Refuse storage or tracking that a cluster on other machines cannot reach."""
-        if self.address is None or all(is_own_address(node.ip) for node in self.jobs().nodes()):
+        if self.address is None or not (
+            others := [each for each in self.jobs().nodes() if not is_own_address(each.ip)]
+        ):
             return
         remote = f"The cluster at {without_password(self.address)} has other machines, which cannot reach"
         problems = []
@@ -75,11 +87,20 @@ class Target:
             problems.append(
                 f"{remote} {storage}. Set --storage to an s3:// address, or a folder that all of them mount."
             )
-        uri = self.tracking_uri
-        if uri is None or uri.startswith("sqlite:") or is_loopback(urlsplit(uri).hostname):
+        endpoint = os.environ.get(NODES_S3_VARIABLE) or os.environ.get("AWS_ENDPOINT_URL", "")
+        if storage.remote and is_loopback(urlsplit(endpoint).hostname):
+            advice = "Give the address that they know it by, with `raykiln cluster add NAME --nodes-s3-endpoint URL`."
+            problems.append(f"{remote} the S3 server at {without_password(endpoint)}. {advice}")
+        uri = self.tracking_uri and self.tracking_for_nodes()
+        local = uri is None or uri.startswith("sqlite:") or is_loopback(urlsplit(uri).hostname)
+        if local and not all(node.is_worker for node in others):  # Only the head talks to MLflow.
             problems.append(f"{remote} this machine's MLflow. Set MLFLOW_TRACKING_URI to a server that they can.")
         if problems:
             raise InputError(*problems)
+
+    def require_versions(self) -> list[str]:
+        """Refuse a cluster that cannot run this machine's Raykiln. Returns warnings."""
+        return compare_versions(self.jobs().versions()) if self.address else []
 
 
 def _checked_uri(uri: str) -> str:

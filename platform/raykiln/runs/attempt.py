@@ -8,6 +8,7 @@ from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.drill import arm_drill
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import Journal
+from raykiln.runs.staged import Staged
 from raykiln.runs.witness import Witness
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Placement
@@ -29,10 +30,10 @@ class Attempt(Generic[JobT]):
     """What the kind's preflight prepared."""
     children: Mapping[str, RunFolder] = field(default_factory=dict)
     """The finished runs that the kind's `children` asked for."""
-    witnesses: tuple[Witness, ...] = ()
+    witnesses: tuple[Witness | Staged, ...] = ()
 
     def require_shared_storage(self) -> None:
-        """Refuse a node that does not see the driver's storage and cache. Call it first on a worker that uses them."""
+        """Call it first on a worker. It refuses a node without the driver's storage, and fetches staged files."""
         for witness in self.witnesses:
             witness.require()
 

@@ -61,6 +61,10 @@ class Checkpoints:
         """Where the files of a new checkpoint go, before `commit`."""
         return self.store / f"step-{step:09}.attempt-{attempt:06}"
 
+    def last_step(self) -> int | None:
+        """That of the last checkpoint that was saved, without a look at its files."""
+        return ((self.notes and self.notes.read_json(_LAST_FILE)) or {}).get("step")
+
     def commit(self, step: int, attempt: int, files: Mapping[str, str], state: Mapping[str, Any], keep: int) -> None:
         """Make a checkpoint count, and only then remove the older ones beyond `keep`."""
         folder = self.folder(step, attempt)

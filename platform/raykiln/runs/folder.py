@@ -22,6 +22,7 @@ JOB_FILE = "job.yaml"
 DRIVER_DIED = "the driver died, or its cluster did"
 PREEMPTED = "a node got a preemption notice"
 _STOP_FILE = "control/stop.json"
+_MIRRORED_FILE = "mirrored.json"
 _MIRROR_FILE = "mlflow.json"
 
 
@@ -54,6 +55,11 @@ class _JobDumper(yaml.SafeDumper):
         return super().represent_data(data)
 
 
+def job_text(job: Job) -> str:
+    """The resolved job, as a job file."""
+    return yaml.dump(job.stored_values(), Dumper=_JobDumper, allow_unicode=True, width=1 << 20)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     store: Store
@@ -77,6 +83,11 @@ class RunFolder:
     @property
     def metrics(self) -> Store:
         return self.store / "metrics"
+
+    @property
+    def system(self) -> Store:
+        """A journal of the nodes' load. Its steps count time."""
+        return self.store / "system"
 
     @property
     def logs(self) -> Store:
@@ -113,8 +124,7 @@ class RunFolder:
         return Progress(**store.read_json(names[-1])) if names else None
 
     def write_job(self, job: Job) -> None:
-        text = yaml.dump(job.stored_values(), Dumper=_JobDumper, allow_unicode=True, width=1 << 20)
-        self.store.write(JOB_FILE, text.encode())
+        self.store.write(JOB_FILE, job_text(job).encode())
 
     def job_document(self) -> Document:
         try:
@@ -177,6 +187,14 @@ class RunFolder:
         with contextlib.suppress(StorageError):
             return f"{attempt:06}" in (self.control / "restart").names()
         return False
+
+    def note_mirrored(self, at: float) -> None:
+        with contextlib.suppress(OSError):
+            self.control.write_json(_MIRRORED_FILE, at, durable=False)
+
+    def mirrored_at(self) -> float:
+        """MLflow has all that was in the journal at this time."""
+        return self.control.read_json(_MIRRORED_FILE) or 0.0
 
     def mirror_state(self) -> MirrorState:
         return MirrorState(**(self.store.read_json(_MIRROR_FILE) or {}))

@@ -42,6 +42,8 @@ class Submission(BaseModel):
     """Without its password."""
     embedded_mlflow: bool
     cache: str
+    cluster: str | None = None
+    """The name of the submitter's profile."""
 
 
 class Origin(BaseModel):

@@ -18,6 +18,7 @@ from raykiln.errors import InputError
 from raykiln.spec.scalars import written_text
 from raykiln.spec.values import absolute_path
 
+_SHIPPED = Path(__file__).parents[2]
 _ROOT_MARK = "/./"
 """In a file's path, it ends the folder to import from. A package need not have an __init__.py to show that."""
 
@@ -53,6 +54,10 @@ def _locate(path: str) -> tuple[Path | None, str]:
     if _ROOT_MARK in module:
         root = Path(module.partition(_ROOT_MARK)[0])
         return root, ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    if not file.exists():  # On a node, the shipped copy tells which folders are packages.
+        for root in reversed(file.parents):
+            if (_SHIPPED / (inner := file.relative_to(root))).is_file():
+                return root, ".".join(inner.with_suffix("").parts).removesuffix(".__init__")
     root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
     while (root / "__init__.py").is_file():
         root, parts = root.parent, [root.name, *parts]
@@ -69,10 +74,10 @@ def own_code(path: str) -> Path | None:
     if spec is None or not spec.has_location:
         return None
     place = Path(spec.origin or "").parent if spec.submodule_search_locations else Path(spec.origin or "")
-    return None if _is_installed(place) else place
+    return None if is_installed(place) else place
 
 
-def _is_installed(place: Path) -> bool:
+def is_installed(place: Path) -> bool:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     return any(place.is_relative_to(folder) for folder in folders)
 
@@ -82,14 +87,16 @@ def _found_at(top: str) -> Path | None:
     return Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))) if spec else None
 
 
+def is_taken(top: str) -> bool:
+    """Whether an installed module has this name."""
+    return top in sys.stdlib_module_names or bool((found := _found_at(top)) and is_installed(found))
+
+
 def require_findable(path: str, key: str, *, installed_later: bool = False) -> None:
     """The quick check, which imports nothing. `installed_later` says that `env.pip` may bring the module."""
     root, module = _locate(path)
     top = module.partition(".")[0]
-    if root and (
-        top in sys.stdlib_module_names
-        or ((found := _found_at(top)) and _is_installed(found) and not _is_installed(root))
-    ):
+    if root and (top in sys.stdlib_module_names or (is_taken(top) and not is_installed(root))):
         raise InputError.at(key, f"your {top} in {root} would hide the installed module of that name. Rename it.")
     if (root and own_code(path)) or importlib.util.find_spec(top) or (installed_later and not root):
         return
@@ -101,7 +108,7 @@ def import_named(path: str, key: str) -> Any:
     if root and str(root) not in sys.path:
         sys.path.append(str(root))  # Last, so that the copy that was shipped with the job wins.
     if root and (own := own_code(path)) and (found := _found_at(module.partition(".")[0])) != own:
-        shipped = found is not None and found.parent == Path(__file__).parents[2]
+        shipped = found is not None and found.parent == _SHIPPED
         if not shipped:  # Another folder's module has taken the name, so this one goes into a package of its own.
             package = f"raykiln_user_{hashlib.sha256(os.fsencode(root)).hexdigest()[:12]}"
             sys.modules.setdefault(package, types.ModuleType(package)).__path__ = [str(root)]

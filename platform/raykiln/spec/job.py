@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from raykiln.errors import InputError
+from raykiln.spec.files import files_of
 from raykiln.spec.tune import Tune
 from raykiln.spec.values import Auto, Count, Duration, Label, Labels, OneOrMany, Settings, Text, seconds
 
@@ -90,6 +92,7 @@ class Job(Settings):
         "tune.concurrency",
         "hang_timeout",
         "tags",
+        "stage_files",
     )
     """Keys and sections that `resume` may change, as they leave the answer alone."""
     FORKABLE: ClassVar[tuple[str, ...] | None] = None
@@ -118,6 +121,8 @@ class Job(Settings):
     """New attempts after a lost worker or node. A mistake in the job is never retried."""
     hang_timeout: Duration | Auto = "auto"
     """A worker that is frozen, or keeps the others waiting, for this long counts as lost. auto is 5m and 30m."""
+    stage_files: bool | Auto = "auto"
+    """Copy the data files to the storage, for nodes that lack them. auto does if other machines may lack them."""
     tune: Tune | None = None
     """Makes the job a sweep."""
 
@@ -155,6 +160,10 @@ class Job(Settings):
     def import_paths(self) -> list[str]:
         """The user's own code that the settings name. It is shipped with the job."""
         return []
+
+    def local_files(self) -> dict[str, list[Path]]:
+        """The files that the job reads, by the path or pattern that names them. These are what is staged."""
+        return files_of(self)
 
     def values(self) -> dict[str, Any]:
         """Every setting, with the defaults filled in."""

@@ -1,5 +1,6 @@
 """The base class of settings, and the value types that kinds build theirs from."""
 
+import enum
 import glob
 import json
 import os
@@ -122,6 +123,13 @@ def _plain(value: Any) -> Any:
         raise ValueError("expected finite numbers, text, true, false, or lists and sections of those.") from None
 
 
+class NamesFiles(enum.Enum):
+    """In a setting's `Annotated` type, it says that the full paths in it are files that the job reads."""
+
+    PATH = enum.auto()
+    PATTERN = enum.auto()
+
+
 _SCALAR = str | float | bool
 
 Auto = Literal["auto"]
@@ -133,5 +141,7 @@ Duration = Annotated[str, BeforeValidator(as_text), AfterValidator(_duration)]
 OneOrMany = BeforeValidator(as_list, json_schema_input_type=str | list[str])
 Labels = Annotated[list[Label], OneOrMany]
 Parameters = dict[Label, Annotated[JsonValue, BeforeValidator(_plain)]]
-FilePath = Annotated[str, Field(min_length=1), BeforeValidator(_absolute_text)]
-Patterns = Annotated[list[Annotated[str, Field(min_length=1), BeforeValidator(absolute_pattern)]], OneOrMany]
+FilePath = Annotated[str, Field(min_length=1), BeforeValidator(_absolute_text), NamesFiles.PATH]
+Patterns = Annotated[
+    list[Annotated[str, Field(min_length=1), BeforeValidator(absolute_pattern)]], OneOrMany, NamesFiles.PATTERN
+]

@@ -51,10 +51,13 @@ def follow(folder: RunFolder) -> None:
         # A child that was resumed on its own has a follower of its own.
         if record.submission != submission if record.active else sent.get(run) == record:
             return True
+        began = time.time()
         if sync_once(mirrors.setdefault(run, mirrors.get(run) or Mirror(run, uri)), run, record):
             return False
         sent[run] = record
-        if not record.active:
+        if record.active:
+            run.note_mirrored(began)
+        else:
             del mirrors[run]
         return True
 

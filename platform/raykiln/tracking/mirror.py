@@ -12,6 +12,7 @@ from raykiln.runs.folder import JOB_FILE, RECORD_FILE, MirrorState, RunFolder
 from raykiln.runs.journal import Entry, JournalReader
 from raykiln.runs.record import Record
 from raykiln.spec.job import flatten
+from raykiln.tracking.description import describe_run
 from raykiln.tracking.links import without_passwords
 
 silence_telemetry()
@@ -32,6 +33,7 @@ _STATUSES = {
     "stopped": "KILLED",
 }
 _ID_TAG = "raykiln.run_id"
+_DESCRIPTION_TAG = "mlflow.note.content"
 _ENTRIES_PER_CALL = 200
 
 
@@ -41,9 +43,10 @@ class Mirror:
     def __init__(self, folder: RunFolder, tracking_uri: str) -> None:
         self._folder = folder
         self._client = MlflowClient(tracking_uri)
-        self._reader = JournalReader(folder.metrics)
+        self._readers = [JournalReader(folder.metrics), JournalReader(folder.system)]
         self._unsent: list[Entry] = []
         self._run_id = ""
+        self._described = False
         self._params: dict[str, str] = {}
         self._sent_steps: dict[str, set[int]] = {}
         self._sent_record: Record | None = None
@@ -53,7 +56,8 @@ class Mirror:
         try:
             if not self._run_id:
                 self._open(record)
-            self._unsent += self._reader.new_entries()
+            for reader in self._readers:
+                self._unsent += reader.new_entries()
             while entries := self._unsent[:_ENTRIES_PER_CALL]:
                 self._send_entries(entries)
                 del self._unsent[: len(entries)]
@@ -70,7 +74,7 @@ class Mirror:
         found = replace(state, run_id=run.info.run_id, experiment_id=run.info.experiment_id)
         if found != state:
             self._folder.write_mirror_state(found)
-        self._params = dict(run.data.params)
+        self._params, self._described = dict(run.data.params), _DESCRIPTION_TAG in run.data.tags
         self._sent_steps = {
             name: {point.step for point in self._client.get_metric_history(run.info.run_id, name)}
             for name in run.data.metrics
@@ -88,7 +92,7 @@ class Mirror:
     def _find_or_create_run(self, record: Record) -> Any:
         experiment_id = self._experiment(str(self._folder.job_document().values["experiment"]))
         # The run may exist already, if the server's answer to `create_run` was lost.
-        if re.fullmatch(r"\w+", record.id) and (
+        if re.fullmatch(r"[\w-]+", record.id) and (
             runs := self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{record.id}'")
         ):
             return runs[0]
@@ -127,6 +131,8 @@ class Mirror:
         job = self._folder.job_document().values
         tags = {**job.pop("tags"), **_describe(record, self._folder)}
         settings = {key: _spell(value) for key, value in flatten(job) if value is not None}
+        if not self._described:  # Only once, as the user may rewrite it on the page.
+            tags[_DESCRIPTION_TAG] = describe_run(record, self._folder, settings)
         # A param is written once. What a resume has changed since goes into a tag.
         new_params = {key: value for key, value in settings.items() if key not in self._params}
         tags |= {
@@ -137,7 +143,7 @@ class Mirror:
             params=[Param(key, value) for key, value in new_params.items()],
             tags=[RunTag(key, _spell(value)) for key, value in tags.items() if value is not None],
         )
-        self._params |= new_params
+        self._params, self._described = self._params | new_params, True
         if record.status == "succeeded" and (progress := self._folder.progress()):
             results = {f"result/{name}": value for name, value in (record.result or {}).items()}
             numbers = {name: value for name, value in results.items() if type(value) in (int, float)}
@@ -167,7 +173,6 @@ def _describe(record: Record, folder: RunFolder) -> dict[str, Any]:
         "raykiln.forked_from": record.forked_from and f"{record.forked_from.run} at step {record.forked_from.step}",
         "raykiln.dir": str(folder.store),
         "raykiln.data_fingerprint": record.data_fingerprint,
-        "mlflow.note.content": (f"Follow: `raykiln logs {record.id} -f`  \nResume: `raykiln resume {record.id}`"),
     }
     tags |= {f"version.{name}": version for name, version in record.versions.items()}
     tags |= {f"plan.{name}": value for name, value in flatten(record.plan)}

@@ -12,7 +12,7 @@ from raykiln.engines.gradient.state import optimizer_fields, owned_slices
 from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.tensor_file import write_tensors
 from raykiln.engines.gradient.zero import ZeroEngine
-from raykiln.errors import RaykilnError, TrainingError
+from raykiln.errors import Diverged, RaykilnError
 from raykiln.runs.attempt import Attempt
 from raykiln.spec.job import Job
 
@@ -89,8 +89,8 @@ class Saver:
         logger.info("Step %d: saved a checkpoint.", step)
 
 
-def diverged(step: int, sign: str) -> TrainingError:
-    return TrainingError(
+def diverged(step: int, sign: str) -> Diverged:
+    return Diverged(
         f"Training diverged: {sign} at step {step}. Those weights were not saved. "
         "Start a run with a lower optimizer.lr; with --from it begins at this run's last checkpoint."
     )

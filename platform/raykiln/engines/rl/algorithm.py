@@ -10,7 +10,7 @@ import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 
-from raykiln.errors import TrainingError
+from raykiln.errors import Diverged
 from raykiln.spec.placement import Placement
 
 
@@ -50,7 +50,5 @@ class FiniteLosses:
 
     def compute_gradients(self, loss_per_module: dict[str, torch.Tensor], **options: Any) -> Any:
         if not all(loss.isfinite().all() for loss in loss_per_module.values()):
-            raise TrainingError(
-                "Training diverged: the loss is not finite. Lower the learner's lr, or scale the rewards."
-            )
+            raise Diverged("Training diverged: the loss is not finite. Lower the learner's lr, or scale the rewards.")
         return super().compute_gradients(loss_per_module, **options)  # type: ignore[misc]

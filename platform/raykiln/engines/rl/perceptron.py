@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from raykiln.engines.rl.network import Network
-from raykiln.errors import TrainingError
+from raykiln.errors import Diverged
 
 
 class Perceptron(torch.nn.Sequential):
@@ -32,5 +32,5 @@ class Perceptron(torch.nn.Sequential):
         layers = [(layer.weight.T, layer.bias) for layer in self._linear()]
         network = Network(tuple((w.numpy(force=True).copy(), b.numpy(force=True).copy()) for w, b in layers))
         if not network.finite():
-            raise TrainingError(f"Training diverged: a network's weights are not finite. Lower {rate_key}.")
+            raise Diverged(f"Training diverged: a network's weights are not finite. Lower {rate_key}.")
         return network

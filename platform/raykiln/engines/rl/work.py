@@ -39,7 +39,7 @@ def naming_step(step: int) -> Iterator[None]:
     try:
         yield
     except TrainingError as error:
-        raise TrainingError(f"At step {step}: {error}") from error
+        raise type(error)(f"At step {step}: {error}") from error
 
 
 class Stopwatch:

@@ -39,4 +39,6 @@ PRETRAIN = Kind(
     load_export="raykiln.kinds.llm.trained:load_export",
     serve="raykiln.kinds.llm.serving:serve",
     workers_read_cache=True,
+    workers_read_files=False,
+    packages=("torch", "deepspeed", "tokenizers", "datasets"),
 )

@@ -14,7 +14,7 @@ from raykiln.offline import silence_telemetry
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.storage import PathLike, find_run, open_storage
 from raykiln.runs.store import Store, open_store
-from raykiln.runs.trained import model_folder
+from raykiln.runs.trained import model_folder, require_checkpoint
 from raykiln.spec.values import absolute_path
 
 
@@ -66,6 +66,18 @@ class Origin:
         if (shape := model_folder(run).read_json(SHAPE_FILE)) is None:
             raise InputError(f"Run {record.id} has no checkpoint yet. Wait for one, or stop the run to get one.")
         return cls(Shape(**shape), model_folder(run), run)
+
+
+def files_of_model(folder: str) -> list[Path]:
+    """What it takes to open the model in this folder on another machine."""
+    origin = Origin.at(folder)
+    ends = (".safetensors", ".json")
+    files = [origin.files.path(name) for name in origin.files.names() if name.endswith(ends)]
+    if origin.run:
+        files += [Path(folder, RECORD_FILE), origin.run.store.path(RECORD_FILE)]
+        if not any(file.suffix == ".safetensors" for file in files):
+            files += map((store := require_checkpoint(origin.run).store).path, store.files())
+    return files
 
 
 def _download(hub_id: str) -> Store:

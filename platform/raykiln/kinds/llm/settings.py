@@ -1,6 +1,8 @@
 """The settings of an `llm.pretrain` job."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -10,10 +12,11 @@ from raykiln.errors import InputError, nearest_multiples, suggest
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.optimizer_settings import BlockRatios as BlockRatios
 from raykiln.kinds.llm.optimizer_settings import OptimizerSettings as OptimizerSettings
-from raykiln.kinds.llm.origin import locate_model
+from raykiln.kinds.llm.origin import blaming_init_from, files_of_model, locate_model
 from raykiln.kinds.llm.schedule import Schedule, longest_warmup
 from raykiln.kinds.llm.shape import PRESETS, Family, Shape
-from raykiln.spec.values import Auto, Count, Positive, Settings, as_text
+from raykiln.spec.files import files_of
+from raykiln.spec.values import Auto, Count, NamesFiles, Positive, Settings, as_text
 
 _WARMUP_FRACTION = 0.02
 _MICRO_BATCH_TOKENS = 8192
@@ -27,7 +30,7 @@ def _located(value: Any) -> Any:
 class ModelSettings(Settings):
     """The model's shape."""
 
-    init_from: Annotated[str, Field(min_length=1), BeforeValidator(_located)] | None = None
+    init_from: Annotated[str, Field(min_length=1), BeforeValidator(_located), NamesFiles.PATH] | None = None
     """A hub id, a Hugging Face folder or a run, whose shape, weights and tokenizer to begin with."""
     preset: str | None = Field(default=None, examples=list(PRESETS))
     """One of the paper's shapes. Keys given beside it win."""
@@ -135,6 +138,12 @@ class PretrainJob(GradientJob):
     model: ModelSettings = ModelSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     train: LlmTrainSettings = LlmTrainSettings()
+
+    def local_files(self) -> dict[str, list[Path]]:
+        location = self.model.init_from
+        with blaming_init_from():
+            own = {location: files_of_model(location)} if location and os.path.isabs(location) else {}
+        return files_of(self, known=own)
 
     @field_validator("train", mode="before")
     @classmethod

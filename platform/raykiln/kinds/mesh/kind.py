@@ -27,4 +27,7 @@ TRANSOLVER = Kind(
     export="raykiln.kinds.mesh.trained:export",
     load_export="raykiln.kinds.mesh.trained:load_export",
     workers_read_cache=True,
+    workers_read_files=False,
+    packages=("torch", "deepspeed", "pyvista", "meshio", "h5py"),
+    extra="mesh",
 )

@@ -1,12 +1,14 @@
 """The settings of a `mesh.transolver` job."""
 
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from raykiln.engines.gradient.settings import Beta, GradientJob, TrainSettings
 from raykiln.errors import InputError, nearest_multiples
+from raykiln.kinds.mesh.data.cases import files_to_stage
 from raykiln.kinds.mesh.data.settings import DataSettings
 from raykiln.kinds.mesh.model.shape import Shape
 from raykiln.spec.values import Auto, Count, Label, Positive, Settings
@@ -152,6 +154,9 @@ class TransolverJob(GradientJob):
     @property
     def shards(self) -> int:
         return self.train.shards
+
+    def local_files(self) -> dict[str, list[Path]]:
+        return files_to_stage(self.data)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

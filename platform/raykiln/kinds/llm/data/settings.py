@@ -15,6 +15,7 @@ from raykiln.spec.values import (
     Auto,
     Count,
     Label,
+    NamesFiles,
     OneOrMany,
     Positive,
     Settings,
@@ -75,7 +76,9 @@ def _encoding(name: str) -> str:
         raise ValueError(f"there is no encoding {name!r}. Common ones are utf-8, cp1252 and latin-1.") from None
 
 
-TextPatterns = Annotated[list[Annotated[str, Field(min_length=1), BeforeValidator(_pattern)]], OneOrMany]
+TextPatterns = Annotated[
+    list[Annotated[str, Field(min_length=1), BeforeValidator(_pattern)]], OneOrMany, NamesFiles.PATTERN
+]
 HubId = Annotated[str, AfterValidator(_hub_id)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
 
@@ -138,7 +141,7 @@ class DataSettings(Settings):
     """The column or JSON key that holds the text."""
     encoding: Encoding = "utf-8"
     """The encoding of files without a byte-order mark."""
-    tokenizer: Annotated[str, BeforeValidator(_tokenizer)] = "auto"
+    tokenizer: Annotated[str, BeforeValidator(_tokenizer), NamesFiles.PATH] = "auto"
     """bpe:N (trained on the text), bytes, chars, a hub id or a tokenizer.json. auto is bpe:4096 for text."""
     vocab_size: Count | None = None
     """For token files without a tokenizer. The default is the largest id plus one."""

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.formats import ARRAY_SUFFIXES, SOLVER_SUFFIXES, UNKNOWN_FORMAT
-from raykiln.kinds.mesh.data.layouts import Case, Part, layout_cases
+from raykiln.kinds.mesh.data.layouts import Case, Part, layout_cases, layout_files
 from raykiln.kinds.mesh.data.settings import DataSettings
-from raykiln.spec.files import match_files
+from raykiln.spec.files import files_of, match_files
 
 
 def list_cases(data: DataSettings) -> list[Case]:
@@ -29,3 +29,12 @@ def file_cases(patterns: Sequence[str], part: Part) -> list[Case]:
     if paths and not meshes:
         raise InputError.at(f"data.{part}", f"{paths[0]} {UNKNOWN_FORMAT}")
     return [Case((path,), part) for path in meshes]
+
+
+def files_to_stage(data: DataSettings) -> dict[str, list[Path]]:
+    if data.layout and data.root:
+        return files_of(data, known={data.root: layout_files(data.layout, Path(data.root))})
+    return {
+        text: [each for path in paths for each in Case((path,), "train").files()]
+        for text, paths in files_of(data).items()
+    }

@@ -7,7 +7,6 @@ the small variation of a large value. The last four columns are the area vector 
 import functools
 import hashlib
 import json
-import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -45,7 +44,7 @@ def cache_case(case: Case, recipe: Recipe, cache: Store) -> str:
     """Put a case in the cache if it is not there, and return its name there."""
     identity = {
         "version": _VERSION,
-        "files": [(file_digest(path), path.suffix.lower()) for path in _with_companions(case)],
+        "files": [(file_digest(path), path.suffix.lower()) for path in case.files()],
         # A layout's reader depends on the part, and may take conditions from the folder's name.
         "layout": case.layout and (case.layout, case.part, case.paths[0].parent.name),
         **asdict(recipe),
@@ -53,14 +52,6 @@ def cache_case(case: Case, recipe: Recipe, cache: Store) -> str:
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     with naming(case.paths[0], case.key):
         return cached(cache, key, lambda store: _build(store, case, recipe)).name
-
-
-def _with_companions(case: Case) -> list[Path]:
-    path = case.paths[0]
-    if path.suffix.lower() not in (".xdmf", ".xmf"):
-        return list(case.paths)
-    names = sorted(set(re.findall(r">\s*([^<>]+?\.(?:h5|hdf5?|h5m)):", path.read_text(errors="replace"))))
-    return [path, *(path.parent / name for name in names if (path.parent / name).is_file())]
 
 
 def _build(store: Store, case: Case, recipe: Recipe) -> None:

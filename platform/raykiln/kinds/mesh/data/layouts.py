@@ -1,6 +1,7 @@
 """Where the files of the public benchmarks lie, and how each set is split. `layout_readers` reads them."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,14 @@ class Case:
         """The job key that named it."""
         return "data.root" if self.layout else f"data.{self.part}"
 
+    def files(self) -> list[Path]:
+        """With those that hold an XDMF file's arrays."""
+        path = self.paths[0]
+        if path.suffix.lower() not in (".xdmf", ".xmf"):
+            return list(self.paths)
+        names = sorted(set(re.findall(r">\s*([^<>]+?\.(?:h5|hdf5?|h5m)):", path.read_text(errors="replace"))))
+        return [path, *(path.parent / name for name in names if (path.parent / name).is_file())]
+
 
 Files = dict[Part, list[tuple[Path, ...]]]
 
@@ -34,6 +43,8 @@ class Layout:
     targets: tuple[str, ...]
     inputs: tuple[str, ...] = ()
     conditions: tuple[str, ...] = ()
+    indexes: tuple[str, ...] = ()
+    """The files that `find` reads."""
 
 
 def _file(root: Path, pattern: str) -> Path:
@@ -116,9 +127,17 @@ LAYOUTS = {
     "airfoil": Layout(_shared(*(f"NACA_Cylinder_{name}.npy" for name in "XYQ")), ("mach",)),
     "pipe": Layout(_shared(*(f"Pipe_{name}.npy" for name in "XYQ")), ("velocity",)),
     "shapenet-car": Layout(_shapenet_car, ("velocity", "pressure"), ("distance", "normals")),
-    "airfrans": Layout(_airfrans, ("U", "p", "nut"), ("inlet", "distance", "normals"), ("speed", "angle")),
-    "drivaernet": Layout(_drivaernet, ("p",), ("normals",)),
-    "aircraft": Layout(_aircraft, ("Cp", "Rho", "U", "V", "W", "Pressure"), ("normals",), ("Ma", "alpha", "beta")),
+    "airfrans": Layout(
+        _airfrans, ("U", "p", "nut"), ("inlet", "distance", "normals"), ("speed", "angle"), ("manifest.json",)
+    ),
+    "drivaernet": Layout(_drivaernet, ("p",), ("normals",), indexes=("train_design_ids.txt", "val_design_ids.txt")),
+    "aircraft": Layout(
+        _aircraft,
+        ("Cp", "Rho", "U", "V", "W", "Pressure"),
+        ("normals",),
+        ("Ma", "alpha", "beta"),
+        ("airplane_dataset.json",),
+    ),
     "drivaerml": Layout(_drivaerml("boundary_*.vtp"), ("pMeanTrim", "wallShearStressMeanTrim"), ("normals",)),
     "drivaerml-volume": Layout(_drivaerml("volume_*.vtu"), ("CptMeanTrim", "UMeanTrim")),
 }
@@ -135,3 +154,9 @@ def layout_cases(name: str, root: Path) -> list[Case]:
             raise InputError.at("data.root", f"{missing[0]} is listed, but missing. Fetch it, or unlist it.")
         cases += (Case(paths, part, name) for paths in groups)
     return cases
+
+
+def layout_files(name: str, root: Path) -> list[Path]:
+    """A published set holds much that its layout never reads."""
+    paths = [path for case in layout_cases(name, root) for path in case.paths]
+    return [*paths, *(_file(root, index) for index in LAYOUTS[name].indexes)]

@@ -9,6 +9,7 @@ from raykiln.engines.spreading import on_a_cluster
 from raykiln.errors import InputError, RaykilnError
 from raykiln.kinds.mesh.data.entries import Recipe, cache_case
 from raykiln.kinds.mesh.data.layouts import Case
+from raykiln.runs.staged import Staged
 from raykiln.runs.store import Store
 from raykiln.runs.witness import CACHE_SETTING, Witness
 
@@ -26,12 +27,12 @@ def cache_cases(cases: Sequence[Case], recipe: Recipe, cache: Store) -> list[str
     at_once = max(1, int(ray.cluster_resources().get("CPU", 1)))
     logger.info("Reading %d cases in Ray tasks, %d at a time.", len(cases), at_once)
     waiting, keys = list(reversed(list(enumerate(cases)))), [""] * len(cases)
-    witness = Witness.of(cache, CACHE_SETTING)
+    witness, staged = Witness.of(cache, CACHE_SETTING), Staged.holding(path for case in cases for path in case.paths)
     running: dict[Any, int] = {}
     while waiting or running:
         while waiting and len(running) < at_once:
             index, case = waiting.pop()
-            running[task.remote(case, recipe, cache, witness)] = index
+            running[task.remote(case, recipe, cache, witness, staged and staged.only(case.files()))] = index
         [done], _ = ray.wait(list(running))
         index = running.pop(done)
         try:
@@ -45,9 +46,13 @@ def cache_cases(cases: Sequence[Case], recipe: Recipe, cache: Store) -> list[str
     return keys
 
 
-def _cache_or_refuse(case: Case, recipe: Recipe, cache: Store, witness: Witness) -> str | RaykilnError:
+def _cache_or_refuse(
+    case: Case, recipe: Recipe, cache: Store, witness: Witness, staged: Staged | None
+) -> str | RaykilnError:
     try:
         witness.require()
+        if staged:
+            staged.require()
         return cache_case(case, recipe, cache)
     except RaykilnError as error:
         return error  # Raised, it would come back wrapped in a traceback.

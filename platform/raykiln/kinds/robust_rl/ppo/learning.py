@@ -13,7 +13,7 @@ from raykiln.engines.rl.algorithm import built, learner_of, module_of
 from raykiln.engines.rl.network import Network
 from raykiln.engines.rl.saving import Saved, Saver
 from raykiln.engines.rl.work import naming_step
-from raykiln.errors import Stopped, TrainingError
+from raykiln.errors import Diverged, Stopped
 from raykiln.kinds.robust_rl.ppo.config import Task, configure
 from raykiln.kinds.robust_rl.problem import Learned
 from raykiln.kinds.robust_rl.settings import RobustJob
@@ -75,7 +75,7 @@ def _train(algorithm: Any) -> dict[str, float]:
         # RLlib skips a gradient that is not finite, and torch refuses a distribution that is not.
         if "to satisfy the constraint" not in str(error):
             raise
-        raise TrainingError("Training diverged: the policy's outputs are not finite. Lower learner.lr.") from error
+        raise Diverged("Training diverged: the policy's outputs are not finite. Lower learner.lr.") from error
 
 
 def _anneal(learner: Any, task: Task, progress: float) -> None:

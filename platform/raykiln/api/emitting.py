@@ -1,0 +1,84 @@
+"""Write a job for KubeRay or Slurm, in place of submitting it."""
+
+import os
+from typing import Literal
+
+import raykiln
+from raykiln.api.jobs import log_notice
+from raykiln.errors import InputError, StorageError, suggest
+from raykiln.launch.checking import JobSource, LoadedJob, load_job, located
+from raykiln.launch.luggage import Luggage, check_here
+from raykiln.launch.profiles import NODES_S3_VARIABLE, NODES_TRACKING_VARIABLE
+from raykiln.launch.submission import Notify, new_run_id, require_valid_id
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.storage import PathLike, default_storage, open_storage
+from raykiln.runs.store import Store
+from raykiln.schedulers.kuberay import SECRET, ray_job
+from raykiln.schedulers.nodes import Nodes, plain_name
+from raykiln.schedulers.slurm import batch_script
+from raykiln.spec.overrides import Overrides
+from raykiln.tracking.links import passwords_in, without_password
+
+Scheduler = Literal["kuberay", "slurm"]
+
+
+def emit(
+    job: JobSource,
+    overrides: Overrides = (),
+    *,
+    scheduler: Scheduler,
+    storage: PathLike | None = None,
+    run_id: str | None = None,
+    image: str | None = None,
+    gpus_per_node: int | None = None,
+    notify: Notify = log_notice,
+) -> str:
+    """A RayJob manifest, or a batch script. It holds no secret."""
+    if scheduler not in ("kuberay", "slurm"):
+        raise InputError(f"There is no scheduler {scheduler!r}. {suggest(scheduler, ['kuberay', 'slurm'])}")
+    if image and scheduler == "slurm":
+        raise InputError("--image applies only to --emit kuberay. Remove it.")
+    if run_id is not None:
+        require_valid_id(run_id)
+    loaded, store = load_job(job, overrides), open_storage(storage)
+    nodes, variables = Nodes.of(loaded.job, gpus_per_node), _variables(store)
+    with located(loaded.places):
+        check_here(loaded, loaded.job.worker_counts()[0])
+    if scheduler == "slurm":
+        return batch_script(loaded.job, nodes, run_id, variables)
+
+    run_id = run_id or f"{plain_name(loaded.job.name)}-{new_run_id()[:6]}"
+    if store == default_storage():
+        del variables["RAYKILN_STORAGE"]
+        notify(f"With no --storage, the Secret {SECRET} must have RAYKILN_STORAGE.")
+    if passwords_in(os.environ.get(NODES_TRACKING_VARIABLE) or os.environ.get("MLFLOW_TRACKING_URI", "")):
+        del variables["MLFLOW_TRACKING_URI"]
+        notify(f"The tracking URI holds a password, so the Secret {SECRET} must have MLFLOW_TRACKING_URI.")
+    _pack(loaded, store, run_id, notify)
+    image = image or f"raykiln:{raykiln.__version__}-{'cuda' if nodes.gpus else 'cpu'}"
+    return ray_job(loaded.job, nodes, run_id, variables, image)
+
+
+def _variables(storage: Store) -> dict[str, str]:
+    given = os.environ.get
+    variables = {
+        "RAYKILN_STORAGE": str(storage),
+        "RAYKILN_CACHE": given("RAYKILN_CACHE"),
+        "MLFLOW_TRACKING_URI": without_password(given(NODES_TRACKING_VARIABLE) or given("MLFLOW_TRACKING_URI", "")),
+        "AWS_ENDPOINT_URL": storage.remote
+        and without_password(given(NODES_S3_VARIABLE) or given("AWS_ENDPOINT_URL", "")),
+    }
+    return {name: value for name, value in variables.items() if isinstance(value, str) and value}
+
+
+def _pack(loaded: LoadedJob, storage: Store, run_id: str, notify: Notify) -> None:
+    """Leave the job's files and modules where its run will be."""
+    cause = "Only s3:// storage can bring them there."
+    if storage.remote:
+        try:
+            Luggage.pack(loaded, storage, True, notify).keep_in(RunFolder(storage / run_id))
+            return
+        except StorageError as error:
+            cause = f"They were not staged: {error}"
+    if loaded.job.import_paths() or (loaded.job.stage_files and loaded.job.local_files()):
+        notify(f"warning: the pods must have the job's files and modules at the same paths. {cause}")

@@ -1,0 +1,101 @@
+"""`doctor`: check a cluster from this machine, and then from each of its nodes."""
+
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from raykiln.api.findings import Finding, judge
+from raykiln.api.jobs import log_notice
+from raykiln.errors import InputError, RaykilnError, ServiceError
+from raykiln.kinds import Kind, installed_kinds, load_kind
+from raykiln.launch import examination
+from raykiln.launch.embedded import Embedded
+from raykiln.launch.environment import runtime_env
+from raykiln.launch.hook import python_command
+from raykiln.launch.shipping import pack_code
+from raykiln.launch.submission import Notify
+from raykiln.launch.target import Target
+from raykiln.runs.storage import PathLike, cache_for, open_storage, require_writable
+from raykiln.runs.store import Store
+from raykiln.spec.job import Job
+from raykiln.tracking.links import without_password
+
+_SECONDS = 180.0
+
+
+def doctor(
+    *, address: str | None = None, storage: PathLike | None = None, notify: Notify = log_notice
+) -> list[Finding]:
+    """A finding that is not ok has a fix. With no address, it starts the embedded services to check them."""
+    findings: list[Finding] = []
+    with Embedded().in_use():
+        try:
+            findings.extend(_examine(Target.choose(address), open_storage(storage), notify))
+        except RaykilnError as error:
+            findings.append(_finding("cluster", str(error)))
+    return findings
+
+
+def _examine(target: Target, storage: Store, notify: Notify) -> Iterator[Finding]:
+    target.start_services(keep=False, notify=notify)
+    count = len(target.jobs().nodes())
+    shown = without_password(target.jobs().address)
+    yield Finding("cluster", "ok", f"Ray at {shown} has {count} node{'s' * (count != 1)}.")
+    try:
+        yield from (_finding("versions", warning, "warning") for warning in target.require_versions())
+    except InputError as error:
+        yield from (_finding("versions", problem.message) for problem in error.problems)
+    if problem := examination.tracking_problem(target.tracking()):
+        message = f"MLflow at {without_password(target.tracking())}, from this machine: {problem}"
+        yield Finding("tracking", "warning", message, "To open its pages here, check the address and any tunnel.")
+
+    stores, probe = {"storage": storage, "cache": cache_for(storage)}, f".doctor-{secrets.token_hex(4)}"
+    with contextlib.ExitStack() as written:
+        for name, store in list(stores.items()):
+            try:
+                require_writable(store)
+                store.write(probe, b"")
+                written.callback(store.remove, probe)
+            except RaykilnError as error:
+                del stores[name]
+                yield _finding("storage", str(error))
+        notify("Asking each node.")
+        kinds, places = list(_kinds()), {name: str(store) for name, store in stores.items()}
+        order = {"stores": places, "probe": probe, "modules": [each for kind in kinds for each in kind.packages]}
+        nodes = _ask_nodes(target, order, s3=any(store.remote for store in stores.values()))
+    yield from judge(nodes, kinds, places | {"tracking": without_password(target.tracking_for_nodes())})
+
+
+def _kinds() -> Iterator[Kind]:
+    for entry in installed_kinds().values():
+        with contextlib.suppress(InputError):
+            yield load_kind(entry.value)
+
+
+def _ask_nodes(target: Target, order: Mapping[str, Any], *, s3: bool) -> list[dict[str, Any]]:
+    jobs, job_id = target.jobs(), f"raykiln-doctor-{secrets.token_hex(4)}"
+    # Ray hides the GPUs from a task that reserves none. A dead S3 server is not worth a second try here.
+    variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "AWS_MAX_ATTEMPTS": "1"}
+    job, code = Job.model_validate({"kind": "doctor", "env": {"vars": variables}}), jobs.upload(pack_code("raykiln"))
+    env = runtime_env(job, code, target.tracking_for_nodes(), embedded=target.address is None, s3=s3)
+    jobs.submit(job_id, python_command(examination.__name__, json.dumps(order)), env, {})
+    deadline = time.monotonic() + _SECONDS
+    while (state := jobs.job(job_id)) and state.active:
+        if time.monotonic() > deadline:
+            jobs.stop(job_id)
+            raise ServiceError(f"A small job did not end in {_SECONDS:g} s. Look for {job_id} in Ray's dashboard.")
+        time.sleep(0.5)
+    _, found, answer = jobs.log(job_id).partition(examination.MARK)
+    if not found:
+        last = (state.message if state else "").strip().rpartition("\n")[2].rstrip(".")
+        raise ServiceError(f"The head cannot run a job: {last}. Install Raykiln on every node, or in their image.")
+    return list(json.loads(answer.splitlines()[0]))
+
+
+def _finding(topic: Any, text: str, level: Any = "error") -> Finding:
+    """A message's first sentence is what is wrong, and the rest is what to do."""
+    message, _, fix = text.partition(". ")
+    return Finding(topic, level, f"{message.rstrip('.')}.", fix or None)

@@ -1,0 +1,81 @@
+"""What a job takes from the user's machine: data files and modules.
+
+The run folder keeps track of both, so that a machine without them can resume the run.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from raykiln.errors import InputError
+from raykiln.kinds import Plan
+from raykiln.launch.checking import LoadedJob
+from raykiln.launch.shipping import pack_own_code
+from raykiln.launch.staging import stage, unshared
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.staged import MANIFEST_FILE, Manifest
+from raykiln.runs.storage import cache_for
+from raykiln.runs.store import Store
+from raykiln.spec.job import Job
+
+_CODE_FILE = "code.zip"
+
+
+@dataclass(frozen=True)
+class Luggage:
+    manifest: Manifest | None = None
+    code: bytes | None = None
+
+    @classmethod
+    def kept_in(cls, folder: RunFolder) -> "Luggage":
+        values = folder.control.read_json(MANIFEST_FILE)
+        code = folder.control.read(_CODE_FILE) if folder.control.exists(_CODE_FILE) else None
+        return cls(values and Manifest(**values), code)
+
+    @classmethod
+    def pack(cls, loaded: LoadedJob, storage: Store, elsewhere: bool, notify: Callable[[str], None]) -> "Luggage":
+        """`elsewhere` says that the job may run on other machines."""
+        wanted, jobs = loaded.job.stage_files, _jobs_in(loaded)
+        files: dict[str, list[Path]] = {}
+        if wanted is True or (wanted and elsewhere):
+            files = {text: paths for job in jobs for text, paths in job.local_files().items()}
+        staged = files if wanted is True else files and unshared(files, storage)
+        code = pack_own_code(path for job in jobs for path in job.import_paths())
+        return cls(stage(staged, cache_for(storage), notify) if staged else None, code)
+
+    def is_needed(self, loaded: LoadedJob, workers: int) -> bool:
+        """The quick check, which a machine may fail for lack of what this luggage has."""
+        try:
+            check_here(loaded, workers)
+            if self.manifest is None or loaded.job.stage_files is False:
+                return False
+            return not set(self.manifest.settings) <= {text for job in _jobs_in(loaded) for text in job.local_files()}
+        except InputError:
+            if self.manifest or self.code:
+                return True
+            raise
+
+    def keep_in(self, folder: RunFolder) -> None:
+        if self.manifest:
+            folder.control.write_json(MANIFEST_FILE, asdict(self.manifest))
+        elif folder.control.exists(MANIFEST_FILE):
+            folder.control.remove(MANIFEST_FILE)
+        if self.code:
+            folder.control.write(_CODE_FILE, self.code)
+
+
+def check_here(loaded: LoadedJob, workers: int) -> None:
+    """The quick check. With `stage_files: false` the files may be on the cluster alone, where the driver checks."""
+    kind, job = loaded.kind, loaded.job
+    if job.stage_files is False:
+        kind = replace(kind, check=lambda job, workers: Plan())
+    if job.tune:
+        pkgutil.resolve_name("raykiln.tuning.checks:check_sweep")(kind, job)
+    kind.check(job, workers)
+
+
+def _jobs_in(loaded: LoadedJob) -> list[Job]:
+    """A sweep's space may name files and modules too."""
+    trials = pkgutil.resolve_name("raykiln.tuning.checks:listed_jobs")(loaded.job) if loaded.job.tune else []
+    return [loaded.job, *(job for _, job in trials)]

@@ -1,0 +1,68 @@
+"""The driver's thread that exports a run's gauges and samples the load of its nodes. The run never waits for it."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import Counter
+
+import ray
+from ray._private.services import get_webui_url_from_internal_kv
+from ray.util.metrics import Gauge
+
+from raykiln.launch.cluster import nodes_of_own_actors
+from raykiln.launch.jobs import JobsClient, users_token
+from raykiln.launch.keeper import Keeper
+from raykiln.runs.journal import Journal
+from raykiln.tracking.gauges import GAUGES, LABELS, Readings
+from raykiln.tracking.system import system_metrics
+
+logger = logging.getLogger("raykiln.driver")
+
+_SECONDS = 5.0
+_SAMPLE_SECONDS = 10.0
+
+
+class Monitor:
+    def __init__(self, keeper: Keeper, priority: int, objective: str) -> None:
+        self._keeper, record = keeper, keeper.record
+        self._readings = Readings(keeper.folder, record, priority, objective)
+        self._labels = dict(zip(LABELS, (record.id, record.name, record.kind, record.user or "-"), strict=True))
+        self._gauges = {name: Gauge(f"raykiln_{name}", text, LABELS) for name, text in GAUGES.items()}
+        self._journal: Journal | None = None
+        self._sampled = -1
+        self.diverged = False
+        threading.Thread(target=self._keep_going, daemon=True).start()
+
+    def _keep_going(self) -> None:
+        while True:
+            for work in (self._export, self._sample):
+                try:
+                    work()
+                except Exception:
+                    logger.debug("A reading failed.", exc_info=True)
+            time.sleep(_SECONDS)
+
+    def _export(self) -> None:
+        for name, value in self._readings.read(self._keeper.record, time.time(), self.diverged).items():
+            self._gauges[name].set(value, self._labels)
+
+    def _sample(self) -> None:
+        record, folder = self._keeper.record, self._keeper.folder
+        step = int((time.time() - record.created_at) / _SAMPLE_SECONDS)
+        if step == self._sampled or record.status != "running" or not record.attempts[-1].placement:
+            return
+        used = nodes_of_own_actors() or {ray.get_runtime_context().get_node_id()}
+        summary = JobsClient(f"http://{get_webui_url_from_internal_kv()}", users_token()).usage()
+        nodes = [each for each in summary if each["raylet"]["nodeId"] in used and "hostname" in each]
+        names = Counter(each["hostname"] for each in nodes)
+        metrics: dict[str, float] = {}
+        for node in nodes:
+            twin = f"-{node['raylet']['nodeId'][:4]}" * (names[node["hostname"]] > 1)
+            metrics |= system_metrics(node, node["hostname"] + twin)
+        if metrics:
+            self._journal = self._journal or Journal(folder.system, folder.system, folder.system, self._keeper.number)
+            self._journal.log(step, metrics)
+            self._sampled = step
+            with contextlib.suppress(OSError):
+                self._journal.flush()

@@ -1,0 +1,1 @@
+"""A job as another scheduler takes it, on a cluster of its own."""
