@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .venv/tools/bin/minio
 
-.PHONY: setup demo test test-faults lint
+.PHONY: setup demo test test-faults test-cluster lint
 
 setup: $(INSTALLED)
 
@@ -14,18 +14,24 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,mesh,mujoco]'
 	touch $@
 
-# The S3 server of the tests. Without micromamba they look on the PATH, and else skip.
+# The tests' S3 server, and Compose to read its file. Without micromamba the tests look on the PATH.
 $(TOOLS): | $(INSTALLED)
-	if command -v micromamba >/dev/null; then micromamba create -q -y -p $(CURDIR)/.venv/tools -c conda-forge minio-server; fi
+	if command -v micromamba >/dev/null; then micromamba create -q -y -p $(CURDIR)/.venv/tools -c conda-forge minio-server docker-compose; fi
 
 demo: setup
 	$(BIN)/raykiln run jobs/llm/demo.yaml
 
 test: setup $(TOOLS)
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not faults"
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not faults" --ignore tests/many_nodes
 
 test-faults: setup $(TOOLS)
-	$(BIN)/python -m pytest -m faults
+	$(BIN)/python -m pytest -m faults --ignore tests/many_nodes
+
+# It runs in a network namespace of its own, with no way out.
+test-cluster: setup $(TOOLS)
+	tests/many_nodes/install-programs
+	RAYKILN_TEST_NETWORK=1 unshare $$([ "$$(id -u)" = 0 ] || echo --map-root-user) --net --mount \
+		$(BIN)/python -m pytest tests/many_nodes $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
