@@ -155,3 +155,15 @@ def test_the_embedded_head_needs_its_token(cluster):
     assert requests.get(f"{cluster.services['ray_address']}/api/jobs/", timeout=10).status_code == 401
     assert cluster.json("up") == cluster.services
     assert "already up with 2 CPUs" in cluster("up", "--cpus", 5, code=2).stderr
+
+
+def test_run_with_an_id_starts_resumes_and_then_does_nothing(cluster):
+    job = cluster.job("again", kind="counter", steps=20, pause=0.2)
+    run = raykiln.submit(job, run_id="nightly-7")
+    eventually(lambda: run.refresh().step)
+    assert raykiln.submit(job, run_id="nightly-7").id == "nightly-7"
+    step = run.stop().step
+    assert "give another --id" in cluster("run", job, "steps=21", "--id", "nightly-7", code=2).stderr
+    for _ in range(2):
+        ended = cluster.json("run", job, "--id", "nightly-7")
+        assert [each["from_step"] for each in ended["history"]] == [0, step]

@@ -63,3 +63,13 @@ def test_a_job_grows_only_into_room_that_no_other_has_or_waits_for():
     assert ledger.show(Ticket("late", Placement(1)), large)
     # A node goes. It shrinks to what the running job leaves, and does not give way to the waiting one.
     assert ledger.resize(Ticket("elastic", Placement(3)), counts, small) == Placement(1)
+
+
+def test_a_job_whose_driver_is_on_its_way_keeps_its_place():
+    ledger, urgent = Ledger(), ticket("urgent", 2, priority=5, at=9)
+    ledger.expected = lambda: [Ticket.from_json(urgent.to_json())]
+    assert "behind 1" in ledger.show(ticket("early", 1), NODES)
+    assert ledger.show(urgent, NODES) is None
+    ledger.expected = list
+    ledger.release("urgent")
+    assert ledger.show(ticket("early", 1), NODES) is None

@@ -10,7 +10,7 @@ from raykiln.launch.processes import free_ports
 from raykiln.launch.submission import current_state
 from raykiln.launch.target import Target
 from raykiln.runs.storage import default_storage
-from raykiln.runs.store import Store
+from raykiln.runs.store import Store, open_store
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Node
 from support.runs import make_run
@@ -30,6 +30,15 @@ def test_a_remote_cluster_refuses_what_only_this_machine_reaches(remote_nodes, t
     with pytest.raises(InputError, match="MLFLOW_TRACKING_URI"):
         Target("http://127.0.0.1:1", "http://localhost:5000").require_reach(Store(tmp_path))
     Target("http://127.0.0.1:1", "http://mlflow.invalid").require_reach(Store(tmp_path))
+
+
+def test_only_the_head_needs_mlflow_and_every_node_needs_the_s3_server(remote_nodes, tmp_path, monkeypatch):
+    remote_nodes[0] = ClusterNode(Node(4), "192.0.2.7", in_group=False, is_worker=True)
+    (target := Target("http://127.0.0.1:1", None)).require_reach(Store(tmp_path))
+    with pytest.raises(InputError, match="--nodes-s3-endpoint"):
+        target.require_reach(open_store("s3://bucket"))
+    monkeypatch.setenv("RAYKILN_NODES_S3_ENDPOINT", "http://s3.invalid")
+    target.require_reach(open_store("s3://bucket"))
 
 
 def test_a_cluster_that_may_scale_up_is_not_judged_by_its_present_size(remote_nodes):

@@ -1,0 +1,79 @@
+import shlex
+import subprocess
+
+import pytest
+import yaml
+
+import raykiln
+from raykiln.launch.checking import load_job
+from raykiln.launch.luggage import Luggage
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.store import open_store
+from raykiln.schedulers.nodes import Nodes
+from support.kuberay import require_valid
+
+NAME = "9 it's $(touch x) `y` @JOB@ é"
+
+
+@pytest.fixture
+def job(cli, prose):
+    return cli.job("job", kind="llm.pretrain", name=NAME, data={"files": str(prose)}, resources={"workers": 12})
+
+
+@pytest.mark.parametrize(
+    ("resources", "gpus_per_node", "nodes"),
+    [
+        ({"workers": 6, "cpus_per_worker": 2}, None, Nodes(2, 6, 0)),
+        ({"workers": [2, 12]}, 8, Nodes(2, 6, 6)),
+        ({"workers": 3, "gpus_per_worker": 2}, 4, Nodes(2, 2, 4)),
+    ],
+)
+def test_the_nodes_hold_the_most_workers(resources, gpus_per_node, nodes):
+    job = load_job({"kind": "llm.pretrain", "data": {"files": "x"}, "resources": resources}).job
+    assert Nodes.of(job, gpus_per_node) == nodes
+
+
+def test_a_rayjob_fits_the_schema_carries_the_job_and_holds_no_secret(cli, job, test_data):
+    env = {"MLFLOW_TRACKING_URI": "http://me:hunter2@mlflow:5000"}
+    result = cli("submit", job, "--emit", "kuberay", "--gpus-per-node", 8, "--storage", "/mnt/$(HOME)", env=env)
+    require_valid(manifest := yaml.safe_load(result.stdout), test_data)
+    assert "hunter2" not in result.stdout + result.stderr and "same paths" in result.stderr
+    cluster = manifest["spec"]["rayClusterSpec"]
+    head, [group] = cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"]
+    assert yaml.safe_load(head["metadata"]["annotations"]["raykiln/job"]) == load_job(job).job.values()
+    assert head["spec"]["containers"][0]["env"] == [{"name": "RAYKILN_STORAGE", "value": "/mnt/$$(HOME)"}]
+    assert (
+        group["replicas"] * int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+        == 12
+    )
+    assert shlex.split(manifest["spec"]["entrypoint"])[3:5] == ["--id", manifest["metadata"]["name"]]
+    assert not (cli.home / "runs").exists()
+
+
+def test_a_rayjobs_files_wait_for_it_in_the_bucket(job, prose, bucket):
+    raykiln.emit(job, scheduler="kuberay", storage=bucket, run_id="mine")
+    assert list(Luggage.kept_in(RunFolder(open_store(bucket) / "mine")).manifest.digests) == [str(prose)]
+    assert raykiln.list_runs(storage=bucket) == []
+
+
+def test_a_batch_script_gives_the_job_back_unchanged(job, tmp_path):
+    script = raykiln.emit(job, scheduler="slurm", gpus_per_node=4)
+    assert "#SBATCH --nodes=3\n" in script and "#SBATCH --gpus-per-node=4\n" in script
+    start = script.partition("\nunset ")[0] + '\nprintf %s "$job"'
+    text = subprocess.check_output(["bash", "-c", start], env={"SLURM_JOB_ID": "7"}, cwd=tmp_path)
+    assert yaml.safe_load(text) == load_job(job).job.values()
+    assert not (tmp_path / "x").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["--image", "x"], "only with --emit"),
+        (["--emit", "slurm", "--image", "x"], "only to --emit kuberay"),
+        (["--emit", "slurm", "--from", "x"], "do not apply"),
+        (["--emit", "slurm", "--id", "../x"], "small letters"),
+        (["--emit", "kuberay", "resources.gpus_per_worker=9"], "Raise --gpus-per-node"),
+    ],
+)
+def test_options_that_would_be_ignored_are_refused(cli, job, words, advice):
+    assert advice in cli("submit", job, *words, code=2).stderr
