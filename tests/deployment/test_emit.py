@@ -10,6 +10,7 @@ from raykiln.launch.luggage import Luggage
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.store import open_store
 from raykiln.schedulers.nodes import Nodes
+from raykiln.spec.job import Job
 from support.kuberay import require_valid
 
 NAME = "9 it's $(touch x) `y` @JOB@ é"
@@ -29,8 +30,7 @@ def job(cli, prose):
     ],
 )
 def test_the_nodes_hold_the_most_workers(resources, gpus_per_node, nodes):
-    job = load_job({"kind": "llm.pretrain", "data": {"files": "x"}, "resources": resources}).job
-    assert Nodes.of(job, gpus_per_node) == nodes
+    assert Nodes.of(Job(kind="any", resources=resources), gpus_per_node) == nodes
 
 
 def test_a_rayjob_fits_the_schema_carries_the_job_and_holds_no_secret(cli, job, test_data):
@@ -72,7 +72,7 @@ def test_a_batch_script_gives_the_job_back_unchanged(job, tmp_path):
         (["--emit", "slurm", "--image", "x"], "only to --emit kuberay"),
         (["--emit", "slurm", "--from", "x"], "do not apply"),
         (["--emit", "slurm", "--id", "../x"], "small letters"),
-        (["--emit", "kuberay", "resources.gpus_per_worker=9"], "Raise --gpus-per-node"),
+        (["--emit", "kuberay", "resources.gpus_per_worker=1", "--gpus-per-node", "0"], "Raise --gpus-per-node"),
     ],
 )
 def test_options_that_would_be_ignored_are_refused(cli, job, words, advice):

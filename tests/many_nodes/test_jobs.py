@@ -70,11 +70,11 @@ def test_a_child_run_reads_its_parents_staged_file(team):
     assert (result["robust_gain"], result["baseline_robust_gain"]) == pytest.approx((0.5390625, 0.4281843), abs=1e-6)
 
 
-def test_the_users_package_and_what_it_imports_reach_the_env_runners(team):
+def test_the_users_package_and_what_it_imports_reach_the_env_runners(team, stack):
     (package := team.cwd / "code/plant").mkdir(parents=True)
     shutil.copy(Path(__file__).parents[1] / "support/controlling.py", team.cwd / "code/tank_physics.py")
     (package / "__init__.py").touch()
-    (package / "envs.py").write_text("from tank_physics import Tank\n")
+    (package / "envs.py").write_text("import os\nfrom tank_physics import Tank\nprint('made on', os.uname()[1])\n")
     job = team.job(
         "tank",
         kind="robust-rl",
@@ -86,6 +86,8 @@ def test_the_users_package_and_what_it_imports_reach_the_env_runners(team):
         evaluation={"steps": 50},
     )
     assert team.json("run", job, env={"PYTHONPATH": str(package.parent)})["step"] == 2
+    runners = re.findall(r"EnvRunner.* made on (\w+)", raykiln.open_run("tank").logs())
+    assert sorted(runners) == [node.name for node in stack.workers]
 
 
 def test_a_node_without_an_extra_is_named(team, stack):

@@ -59,7 +59,7 @@ class Cli:
                 return process.kill()
         raise AssertionError(f"no worker is named {title}")
 
-    def job(self, name, **values):
+    def job(self, name, /, **values):
         path = self.cwd / f"{name}.yaml"
         path.write_text(yaml.safe_dump(values, sort_keys=False))
         return path

@@ -7,7 +7,7 @@ import jsonschema
 
 def require_valid(manifest, test_data):
     schema = json.loads((test_data / f"kuberay/{manifest['kind'].lower()}s-v1.json").read_text())
-    jsonschema.validate(manifest["spec"], _closed(schema["properties"]["spec"]))
+    jsonschema.Draft7Validator(_closed(schema["properties"]["spec"])).validate(manifest["spec"])
 
 
 def _closed(schema):

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from raykiln.errors import InputError
 from raykiln.spec.space import Axis, parse_axis
-from raykiln.spec.values import Auto, Count, FilePath, Label, Settings, Text
+from raykiln.spec.values import Auto, Count, FullPath, Label, Settings, Text
 
 MOST_TRIALS = 1000
 _USUAL_POINTS = 10
@@ -43,7 +43,7 @@ class Tune(Settings):
     """Whether less or more of the metric is better."""
     concurrency: Count | Auto = "auto"
     """The most trials at once. auto is as many as the cluster can hold."""
-    paths_from: FilePath | None = None
+    paths_from: FullPath | None = None
     """Where relative paths in the space start. The default is where the space was written."""
 
     @model_validator(mode="before")

@@ -141,7 +141,8 @@ Duration = Annotated[str, BeforeValidator(as_text), AfterValidator(_duration)]
 OneOrMany = BeforeValidator(as_list, json_schema_input_type=str | list[str])
 Labels = Annotated[list[Label], OneOrMany]
 Parameters = dict[Label, Annotated[JsonValue, BeforeValidator(_plain)]]
-FilePath = Annotated[str, Field(min_length=1), BeforeValidator(_absolute_text), NamesFiles.PATH]
+FullPath = Annotated[str, Field(min_length=1), BeforeValidator(_absolute_text)]
+FilePath = Annotated[FullPath, NamesFiles.PATH]
 Patterns = Annotated[
     list[Annotated[str, Field(min_length=1), BeforeValidator(absolute_pattern)]], OneOrMany, NamesFiles.PATTERN
 ]

@@ -40,10 +40,8 @@ def run_on_crew(path: str, attempt: Attempt[Job]) -> dict[str, Any]:
     gpu_type = {f"accelerator_type:{placement.gpu_type}": 0.001} if placement.gpu_type else {}
     # RLlib puts env runner i into bundle i, from 1. The last runner's CPU is the lead's, in bundle 0.
     bundles = [worker | gpus | gpu_type, *[worker] * (placement.workers - 1), {"memory": 1 << 20}]
-    group, lead = ray.util.placement_group(bundles, strategy="PACK"), None
+    group, lead = _placed(bundles), None
     try:
-        if not group.wait(_PLACING_SECONDS):
-            raise WorkersNotPlaced
         lead = _Lead.options(  # type: ignore[attr-defined]
             num_cpus=placement.cpus_per_worker,
             num_gpus=placement.gpus_per_worker,
@@ -59,6 +57,20 @@ def run_on_crew(path: str, attempt: Attempt[Job]) -> dict[str, Any]:
     if isinstance(outcome, Exception):
         raise outcome
     return dict(outcome)
+
+
+def _placed(bundles: list[dict[str, float]], nodes: list[str] | None = None) -> Any:
+    """Ray puts the last bundle wherever there is memory, even on a head without CPUs. It belongs beside the first."""
+    selectors = nodes and [{"ray.io/node-id": node} for node in nodes]
+    group = ray.util.placement_group(bundles, strategy="PACK", bundle_label_selector=selectors)
+    if not group.wait(_PLACING_SECONDS):
+        ray.util.remove_placement_group(group)
+        raise WorkersNotPlaced
+    *found, last = (node for _, node in sorted(ray.util.placement_group_table(group)["bundles_to_node_id"].items()))
+    if last == found[0]:
+        return group
+    ray.util.remove_placement_group(group)
+    return _placed(bundles, [*found, found[0]])
 
 
 @ray.remote
