@@ -38,9 +38,10 @@ ENV RAY_USAGE_STATS_ENABLED=0 \
     HF_XET_TELEMETRY_ENABLED=0
 RUN useradd --create-home --uid 1000 ray
 USER 1000
+ENV HOME=/home/ray
 WORKDIR /home/ray
 # With this file there, Ray does not ask the cloud metadata addresses where it runs.
-RUN echo '{}' > ray_bootstrap_config.yaml
+RUN echo '{}' > ray_bootstrap_config.yaml && mkdir .ray
 CMD ["raykiln", "--help"]
 
 # DeepSpeed builds its CUDA ops at their first use. The toolkit's major version must be torch's.

@@ -15,6 +15,7 @@ available_node_types:
       InstanceType: m6i.2xlarge
       ImageId: &image YOUR_AMI # One with Docker and NVIDIA's driver, such as a Deep Learning AMI.
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3}}]
+      IamInstanceProfile: {Name: YOUR_HEAD_PROFILE} # It needs the bucket, EC2, and iam:PassRole for the workers' role.
   gpu:
     min_workers: 0
     max_workers: 4

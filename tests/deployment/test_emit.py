@@ -50,6 +50,13 @@ def test_a_rayjob_fits_the_schema_carries_the_job_and_holds_no_secret(cli, job, 
     assert not (cli.home / "runs").exists()
 
 
+def test_a_rayjob_names_no_loopback_server_and_warns_of_a_written_secret(cli, job):
+    env = {"MLFLOW_TRACKING_URI": "http://localhost:5000"}
+    result = cli("submit", job, "env.vars.HF_TOKEN=abcdefgh", "--emit", "kuberay", env=env)
+    assert "localhost" not in result.stdout and "No pod reaches http://localhost:5000" in result.stderr
+    assert "env.secrets" in result.stderr
+
+
 def test_a_rayjobs_files_wait_for_it_in_the_bucket(job, prose, bucket):
     raykiln.emit(job, scheduler="kuberay", storage=bucket, run_id="mine")
     assert list(Luggage.kept_in(RunFolder(open_store(bucket) / "mine")).manifest.digests) == [str(prose)]
@@ -70,6 +77,7 @@ def test_a_batch_script_gives_the_job_back_unchanged(job, tmp_path):
     [
         (["--image", "x"], "only with --emit"),
         (["--emit", "slurm", "--image", "x"], "only to --emit kuberay"),
+        (["--emit", "kuberay", "--id", "7up"], "start with a letter"),
         (["--emit", "slurm", "--from", "x"], "do not apply"),
         (["--emit", "slurm", "--id", "../x"], "small letters"),
         (["--emit", "kuberay", "resources.gpus_per_worker=1", "--gpus-per-node", "0"], "Raise --gpus-per-node"),

@@ -99,6 +99,8 @@ def test_a_machine_without_the_files_resumes_with_what_was_staged(tmp_path, user
     loaded = load_job({"kind": "llm.pretrain", "stage_files": True, "data": {"files": str(user / "a.txt")}})
     luggage = Luggage.pack(loaded, Store(tmp_path / "runs"), True, print)
     assert not luggage.is_needed(loaded, 1)
+    with pytest.raises(InputError, match="batch"):
+        luggage.is_needed(loaded, 7)
     shutil.rmtree(user)
     assert luggage.is_needed(loaded, 1)
     with pytest.raises(InputError, match="matches no file"):
@@ -118,6 +120,15 @@ def test_a_damaged_or_changing_file_is_never_used(tmp_path, user, monkeypatch):
     with pytest.raises(InputError, match="changed while"):
         staging.stage(files, cache, lambda notice: (user / "a.txt").write_text("three"))
     assert (cache / "files").names() == []
+
+
+def test_a_damaged_download_is_fetched_anew(tmp_path, user, bucket, monkeypatch):
+    monkeypatch.setenv("RAYKILN_HOME", str(tmp_path / "home"))
+    write(user, {"a.txt": "one"})
+    manifest = staging.stage({"a": [user / "a.txt"]}, cache := open_store(bucket), print)
+    (cache / "files").path(*manifest.digests.values()).write_text("two")
+    Staged(manifest, tmp_path / "node").require()
+    assert next((tmp_path / "node").rglob("a.txt")).read_text() == "one"
 
 
 def test_a_users_package_imports_on_a_node_with_the_modules_beside_it(tmp_path, user):

@@ -37,11 +37,11 @@ def test_a_waiting_job_gets_its_nodes_from_the_autoscaler(network):
     host = Host(network, "scaling")
     types = {
         "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
-        "small": {"resources": {"CPU": 1, "object_store_memory": 80 << 20}, "node_config": {}, "max_workers": 2},
+        "small": {"resources": {"CPU": 1, "object_store_memory": 80 << 20}, "node_config": {}, "max_workers": 3},
     }
     provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
     provider |= {"disable_launch_config_check": True, "launch_multiple": True}
-    config = {"cluster_name": "scaling", "max_workers": 2, "provider": provider, "available_node_types": types}
+    config = {"cluster_name": "scaling", "max_workers": 3, "provider": provider, "available_node_types": types}
     config |= {"head_node_type": "ray.head.default", "auth": {}, "idle_timeout_minutes": 5, "upscaling_speed": 1.0}
     (host.disk / "scaling.json").write_text(json.dumps(config))
     (host.disk / "job.yaml").write_text("kind: counter\nresources: {workers: 2}\n")
@@ -53,10 +53,24 @@ def test_a_waiting_job_gets_its_nodes_from_the_autoscaler(network):
         words = ["raykiln", "node", "head", "--cpus", "0", "--", "--autoscaling-config=scaling.json"]
         host.start("head", *words, env=env | scaling)
         host.run("raykiln", "node", "wait", 1, env=env)
-        result = host.run("raykiln", "run", "job.yaml", env=env)
-        assert "Waiting for the autoscaler to start nodes for 2 workers" in result.stderr
-        host.run("raykiln", "node", "wait", 3, "--timeout", 5, env=env)
-        refused = host.run("raykiln", "run", "job.yaml", "resources.workers=3", env=env, check=False)
-        assert refused.returncode == 2 and "Set it to 2 or fewer" in refused.stderr
+
+        def raykiln_(*words):
+            return host.run("raykiln", *words, env=env)
+
+        def status(run):
+            return json.loads(raykiln_("status", run, "--json").stdout)
+
+        raykiln_("submit", "job.yaml", "resources.workers=4", "priority=9", "--id", "too-large")
+        eventually(lambda: "the autoscaler has been asked" in status("too-large")["reason"])
+        result = raykiln_("run", "job.yaml")
+        assert "room for 2 workers with 1 CPU each (the autoscaler has been asked" in result.stderr
+        assert "No GPU node is up" in result.stderr
+        raykiln_("node", "wait", 3, "--timeout", 5)
+        assert host.run("raykiln", "node", "wait", 4, "--timeout", 2, env=env, check=False).returncode
+
+        raykiln_("submit", "job.yaml", "resources.workers=[1,6]", "steps=100000", "pause=0.2", "--id", "grows")
+        eventually(lambda: [each["placement"] for each in status("grows")["attempts"]][1:] not in ([], [None]), 120)
+        assert [each["placement"]["workers"] for each in status("grows")["attempts"]] == [2, 3]
+        assert status("too-large")["status"] == "queued"
     finally:
         host.kill()

@@ -57,6 +57,13 @@ def test_a_lost_link_finds_its_run_again(uri, tmp_path):
     assert folder.mirror_state() == first
 
 
+def test_a_later_run_with_the_same_id_gets_its_own_page(uri, tmp_path):
+    folders = [make_run(tmp_path / str(at), run_id="again", created_at=at) for at in (1000.0, 2000.0)]
+    for folder in folders:
+        Mirror(folder, uri).sync(folder.record())
+    assert len({folder.mirror_state().run_id for folder in folders}) == 2
+
+
 def test_users_text_stays_text(uri, tmp_path):
     text = 'it\'s "<b>100%</b>" `x` OR 1=1'
     job = {"kind": "llm.pretrain", "name": text, "experiment": text, "tags": {"a b": text}, "data": {"files": "a"}}

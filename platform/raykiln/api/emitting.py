@@ -2,12 +2,15 @@
 
 import os
 from typing import Literal
+from urllib.parse import urlsplit
 
 import raykiln
 from raykiln.api.jobs import log_notice
 from raykiln.errors import InputError, StorageError, suggest
 from raykiln.launch.checking import JobSource, LoadedJob, load_job, located
+from raykiln.launch.environment import exposed_secrets
 from raykiln.launch.luggage import Luggage, check_here
+from raykiln.launch.machine import is_loopback
 from raykiln.launch.profiles import NODES_S3_VARIABLE, NODES_TRACKING_VARIABLE
 from raykiln.launch.submission import Notify, new_run_id, require_valid_id
 from raykiln.runs.folder import RunFolder
@@ -16,6 +19,7 @@ from raykiln.runs.store import Store
 from raykiln.schedulers.kuberay import SECRET, ray_job
 from raykiln.schedulers.nodes import Nodes, plain_name
 from raykiln.schedulers.slurm import batch_script
+from raykiln.spec.document import locate
 from raykiln.spec.overrides import Overrides
 from raykiln.tracking.links import passwords_in, without_password
 
@@ -40,10 +44,14 @@ def emit(
         raise InputError("--image applies only to --emit kuberay. Remove it.")
     if run_id is not None:
         require_valid_id(run_id)
+        if scheduler == "kuberay" and run_id[0].isdigit():
+            raise InputError(f"--id is {run_id!r}, but a RayJob's name must start with a letter.")
     loaded, store = load_job(job, overrides), open_storage(storage)
     nodes, variables = Nodes.of(loaded.job, gpus_per_node), _variables(store)
     with located(loaded.places):
         check_here(loaded, loaded.job.worker_counts()[0])
+    for problem in locate(InputError(*exposed_secrets(loaded.job)), loaded.places).problems:
+        notify(f"warning: {problem}")
     if scheduler == "slurm":
         return batch_script(loaded.job, nodes, run_id, variables)
 
@@ -54,6 +62,9 @@ def emit(
     if passwords_in(os.environ.get(NODES_TRACKING_VARIABLE) or os.environ.get("MLFLOW_TRACKING_URI", "")):
         del variables["MLFLOW_TRACKING_URI"]
         notify(f"The tracking URI holds a password, so the Secret {SECRET} must have MLFLOW_TRACKING_URI.")
+    for name in ("MLFLOW_TRACKING_URI", "AWS_ENDPOINT_URL"):
+        if name in variables and is_loopback(urlsplit(variables[name]).hostname):
+            notify(f"No pod reaches {variables.pop(name)}, so the Secret {SECRET} must have {name}.")
     _pack(loaded, store, run_id, notify)
     image = image or f"raykiln:{raykiln.__version__}-{'cuda' if nodes.gpus else 'cpu'}"
     return ray_job(loaded.job, nodes, run_id, variables, image)

@@ -31,7 +31,8 @@ def judge(nodes: Sequence[Seen], kinds: Sequence[Kind], places: Mapping[str, str
         yield from _packages(seen, kinds)
         yield from _devices(seen)
         yield from _storage(seen, places)
-        yield _tracking(seen, places["tracking"])
+        for head in (node for node in seen if node["head"]):
+            yield _tracking(head["tracking"], places["tracking"])
 
 
 def _hosts(nodes: Sequence[Seen]) -> str:
@@ -98,8 +99,8 @@ def _storage(nodes: Sequence[Seen], places: Mapping[str, str]) -> Iterator[Findi
         yield Finding("storage", "warning", message, "Make room, or set TMPDIR. RAYKILN_HOME/cache can be deleted.")
 
 
-def _tracking(nodes: Sequence[Seen], uri: str) -> Finding:
-    if not (problem := next((node["tracking"] for node in nodes if node["head"]), None)):
+def _tracking(problem: str | None, uri: str) -> Finding:
+    if not problem:
         return Finding("tracking", "ok", f"The head reaches MLflow at {uri}.")
     fix = "Set MLFLOW_TRACKING_URI, or a profile's --nodes-tracking-uri, to an address that the head reaches."
     if "Host header" in problem:

@@ -20,6 +20,11 @@ class Ticket:
     granted: bool = False
     """Drivers keep showing a granted ticket, so a new ledger learns from them what runs."""
 
+    @classmethod
+    def of(cls, run_id: str, created_at: float, placement: Placement, priority: int) -> "Ticket":
+        """Runs on two storages may have the same id."""
+        return cls(f"{run_id}@{created_at:.3f}", placement, priority, created_at)
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 

@@ -1,5 +1,6 @@
 """Take a job from its preflight to its result, in as many attempts as it needs."""
 
+import contextlib
 import logging
 import pkgutil
 import time
@@ -18,7 +19,7 @@ from raykiln.launch.keeper import Keeper
 from raykiln.launch.liveness import HangWatch
 from raykiln.launch.node_watch import NodeWatch
 from raykiln.launch.requirements import require_packages
-from raykiln.launch.scaling import wait_for_nodes
+from raykiln.launch.scaling import Demand, may_scale
 from raykiln.runs import activity
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.checkpoints import Checkpoint
@@ -31,8 +32,10 @@ from raykiln.spec.placement import Node, Placement, place, requested, resized
 
 logger = logging.getLogger("raykiln.driver")
 
-_PATIENCE_SECONDS = 120.0
-"""After this long without its nodes, a job with a range of workers starts on those that are up."""
+_NO_GPU_NODE = (
+    "No GPU node is up, so the job may train on CPUs. To have one started, set resources.gpus_per_worker to 1. "
+    "If CPUs are meant, set it to 0."
+)
 
 
 class _AsReason(logging.Handler):
@@ -54,6 +57,7 @@ class Attempts:
         self._hangs = HangWatch(job.hang_seconds()[0])
         self._last_placement: Placement | None = None
         self._resized: Placement | None = None
+        self._scales = may_scale()
 
     def run(self) -> dict[str, Any]:
         job, keeper, prepared = self._job, self._keeper, self._prepare()
@@ -83,9 +87,10 @@ class Attempts:
                 keeper.open_next_attempt(cause)
 
     def _prepare(self) -> Prepared:
-        keeper = self._keeper
-        placement = place(self._job, cluster_nodes(), embedded=keeper.record.submission.embedded_ray)
-        if self._kind.packages and not (keeper.record.submission.embedded_ray or keeper.record.parent):
+        keeper, job, nodes = self._keeper, self._job, cluster_nodes()
+        embedded = keeper.record.submission.embedded_ray
+        placement = requested(job, nodes)[0] if self._scales else place(job, nodes, embedded=embedded)
+        if self._kind.packages and not (embedded or keeper.record.parent):
             require_packages(self._kind)
         activity.logger.addHandler(shown := _AsReason(keeper))
         try:
@@ -95,10 +100,12 @@ class Attempts:
         if self._staged:
             prepared = _as_users(prepared, self._staged)
         require_same_inputs(self._folder, keeper.record, prepared)
-        for warning in prepared.plan.warnings:
+        warnings, left_open = list(prepared.plan.warnings), job.resources.gpus_per_worker == "auto"
+        if self._scales and left_open and job.gpu_workers() != 0 and not placement.gpus_per_worker:
+            warnings.append(_NO_GPU_NODE)
+        for warning in warnings:
             logger.warning("%s", warning)
-        plan = prepared.plan
-        keeper.set(data_fingerprint=prepared.fingerprint, plan=plan.facts, warnings=list(plan.warnings))
+        keeper.set(data_fingerprint=prepared.fingerprint, plan=prepared.plan.facts, warnings=warnings)
         return prepared
 
     def _finish_child(self, name: str, job: Job) -> RunFolder:
@@ -135,20 +142,25 @@ class Attempts:
             self._located, self._folder, keeper.number, placement, checkpoint, prepared.data, children, tuple(witnesses)
         )
 
-    def _take_what_is_there(self, placement: Placement) -> bool:
+    def _take_what_is_there(self, placement: Placement) -> Placement | None:
         if len(self._job.worker_counts()) > 1:
-            live = list(live_nodes(asking=True).values())
+            live = cluster_nodes(asking=True)
             self._resized = self._admission.resize(resized(self._job, placement, live), live)
-        return self._resized is not None
+        return self._resized
 
     def _wait_for_room(self) -> Placement:
-        def keep_waiting(seconds: float) -> bool:
-            self._keeper.set(reason=f"waiting for the autoscaler to start nodes for {placement}")
-            return seconds < _PATIENCE_SECONDS or not self._take_what_is_there(placement)
+        demand = Demand()
 
-        placement = self._admission.wait(self._ticket, lambda why: self._keeper.set(reason=why), self._nodes).placement
-        wait_for_nodes(placement, keep_waiting)
-        return self._resized or placement
+        def waiting(reason: str) -> None:
+            if self._scales:
+                demand.show(self._ticket(cluster_nodes()).placement)
+            self._keeper.set(reason=reason + " (the autoscaler has been asked for nodes)" * self._scales)
+
+        try:
+            placement = self._admission.wait(self._ticket, waiting, self._nodes).placement
+        finally:
+            demand.withdraw()
+        return (self._scales and self._take_what_is_there(placement)) or placement
 
     def _choose_checkpoint(self) -> Checkpoint | None:
         self._folder.checkpoints.remove_unfinished()
@@ -165,11 +177,12 @@ class Attempts:
         return cluster_nodes(asking=self._last_placement is not None)
 
     def _ticket(self, nodes: list[Node]) -> Ticket:
-        try:
-            placement = self._resized or place(self._job, nodes)
-        except InputError:  # It fitted at the start, so a node has gone. Wait for it to come back.
-            placement = requested(self._job, nodes)[-1]
-        return Ticket(self._keeper.record.id, placement, self._job.priority, self._keeper.record.created_at)
+        # Where nodes come on demand, or one that the job needs has gone, it waits for its fewest workers.
+        placement = self._resized or requested(self._job, nodes)[-1]
+        if not (self._resized or self._scales):
+            with contextlib.suppress(InputError):
+                placement = place(self._job, nodes)
+        return Ticket.of(self._keeper.record.id, self._keeper.record.created_at, placement, self._job.priority)
 
 
 def _as_users(prepared: Prepared, staged: Staged) -> Prepared:

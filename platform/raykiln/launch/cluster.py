@@ -17,7 +17,6 @@ from raykiln.launch.arrivals import Arrivals, mark_arrived
 from raykiln.launch.liveness import ping_all
 from raykiln.spec.placement import Node, Placement
 
-_MOST_NODES_IN_A_GROUP = 1000
 _WAITING_POLL_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 3.0
 _ENDING_SECONDS = 5.0
@@ -38,19 +37,8 @@ def live_nodes(*, asking: bool = False) -> dict[str, Node]:
     return {node["NodeID"]: Node.from_ray(node["Resources"]) for node in nodes}
 
 
-def scalable_nodes() -> list[Node]:
-    """All that the autoscaler may start, if there is one."""
-    config = global_state.get_cluster_config()
-    return [
-        Node.from_ray(group.resources)
-        for group in (config.node_group_configs if config else ())
-        for _ in range(min(group.max_count, _MOST_NODES_IN_A_GROUP) if group.max_count >= 0 else _MOST_NODES_IN_A_GROUP)
-    ]
-
-
 def cluster_nodes(*, asking: bool = False) -> list[Node]:
-    """The most that the cluster can give: the autoscaler's limits if it has one, else the live nodes."""
-    return max(list(live_nodes(asking=asking).values()), scalable_nodes(), key=len)
+    return list(live_nodes(asking=asking).values())
 
 
 def on_each_node(function: Callable[..., Any], *arguments: Any, seconds: float) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import logging
 import os
+import re
 import shutil
 import socket
 import sys
@@ -12,7 +13,6 @@ from typing import Any
 
 from raykiln.errors import RaykilnError
 from raykiln.launch.environment import mask, secret_values
-from raykiln.launch.jobs import answers
 from raykiln.launch.machine import this_machine
 from raykiln.launch.versions import installed_versions
 from raykiln.runs.storage import require_writable
@@ -57,13 +57,13 @@ def _store_problem(place: str, probe: str) -> str | None:
 
 
 def tracking_problem(uri: str) -> str | None:
-    if uri.startswith("http") and not answers(f"{uri}/health"):
-        return "It does not answer."
     try:
         from raykiln.tracking.mirror import MlflowClient  # type: ignore[attr-defined]
 
         MlflowClient(uri).search_experiments(max_results=1)
     except Exception as error:  # MLflow lets through the errors of requests, SQLAlchemy and the OS.
+        if re.search("NewConnectionError|NameResolutionError|Timeout", str(error)):
+            return "It does not answer."
         return without_passwords(" ".join(str(error).split()))[:200]
     return None
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import requests
 
 RUN_FOLDER_KEY = "raykiln.dir"
+GROUP_LABEL = "ray.io/node-group"
 TICKET_KEY = "raykiln.ticket"
 
 
@@ -94,7 +95,7 @@ class JobsClient:
             ClusterNode(
                 Node.from_ray(node["resources_total"]),
                 node["node_ip"],
-                "ray.io/node-group" in node["labels"],
+                GROUP_LABEL in node["labels"],
                 not node["is_head_node"],
             )
             for node in listing

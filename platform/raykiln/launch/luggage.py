@@ -3,6 +3,7 @@
 The run folder keeps track of both, so that a machine without them can resume the run.
 """
 
+import os
 import pkgutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -17,6 +18,7 @@ from raykiln.runs.folder import RunFolder
 from raykiln.runs.staged import MANIFEST_FILE, Manifest
 from raykiln.runs.storage import cache_for
 from raykiln.runs.store import Store
+from raykiln.spec.imports import is_here
 from raykiln.spec.job import Job
 
 _CODE_FILE = "code.zip"
@@ -52,7 +54,8 @@ class Luggage:
                 return False
             return not set(self.manifest.settings) <= {text for job in _jobs_in(loaded) for text in job.local_files()}
         except InputError:
-            if self.manifest or self.code:
+            lacks_files = self.manifest and not all(map(os.path.exists, self.manifest.digests))
+            if lacks_files or (self.code and not all(map(is_here, loaded.job.import_paths()))):
                 return True
             raise
 

@@ -1,15 +1,18 @@
 """React to the cluster's nodes while an attempt runs: a preemption notice, or room for more workers."""
 
 import contextlib
+import itertools
 import logging
 import threading
 import time
+from dataclasses import replace
 from typing import Self
 
 import ray
 import ray.exceptions
 
 from raykiln.launch.cluster import Admission, draining_nodes, live_nodes, nodes_of_own_actors
+from raykiln.launch.scaling import Demand, may_scale
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import PREEMPTED, StopRequest
 from raykiln.spec.job import Job
@@ -40,10 +43,23 @@ class NodeWatch:
         self._over.set()
 
     def _watch(self) -> None:
-        while not self._over.wait(_POLL_SECONDS):
-            with contextlib.suppress(ray.exceptions.RayError, OSError):
-                if self._heed_a_notice() or (self._elastic and self._grow()):
-                    return
+        demands = [(Demand(), more) for more in self._steps_up()] if self._elastic and may_scale() else []
+        try:
+            while not self._over.wait(_POLL_SECONDS):
+                with contextlib.suppress(ray.exceptions.RayError, OSError):
+                    if self._heed_a_notice() or (self._elastic and self._grow()):
+                        return
+                    for demand, more in demands:
+                        demand.show(more)
+        finally:
+            for demand, _ in demands:
+                demand.withdraw()
+
+    def _steps_up(self) -> list[Placement]:
+        """The workers from each size to the next, as an autoscaler starts nothing for a demand beyond its limits."""
+        now = self._attempt.placement
+        counts = sorted(count for count in self._attempt.job.worker_counts() if count >= now.workers)
+        return [replace(now.parts()[-1], workers=high - low) for low, high in itertools.pairwise(counts)]
 
     def _heed_a_notice(self) -> bool:
         if not (draining := draining_nodes()):

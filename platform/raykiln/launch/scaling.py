@@ -1,36 +1,44 @@
-"""Ask the autoscaler for an attempt's nodes."""
+"""Ask an autoscaler for nodes."""
 
-import itertools
-from collections.abc import Callable
+import time
 
 import ray
 import ray.util
+from ray.util.placement_group import PlacementGroup
 
-from raykiln.launch.cluster import scalable_nodes
+from raykiln.launch.jobs import GROUP_LABEL
 from raykiln.spec.placement import Placement
 
-_POLL_SECONDS = 1.0
+_PAUSE_SECONDS = 15.0
 
 
-def wait_for_nodes(placement: Placement, keep_waiting: Callable[[float], bool]) -> None:
-    """Return once the nodes are up, or when `keep_waiting(seconds so far)` says no.
+def may_scale() -> bool:
+    """Ray tells neither whether an autoscaler runs nor its limits, but the nodes of one belong to groups."""
+    return any(node["Labels"].get(GROUP_LABEL) for node in ray.nodes() if node["Alive"])
 
-    The demand is a pending placement group, as it adds to other jobs' and goes with its driver. Each call of Ray's
-    `request_resources` would replace the last one's.
+
+class Demand:
+    """A pending placement group, as it adds to other jobs' and goes with its driver.
+
+    Each call of Ray's `request_resources` would replace the last one's.
     """
-    if not scalable_nodes():
-        return
-    group = ray.util.placement_group([_bundle(part) for part in placement.parts() for _ in range(part.workers)])
-    try:
-        for polls in itertools.count(1):
-            if group.wait(_POLL_SECONDS) or not keep_waiting(polls * _POLL_SECONDS):
-                return
-    finally:
-        ray.util.remove_placement_group(group)
 
+    def __init__(self) -> None:
+        self._group: PlacementGroup | None = None
+        self._wanted: Placement | None = None
+        self._paused_until = 0.0
 
-def _bundle(part: Placement) -> dict[str, float]:
-    bundle: dict[str, float] = {"CPU": part.cpus_per_worker}
-    if part.gpus_per_worker:
-        bundle["GPU"] = part.gpus_per_worker
-    return bundle | ({f"accelerator_type:{part.gpu_type}": 0.001} if part.gpu_type else {})
+    def show(self, wanted: Placement) -> None:
+        """Call it often: room that Ray gives to the group is the queue's to hand out, and goes back here."""
+        if wanted != self._wanted:
+            self.withdraw()
+        elif self._group and ray.util.placement_group_table(self._group)["state"] == "CREATED":
+            self.withdraw()
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+        if self._group is None and time.monotonic() >= self._paused_until:
+            self._group, self._wanted = ray.util.placement_group(wanted.bundles()), wanted
+
+    def withdraw(self) -> None:
+        if self._group:
+            ray.util.remove_placement_group(self._group)
+            self._group = None

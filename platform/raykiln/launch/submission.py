@@ -188,7 +188,7 @@ def _make_ready(
 def _submission(target: Target, job_id: str, cache: Store) -> Submission:
     return Submission(
         address=without_password(target.jobs().address),
-        job_id=f"raykiln-{job_id}",
+        job_id=f"raykiln-{job_id}-{secrets.token_hex(2)}",  # Runs on two storages may have the same --id.
         embedded_ray=target.address is None,
         tracking_uri=without_password(target.tracking()),
         embedded_mlflow=target.tracking_uri is None,
@@ -210,7 +210,7 @@ def _hand_over(
         env = runtime_env(loaded.job, code, target.tracking_for_nodes(), embedded=target.address is None, s3=in_bucket)
         metadata = {RUN_FOLDER_KEY: str(folder.store)}
         if not (loaded.job.tune or loaded.kind.children(loaded.job)):  # Those would hold up their own children.
-            metadata[TICKET_KEY] = Ticket(record.id, placement, loaded.job.priority, record.created_at).to_json()
+            metadata[TICKET_KEY] = Ticket.of(record.id, record.created_at, placement, loaded.job.priority).to_json()
         entrypoint = python_command("raykiln.launch.driver", str(folder.store), str(record.attempts[-1].number))
         jobs.submit(record.submission.job_id, entrypoint, env, metadata)
     except BaseException as error:

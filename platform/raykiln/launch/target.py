@@ -64,7 +64,7 @@ class Target:
             return place(job, [Embedded().node()], embedded=True)
         nodes = self.jobs().nodes()
         resources = [node.resources for node in nodes]
-        # Only the driver can read an autoscaler's limits, so it has the last word on such a cluster.
+        # Ray does not tell an autoscaler's limits.
         return requested(job, resources)[0] if any(node.in_group for node in nodes) else place(job, resources)
 
     def tracking_for_nodes(self) -> str:

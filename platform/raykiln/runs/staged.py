@@ -90,9 +90,13 @@ class Staged:
         blobs = open_store(self.manifest.cache) / BLOBS
         if not blobs.exists(digest):
             raise InputError(f"The staged copy of {path} is gone from {blobs}. Resume on a machine that has the file.")
-        copy = Store((source := blobs.path(digest)).parent)
-        if copy.digest(source.name) != digest:
+        # In a bucket the fault may be this machine's copy's, which the second turn fetches anew.
+        for _ in range(2 if blobs.remote else 1):
+            copy = Store((source := blobs.path(digest)).parent)
+            if copy.digest(source.name) == digest:
+                break
             copy.remove(source.name)
+        else:
             blobs.remove(digest)
             raise StorageError(f"The staged copy of {path} was damaged. `resume` stages it again.")
         with tree.writing(name, durable=False) as target:

@@ -77,6 +77,11 @@ def own_code(path: str) -> Path | None:
     return None if is_installed(place) else place
 
 
+def is_here(path: str) -> bool:
+    root, module = _locate(path)
+    return bool(own_code(path) if root else _found_at(module.partition(".")[0]))
+
+
 def is_installed(place: Path) -> bool:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     return any(place.is_relative_to(folder) for folder in folders)

@@ -47,6 +47,15 @@ class Placement:
         with_gpus = replace(self, workers=self.gpu_workers, gpu_workers=None)
         return [with_gpus, Placement(self.workers - self.gpu_workers, self.cpus_per_worker)]
 
+    def bundles(self) -> list[dict[str, float]]:
+        """Each worker's resources, as a placement group takes them."""
+        bundles = []
+        for part in self.parts():
+            gpus: dict[str, float] = {"GPU": part.gpus_per_worker} if part.gpus_per_worker else {}
+            gpus |= {_GPU_TYPE_PREFIX + part.gpu_type: 0.001} if part.gpu_type else {}
+            bundles += [{"CPU": part.cpus_per_worker, **gpus} for _ in range(part.workers)]
+        return bundles
+
     def room_on(self, node: Node) -> int:
         """How many of these workers `node` can hold."""
         if self.gpu_type and self.gpu_type != node.gpu_type:

@@ -92,10 +92,10 @@ class Mirror:
     def _find_or_create_run(self, record: Record) -> Any:
         experiment_id = self._experiment(str(self._folder.job_document().values["experiment"]))
         # The run may exist already, if the server's answer to `create_run` was lost.
-        if re.fullmatch(r"[\w-]+", record.id) and (
-            runs := self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{record.id}'")
-        ):
-            return runs[0]
+        if re.fullmatch(r"[\w-]+", record.id):
+            for run in self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{record.id}'"):
+                if run.info.start_time == _ms(record.created_at):  # An earlier run may have had the same --id.
+                    return run
         return self._client.create_run(experiment_id, _ms(record.created_at), {_ID_TAG: record.id}, record.name)
 
     def _experiment(self, name: str) -> str:

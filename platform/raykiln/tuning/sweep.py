@@ -12,11 +12,12 @@ from raykiln.errors import InputError, Stopped, TrainingError, suggest
 from raykiln.kinds import Kind, Objective
 from raykiln.launch.children import Child
 from raykiln.launch.cluster import cluster_nodes
+from raykiln.launch.scaling import may_scale
 from raykiln.runs.folder import JOB_FILE, RunFolder, StopRequest
 from raykiln.runs.journal import Journal, Progress, read_metrics
 from raykiln.runs.record import Record
 from raykiln.spec.job import Job
-from raykiln.spec.placement import fits, place
+from raykiln.spec.placement import fits, place, requested
 from raykiln.tuning.objective import badness, curve_of, objective_of, value_of
 from raykiln.tuning.points import as_written, blame, describe, job_at, planned_points, tune_of
 from raykiln.tuning.scheduling import REDUCTION, schedule
@@ -26,6 +27,7 @@ from raykiln.tuning.trials import Trial, rank, read_trials, write_trials
 logger = logging.getLogger(__name__)
 
 _MOST_AT_ONCE = 32
+_AT_ONCE_ON_DEMAND = 4
 """Each trial's driver is a process on the head."""
 _CUT = StopRequest("ASHA stopped it, as it was behind the other trials")
 
@@ -52,14 +54,15 @@ def run(kind: Kind, job: Job, folder: RunFolder, record: Record) -> dict[str, An
 
 def _trials_that_fit(job: Job) -> int:
     """Of the smallest trial. The ledger holds back larger ones. A point that can never be placed is refused."""
-    nodes, placements = cluster_nodes(), set()
+    nodes, placements, scales = cluster_nodes(), set(), may_scale()
     for point in planned_points(job):
         try:
-            placements.add(place(job_at(job, point), nodes))
+            trial = job_at(job, point)
+            placements.add(requested(trial, nodes)[-1] if scales else place(trial, nodes))
         except InputError as error:
             raise blame(error, point) from None
-    counts = range(1, _MOST_AT_ONCE + 1)
-    return max((count for each in placements for count in counts if fits([each] * count, nodes)), default=1)
+    fitting = [count for each in placements for count in range(1, _MOST_AT_ONCE + 1) if fits([each] * count, nodes)]
+    return max([_AT_ONCE_ON_DEMAND if scales else 1, *fitting])
 
 
 class _Sweep:

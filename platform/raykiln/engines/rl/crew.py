@@ -35,11 +35,8 @@ _PLACING_SECONDS = 60
 def run_on_crew(path: str, attempt: Attempt[Job]) -> dict[str, Any]:
     """In the driver: call the `module:function` with (attempt, spread) in the lead, and return its result."""
     placement = attempt.placement
-    worker: dict[str, float] = {"CPU": placement.cpus_per_worker}
-    gpus: dict[str, float] = {"GPU": placement.gpus_per_worker} if placement.gpus_per_worker else {}
-    gpu_type = {f"accelerator_type:{placement.gpu_type}": 0.001} if placement.gpu_type else {}
     # RLlib puts env runner i into bundle i, from 1. The last runner's CPU is the lead's, in bundle 0.
-    bundles = [worker | gpus | gpu_type, *[worker] * (placement.workers - 1), {"memory": 1 << 20}]
+    bundles = [*placement.bundles(), {"memory": 1 << 20}]
     group, lead = _placed(bundles), None
     try:
         lead = _Lead.options(  # type: ignore[attr-defined]
