@@ -9,6 +9,7 @@ from raykiln.launch.machine import gpu_type
 from raykiln.launch.processes import free_ports
 from raykiln.launch.submission import current_state
 from raykiln.launch.target import Target
+from raykiln.runs.folder import RunFolder
 from raykiln.runs.storage import default_storage
 from raykiln.runs.store import Store, open_store
 from raykiln.spec.job import Job
@@ -74,3 +75,20 @@ def test_a_head_that_does_not_answer_fails_a_starting_run_only_if_it_is_dead(tmp
     monkeypatch.setattr(Embedded, "ray_address", folder.record().submission.address)
     monkeypatch.setattr(Embedded, "running", lambda self, name: head_lives)
     assert current_state(folder).status == status
+
+
+def test_a_run_that_ends_while_it_is_read_is_not_taken_for_one_that_never_started(tmp_path, monkeypatch):
+    folder, read = make_run(tmp_path, status="running"), RunFolder.state
+    folder.leases.claim(1)
+    folder.leases.renew(1)
+
+    def read_just_before_the_end(self):
+        state = read(self)
+        folder.write_record(state.ended("succeeded", None, 2000.0))
+        folder.leases.release(1)
+        return state
+
+    monkeypatch.setattr(RunFolder, "state", read_just_before_the_end)
+    monkeypatch.setattr(JobsClient, "job", lambda self, job_id: None)
+    current_state(folder)
+    assert folder.record().status == "succeeded"

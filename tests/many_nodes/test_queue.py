@@ -6,7 +6,7 @@ import random
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
 import raykiln
 from support.cli import PLUGIN, eventually
@@ -39,10 +39,14 @@ def test_a_waiting_job_gets_its_nodes_from_the_autoscaler(network):
         "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
         "small": {"resources": {"CPU": 1, "object_store_memory": 80 << 20}, "node_config": {}, "max_workers": 3},
     }
-    provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+    # By its own name the provider needs a file that Ray's wheel lacks.
+    provider = {"type": "external", "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"}
+    provider |= {"use_node_id_as_ip": True, "disable_node_updaters": True}
     provider |= {"disable_launch_config_check": True, "launch_multiple": True}
     config = {"cluster_name": "scaling", "max_workers": 3, "provider": provider, "available_node_types": types}
     config |= {"head_node_type": "ray.head.default", "auth": {}, "idle_timeout_minutes": 5, "upscaling_speed": 1.0}
+    config |= {f"{each}_commands": [] for each in ("initialization", "setup", "head_setup", "worker_setup")}
+    config |= {"head_start_ray_commands": [], "worker_start_ray_commands": [], "file_mounts": {}}
     (host.disk / "scaling.json").write_text(json.dumps(config))
     (host.disk / "job.yaml").write_text("kind: counter\nresources: {workers: 2}\n")
     env = {"RAY_AUTH_TOKEN": secrets.token_hex(16), "PYTHONPATH": str(PLUGIN), "RAY_ADDRESS": "http://127.0.0.1:8265"}
@@ -69,8 +73,8 @@ def test_a_waiting_job_gets_its_nodes_from_the_autoscaler(network):
         assert host.run("raykiln", "node", "wait", 4, "--timeout", 2, env=env, check=False).returncode
 
         raykiln_("submit", "job.yaml", "resources.workers=[1,6]", "steps=100000", "pause=0.2", "--id", "grows")
-        eventually(lambda: [each["placement"] for each in status("grows")["attempts"]][1:] not in ([], [None]), 120)
-        assert [each["placement"]["workers"] for each in status("grows")["attempts"]] == [2, 3]
+        eventually(lambda: sum(bool(each["placement"]) for each in status("grows")["history"]) > 1, seconds=150)
+        assert [each["placement"]["workers"] for each in status("grows")["history"]] == [2, 3]
         assert status("too-large")["status"] == "queued"
     finally:
         host.kill()

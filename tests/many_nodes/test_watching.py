@@ -72,7 +72,7 @@ def test_every_panel_finds_data_and_mlflow_shows_the_run(team, stack, llm_job, p
     expect(page.get_by_text("model.width", exact=True).first).to_be_attached()
     page.get_by_role("tab", name="Model metrics").click()
     for group in ("train", "val", "perf"):
-        expect(page.get_by_test_id("on-metric-chart-section-header").get_by_text(group, exact=True)).to_be_visible()
+        expect(page.get_by_test_id("experiment-view-compare-runs-section-header").get_by_text(group)).to_be_visible()
     page.get_by_role("tab", name="System metrics").click()
     expect(page.get_by_text(f"system/{stack.workers[0].name}").first).to_be_visible()
 

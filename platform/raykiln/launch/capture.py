@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_MANY_PROCESSES = re.compile(rb"WARNING: \d+ PYTHON worker processes have been started")
+"""Ray tells every driver this for each job in a long queue, as each has a supervisor on the head."""
 _LONGEST_LINE = 1 << 20
 
 
@@ -22,6 +24,8 @@ def captured_output(clean: Callable[[str], str], write: Callable[[bytes], None])
         with open(read_end, "rb", closefd=False) as pipe:
             # Child processes hold the pipe open, so its end is marked instead.
             while not (line := pipe.readline(_LONGEST_LINE)).endswith(last_line):
+                if _MANY_PROCESSES.search(line):
+                    continue
                 data = clean(_COLOUR.sub("", line.decode(errors="replace"))).encode()
                 # A full disk must not block the pipe, and with it the driver.
                 with contextlib.suppress(OSError):

@@ -25,7 +25,8 @@ def end_unstarted(folder: RunFolder, record: Record) -> None:
 
 def current_state(folder: RunFolder) -> Record:
     """The run's state. Until its driver has started, only Ray knows whether it ever will."""
-    state, lease = folder.state(), folder.leases.newest()
+    # The lease is read first: once its driver has let go, it looks like one that has not started.
+    lease, state = folder.leases.newest(), folder.state()
     if not state.active or lease is None or lease.started or lease.attempt != state.attempts[-1].number:
         return state
     handed_over = time.time() - state.attempts[-1].queued_at > _HANDOVER_SECONDS

@@ -36,7 +36,7 @@ def run_on_crew(path: str, attempt: Attempt[Job]) -> dict[str, Any]:
     """In the driver: call the `module:function` with (attempt, spread) in the lead, and return its result."""
     placement = attempt.placement
     # RLlib puts env runner i into bundle i, from 1. The last runner's CPU is the lead's, in bundle 0.
-    bundles = [*placement.bundles(), {"memory": 1 << 20}]
+    bundles: list[dict[str, float]] = [*placement.bundles(), {"memory": 1 << 20}]
     group, lead = _placed(bundles), None
     try:
         lead = _Lead.options(  # type: ignore[attr-defined]
@@ -58,7 +58,7 @@ def run_on_crew(path: str, attempt: Attempt[Job]) -> dict[str, Any]:
 
 def _placed(bundles: list[dict[str, float]], nodes: list[str] | None = None) -> Any:
     """Ray puts the last bundle wherever there is memory, even on a head without CPUs. It belongs beside the first."""
-    selectors = nodes and [{"ray.io/node-id": node} for node in nodes]
+    selectors = [{"ray.io/node-id": node} for node in nodes] if nodes else None
     group = ray.util.placement_group(bundles, strategy="PACK", bundle_label_selector=selectors)
     if not group.wait(_PLACING_SECONDS):
         ray.util.remove_placement_group(group)
