@@ -47,6 +47,7 @@ def test_a_waiting_job_gets_its_nodes_from_the_autoscaler(network):
     config |= {"head_node_type": "ray.head.default", "auth": {}, "idle_timeout_minutes": 5, "upscaling_speed": 1.0}
     config |= {f"{each}_commands": [] for each in ("initialization", "setup", "head_setup", "worker_setup")}
     config |= {"head_start_ray_commands": [], "worker_start_ray_commands": [], "file_mounts": {}}
+    config |= {"cluster_synced_files": []}
     (host.disk / "scaling.json").write_text(json.dumps(config))
     (host.disk / "job.yaml").write_text("kind: counter\nresources: {workers: 2}\n")
     env = {"RAY_AUTH_TOKEN": secrets.token_hex(16), "PYTHONPATH": str(PLUGIN), "RAY_ADDRESS": "http://127.0.0.1:8265"}

@@ -1,4 +1,3 @@
-import math
 import time
 
 from raykiln.runs.journal import Progress
@@ -31,7 +30,7 @@ def test_ages_count_only_the_time_for_which_the_run_holds_workers(tmp_path):
 
     folder.checkpoints.commit(7, 1, {}, {}, keep=1)
     values = readings.read(running, now + 5200, diverged=True)
-    assert values["checkpoint_age_seconds"] == 0 and math.isnan(values["loss"])
+    assert values["checkpoint_age_seconds"] == 0 and values["diverged"] == 1
 
 
 def test_a_nodes_gpus_get_the_keys_that_rays_dashboard_gives_them():

@@ -1,6 +1,5 @@
 """A run's state as Prometheus gauges. Ray exports each as `ray_raykiln_<name>`."""
 
-import math
 import time
 from collections.abc import Mapping
 
@@ -18,7 +17,7 @@ GAUGES = {
     "step": "The last finished step.",
     "total_steps": "The run's last step.",
     "step_age_seconds": "The time since the step last changed, while the run holds workers.",
-    "loss": "The newest train/loss.",
+    "loss": "The newest finite train/loss.",
     "objective": "The newest value of the metric that ranks runs of this kind.",
     "throughput": "Tokens, points or environment steps per second.",
     "mfu": "The share of the hardware's peak arithmetic that the model uses.",
@@ -64,7 +63,7 @@ class Readings:
             if name not in self._changes or self._changes[name][0] != mark:
                 self._changes[name] = (mark, now)
             values[name] = now - max(self._changes[name][1], attempt.started_at or now) if workers else 0
-        return {name: float(value) for name, value in values.items()} | ({"loss": math.nan} if diverged else {})
+        return {name: float(value) for name, value in values.items()}
 
     def _take(self, metrics: Mapping[str, float]) -> None:
         for metric, value in metrics.items():
