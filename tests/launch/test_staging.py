@@ -99,8 +99,9 @@ def test_a_machine_without_the_files_resumes_with_what_was_staged(tmp_path, user
     loaded = load_job({"kind": "llm.pretrain", "stage_files": True, "data": {"files": str(user / "a.txt")}})
     luggage = Luggage.pack(loaded, Store(tmp_path / "runs"), True, print)
     assert not luggage.is_needed(loaded, 1)
-    with pytest.raises(InputError, match="batch"):
-        luggage.is_needed(loaded, 7)
+    faulty = {"data": {"files": str(user / "a.txt")}, "model": {"init_from": str(tmp_path / "no-model")}}
+    with pytest.raises(InputError, match="init_from"):
+        luggage.is_needed(load_job({"kind": "llm.pretrain", **faulty}), 1)
     shutil.rmtree(user)
     assert luggage.is_needed(loaded, 1)
     with pytest.raises(InputError, match="matches no file"):

@@ -21,6 +21,7 @@ _S3_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
 _S3_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_MAX_ATTEMPTS")
 _S3_OF_THIS_MACHINE = ("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE")
 _KNOWN_SECRETS = (*_MLFLOW_SECRETS, *_S3_SECRETS, "RAY_AUTH_TOKEN")
+_SECRET_ENDINGS = ("_TOKEN", "_PASSWORD", "_SECRET", "_API_KEY")
 _SHORTEST_MASKED = 4
 
 
@@ -35,7 +36,11 @@ def missing_secrets(job: Job) -> list[Problem]:
 def exposed_secrets(job: Job) -> list[Problem]:
     """What looks like a secret in a place that is saved with the run."""
     advice = "is saved in the run folder and in MLflow. Put it in a variable, and name that in env.secrets."
-    names = [name for name, value in job.env.vars.items() if name in _KNOWN_SECRETS or passwords_in(value)]
+    names = [
+        name
+        for name, value in job.env.vars.items()
+        if name in _KNOWN_SECRETS or name.endswith(_SECRET_ENDINGS) or passwords_in(value)
+    ]
     packages = [index for index, each in enumerate(job.env.pip) if "${" not in each and passwords_in(each)]
     keys = [*(f"env.vars.{name}" for name in names), *(f"env.pip.{index}" for index in packages)]
     return [Problem(f"holds a secret, and {advice}", key) for key in keys]
