@@ -57,7 +57,8 @@ def test_every_panel_finds_data_and_mlflow_shows_the_run(team, stack, llm_job, p
     targets = [target["expr"] for board in boards for panel in board["panels"] for target in panel["targets"]]
     assert len(boards) == 2 and len(targets) > 20
     assert [each for each in targets if not query(stack, each.replace("$run", live.id))] == []
-    assert query(stack, "ALERTS") == []
+    failed = "|".join(run.id for run in raykiln.list_runs() if run.status == "failed")  # In other tests.
+    assert query(stack, f'ALERTS unless ALERTS{{alertname="RunFailed", run=~"{failed}"}}') == []
     [target, *_] = requests.get(f"{stack.url(9090)}/api/v1/targets", timeout=30).json()["data"]["activeTargets"]
     assert requests.get(target["scrapeUrl"], timeout=30).status_code == 401
 
