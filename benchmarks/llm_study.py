@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 import raykiln
 
 FOLDER = Path(__file__).parents[1] / "jobs/llm/study"
-BASELINE, SEEDS = "adamw-double", 3
+BASELINE, SEEDS, TIMING_ROUNDS = "adamw-double", 3, 3
 
 
 def done(name: str) -> raykiln.Run | None:
@@ -55,24 +55,40 @@ def steps_to(loss: float, runs: list[raykiln.Run]) -> float:
     return float(np.interp(-loss, -np.minimum.accumulate(losses), steps))
 
 
-def print_table(arms: dict[str, list[raykiln.Run]]) -> None:
+def optimiser(runs: list[raykiln.Run]) -> dict:
+    return {"name": "adamw", **runs[0].folder.job_document().values["optimizer"]}
+
+
+def paces(names: set[str], files: str) -> dict[str, float]:
+    """Each optimiser's tokens a second. The study's own runs shared the machine, so these run alone, in turns."""
+    found = {name: [] for name in sorted(names)}
+    for name in list(found) * TIMING_ROUNDS:
+        changes = {
+            "data.files": files,
+            "tune": None,
+            "name": f"pace-{name}",
+            "optimizer.name": name,
+            "train.steps": 200,
+        }
+        run = raykiln.submit(FOLDER / "adamw.yaml", changes).wait().raise_if_failed()
+        found[name].append(statistics.median(pace for _, pace in run.metrics()["perf/tokens_per_second"]))
+    print("tokens a second", {name: [round(pace) for pace in each] for name, each in found.items()}, flush=True)
+    return {name: statistics.median(each) for name, each in found.items()}
+
+
+def print_table(arms: dict[str, list[raykiln.Run]], pace: dict[str, float]) -> None:
     """As in the paper: the steps that the double-length baseline needs for the best loss that both reach, over ours.
 
-    An arm that ends above the baseline meets it before its rate has decayed, which flatters the arm. So the row of
-    plain `adamw`, and not 1, is what no gain looks like.
+    An arm that ends above the baseline meets it midway through another schedule. So the row of plain `adamw`, and
+    not 1, is what no gain looks like.
     """
-
-    def speed(runs: list[raykiln.Run]) -> float:
-        """The fastest twentieth of the logged paces. Starts, compilers and other work on the machine slow the rest."""
-        return np.quantile([pace for run in runs for _, pace in run.metrics()["perf/tokens_per_second"]], 0.95)
-
     print("| Arm | Steps | Base rate | Validation loss | Speed-up in steps | In seconds |\n|---|---|---|---|---|---|")
     for arm, runs in arms.items():
-        losses, rate = [run.result["val_loss"] for run in runs], runs[0].folder.job_document().values["optimizer"]["lr"]
+        losses, rate = [run.result["val_loss"] for run in runs], optimiser(runs)["lr"]
         target = max(curve(runs)[1, -1], curve(arms[BASELINE])[1, -1])
         gain = steps_to(target, arms[BASELINE]) / steps_to(target, runs)
         spread = f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}"
-        timed = gain * speed(runs) / speed(arms[BASELINE])
+        timed = gain * pace[optimiser(runs)["name"]] / pace[optimiser(arms[BASELINE])["name"]]
         print(f"| `{arm}` | {runs[0].step:,} | {rate:g} | {spread} | {gain:.2f} | {timed:.2f} |")
 
 
@@ -98,9 +114,10 @@ def main(files: str, plot: str, *chosen: str) -> None:
     try:
         with ThreadPoolExecutor(2) as pool:
             arms = dict(zip(names, pool.map(lambda arm: tuned(arm, files), names), strict=True))
+        pace = paces({optimiser(runs)["name"] for runs in arms.values()}, files)
     finally:
         raykiln.down()
-    print_table(arms)
+    print_table(arms, pace)
     draw(arms, plot)
 
 

@@ -64,7 +64,7 @@ class ProgressView:
             self._draw(
                 self._live, line, done, trial_table(run, self._live.console.height - 4) if run.record.sweep else ""
             )
-        elif phase != self._phase or (phase is None and time.monotonic() - self._line_at >= _LINE_SECONDS):
+        elif phase != self._phase or (phase is None and self._is_due(line)):
             if phase:
                 self._catch_up(run)
             else:
@@ -72,6 +72,9 @@ class ProgressView:
             note(line)
             self._line_at = time.monotonic()
         self._phase = phase
+
+    def _is_due(self, step_line: str) -> bool:
+        return step_line != self._step_line and time.monotonic() - self._line_at >= _LINE_SECONDS
 
     def _catch_up(self, run: Run) -> None:
         """A log shows how far an attempt got, also if all of its steps fell between two looks."""
