@@ -16,7 +16,8 @@ from matplotlib.figure import Figure
 import raykiln
 
 FOLDER = Path(__file__).parents[1] / "jobs/llm/study"
-BASELINE, SEEDS, TIMING_ROUNDS = "adamw-double", 3, 3
+BASELINE, HARDER_BASELINE = "adamw-double", "adamw-long-warmup-double"
+SEEDS, TIMING_ROUNDS = 3, 3
 
 
 def done(name: str) -> raykiln.Run | None:
@@ -76,20 +77,25 @@ def paces(names: set[str], files: str) -> dict[str, float]:
     return {name: statistics.median(each) for name, each in found.items()}
 
 
-def print_table(arms: dict[str, list[raykiln.Run]], pace: dict[str, float]) -> None:
+def speed_up(runs: list[raykiln.Run], baseline: list[raykiln.Run]) -> float:
     """As in the paper: the steps that the double-length baseline needs for the best loss that both reach, over ours.
 
-    An arm that ends above the baseline meets it midway through another schedule. So the row of plain `adamw`, and
-    not 1, is what no gain looks like.
+    An arm that ends above the baseline meets it midway through another schedule. So the figure of the baseline's own
+    recipe at half its length, and not 1, is what no gain looks like.
     """
-    print("| Arm | Steps | Base rate | Validation loss | Speed-up in steps | In seconds |\n|---|---|---|---|---|---|")
+    target = max(curve(runs)[1, -1], curve(baseline)[1, -1])
+    return steps_to(target, baseline) / steps_to(target, runs)
+
+
+def print_table(arms: dict[str, list[raykiln.Run]], pace: dict[str, float]) -> None:
+    print("| Arm | Steps | Base rate | Validation loss | Speed-up in steps | In seconds | In steps, harder baseline |")
+    print("|---" * 7 + "|")
     for arm, runs in arms.items():
         losses, rate = [run.result["val_loss"] for run in runs], optimiser(runs)["lr"]
-        target = max(curve(runs)[1, -1], curve(arms[BASELINE])[1, -1])
-        gain = steps_to(target, arms[BASELINE]) / steps_to(target, runs)
+        gain, harder = speed_up(runs, arms[BASELINE]), speed_up(runs, arms[HARDER_BASELINE])
         spread = f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}"
         timed = gain * pace[optimiser(runs)["name"]] / pace[optimiser(arms[BASELINE])["name"]]
-        print(f"| `{arm}` | {runs[0].step:,} | {rate:g} | {spread} | {gain:.2f} | {timed:.2f} |")
+        print(f"| `{arm}` | {runs[0].step:,} | {rate:g} | {spread} | {gain:.2f} | {timed:.2f} | {harder:.2f} |")
 
 
 def draw(arms: dict[str, list[raykiln.Run]], path: str) -> None:
@@ -109,7 +115,9 @@ def draw(arms: dict[str, list[raykiln.Run]], path: str) -> None:
 
 
 def main(files: str, plot: str, *chosen: str) -> None:
-    names = list(dict.fromkeys([BASELINE, *(chosen or sorted(path.stem for path in FOLDER.glob("*.yaml")))]))
+    names = list(
+        dict.fromkeys([BASELINE, HARDER_BASELINE, *(chosen or sorted(path.stem for path in FOLDER.glob("*.yaml")))])
+    )
     raykiln.up(cpus=2)
     try:
         with ThreadPoolExecutor(2) as pool:
