@@ -90,7 +90,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     names = list(choices)
     if near := difflib.get_close_matches(word.lower(), names, n=1):
         return f"Did you mean {near[0]}?"
-    return f"Choose from: {', '.join(names)}."
+    return f"Choose from: {', '.join(names)}." if names else "There is none to choose from."
 
 
 def nearest_multiples(number: int, unit: int) -> str:

@@ -92,6 +92,10 @@ def test_eval_scores_every_token_once_and_sharpness_names_five_blocks(tmp_path, 
     assert scores["bits_per_byte"] == pytest.approx(nats.item() / math.log(2) / len((TEXT * 400).encode()), rel=1e-3)
     assert sorted(cli.json("llm", "sharpness", run.name)["order"]) == ["emb", "ffn", "norm", "qk", "vo"]
     assert "No run 'typo'" in cli("llm", "eval", "typo", "a.txt", code=2).stderr
+    (cli.cwd / "b.jsonl").write_text('{"body": "words"}\n')
+    refusal = cli("llm", "eval", run.name, "b.jsonl", code=2).stderr
+    assert "Set --text-field. Choose from: body." in refusal
+    assert "data." not in refusal
 
 
 @pytest.mark.parametrize(

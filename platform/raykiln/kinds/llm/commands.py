@@ -1,6 +1,8 @@
 """`raykiln llm ...`"""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -70,7 +72,8 @@ def evaluate(
 
     from raykiln.kinds.llm import scoring
 
-    scores = scoring.evaluate(_load(origin), data, context)
+    with _in_terms_of_options():
+        scores = scoring.evaluate(_load(origin), data, context)
     if as_json:
         say_json(scores)
     else:
@@ -101,7 +104,8 @@ def sharpness(
     else:
         if not files:
             note("No text was given, so it is measured on Python's own manual. Name files to use yours.")
-        found = scoring.sharpness(_load(origin), _data(files or [_USUAL_TEXT], text_field), context, probes)
+        with _in_terms_of_options():
+            found = scoring.sharpness(_load(origin), _data(files or [_USUAL_TEXT], text_field), context, probes)
     if as_json:
         say_json(found)
         return
@@ -123,8 +127,19 @@ def _data(files: list[str], text_field: str) -> DataSettings:
         data = DataSettings(files=files, text_field=text_field)
     except ValueError:
         raise InputError("FILES must be files, folders or patterns on this machine.") from None
-    list_sources(data)
+    with _in_terms_of_options():
+        list_sources(data)
     return data
+
+
+@contextmanager
+def _in_terms_of_options() -> Iterator[None]:
+    """The readers name job keys, which these commands do not have."""
+    try:
+        yield
+    except InputError as error:
+        messages = [each.message if each.key == "data.files" else str(each) for each in error.problems]
+        raise InputError(*(each.replace("data.text_field", "--text-field") for each in messages)) from None
 
 
 def _load(origin: Origin) -> "LanguageModel":
