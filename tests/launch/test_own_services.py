@@ -103,6 +103,10 @@ def test_a_run_from_the_wheel_contacts_only_loopback_and_leaves_nothing_behind(f
         pytest.skip("needs strace, ip and the right to make a network namespace")
     # The user's environment: none of the switches, and none of the variables that mute MLflow in tests.
     env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "RAYKILN_HOME": str(tmp_path / "home")}
+    # What another `ray start` on this machine leaves. The namespace has no route to it.
+    env["RAY_TMPDIR"] = str(tmp_path)
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray/ray_current_cluster").write_text("192.0.2.1:6379")
     (tmp_path / "job.yaml").write_bytes(subprocess.check_output([from_wheel, "init", "llm.pretrain"], env=env))
     script = 'ip link set lo up && exec strace -f --seccomp-bpf -qq -e trace=connect -o trace "$@"'
     words = [from_wheel, "run", "job.yaml", "train.steps=3", "data.files=stdlib:a*.py", "--json"]

@@ -66,6 +66,7 @@ def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool, s
         "RAY_DEDUP_LOGS": "0",
         "RAY_COLOR_PREFIX": "0",
         "RAY_JOB_STOP_WAIT_TIME_S": "30",
+        "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",  # The driver's RAY_ADDRESS wins over one in `env.vars`.
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
         # The driver watches for preemption notices and frozen workers, for every kind.
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
