@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -27,6 +28,18 @@ TextField = Annotated[str, typer.Option(help="The column or JSON key that holds 
 Context = Annotated[int | None, typer.Option(min=1, help="Tokens in a window. Default: the model's, up to 4,096.")]
 
 app = typer.Typer(no_args_is_help=True)
+
+
+@contextmanager
+def _in_terms_of_options() -> Iterator[None]:
+    """The readers name job keys, which these commands do not have."""
+    try:
+        yield
+    except InputError as error:
+        problems = [replace(each, key="") if each.key == "data.files" else each for each in error.problems]
+        raise InputError(
+            *(replace(each, message=each.message.replace("data.text_field", "--text-field")) for each in problems)
+        ) from None
 
 
 @app.callback()
@@ -59,6 +72,7 @@ def generate(
 
 
 @app.command("eval")
+@_in_terms_of_options()
 def evaluate(
     run: ModelName,
     files: Annotated[list[str], typer.Argument(metavar="FILES...", help="Text, in any format that training reads.")],
@@ -72,8 +86,7 @@ def evaluate(
 
     from raykiln.kinds.llm import scoring
 
-    with _in_terms_of_options():
-        scores = scoring.evaluate(_load(origin), data, context)
+    scores = scoring.evaluate(_load(origin), data, context)
     if as_json:
         say_json(scores)
     else:
@@ -81,6 +94,7 @@ def evaluate(
 
 
 @app.command()
+@_in_terms_of_options()
 def sharpness(
     run: ModelName,
     files: Annotated[
@@ -104,8 +118,7 @@ def sharpness(
     else:
         if not files:
             note("No text was given, so it is measured on Python's own manual. Name files to use yours.")
-        with _in_terms_of_options():
-            found = scoring.sharpness(_load(origin), _data(files or [_USUAL_TEXT], text_field), context, probes)
+        found = scoring.sharpness(_load(origin), _data(files or [_USUAL_TEXT], text_field), context, probes)
     if as_json:
         say_json(found)
         return
@@ -127,19 +140,8 @@ def _data(files: list[str], text_field: str) -> DataSettings:
         data = DataSettings(files=files, text_field=text_field)
     except ValueError:
         raise InputError("FILES must be files, folders or patterns on this machine.") from None
-    with _in_terms_of_options():
-        list_sources(data)
+    list_sources(data)
     return data
-
-
-@contextmanager
-def _in_terms_of_options() -> Iterator[None]:
-    """The readers name job keys, which these commands do not have."""
-    try:
-        yield
-    except InputError as error:
-        messages = [each.message if each.key == "data.files" else str(each) for each in error.problems]
-        raise InputError(*(each.replace("data.text_field", "--text-field") for each in messages)) from None
 
 
 def _load(origin: Origin) -> "LanguageModel":
