@@ -56,10 +56,10 @@ def run(
     overrides: OverrideWords = None,
     address: Address = None,
     storage: StorageOption = None,
+    as_json: AsJson = False,
     from_run: FromRun = None,
     from_step: FromStep = None,
     run_id: RunId = None,
-    as_json: AsJson = False,
 ) -> None:
     """Run a job with live progress. Ctrl-C stops it at a checkpoint."""
 
@@ -84,6 +84,7 @@ def submit(
     overrides: OverrideWords = None,
     address: Address = None,
     storage: StorageOption = None,
+    as_json: AsJson = False,
     from_run: FromRun = None,
     from_step: FromStep = None,
     run_id: RunId = None,
@@ -94,7 +95,6 @@ def submit(
     gpus_per_node: Annotated[
         int | None, typer.Option(min=0, help="With --emit: a machine's GPUs. It gives each worker one.")
     ] = None,
-    as_json: AsJson = False,
 ) -> None:
     """Hand a job to a cluster, and print its id."""
     if emit is None:

@@ -1,11 +1,17 @@
 """A sharded model's and optimiser's state as named slices, which load under any other sharding."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
+from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.gradient.sharded import ShardedOptimizer
 from raykiln.engines.gradient.slices import WEIGHT, SliceReader, slice_key
+from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.errors import InputError
+from raykiln.runs.attempt import Attempt
 from raykiln.runs.checkpoints import Checkpoint
 
 _STEP = "step"
@@ -30,6 +36,17 @@ def owned_slices(engine: ZeroEngine) -> dict[str, torch.Tensor]:
 
 def _whole_state(engine: ZeroEngine) -> dict[str, torch.Tensor]:
     return engine.optimizer.whole_state if isinstance(engine.optimizer, ShardedOptimizer) else {}
+
+
+def save_checkpoint(
+    engine: ZeroEngine, attempt: Attempt[GradientJob], team: Team, step: int, extra: Mapping[str, Any]
+) -> None:
+    """Save, and wait for it. Every worker calls this."""
+    from raykiln.engines.gradient.saver import Saver
+
+    saver = Saver(engine, attempt, team)
+    saver.start(step, extra)
+    saver.finish()
 
 
 def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:

@@ -40,7 +40,18 @@ class Text:
     hub_dataset: Any
 
 
-def build_from_text(store: Store, sources: Mapping[str, Text], data: DataSettings, tokenizer: Tokenizer | None) -> None:
+def build_from_text(
+    store: Store,
+    train: list[Source],
+    val: list[Source],
+    hub_dataset: Any,
+    data: DataSettings,
+    tokenizer: Tokenizer | None,
+) -> None:
+    build_from_mix(store, {"": Text(data, train, val, hub_dataset)}, data, tokenizer)
+
+
+def build_from_mix(store: Store, sources: Mapping[str, Text], data: DataSettings, tokenizer: Tokenizer | None) -> None:
     """The sources of a mix lie one after another in each of the two files."""
     store.path("scratch").mkdir(parents=True)
     texts: dict[str, SpooledText] = {}

@@ -6,7 +6,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from raykiln.kinds.llm.data.build import Text, build_from_ids, build_from_text
+from raykiln.kinds.llm.data.build import Text, build_from_ids, build_from_mix
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.settings import DataSettings, blaming
 from raykiln.kinds.llm.data.sources import list_sources
@@ -39,7 +39,7 @@ def prepare_corpus(data: DataSettings, cache: Store) -> Corpus:
         if (only := sources.get("")) and any(source.format == "tokens" for source in only.train):
             build_from_ids(store, only.train, only.val, data, tokenizer)
         else:
-            build_from_text(store, sources, data, tokenizer)
+            build_from_mix(store, sources, data, tokenizer)
 
     corpus = Corpus.open(cached(cache / "tokens", key, build))
     logger.info("%d training and %d validation tokens in %s.", corpus.train_tokens, corpus.val_tokens, corpus.store)

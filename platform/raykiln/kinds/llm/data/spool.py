@@ -42,6 +42,10 @@ class SpooledText:
             raise InputError.at("data.dataset" if data.dataset else "data.files", "there is no text. Add some.")
         self._dropped: set[int] = set()
 
+    @property
+    def dropped_documents(self) -> int:
+        return len(self._dropped)
+
     def pieces(self, *, validation: bool) -> Iterator[Piece]:
         ends = [start for start, _, _ in self._batches[1:]] + [self.characters]
         with self._text.open("rb") as file:
@@ -95,4 +99,4 @@ class SpooledText:
             copies = (~in_val & found) | (~in_train & np.isin(digests, divided))
             self._dropped |= set((first + np.flatnonzero(copies)).tolist())
             first += len(digests)
-        return len(self._dropped)
+        return self.dropped_documents

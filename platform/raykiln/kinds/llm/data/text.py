@@ -4,7 +4,9 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
 
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.decoding import read_bytes
@@ -94,3 +96,27 @@ def cut_into_pieces(chunks: Iterable[str]) -> Iterator[str]:
 def text_pieces(sources: list[Source], hub_dataset: Any, data: DataSettings) -> Iterator[Piece]:
     for number, document in enumerate(_documents(sources, hub_dataset, data)):
         yield from ((number, piece) for piece in cut_into_pieces(document))
+
+
+class SplitText(Protocol):
+    """Text that is cut at one character into training and validation text."""
+
+    characters: int
+    cut: int
+
+    @property
+    def dropped_documents(self) -> int: ...
+
+    def pieces(self, *, validation: bool) -> Iterator[Piece]: ...
+
+
+def gather_text(
+    train: list[Source], val: list[Source], hub_dataset: Any, data: DataSettings, scratch: Path
+) -> SplitText:
+    """One source by itself, held in the folder `scratch`."""
+    from raykiln.kinds.llm.data.spool import SpooledText
+
+    scratch.mkdir(parents=True, exist_ok=True)
+    text = SpooledText(train, val, hub_dataset, data, Path(tempfile.mkdtemp(dir=scratch), "source"))
+    text.drop_copies(np.unique(text.held_out()))
+    return text

@@ -25,7 +25,8 @@ from raykiln.runs.store import Store
 @dataclass(frozen=True)
 class Sample:
     case: Case
-    entry: Store
+    rows_file: Path | Store
+    """In a bucket it is the cache entry, so that only a node that reads the rows fetches them."""
     first_row: int
     rows: int
     moments: np.ndarray
@@ -36,17 +37,14 @@ class Sample:
     surface: bool
     digest: str
 
-    @property
-    def rows_file(self) -> Path:
-        return rows_file(self.entry)
-
     def read(self, part: range) -> np.ndarray:
         """These rows in their own units, as float64 [rows, columns + areas]. No other row is touched."""
         centre = np.pad(self.moments[1], (0, AREA_COLUMNS))
         if not part:
             return np.empty((0, len(centre)))
         offset, span = 4 * len(centre) * (self.first_row + part.start), len(part)
-        mapped = np.memmap(self.rows_file, "<f4", "r", offset, shape=(span, len(centre)))
+        file = rows_file(self.rows_file) if isinstance(self.rows_file, Store) else self.rows_file
+        mapped = np.memmap(file, "<f4", "r", offset, shape=(span, len(centre)))
         rows: np.ndarray = np.asarray(mapped) + centre
         return rows
 
@@ -106,7 +104,8 @@ def _sample(
         "computed_normals": each["computed_normals"],
     }
     moments, own_digest = np.array(each["moments"]), f"{digest} {first_row}"
-    return Sample(case, entry, first_row, each["rows"], moments, conditions, form, each["surface"], own_digest)
+    file = entry if entry.remote else rows_file(entry)
+    return Sample(case, file, first_row, each["rows"], moments, conditions, form, each["surface"], own_digest)
 
 
 def choose_conditions(names: Sequence[str], found: Mapping[str, Any], other_way: str) -> dict[str, list[float]]:
