@@ -13,6 +13,8 @@ from raykiln.spec.values import NamesFiles
 
 Model = TypeVar("Model", bound=BaseModel)
 
+RELATIVE_PATHS = "Relative paths start at the job file, and in an override at the current folder."
+
 
 def files_of(settings: BaseModel, known: Mapping[str, list[Path]] | None = None) -> dict[str, list[Path]]:
     """The files of each path or pattern in the settings that has any, unless they are `known`."""
@@ -77,7 +79,4 @@ def _no_match(pattern: str) -> str:
     folder = next(parent for parent in Path(os.path.abspath(pattern)).parents if os.path.isdir(parent))
     names = sorted(os.path.basename(path) for path in glob.glob(f"{glob.escape(str(folder))}/*"))
     holds = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "") or "nothing"
-    return (
-        f"{pattern} matches no file; {folder} holds {holds}. "
-        "Relative paths start at the job file, and in an override at the current folder."
-    )
+    return f"{pattern} matches no file; {folder} holds {holds}. {RELATIVE_PATHS}"

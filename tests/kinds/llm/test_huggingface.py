@@ -96,6 +96,11 @@ def test_eval_scores_every_token_once_and_sharpness_names_five_blocks(tmp_path, 
     refusal = cli("llm", "eval", run.name, "b.jsonl", code=2).stderr
     assert "Set --text-field. Choose from: body." in refusal
     assert "data." not in refusal
+    assert "job file" not in cli("llm", "eval", run.name, "a.txt", "none.txt", code=2).stderr
+    (cli.cwd / "c.txt").write_bytes((TEXT * 400).encode("cp500"))
+    assert "Set --encoding to" in cli("llm", "eval", run.name, "c.txt", code=2).stderr
+    assert "Common ones" in cli("llm", "eval", run.name, "c.txt", "--encoding", "none", code=2).stderr
+    assert cli.json("llm", "eval", run.name, "c.txt", "--encoding", "cp500") == scores
 
 
 @pytest.mark.parametrize(

@@ -7,24 +7,32 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from pydantic import ValidationError
 
-from raykiln.errors import InputError
+from raykiln.errors import InputError, Problem
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.origin import Origin, is_hub_id, locate_model
 from raykiln.runs.storage import find_run_of
 from raykiln.runs.store import open_store
+from raykiln.spec.files import RELATIVE_PATHS
 from raykiln.terminal import AsJson, StorageOption, columns, note, printable, say, say_json, show
 
 if TYPE_CHECKING:
     from raykiln.kinds.llm.trained import LanguageModel
 
 _USUAL_TEXT = "stdlib:pydoc_data/topics.py"
+_BAD_OPTION = {
+    "files": "FILES must be files, folders or patterns on this machine.",
+    "text_field": "--text-field is empty. Name the column or JSON key that holds the text.",
+    "encoding": "--encoding names no encoding. Common ones are utf-8, cp1252 and latin-1.",
+}
 
 ModelName = Annotated[
     str, typer.Argument(metavar="RUN", help="A run, a Hugging Face folder, or a hub id as owner/name.")
 ]
 TextField = Annotated[str, typer.Option(help="The column or JSON key that holds the text.")]
+TextEncoding = Annotated[str, typer.Option(help="The encoding of files without a byte-order mark.")]
 Context = Annotated[int | None, typer.Option(min=1, help="Tokens in a window. Default: the model's, up to 4,096.")]
 
 app = typer.Typer(no_args_is_help=True)
@@ -36,10 +44,13 @@ def _in_terms_of_options() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        problems = [replace(each, key="") if each.key == "data.files" else each for each in error.problems]
-        raise InputError(
-            *(replace(each, message=each.message.replace("data.text_field", "--text-field")) for each in problems)
-        ) from None
+        raise InputError(*map(_reworded, error.problems)) from None
+
+
+def _reworded(problem: Problem) -> Problem:
+    message = problem.message.removesuffix(f" {RELATIVE_PATHS}")
+    message = message.replace("data.text_field", "--text-field").replace("data.encoding", "--encoding")
+    return replace(problem, message=message, key="" if problem.key.startswith("data.files") else problem.key)
 
 
 @app.callback()
@@ -78,11 +89,12 @@ def evaluate(
     files: Annotated[list[str], typer.Argument(metavar="FILES...", help="Text, in any format that training reads.")],
     context: Context = None,
     text_field: TextField = "text",
+    encoding: TextEncoding = "utf-8",
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Give a model's loss and bits per byte on some text."""
-    data, origin = _data(files, text_field), _find(run, storage)
+    data, origin = _data(files, text_field, encoding), _find(run, storage)
 
     from raykiln.kinds.llm import scoring
 
@@ -103,6 +115,7 @@ def sharpness(
     context: Context = None,
     probes: Annotated[int, typer.Option(min=1, help="Batches of about 1,024 tokens to average.")] = 8,
     text_field: TextField = "text",
+    encoding: TextEncoding = "utf-8",
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
@@ -118,7 +131,8 @@ def sharpness(
     else:
         if not files:
             note("No text was given, so it is measured on Python's own manual. Name files to use yours.")
-        found = scoring.sharpness(_load(origin), _data(files or [_USUAL_TEXT], text_field), context, probes)
+        data = _data(files or [_USUAL_TEXT], text_field, encoding)
+        found = scoring.sharpness(_load(origin), data, context, probes)
     if as_json:
         say_json(found)
         return
@@ -135,11 +149,11 @@ def _find(name: str, storage: str | None) -> Origin:
     return Origin.at(location)
 
 
-def _data(files: list[str], text_field: str) -> DataSettings:
+def _data(files: list[str], text_field: str, encoding: str) -> DataSettings:
     try:
-        data = DataSettings(files=files, text_field=text_field)
-    except ValueError:
-        raise InputError("FILES must be files, folders or patterns on this machine.") from None
+        data = DataSettings(files=files, text_field=text_field, encoding=encoding)
+    except ValidationError as error:
+        raise InputError(_BAD_OPTION[str(error.errors()[0]["loc"][0])]) from None
     list_sources(data)
     return data
 
