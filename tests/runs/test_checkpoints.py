@@ -25,6 +25,9 @@ def test_a_checkpoint_without_a_manifest_does_not_count_and_is_cleared(checkpoin
     save(checkpoints, 10)
     checkpoints.folder(20, 1).write("weights", b"half")
     assert checkpoints.newest_whole().step == 10
+    checkpoints.remove_unfinished()
+    assert [name[:14] for name in checkpoints.store.names()] == ["step-000000010"]
+    checkpoints.folder(20, 1).write("weights", b"half")
     save(checkpoints, 30, attempt=2)
     assert [name[:14] for name in checkpoints.store.names()] == ["step-000000010", "step-000000030"]
 

@@ -32,8 +32,10 @@ def test_redone_steps_keep_one_value_across_mirrors(uri, tmp_path):
     folder = make_run(tmp_path, status="running")
     log(folder, 1, range(1, 1501))
     Mirror(folder, uri).sync(folder.record())
+    first = folder.mirror_state().run_id
     log(folder, 2, range(1400, 1601))
     Mirror(folder, uri).sync(folder.record())
+    assert folder.mirror_state().run_id == first
     assert history(uri, folder) == [(step, 1 if step <= 1500 else 2) for step in range(1, 1601)]
 
 
@@ -46,6 +48,18 @@ def test_an_outage_is_recorded_and_loses_no_point(uri, tmp_path):
     assert (history(uri, folder), folder.mirror_state().error) == ([(1, 1), (2, 1), (3, 1)], None)
     run = MlflowClient(uri).get_run(folder.mirror_state().run_id)
     assert (run.info.status, run.info.end_time, run.data.tags["raykiln.reason"]) == ("FAILED", 2_000_000, "a bug")
+
+
+def test_points_that_were_read_during_an_outage_are_sent_after_it(uri, tmp_path, monkeypatch):
+    folder = make_run(tmp_path, status="running")
+    mirror = Mirror(folder, uri)
+    mirror.sync(folder.record())
+    log(folder, 1, range(1, 4))
+    with monkeypatch.context() as outage:
+        outage.setattr(mirror, "_client", MlflowClient(f"http://127.0.0.1:{free_ports({'port': 0})['port']}"))
+        assert sync_once(mirror, folder, folder.record()) == "the server does not answer"
+    assert sync_once(mirror, folder, folder.record()) is None
+    assert history(uri, folder) == [(1, 1), (2, 1), (3, 1)]
 
 
 def test_a_lost_link_finds_its_run_again(uri, tmp_path):
