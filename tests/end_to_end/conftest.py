@@ -1,8 +1,11 @@
+import subprocess
+
 import pytest
 from mlflow import MlflowClient
 
 import raykiln
 from support.cli import PLUGIN
+from support.nodes import can_mount
 
 
 @pytest.fixture
@@ -18,3 +21,14 @@ def private_home(cluster, monkeypatch):
     yield
     for run in raykiln.list_runs():
         run.stop(now=True)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if not can_mount():
+        pytest.skip("needs the right to mount")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "none", tmp_path], check=True)
+    yield tmp_path
+    for run in raykiln.list_runs(storage=tmp_path):
+        run.stop(now=True)
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)

@@ -12,20 +12,12 @@ import raykiln
 from raykiln.launch.processes import Service
 from raykiln.runs.store import open_store
 from support.cli import eventually
-from support.nodes import ExtraNode, can_mount, kill_all
+from support.faults import at_step, fill_disk
+from support.nodes import ExtraNode, kill_all
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(400)]
 
 ENDLESS = {"kind": "counter", "steps": 100_000, "pause": 0.05, "checkpoint": {"every": 10}}
-
-
-def at_step(run, step, attempt=1):
-    def reached():
-        assert run.refresh().record.active, run.reason
-        return run.progress and run.progress.attempt == attempt and run.step >= step
-
-    eventually(reached)
-    return run
 
 
 def service(cluster, name):
@@ -94,24 +86,9 @@ def test_mlflow_down_at_the_start_midway_and_at_the_end_loses_no_point(cluster, 
     assert mlflow_client.get_run(run.mirror.run_id).info.status == "KILLED"
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    if not can_mount():
-        pytest.skip("needs the right to mount")
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "none", tmp_path], check=True)
-    yield
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
-
-
 def test_a_full_and_then_a_read_only_disk_fail_clearly_and_spoil_no_checkpoint(small_disk, tmp_path):
     run = at_step(raykiln.submit(ENDLESS, {"ballast": 500_000}, storage=tmp_path), 25)
-    with open(tmp_path / "other data", "wb", buffering=0) as other:
-        # It takes whatever the run frees, until the run gives up.
-        while run.folder.control.exists("reserve") and run.folder.state().active:
-            try:
-                other.write(bytes(4096))
-            except OSError:
-                time.sleep(0.01)
+    fill_disk(tmp_path / "other data", run)
     assert (run.wait().status, len(run.record.attempts)) == ("failed", 1)
     assert "No space left on device. Make room there." in run.folder.record().reason
     kept = list(run.folder.checkpoints.committed())

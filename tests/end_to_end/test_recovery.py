@@ -8,6 +8,7 @@ import pytest
 
 import raykiln
 from support.cli import eventually
+from support.faults import at_step
 from support.nodes import ExtraNode
 from support.pretraining import reference, tiny_job
 
@@ -41,6 +42,32 @@ def test_training_grows_when_a_node_joins_and_shrinks_when_it_is_killed(cluster,
     assert run.history()[1]["seconds"]["redoing"] == 0
     losses = dict(run.metrics()["train/loss"])
     assert losses == pytest.approx(dict(enumerate(reference(job, until=max(losses))["losses"], start=1)), abs=1e-4)
+
+
+def test_an_elastic_job_saves_at_a_notice_and_goes_on_without_that_node(cluster, prose, tmp_path):
+    values = tiny_job(prose)
+    values["train"]["steps"] = 100_000
+    with ExtraNode(cluster, tmp_path) as node:
+        run = at_step(raykiln.submit(values, {"resources.workers": [1, 3], "checkpoint.every": 100_000}), 5)
+        node.give_notice()
+        at_step(run, 5, attempt=2)
+        saved = run.record.attempts[1].from_step
+        at_step(run, saved + 5, attempt=2).stop()
+    assert [(each["cause"], each["placement"]["workers"]) for each in run.history()] == [
+        ("submitted", 3),
+        ("a node got a preemption notice", 2),
+    ]
+    assert saved >= 5 and run.history()[1]["seconds"]["redoing"] == 0
+
+
+@pytest.mark.timeout(300)
+def test_a_worker_that_keeps_the_others_waiting_is_restarted(cluster, prose):
+    job = cluster.job("stalled", **tiny_job(prose) | {"kind": "stalling"}, checkpoint={"every": 10})
+    run = raykiln.run(job, {"resources.workers": 2, "hang_timeout": "1m"})
+    first, second = run.record.attempts
+    assert (first.outcome, second.from_step) == ("a worker hung, and kept the others waiting for 60 s", 10)
+    losses = dict(run.metrics()["train/loss"])
+    assert losses == pytest.approx(dict(enumerate(reference(job)["losses"], start=1)), abs=1e-4)
 
 
 def test_verify_a_fork_and_an_export_work_in_a_bucket(cluster, prose, bucket):

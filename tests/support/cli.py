@@ -52,11 +52,14 @@ class Cli:
         return json.loads(subprocess.check_output(words, cwd="/").splitlines()[-1])
 
     def kill_worker(self, title):
-        """SIGKILL a Ray worker of this home's own cluster, whose head has its HOME there."""
+        self.worker(title).kill()
+
+    def worker(self, title):
+        """A Ray worker of this home's own cluster, whose head has its HOME there."""
         for process in psutil.process_iter(["cmdline"]):
             named = title in "".join((process.info["cmdline"] or [])[:1])
             if named and process.parent().environ().get("HOME", "").startswith(str(self.home)):
-                return process.kill()
+                return process
         raise AssertionError(f"no worker is named {title}")
 
     def job(self, name, /, **values):

@@ -24,6 +24,8 @@ class Team:
     """The workers of this replica, if it has several."""
     host_group: dist.ProcessGroup | None = None
     """For workers on GPUs: all of them again, over the CPU, so that exchanging a few numbers waits for no kernel."""
+    patience: timedelta | None = None
+    """How long a worker waits for the others in a collective."""
 
     @property
     def leads(self) -> bool:

@@ -68,7 +68,7 @@ def _join_team(uses_gpu: bool, patience: timedelta) -> Team:
     backend = "nccl" if uses_gpu else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
     host_group = dist.new_group(backend="gloo", timeout=patience) if uses_gpu else None
-    return Team(rank, size, device, host_group=host_group)
+    return Team(rank, size, device, host_group=host_group, patience=patience)
 
 
 def _file_store(rank: int, size: int) -> FileStore:

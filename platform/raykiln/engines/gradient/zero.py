@@ -84,6 +84,9 @@ class ZeroEngine:
         else:
             model.to(team.device)
         self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        if team.patience:
+            # DeepSpeed reduces over its own copy of the world's group, which has torch's default time-out.
+            self._engine.data_parallel_group.set_timeout(team.patience)
         self._unsharded_norm = torch.zeros(())
         if isinstance(optimizer, ShardedOptimizer):
             optimizer.spread(self.parts(), team, bf16=bf16)
