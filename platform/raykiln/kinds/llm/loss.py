@@ -30,7 +30,7 @@ class _ChunkedLoss(torch.autograd.Function):
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         counts, size = (targets != IGNORED)[:, None], max(FEWEST_CHUNK_ROWS, CHUNK_LOGITS[device] // len(weight))
         inputs, matrix, ids = hidden.to(dtype) * counts, weight.to(dtype), targets.clamp(min=0)[:, None]
-        total = weight.new_zeros(())
+        total, places = weight.new_zeros(()), torch.arange(size, device=hidden.device)[:, None]
         to_hidden, to_weight = (torch.empty_like(hidden), torch.zeros_like(weight)) if training else (hidden, weight)
         for first in range(0, len(hidden), size):
             rows = slice(first, first + size)
@@ -38,7 +38,8 @@ class _ChunkedLoss(torch.autograd.Function):
             total -= (picked * counts[rows]).sum()
             if training:
                 # p - 1 is formed in fp32: in bf16 it would round to 0 once the model is sure.
-                slopes.scatter_(1, ids[rows], picked.expm1().to(dtype))
+                # On a CPU, `scatter_` would take the whole chunk to fp32 and back.
+                slopes[places[: len(slopes)], ids[rows]] = picked.expm1().to(dtype)
                 to_hidden[rows] = (slopes @ matrix) * counts[rows]
                 to_weight += slopes.T @ inputs[rows]
         ctx.gradients = (to_hidden, to_weight) if training else None
