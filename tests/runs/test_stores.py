@@ -1,10 +1,13 @@
 """A folder and a bucket on a real S3 server must behave alike."""
 
 import os
+import re
+import select
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +25,7 @@ from raykiln.runs.logs import LogReader, LogWriter
 from raykiln.runs.storage import require_writable
 from raykiln.runs.store import Store, open_store
 from raykiln.runs.witness import Witness
+from support.cli import eventually
 from support.runs import make_run
 
 
@@ -108,6 +112,11 @@ print(found.read("first").decode(), found.read("second").decode())
 """
 
 
+def builds_or_waits(builder):
+    waiting = re.search(rf"-> FLOCK .* {builder.pid} ", Path("/proc/locks").read_text())
+    return waiting or select.select([builder.stdout], [], [], 0)[0]
+
+
 def test_a_killed_builder_and_two_at_once_leave_one_whole_cache(store):
     def start(name):
         return subprocess.Popen([sys.executable, "-c", BUILDER, str(store), name], stdin=-1, stdout=-1, text=True)
@@ -118,8 +127,7 @@ def test_a_killed_builder_and_two_at_once_leave_one_whole_cache(store):
     with start("one") as one:
         one.stdout.readline()
         with start("two") as two:
-            if store.remote:  # Here it builds too. In a folder it waits for the first.
-                two.stdout.readline()
+            eventually(lambda: builds_or_waits(two))  # In a bucket it builds too. In a folder it waits for the first.
             assert [each.communicate("\n")[0].split() for each in (one, two)] == [["one", "one"]] * 2
     assert cached(store, "key", None).read("second") == b"one"
 
