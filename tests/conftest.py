@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from support.text import write_prose
 silence_telemetry()
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
+# A script's background job ignores SIGINT, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 for name in list(os.environ):
     if name in (
