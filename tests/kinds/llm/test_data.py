@@ -21,7 +21,7 @@ from raykiln.kinds.llm.data.cache import prepare_corpus
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources, zstd
-from raykiln.kinds.llm.data.text import cut_into_pieces, gather_text
+from raykiln.kinds.llm.data.text import SplitText, cut_into_pieces, gather_text
 from raykiln.kinds.llm.data.windows import Windows, spread_windows
 from raykiln.runs.store import Store
 from support.text import make_prose
@@ -92,6 +92,10 @@ def test_one_source_is_split_and_built_without_the_cache(tmp_path):
     text = gather_text(*list_sources(data), None, data, tmp_path / "scratch")
     sides = [[piece for _, piece in text.pieces(validation=side)] for side in (False, True)]
     assert (sides, text.dropped_documents) == ([["first", "second"], ["copy"]], 1)
+    assert text.table[:]["text"] == ["copy", "first", "second", "copy"]
+    assert (text.dropped.tolist(), text.characters, text.cut) == ([True, False, False, False], 19, 15)
+    earlier = SplitText(text.table, 11, text.dropped, 1)
+    assert list(earlier.pieces(validation=True)) == [(3, "cond"), (4, "copy")]
     build_from_text(store := Store(tmp_path / "built"), *list_sources(data), None, data, None)
     assert texts(Corpus.open(store))[1] == "copy"
 

@@ -40,11 +40,17 @@ class SpooledText:
         self._append(text_pieces(val, None, data), reading)
         if not self.characters:
             raise InputError.at("data.dataset" if data.dataset else "data.files", "there is no text. Add some.")
-        self._dropped: set[int] = set()
+        self.dropped: set[int] = set()
 
     @property
     def dropped_documents(self) -> int:
-        return len(self._dropped)
+        return len(self.dropped)
+
+    def all_pieces(self) -> Iterator[Piece]:
+        """Uncut, and with those of dropped documents."""
+        with self._text.open("rb") as file:
+            for _, _, size in self._batches:
+                yield from marshal.loads(file.read(size))
 
     def pieces(self, *, validation: bool) -> Iterator[Piece]:
         ends = [start for start, _, _ in self._batches[1:]] + [self.characters]
@@ -54,7 +60,7 @@ class SpooledText:
                     file.seek(offset)
                     for document, text in marshal.loads(file.read(size)):
                         inner_cut, start = max(0, self.cut - start), start + len(text)
-                        if document not in self._dropped and (
+                        if document not in self.dropped and (
                             part := text[inner_cut:] if validation else text[:inner_cut]
                         ):
                             yield document, part
@@ -97,6 +103,6 @@ class SpooledText:
         for in_train, in_val, digests in self._rows():
             found = held_out.take(held_out.searchsorted(digests), mode="clip") == digests if len(held_out) else False
             copies = (~in_val & found) | (~in_train & np.isin(digests, divided))
-            self._dropped |= set((first + np.flatnonzero(copies)).tolist())
+            self.dropped |= set((first + np.flatnonzero(copies)).tolist())
             first += len(digests)
         return self.dropped_documents

@@ -1,10 +1,13 @@
 """A job's text, as pieces of documents in reading order."""
 
+import hashlib
+import itertools
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -98,25 +101,54 @@ def text_pieces(sources: list[Source], hub_dataset: Any, data: DataSettings) -> 
         yield from ((number, piece) for piece in cut_into_pieces(document))
 
 
-class SplitText(Protocol):
-    """Text that is cut at one character into training and validation text."""
+@dataclass(frozen=True)
+class SplitText:
+    """A `datasets.Dataset` of pieces in reading order, cut at one character into training and validation text."""
 
-    characters: int
+    table: Any
     cut: int
+    dropped: np.ndarray
+    """For each piece, whether it is in a copy of a document that reaches the other side of the cut."""
+    dropped_documents: int
+
+    def pieces(self, *, validation: bool) -> Iterator[Piece]:
+        start = 0
+        for row, dropped in zip(self.table, self.dropped, strict=True):
+            inner_cut, start = max(0, self.cut - start), start + row["characters"]
+            if not dropped and (part := row["text"][inner_cut:] if validation else row["text"][:inner_cut]):
+                yield row["document"], part
 
     @property
-    def dropped_documents(self) -> int: ...
-
-    def pieces(self, *, validation: bool) -> Iterator[Piece]: ...
+    def characters(self) -> int:
+        return int(self.table.data["characters"].to_numpy().sum())
 
 
 def gather_text(
     train: list[Source], val: list[Source], hub_dataset: Any, data: DataSettings, scratch: Path
 ) -> SplitText:
-    """One source by itself, held in the folder `scratch`."""
+    """One source as a table in the folder `scratch`, to look at. Jobs use `SpooledText`, whose memory is bounded."""
     from raykiln.kinds.llm.data.spool import SpooledText
 
     scratch.mkdir(parents=True, exist_ok=True)
-    text = SpooledText(train, val, hub_dataset, data, Path(tempfile.mkdtemp(dir=scratch), "source"))
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    text = SpooledText(train, val, hub_dataset, data, folder / "source")
     text.drop_copies(np.unique(text.held_out()))
-    return text
+
+    def rows() -> Iterator[dict[str, Any]]:
+        start = 0
+        for document, parts in itertools.groupby(text.all_pieces(), key=lambda piece: piece[0]):
+            digest = hashlib.blake2b(digest_size=8)
+            for _, part in parts:
+                digest.update(part.encode())
+                yield {
+                    "text": part,
+                    "characters": len(part),
+                    "document": document + 1,
+                    "digest": int.from_bytes(digest.digest(), signed=True),
+                    "held_out": bool(val) and start >= text.cut,
+                }
+                start += len(part)
+
+    table = _datasets().Dataset.from_generator(rows, cache_dir=str(folder), fingerprint="text")
+    dropped = np.isin(table.data["document"].to_numpy() - 1, list(text.dropped))
+    return SplitText(table, text.cut, dropped, text.dropped_documents)
