@@ -11,7 +11,8 @@ from raykiln.runs.store import Store
 from support.bench import Bench
 from support.pretraining import RATIOS, block_of, paper_rate, plain_loop
 
-pytestmark = pytest.mark.timeout(400)
+# The first test also pays for the fixture, which trains every case: minutes on a slow CPU.
+pytestmark = pytest.mark.timeout(900)
 
 STAGES = [0, 1, 2, 3]
 GPT2 = {"model.family": "gpt2", "model.kv_heads": None, "model.bias": True}
