@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .venv/tools/bin/minio
 
+# Otherwise each of the tests' many processes would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-faults test-cluster lint
 
 setup: $(INSTALLED)
