@@ -26,9 +26,9 @@ def test_twenty_jobs_submitted_at_once_to_two_cpus_finish_in_priority_order(team
     first.stop(wait=False)
     assert [run.wait().status for _, run in runs] == ["succeeded"] * 20
 
-    attempts = [
-        run.record.attempts[-1] for _, run in sorted(runs, key=lambda each: (-each[0], each[1].record.created_at))
-    ]
+    queue = [run for _, run in sorted(runs, key=lambda each: (-each[0], each[1].record.created_at))]
+    attempts = [run.record.attempts[-1] for run in queue]
+    assert sorted(range(20), key=lambda place: attempts[place].started_at) == list(range(20))
     assert all(one.ended_at <= following.started_at for one, following in itertools.pairwise(attempts))
 
 
@@ -51,7 +51,7 @@ def test_a_waiting_job_gets_its_nodes_from_the_autoscaler(network):
     (host.disk / "scaling.json").write_text(json.dumps(config))
     (host.disk / "job.yaml").write_text("kind: counter\nresources: {workers: 2}\n")
     env = {"RAY_AUTH_TOKEN": secrets.token_hex(16), "PYTHONPATH": str(PLUGIN), "RAY_ADDRESS": "http://127.0.0.1:8265"}
-    scaling = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+    scaling = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
     scaling |= dict.fromkeys(("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), FAKE_HEAD_NODE_ID)
     scaling |= {"RAY_NODE_TYPE_NAME": "ray.head.default"}
     try:
@@ -73,7 +73,9 @@ def test_a_waiting_job_gets_its_nodes_from_the_autoscaler(network):
         raykiln_("node", "wait", 3, "--timeout", 5)
         assert host.run("raykiln", "node", "wait", 4, "--timeout", 2, env=env, check=False).returncode
 
-        raykiln_("submit", "job.yaml", "resources.workers=[1,6]", "steps=100000", "pause=0.2", "--id", "grows")
+        # It has to occupy its CPUs, as training does, or Ray would meet the demand for more with those.
+        endless = ["steps=100000", "pause=0.2", "on_workers=true"]
+        raykiln_("submit", "job.yaml", "resources.workers=[1,6]", *endless, "--id", "grows")
         eventually(lambda: sum(bool(each["placement"]) for each in status("grows")["history"]) > 1, seconds=150)
         assert [each["placement"]["workers"] for each in status("grows")["history"]] == [2, 3]
         assert status("too-large")["status"] == "queued"

@@ -22,7 +22,7 @@ class CounterJob(Job):
     ballast: int = 0
     """Bytes in a checkpoint."""
     on_workers: bool = False
-    """Each step asks an actor on every node."""
+    """Each step asks an actor on every node that has a CPU."""
     dump: bool = False
     """Print the environment and Ray's token."""
 
@@ -82,7 +82,8 @@ def run(attempt):
         ray.get(deaf.count.remote(attempt))
     if job.dump:
         print(dict(os.environ), open(os.environ["RAY_AUTH_TOKEN_PATH"]).read())  # noqa: SIM115
-    nodes = [{"ray.io/node-id": node["NodeID"]} for node in ray.nodes() if node["Alive"] and job.on_workers]
+    with_cpus = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    nodes = [{"ray.io/node-id": node["NodeID"]} for node in with_cpus if job.on_workers]
     workers = [ray.remote(num_cpus=1, label_selector=node)(Worker).remote() for node in nodes]
     try:
         count(attempt, lambda: ray.get([worker.step.remote(attempt) for worker in workers]))
