@@ -6,22 +6,39 @@ Drivers take seconds to start, and in no set order. A job's ticket is therefore 
 import contextlib
 import json
 import time
+from typing import Any
 
-from ray.experimental.internal_kv import _internal_kv_exists, _internal_kv_get, _internal_kv_list, _internal_kv_put
+from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_list, _internal_kv_put
 
 from raykiln.launch.admission import Ticket
 from raykiln.launch.jobs import TICKET_KEY
 
 HELD_SECONDS = 180.0
-"""A job that installs packages or prepares data for longer lets others pass until it is ready."""
+"""A job that installs packages, or prepares data, for longer lets others pass until it is ready."""
+_START_SECONDS = 900.0
+"""Ray's own limit for a job to start. A head without CPUs starts one at a time, so a burst of jobs takes minutes."""
 
 _JOB_PREFIX, _JOBS = b"_ray_internal_job_info_", "job"
-_ARRIVED = "raykiln-arrived"
+_HELD_UNTIL = "raykiln-arrived"
 _FRESH_SECONDS = 0.25
 
 
+def mark_preparing(ray_job_id: str) -> None:
+    _internal_kv_put(ray_job_id, str(time.time() + HELD_SECONDS), namespace=_HELD_UNTIL)
+
+
 def mark_arrived(ray_job_id: str) -> None:
-    _internal_kv_put(ray_job_id, b"", namespace=_ARRIVED)
+    _internal_kv_put(ray_job_id, "0", namespace=_HELD_UNTIL)
+
+
+def holds_its_place(job: dict[str, Any], mark: bytes | None, now: float) -> bool:
+    """`job` is Ray's record of it, and `mark` what its driver has left, if that is up."""
+    if job["status"] not in ("PENDING", "RUNNING"):
+        return False
+    if mark is not None:
+        return now < float(mark)
+    installing = job["status"] == "PENDING" and "pip" in json.loads(job["runtime_env_json"])
+    return now - float(job["start_time"]) / 1000 < (HELD_SECONDS if installing else _START_SECONDS)
 
 
 class Arrivals:
@@ -41,7 +58,6 @@ class Arrivals:
 def _ticket(key: bytes) -> Ticket | None:
     with contextlib.suppress(KeyError, TypeError, ValueError):  # It is not Raykiln's, or holds no workers.
         job = json.loads(_internal_kv_get(key, namespace=_JOBS))
-        coming = job["status"] in ("PENDING", "RUNNING") and time.time() - job["start_time"] / 1000 < HELD_SECONDS
-        if coming and not _internal_kv_exists(key.removeprefix(_JOB_PREFIX), namespace=_ARRIVED):
+        if holds_its_place(job, _internal_kv_get(key.removeprefix(_JOB_PREFIX), namespace=_HELD_UNTIL), time.time()):
             return Ticket.from_json(job["metadata"][TICKET_KEY])
     return None

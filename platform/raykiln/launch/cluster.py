@@ -13,7 +13,7 @@ from ray._private.state import state as global_state
 from ray._private.worker import global_worker
 
 from raykiln.launch.admission import Ledger, Ticket
-from raykiln.launch.arrivals import Arrivals, mark_arrived
+from raykiln.launch.arrivals import Arrivals, mark_arrived, mark_preparing
 from raykiln.launch.liveness import ping_all
 from raykiln.spec.placement import Node, Placement
 
@@ -111,6 +111,11 @@ class Admission:
         self._ticket: Ticket | None = None
         self._calling = threading.Lock()
         threading.Thread(target=self._keep_showing, daemon=True).start()
+
+    def prepare(self) -> None:
+        """Say that the driver is up. Its place is held for a limited time from here."""
+        if self._placeholder:
+            mark_preparing(self._placeholder)
 
     def wait(
         self,

@@ -123,6 +123,7 @@ class Driver:
         # Without this, Ray Train's actors ask the machine's newest cluster, whichever it is, if their controller lives.
         own_cluster = {"env_vars": {"RAY_ADDRESS": os.environ["RAY_ADDRESS"]}}
         ray.init(address="auto", logging_level=logging.WARNING, runtime_env=own_cluster)
+        self._admission.prepare()
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
         outcome: Future[dict[str, Any]] = Future()
 
