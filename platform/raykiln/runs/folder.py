@@ -24,6 +24,7 @@ PREEMPTED = "a node got a preemption notice"
 _STOP_FILE = "control/stop.json"
 _MIRRORED_FILE = "mirrored.json"
 _MIRROR_FILE = "mlflow.json"
+_SETTLED_FILE = "settled.json"
 
 
 @dataclass(frozen=True)
@@ -187,6 +188,15 @@ class RunFolder:
         with contextlib.suppress(StorageError):
             return f"{attempt:06}" in (self.control / "restart").names()
         return False
+
+    def settled(self) -> dict[str, Any]:
+        """By key, the values that the run chose for settings that were `auto`, and keeps in every attempt."""
+        return self.control.read_json(_SETTLED_FILE) or {}
+
+    def settle(self, key: str, value: Any) -> None:
+        """Call it in one process only."""
+        if (earlier := self.settled()).get(key) != value:
+            self.control.write_json(_SETTLED_FILE, earlier | {key: value})
 
     def note_mirrored(self, at: float) -> None:
         with contextlib.suppress(OSError):

@@ -85,6 +85,8 @@ class Record(BaseModel):
     git_commit: str | None = None
     git_dirty: bool | None = None
     data_fingerprint: str | None = None
+    code_digest: str | None = None
+    """Of the user's own modules, if the job names any."""
     plan: dict[str, Any] = Field(default_factory=dict)
     warnings: list[str] = Field(default_factory=list)
     result: dict[str, Any] | None = None
