@@ -1,17 +1,100 @@
-"""Where a run's trained model is, whatever its kind."""
+"""Where a run's trained model is, whatever its kind, and whether it is still the one that the run saved."""
+
+from collections.abc import Collection, Mapping
 
 from raykiln.errors import InputError
 from raykiln.runs.checkpoints import Checkpoint
-from raykiln.runs.folder import RunFolder
+from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.store import Store
+
+CHECKSUMS_FILE = "checksums.json"
+"""Beside the model's files, so that it goes wherever they are copied."""
 
 
 def model_folder(run: RunFolder) -> Store:
     return run.artifacts / "model"
 
 
+def seal_model(run: RunFolder, *, besides: Collection[str] = ()) -> None:
+    """Record the SHA-256 of the model's files, if the run has any."""
+    folder = model_folder(run)
+    if names := [name for name in folder.files() if name != CHECKSUMS_FILE and name not in besides]:
+        write_checksums(folder, {name: folder.digest(name) for name in names})
+
+
+def write_checksums(folder: Store, checksums: Mapping[str, str]) -> None:
+    folder.write_json(CHECKSUMS_FILE, dict(checksums))
+
+
+def read_checksums(folder: Store) -> dict[str, str]:
+    """Empty for a run that is older than the checksums."""
+    try:
+        return {**folder.read_json(CHECKSUMS_FILE)} if folder.exists(CHECKSUMS_FILE) else {}
+    except (ValueError, TypeError):
+        advice = "Restore it from a copy, or delete it to use the model's files unchecked."
+        raise InputError(f"{folder / CHECKSUMS_FILE} is damaged. {advice}") from None
+
+
+def damaged_files(folder: Store, *, besides: Collection[str] = ()) -> list[str]:
+    """Those that are gone, or differ from their checksum."""
+    checksums = {name: digest for name, digest in read_checksums(folder).items() if name not in besides}
+    return [name for name, digest in checksums.items() if not folder.exists(name) or folder.digest(name) != digest]
+
+
+def require_whole(folder: Store, *, besides: Collection[str] = ()) -> Store:
+    if damaged := damaged_files(folder, besides=besides):
+        raise damage(folder, damaged[0])
+    return folder
+
+
+def damage(folder: Store, name: str, further: str = "") -> InputError:
+    state = "is damaged: it is not the file that the run saved" if folder.exists(name) else "is gone"
+    return InputError(f"{folder / name} {state}{further}. Restore {folder} from a copy, or run the job again.")
+
+
+def has_finished(run: RunFolder) -> bool:
+    return run.store.exists(RECORD_FILE) and run.record().status == "succeeded"
+
+
+def final_checkpoint(run: RunFolder) -> Checkpoint | None:
+    """That of the job's last step, if it is whole."""
+    progress = run.progress()
+    if progress and not has_finished(run):
+        last = progress.total_steps
+    else:
+        last = progress.step if progress else run.checkpoints.last_step()
+    final = (each for each in run.checkpoints.committed() if last is not None and each.step >= last)
+    return next((each for each in final if not each.damaged_files()), None)
+
+
 def require_checkpoint(run: RunFolder) -> Checkpoint:
-    """The newest one, which stands in for the model of a run that has not finished."""
-    if checkpoint := run.checkpoints.newest_whole():
+    """The newest whole one, which stands in for the model. For a finished run, no older one does."""
+    checkpoint, last = run.checkpoints.newest_whole(), run.checkpoints.last_step()
+    if has_finished(run):
+        if checkpoint and (checkpoint.step >= last if last is not None else final_checkpoint(run)):
+            return checkpoint
+        lost = f"The last checkpoint in {run.checkpoints.store} is damaged or gone"
+        raise InputError(f"{lost}, and no other is the run's model. Restore it from a copy, or run the job again.")
+    if checkpoint:
         return checkpoint
+    if last is not None or any(run.checkpoints.committed()):
+        lost = f"Every checkpoint in {run.checkpoints.store} is damaged or gone"
+        raise InputError(f"{lost}. Restore one from a copy, or run the job again.")
     raise InputError(f"Run {run.record().id} has no checkpoint yet. Wait for one, or stop the run to get one.")
+
+
+def run_with_model(run: RunFolder) -> RunFolder:
+    """This run, or a sweep's best trial."""
+    sweep = run.record()
+    if not sweep.sweep:
+        return run
+    if not sweep.result:
+        raise InputError(f"Sweep {sweep.id} has no best run, as it is {run.state().status}. Name one of its trials.")
+    best = run.beside(sweep.result["best"])
+    if not best.store.exists(RECORD_FILE):
+        raise InputError(f"The best run of sweep {sweep.id} is gone from {best.store}. Put it back, or name another.")
+    # Of a sweep that was sent to another node, only the record is there.
+    started_it = not run.control.names() or run.control.exists(f"children/{best.store.name}")
+    if best.record().parent != sweep.id or not started_it:
+        raise InputError(f"{best.store} is not a trial of sweep {sweep.id}, which names it as its best. Run it again.")
+    return best
