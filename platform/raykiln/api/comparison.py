@@ -14,7 +14,8 @@ from raykiln.runs.storage import PathLike
 from raykiln.spec.job import flatten
 from raykiln.spec.validation import validate
 from raykiln.terminal import show, show_spread
-from raykiln.tuning.objective import Curve, badness, curve_of, objective_of
+from raykiln.tuning.checks import sweep_objective
+from raykiln.tuning.objective import Curve, badness, curve_of
 from raykiln.tuning.points import spell
 
 _NOT_SETTINGS = ("name", "seed")
@@ -126,7 +127,7 @@ def _objective(runs: Sequence[Run]) -> Objective | None:
     except InputError:  # The kind's package is not installed here.
         return None
     return (
-        objective_of(kind, validate(runs[0].folder.job_document(), kind.job))
+        sweep_objective(kind, validate(runs[0].folder.job_document(), kind.job))[0]
         if runs[0].record.sweep
         else kind.objective
     )

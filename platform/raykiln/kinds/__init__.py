@@ -41,6 +41,13 @@ class Objective:
     mode: Literal["min", "max"] = "min"
     also: tuple[str, ...] = ()
     """Metrics that stand in for it in runs that do not log it."""
+    fallback: str | None = None
+    """Another of the kind's metrics, which ranks runs between which this one does not mean the same."""
+
+
+def is_under(key: str, *sections: str) -> bool:
+    """Whether a dotted key is one of `sections`, or lies inside one."""
+    return f"{key}.".startswith(tuple(f"{section}." for section in sections))
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,10 @@ class Kind:
     """`preflight(job, workers, cache) -> Prepared`, which may read all the data."""
     metrics: Callable[[Any], Sequence[Objective]] = lambda job: ()
     """What else a sweep of this job may rank by."""
+    redefines: Callable[[Any, str, str], str | None] = lambda job, key, metric: None
+    """`redefines(job, key, metric)`: what the metric measures that another value of this dotted key would change, such
+    as "the validation data". None if it changes only how well the job does. Runs that differ in such a key are never
+    ranked by that metric."""
     early_stopping_warnings: Callable[[Sequence[Any]], Sequence[str]] = lambda jobs: ()
     """Why it would be unfair to compare these jobs before their end."""
     children: Callable[[Any], Mapping[str, Job]] = lambda job: {}

@@ -1,20 +1,62 @@
 """The metric that ranks runs, and its value in one."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from raykiln.errors import InputError, suggest
 from raykiln.kinds import Kind, Objective
-from raykiln.spec.job import Job
+from raykiln.spec.job import Job, flatten
 
 Curve = Sequence[tuple[int, float]]
 
 
-def objective_of(kind: Kind, job: Job) -> Objective:
-    metric, mode = (job.tune.metric, job.tune.mode) if job.tune else (None, "auto")
-    known = {each.metric: each for each in (kind.objective, *kind.metrics(job))}
+@dataclass(frozen=True)
+class Mismatch:
+    """Why a metric does not mean the same in some jobs."""
+
+    metric: str
+    key: str
+    changes: str
+
+    def __str__(self) -> str:
+        return f"{self.key} changes {self.changes}, so {self.metric} does not mean the same in each run"
+
+
+def differing_keys(settings: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Among flat settings. A missing key counts as null."""
+    everyone = list(settings)
+    keys = dict.fromkeys(key for each in everyone for key in each)
+    return [key for key in keys if any(each.get(key) != everyone[0].get(key) for each in everyone)]
+
+
+def find_mismatch(kind: Kind, jobs: Sequence[Job], metric: str) -> Mismatch | None:
+    for key in differing_keys(dict(flatten(job.values())) for job in jobs):
+        for job in jobs:
+            if changes := kind.redefines(job, key, metric):
+                return Mismatch(metric, key, changes)
+    return None
+
+
+def objectives_of(kind: Kind, job: Job) -> dict[str, Objective]:
+    return {each.metric: each for each in (kind.objective, *kind.metrics(job))}
+
+
+def objective_among(kind: Kind, asking: Job, jobs: Sequence[Job]) -> tuple[Objective, Mismatch | None]:
+    """What ranks `jobs`: the `tune.metric` of `asking`, or else the kind's objective or its fallback."""
+    metric, mode = (asking.tune.metric, asking.tune.mode) if asking.tune else (None, "auto")
+    chosen = _named(kind, asking, metric, mode)
+    mismatch = find_mismatch(kind, jobs, chosen.metric)
+    if not (mismatch and chosen.fallback) or metric:
+        return chosen, mismatch
+    if mismatch := find_mismatch(kind, jobs, chosen.fallback):
+        return chosen, replace(mismatch, metric=chosen.metric)
+    return _named(kind, asking, chosen.fallback, mode), None
+
+
+def _named(kind: Kind, job: Job, metric: str | None, mode: Literal["auto", "min", "max"]) -> Objective:
+    known = objectives_of(kind, job)
     # A result is spelled val_loss where its metric is val/loss.
     spelled = {name.replace("/", "_"): each for name, each in known.items()} | known
     if metric and metric not in spelled:

@@ -18,7 +18,8 @@ from raykiln.runs.journal import Journal, Progress, read_metrics
 from raykiln.runs.record import Record
 from raykiln.spec.job import Job
 from raykiln.spec.placement import fits, place, requested
-from raykiln.tuning.objective import badness, curve_of, objective_of, value_of
+from raykiln.tuning.checks import require_comparable, sweep_objective
+from raykiln.tuning.objective import badness, curve_of, value_of
 from raykiln.tuning.points import as_written, blame, describe, job_at, planned_points, tune_of
 from raykiln.tuning.scheduling import REDUCTION, schedule
 from raykiln.tuning.search import point_number
@@ -33,7 +34,9 @@ _CUT = StopRequest("ASHA stopped it, as it was behind the other trials")
 
 
 def run(kind: Kind, job: Job, folder: RunFolder, record: Record) -> dict[str, Any]:
-    tune, objective = tune_of(job), objective_of(kind, job)
+    if not read_trials(folder):
+        require_comparable(kind, job)
+    tune, (objective, _) = tune_of(job), sweep_objective(kind, job)
     fitting = _trials_that_fit(job)
     at_once = fitting if tune.concurrency == "auto" else tune.concurrency
     grace = max(1, (job.total_steps() or 1) // REDUCTION**2) if tune.grace == "auto" else tune.grace

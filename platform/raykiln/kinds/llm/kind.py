@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from raykiln.kinds import Kind, Objective
+from raykiln.kinds.llm.comparability import redefines
 from raykiln.kinds.llm.plan import check
 from raykiln.kinds.llm.settings import PretrainJob
 
@@ -22,7 +23,7 @@ PRETRAIN = Kind(
     summary="Pretrain GPT-2 or LLaMA on text, with Blockwise LR under DeepSpeed ZeRO.",
     job=PretrainJob,
     template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
-    objective=Objective("val/loss", "min"),
+    objective=Objective("val/loss", "min", fallback="val/bits_per_byte"),
     metrics=lambda job: [
         Objective("val/bits_per_byte"),
         *(Objective(f"val/loss/{name}") for name in job.data.mix),
@@ -30,6 +31,7 @@ PRETRAIN = Kind(
         Objective("tokens_per_second", "max"),
         Objective("peak_memory_mib"),
     ],
+    redefines=redefines,
     early_stopping_warnings=_early_stopping_warnings,
     check=check,
     preflight="raykiln.kinds.llm.pretrain:preflight",

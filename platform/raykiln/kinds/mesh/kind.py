@@ -2,10 +2,26 @@
 
 from pathlib import Path
 
-from raykiln.kinds import Kind, Objective
+from raykiln.kinds import Kind, Objective, is_under
 from raykiln.kinds.mesh.names import safe_names
 from raykiln.kinds.mesh.plan import check
 from raykiln.kinds.mesh.settings import TransolverJob
+
+
+def _redefines(job: TransolverJob, key: str, metric: str) -> str | None:
+    if not metric.startswith(("val/", "train/")):
+        return None
+    if key in ("data.val", "data.val_fraction", "data.layout", "data.root"):
+        return "the meshes that are scored"
+    if key == "data.train" and (metric == "train/loss" or not job.data.val):
+        return "the meshes that are scored"
+    if key == "data.location" or (key == "data.targets" and not metric.startswith("val/rel_l2/")):
+        return "the fields that are scored"
+    if metric == "train/loss":
+        return "the loss function" if key == "train.loss" else None
+    is_force = not metric.startswith("val/rel_l2")
+    return "the true forces" if is_force and is_under(key, "forces", "data.conditions_file") else None
+
 
 TRANSOLVER = Kind(
     name="mesh.transolver",
@@ -19,6 +35,7 @@ TRANSOLVER = Kind(
         *(Objective(f"val/{force}_{score}", "max") for force in ("drag", "lift") for score in ("r2", "spearman")),
         Objective("points_per_second", "max"),
     ],
+    redefines=_redefines,
     check=check,
     preflight="raykiln.kinds.mesh.training:preflight",
     run="raykiln.kinds.mesh.training:run",

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from raykiln.kinds import Kind, Objective, Plan
+from raykiln.kinds import Kind, Objective, Plan, is_under
 from raykiln.kinds.psro.settings import PsroJob
 
 
@@ -12,6 +12,17 @@ def _check(job: PsroJob, workers: int) -> Plan:
     return check(job)
 
 
+def _redefines(job: PsroJob, key: str, metric: str) -> str | None:
+    if is_under(key, "game") and key != "game.symmetric":
+        return "the game"
+    # Where regret is not exact, it is what a fresh response and the noisy table reveal: the weakest oracle finds least.
+    if metric == "nash_conv" and is_under(key, "oracle", "regret.episodes", "payoffs.episodes"):
+        from raykiln.kinds.psro.plan import has_exact_regret
+
+        return None if has_exact_regret(job) else "how much regret can be found in a game too large to walk"
+    return None
+
+
 PSRO = Kind(
     name="psro",
     summary="Find an equilibrium of a two-player game with PSRO, or a high-welfare one with Ex²PSRO.",
@@ -19,6 +30,7 @@ PSRO = Kind(
     template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
     objective=Objective("nash_conv", "min", also=("nash_conv_lower_bound",)),
     metrics=lambda job: [Objective(name, "max") for name in ("welfare", "value/0", "value/1")],
+    redefines=_redefines,
     check=_check,
     preflight="raykiln.kinds.psro.plan:preflight",
     workers_read_files=False,

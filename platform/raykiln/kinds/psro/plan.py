@@ -1,5 +1,6 @@
 """The quick check and the preflight of a `psro` job."""
 
+import functools
 import hashlib
 from typing import Any
 
@@ -9,7 +10,7 @@ from raykiln.engines.rl.work import random_stream
 from raykiln.errors import InputError, TrainingError
 from raykiln.kinds import Plan, Prepared
 from raykiln.kinds.psro.games.catalogue import is_symmetric, load_game
-from raykiln.kinds.psro.games.interface import Views
+from raykiln.kinds.psro.games.interface import Game, Views
 from raykiln.kinds.psro.games.walk import NoTree, require_plausible, walk
 from raykiln.kinds.psro.play import play
 from raykiln.kinds.psro.policies import Uniform
@@ -61,6 +62,24 @@ def preflight(job: PsroJob, workers: int, cache: Store) -> Prepared:
     shape = f"{game.actions} {game.observation_size} {facts.get('information_states')}"
     parts = {"the game's actions, observations or information states": shape}
     return Prepared(Plan(facts, quick.warnings), hashlib.sha256(shape.encode()).hexdigest()[:16], tree, parts)
+
+
+def has_exact_regret(job: PsroJob) -> bool:
+    if not job.trains_a_network() or job.payoffs.exact is True:
+        return True  # The preflight refuses such a job if its game has no tree.
+    try:
+        return not job.game.pettingzoo and _has_tree(load_game(job.game))
+    except InputError:  # The game's file may be on another machine. Games from files are all walked.
+        return True
+
+
+@functools.lru_cache(maxsize=8)
+def _has_tree(game: Game) -> bool:
+    try:
+        walk(game)
+    except NoTree:
+        return False
+    return True
 
 
 def random_play(job: PsroJob) -> tuple[np.ndarray, float]:
