@@ -6,7 +6,7 @@ from raykiln.engines.rl.work import Stopwatch
 from raykiln.kinds.psro.loop import Psro
 from raykiln.kinds.psro.oracles.exact import ExactOracle
 from raykiln.kinds.psro.payoffs import Plans
-from raykiln.kinds.psro.plan import preflight
+from raykiln.kinds.psro.plan import ReadGame, preflight
 from raykiln.launch.checking import load_job
 from raykiln.spec.placement import Placement
 
@@ -18,6 +18,7 @@ def psro_job(**values):
 def iterate(job, stopwatch=None, state=None, placement=None):
     """Each iteration's state."""
     tree, stopwatch = preflight(job, 1, None).data, stopwatch or Stopwatch()
+    tree = tree.tree if isinstance(tree, ReadGame) else tree
     plans = Plans(tree) if tree else None
     if job.trains_a_network():
         from raykiln.kinds.psro.oracles.learned import learned_oracle

@@ -31,6 +31,8 @@ class Prepared:
     """Reaches the kind as `attempt.data`."""
     parts: Mapping[str, str] = field(default_factory=dict)
     """A digest of each input, such as a file by its path, so that such a refusal can say which one changed."""
+    former_fingerprint: str | None = None
+    """What an earlier version of the kind made of the same data, so that its runs still resume."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,13 +11,27 @@ from raykiln.engines.rl.work import random_stream
 from raykiln.errors import InputError, TrainingError
 from raykiln.kinds import Plan, Prepared
 from raykiln.kinds.psro.games.catalogue import is_symmetric, load_game
+from raykiln.kinds.psro.games.files import content_of, self_contained
 from raykiln.kinds.psro.games.interface import Game, Views
+from raykiln.kinds.psro.games.screening import require_playable
+from raykiln.kinds.psro.games.settings import GameSettings
+from raykiln.kinds.psro.games.tree import Tree
 from raykiln.kinds.psro.games.walk import NoTree, require_plausible, walk
 from raykiln.kinds.psro.play import play
 from raykiln.kinds.psro.policies import Uniform
 from raykiln.kinds.psro.settings import PsroJob
 from raykiln.runs.store import Store
 from raykiln.spec.imports import require_findable
+
+_MOST_NUMBERS = 4_000_000_000
+"""That a learner holds at once: 16 GB as float32."""
+
+
+class ReadGame(NamedTuple):
+    """The preflight's `data` for a game from a file, which the workers may lack and the user may since have edited."""
+
+    settings: GameSettings
+    tree: Tree | None
 
 
 def check(job: PsroJob) -> Plan:
@@ -37,6 +52,7 @@ def check(job: PsroJob) -> Plan:
         require_findable(job.game.pettingzoo, "game.pettingzoo", installed_later=bool(job.env.pip))
         _require_no_need_of_a_tree(job, job.game.pettingzoo, NoTree("can only be simulated"))
         return Plan({"game": job.game.pettingzoo, **facts}, tuple(warnings))
+    require_playable(job.game)
     game = load_game(job.game)
     if not game.repeatable:
         warnings.append(f"{game.title} draws random numbers that no seed reaches, so no two runs of it are alike.")
@@ -48,6 +64,8 @@ def check(job: PsroJob) -> Plan:
 
 
 def preflight(job: PsroJob, workers: int, cache: Store) -> Prepared:
+    """Its `data` is the tree, None for a large game, or a `ReadGame`."""
+    job = job.model_copy(update={"game": self_contained(job.game)})
     quick, game, tree = check(job), load_game(job.game), None
     facts = quick.facts | _game_facts(job)
     try:
@@ -61,15 +79,24 @@ def preflight(job: PsroJob, workers: int, cache: Store) -> Prepared:
     facts["nash_conv"] = "exact" if tree else "a lower bound, from fresh responses"
     shape = f"{game.actions} {game.observation_size} {facts.get('information_states')}"
     parts = {"the game's actions, observations or information states": shape}
-    return Prepared(Plan(facts, quick.warnings), hashlib.sha256(shape.encode()).hexdigest()[:16], tree, parts)
+    plan, content = Plan(facts, quick.warnings), content_of(job.game)
+    if content is None:
+        return Prepared(plan, _digest(shape), tree, parts)
+    parts = {str(job.game.file): _digest(content)}
+    return Prepared(plan, _digest(content), ReadGame(job.game, tree), parts, former_fingerprint=_digest(shape))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def has_exact_regret(job: PsroJob) -> bool:
     if not job.trains_a_network() or job.payoffs.exact is True:
         return True  # The preflight refuses such a job if its game has no tree.
     try:
+        require_playable(job.game)
         return not job.game.pettingzoo and _has_tree(load_game(job.game))
-    except InputError:  # The game's file may be on another machine. Games from files are all walked.
+    except InputError:  # Either the game's file is on another machine, or the job's own check names the mistake.
         return True
 
 
@@ -101,6 +128,8 @@ def _game_facts(job: PsroJob) -> dict[str, Any]:
     if job.trains_a_network() and not game.observation_size:
         advice = "Use oracle.name=exact if it is small, or choose another game."
         raise InputError.at("game.name", f"OpenSpiel gives {game.title} no tensor for a network to read. {advice}")
+    if job.trains_a_network():
+        _require_room(job, game)
     populations = "one, as the game is symmetric" if is_symmetric(job.game) else "one for each player"
     return {
         "game": game.title,
@@ -108,6 +137,21 @@ def _game_facts(job: PsroJob) -> dict[str, Any]:
         "observation_size": game.observation_size,
         "populations": populations,
     }
+
+
+def _require_room(job: PsroJob, game: Game) -> None:
+    oracle, width = job.oracle, game.observation_size + game.actions
+    layers = [game.observation_size, *oracle.hidden, game.actions]
+    sizes = {
+        "hidden": sum(before * after for before, after in itertools.pairwise(layers)),
+        "batch": oracle.batch * width,
+        "minibatch": oracle.minibatch * sum(layers) if oracle.name == "sac" else 0,
+        "replay": min(oracle.replay, oracle.steps) * 2 * width if oracle.name == "sac" else 0,
+    }
+    for key, size in sizes.items():
+        if size > _MOST_NUMBERS:
+            found = f"{getattr(oracle, key)} takes {size:,} numbers in {game.title}"
+            raise InputError.at(f"oracle.{key}", f"{found}, and the limit is {_MOST_NUMBERS:,}. Lower it.")
 
 
 def _require_no_need_of_a_tree(job: PsroJob, title: str, reason: NoTree) -> None:

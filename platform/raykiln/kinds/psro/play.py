@@ -8,6 +8,7 @@ import numpy as np
 from raykiln.engines.rl.work import draw
 from raykiln.errors import TrainingError
 from raykiln.kinds.psro.games.interface import Game, Turn, Views
+from raykiln.kinds.psro.games.spiel_loading import explaining
 from raykiln.kinds.psro.policies import Policy, Tabular
 
 
@@ -44,7 +45,8 @@ class Steps:
 
 def play(game: Game, policies: Sequence[Policy], lineups: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """The returns, [episodes, seats]. `lineups` has that shape too, and says which of `policies` sits where."""
-    return _play(game, policies, lineups, random, None)
+    with explaining(game.title):
+        return _play(game, policies, lineups, random, None)
 
 
 def record(
@@ -54,7 +56,8 @@ def record(
     no_rows = np.zeros(0, dtype=np.int64)
     no_views = np.zeros((0, game.observation_size), dtype=np.float32), np.zeros((0, game.actions), dtype=bool)
     turns: list[tuple[np.ndarray, ...]] = [(no_rows, no_rows, *no_views, no_rows, np.zeros(0))]
-    returns = _play(game, policies, lineups, random, turns)
+    with explaining(game.title):
+        returns = _play(game, policies, lineups, random, turns)
     columns = [np.concatenate(column) for column in zip(*turns, strict=True)]
     order = np.argsort(2 * columns[0] + columns[1], kind="stable")
     episodes, seats, observations, masks, actions, before = (column[order] for column in columns)

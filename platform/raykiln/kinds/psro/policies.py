@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raykiln.engines.rl.network import ILLEGAL_LOGIT, Network, softmax
+from raykiln.errors import InputError
 from raykiln.kinds.psro.games.interface import Views
 
 
@@ -30,7 +31,10 @@ class Tabular:
     choices: np.ndarray
 
     def probabilities(self, views: Views) -> np.ndarray:
-        chosen = self.choices[[self.numbers[key] for key in views.keys]]
+        try:
+            chosen = self.choices[[self.numbers[key] for key in views.keys]]
+        except KeyError as error:
+            raise InputError(f"The game that was solved has no state {error!s:.200}. Give one of its own.") from None
         return (chosen[:, None] == np.arange(views.masks.shape[1])).astype(np.float64)
 
 

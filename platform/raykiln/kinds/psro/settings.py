@@ -1,6 +1,7 @@
 """The settings of a `psro` job."""
 
 import math
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -13,6 +14,12 @@ from raykiln.spec.values import Auto, Count, Duration, Positive, Settings
 
 SolverName = Literal["nash", "max-welfare-nash", "max-welfare-cce", "uniform", "prd", "rrd", "alpha-rank"]
 Criterion = Literal["max-min", "max-welfare", "min-welfare", "uniform", "previous-response"]
+Decisions = Annotated[int, Field(ge=1, le=10**8)]
+Episodes = Annotated[int, Field(ge=2, le=10**7)]
+
+_MOST_UNITS = 16_384
+_MOST_ITERATIONS = {"alpha-rank": 200, "max-welfare-cce": 1000}
+"""Their matrices grow with the fourth and the third power of the iterations, to about 16 GB at these."""
 
 
 class SolverOptions(Settings):
@@ -29,13 +36,13 @@ class OracleSettings(Settings):
 
     name: Literal["ppo", "sac", "exact"] = "ppo"
     """ppo and sac learn with RLlib. exact walks the game tree, so it needs a small game."""
-    steps: Count = 40_000
+    steps: Annotated[int, Field(ge=1, le=10**11)] = 40_000
     """The learner's decisions for one response. Episodes are never cut, so it may take a few more."""
-    batch: Count = 1000
+    batch: Decisions = 1000
     """Decisions sampled between two rounds of learning."""
-    minibatch: Count = 500
+    minibatch: Decisions = 500
     """Decisions in one gradient step."""
-    epochs: Count = 2
+    epochs: Annotated[int, Field(ge=1, le=10**4)] = 2
     """How often a decision is trained on; for sac, on average."""
     lr: Positive = 3e-3
     """Adam's learning rate; for sac, the actor's."""
@@ -53,7 +60,7 @@ class OracleSettings(Settings):
     """ppo: the bound on the probability ratio."""
     critic_lr: Positive = 1e-2
     """sac: the learning rate of the two Q-networks."""
-    replay: Count = 100_000
+    replay: Decisions = 100_000
     """sac: decisions in the replay buffer."""
     tau: Annotated[float, Field(gt=0, le=1)] = 0.05
     """sac: how far the target networks move at each gradient step."""
@@ -63,6 +70,8 @@ class OracleSettings(Settings):
         idle = {"ppo": ["critic_lr", "replay", "tau"], "sac": ["gae_lambda", "clip"]}
         keys = idle.get(self.name) or [key for key in type(self).model_fields if key != "name"]
         self.refuse_if_set("oracle", *keys, because=f"the {self.name} oracle has no use for it")
+        if (widest := max(self.hidden, default=0)) > _MOST_UNITS:
+            raise InputError.at("oracle.hidden", f"has a width of {widest:,}. Keep each to {_MOST_UNITS:,}.")
         return self
 
 
@@ -71,7 +80,7 @@ class PayoffSettings(Settings):
 
     exact: bool | Auto = "auto"
     """Compute them on the game tree. auto does where the game is small, and else simulates."""
-    episodes: Annotated[int, Field(ge=2)] = 500
+    episodes: Episodes = 500
     """Episodes for each simulated cell."""
 
 
@@ -80,7 +89,7 @@ class RegretSettings(Settings):
 
     every: Count = 1
     """Iterations between bounds. The last has one. Each costs a further response while exploration is on."""
-    episodes: Annotated[int, Field(ge=2)] = 2000
+    episodes: Episodes = 2000
     """Episodes that score each fresh response."""
 
 
@@ -91,11 +100,11 @@ class ExplorationSettings(Settings):
     """Which episodes that policy imitates; or it is uniform, or the previous response."""
     beta: Weight = 4.0
     """The first weight of the KL term."""
-    anneal: Count | Auto = "auto"
+    anneal: Annotated[int, Field(ge=1, le=10**9)] | Auto = "auto"
     """The iterations over which the weight falls to 0. auto is two thirds of the job's."""
-    episodes: Count = 20
+    episodes: Annotated[int, Field(ge=1, le=10**7)] = 20
     """How many of the best episodes the buffer keeps."""
-    clone_steps: Count = 200
+    clone_steps: Annotated[int, Field(ge=1, le=10**7)] = 200
     """Gradient steps that fit the exploration policy to the buffer."""
 
     @property
@@ -119,7 +128,7 @@ class PsroJob(RlJob):
 
     checkpoint: EveryIteration = EveryIteration()
     game: GameSettings
-    iterations: Count = 15
+    iterations: Annotated[int, Field(ge=1, le=10**5)] = 15
     """Each adds one response to each population."""
     solver: SolverName = "nash"
     """The meta-solver, which mixes each population."""
@@ -143,6 +152,10 @@ class PsroJob(RlJob):
     def import_paths(self) -> list[str]:
         return [self.game.pettingzoo] if self.game.pettingzoo else []
 
+    def local_files(self) -> dict[str, list[Path]]:
+        """Not the paths among an environment's arguments, which every worker would need."""
+        return {text: files for text, files in super().local_files().items() if text == self.game.file}
+
     def beta(self, iteration: int) -> float:
         """The KL term's weight. The first response has nothing to imitate yet."""
         if self.exploration is None or iteration == 1:
@@ -156,6 +169,9 @@ class PsroJob(RlJob):
         if self.exploration and not self.trains_a_network():
             advice = "shapes how responses learn, and the exact oracle does not learn. Use ppo or sac, or remove it."
             raise InputError.at("exploration", advice)
+        if self.iterations > (most := _MOST_ITERATIONS.get(self.solver, self.iterations)):
+            advice = f"{self.solver} would run out of memory past {most:,}. Lower it, or choose another solver."
+            raise InputError.at("iterations", f"is {self.iterations:,}, and {advice}")
         for key, solver in (("regret", "rrd"), ("alpha", "alpha-rank")):
             if self.solver != solver:
                 self.solver_options.refuse_if_set("solver_options", key, because=f"only the solver {solver} uses it")

@@ -1,7 +1,7 @@
 """A run's populations and mixtures, as a policy that plays."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +10,25 @@ import numpy as np
 from raykiln.engines.rl.saving import Saved, read_model
 from raykiln.engines.rl.work import draw, in_this_process
 from raykiln.errors import InputError
+from raykiln.kinds.psro.arguments import finite_array, require_in_space, require_seat, require_state, require_whole
 from raykiln.kinds.psro.games.catalogue import load_game
+from raykiln.kinds.psro.games.files import SelfContained
+from raykiln.kinds.psro.games.harvest import VIEW_SHAPE
 from raykiln.kinds.psro.games.interface import Game, Views
 from raykiln.kinds.psro.games.lockstep import views_of
 from raykiln.kinds.psro.games.settings import GameSettings
 from raykiln.kinds.psro.games.spiel import SpielGame
 from raykiln.kinds.psro.games.table import TableGame
 from raykiln.kinds.psro.games.walk import NoTree, walk
-from raykiln.kinds.psro.games.zoo import ZooGame
+from raykiln.kinds.psro.games.zoo import ZooGame, action_mask
 from raykiln.kinds.psro.payoffs import Plans, Simulator
 from raykiln.kinds.psro.policies import Tabular
 from raykiln.kinds.psro.state import State
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.store import Store
+
+_MOST_EPISODES = 10**7
+_MOST_SEED = 2**128
 
 
 class Population:
@@ -38,12 +44,13 @@ class Population:
         return load_game(self.settings)
 
     def player(self, seat: int, seed: int | None = None) -> "Player":
-        if seat not in (0, 1):
-            raise InputError(f"The seat is {seat!r}. Give 0 or 1.")
-        return Player(self, seat, np.random.default_rng(seed))
+        require_whole("seed", seed or 0, 0, _MOST_SEED)
+        return Player(self, require_seat(seat), np.random.default_rng(seed))
 
     def play(self, episodes: int = 1000, seed: int = 0) -> np.ndarray:
         """The returns, [episodes, seats], when both seats draw from their mixtures."""
+        require_whole("episodes", episodes, 1, _MOST_EPISODES)
+        require_whole("seed", seed, 0, _MOST_SEED)
         random, size = np.random.default_rng(seed), self.state.iteration + 1
         pairs = np.stack(
             [random.choice(size, episodes, p=self.mixtures[seat]) + seat * size for seat in (0, 1)], axis=1
@@ -51,16 +58,29 @@ class Population:
         policies = [*self.state.population(0), *self.state.population(1)]
         return Simulator(self.settings, in_this_process).returns(policies, pairs, False, (seed,))
 
+    def is_table(self) -> bool:
+        if self.settings.name == "nfg_game":
+            return not self.spiel_game().random_seats
+        return self.settings.payoffs is not None
+
     def strategies(self) -> list[list[float]]:
         """For a payoff table: each player's probability of each action."""
+        if not self.is_table():
+            raise InputError(f"{self.game.title} is not a payoff table. Use action_probabilities or player.")
         if not isinstance(game := self.game, TableGame):
-            raise InputError(f"{game.title} is not a payoff table. Use action_probabilities or player.")
+            return [list(self.action_probabilities(self.new_initial_state(), seat).values()) for seat in (0, 1)]
         rows = [self.mixtures[seat] @ self._by_member(seat, game.views(np.array([seat])))[:, 0] for seat in (0, 1)]
         return [(row[:count] / row.sum()).tolist() for row, count in zip(rows, game.payoffs.shape[1:], strict=True)]
 
     def action_probabilities(self, state: Any, player_id: int | None = None) -> dict[int, float]:
         """At an OpenSpiel state. Each member counts by the chance that it made the player's moves so far."""
-        game, role = self.spiel_game(), state.current_player() if player_id is None else player_id
+        require_state(state, game := self.spiel_game())
+        role = state.current_player() if player_id is None else player_id
+        if role not in (roles := game.roles_to_move(state)):
+            advice = (
+                f"Give {' or '.join(map(str, roles))} as player_id." if roles else "Give one in which a player does."
+            )
+            raise InputError(f"Player {role!r} does not move in this state. {advice}")
         replay, history, decisions, taken = game.spiel.new_initial_state(), iter(state.history()), [], []
         for action in history:
             actions = [action, next(history)] if replay.is_simultaneous_node() else [action]
@@ -77,6 +97,10 @@ class Population:
                 weights = after / after.sum()
         mixed = weights @ by_member[:, -1]
         return {int(action): float(mixed[action] / mixed.sum()) for action in decisions[-1].legal}
+
+    def new_initial_state(self) -> Any:
+        """Of the OpenSpiel game, which for a Gambit file is made from the model's own copy."""
+        return self.spiel_game().spiel.new_initial_state()
 
     def spiel_game(self) -> SpielGame:
         if not isinstance(game := self.game, SpielGame):
@@ -106,27 +130,42 @@ class Player:
         if isinstance(game, TableGame):
             views = game.views(np.array([seat]))
         elif isinstance(game, SpielGame):
+            if observation is None and game.one_shot:
+                observation = game.spiel.new_initial_state()
+            require_state(observation, game)
             if seat not in game.roles_to_move(observation):
                 raise InputError(f"It is not player {seat}'s turn in this state.")
             views = views_of(game, [game.decision(observation, seat, seat, keys)], keys)
         elif isinstance(game, ZooGame):
             if info is None and legal is None and game.masks_in_info:
                 raise InputError("This environment gives its action mask in the info. Pass that as info=.")
-            views, first = (
-                views_of(game, [game.decision(seat, observation, info or {})], keys),
-                game.env_action(seat, 0),
-            )
+            views, first = _zoo_views(game, seat, observation, info), game.env_action(seat, 0)
         else:
-            views = Views(np.reshape(observation, (1, game.observation_size)), np.ones((1, game.actions), dtype=bool))
+            seen = finite_array("The observation", observation, (game.observation_size,), VIEW_SHAPE)
+            views = Views(seen[None], np.ones((1, game.actions), dtype=bool))
         if legal is not None:
+            given = np.asarray(legal)
+            if given.dtype.kind not in "iu" or not np.isin(given, first + np.arange(game.actions)).all():
+                advice = f"Give the legal actions' numbers, from {first} to {first + game.actions - 1}."
+                raise InputError(f"legal is {legal!r:.60}. {advice}")
             views = replace(views, masks=views.masks & np.isin(first + np.arange(game.actions), legal))
         if not views.masks.any() or not (probabilities := self._member.probabilities(views) * views.masks).any():
             raise InputError(f"The policy plays none of the actions {legal} here.")
         return first + int(draw(probabilities, self._random)[0])
 
 
+def _zoo_views(game: ZooGame, seat: int, observation: Any, info: Any) -> Views:
+    require_in_space("The observation", observation, game.seen[seat])
+    if not isinstance(info := {} if info is None else info, Mapping):
+        raise InputError(f"info is {info!r:.60}. Give the dict that the environment returned for this player.")
+    mask = action_mask(observation, info)
+    if mask is not None and not finite_array("The action mask", mask, (int(game.moves[seat].n),)).any():
+        raise InputError("The action mask allows no action. Give the observation of a player who moves.")
+    return views_of(game, [game.decision(seat, observation, info)], keys=False)
+
+
 def _population(saved: Saved) -> Population:
-    return Population(GameSettings.model_validate(saved.values["game"]), replace(State.restore(saved), buffer=None))
+    return Population(SelfContained.model_validate(saved.values["game"]), replace(State.restore(saved), buffer=None))
 
 
 def load_model(run: RunFolder) -> Population:

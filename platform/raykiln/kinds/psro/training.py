@@ -14,6 +14,7 @@ from raykiln.errors import Stopped
 from raykiln.kinds.psro.loop import Oracle, Psro
 from raykiln.kinds.psro.oracles.exact import ExactOracle
 from raykiln.kinds.psro.payoffs import Plans
+from raykiln.kinds.psro.plan import ReadGame
 from raykiln.kinds.psro.settings import PsroJob
 from raykiln.kinds.psro.state import State
 from raykiln.kinds.psro.trained import Population
@@ -32,6 +33,8 @@ def run(attempt: Attempt[PsroJob]) -> dict[str, Any]:
 
 
 def train(attempt: Attempt[PsroJob], spread: Spread) -> dict[str, Any]:
+    if isinstance(read := attempt.data, ReadGame):
+        attempt = replace(attempt, job=attempt.job.model_copy(update={"game": read.settings}), data=read.tree)
     job, stopwatch, plans = attempt.job, Stopwatch(), Plans(attempt.data) if attempt.data else None
     state = State.restore(Saved.read(attempt.checkpoint.store)) if attempt.checkpoint else None
 
@@ -100,6 +103,6 @@ def _result(job: PsroJob, state: State) -> dict[str, Any]:
     }
     extras = ("nash_conv_standard_error", "welfare_standard_error", "joint_welfare", "cce_gap", "cce_gap_lower_bound")
     result |= {name: measures[name] for name in extras if name in measures}
-    if job.game.payoffs:
-        result["strategies"] = Population(job.game, state).strategies()
+    if (population := Population(job.game, state)).is_table():
+        result["strategies"] = population.strategies()
     return result

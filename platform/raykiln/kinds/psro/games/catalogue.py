@@ -1,25 +1,29 @@
 """From settings to a game."""
 
 import functools
+from pathlib import Path
 
 import numpy as np
 
 from raykiln.errors import InputError
+from raykiln.kinds.psro.games.files import SelfContained, self_contained
+from raykiln.kinds.psro.games.gambit import load_gambit
 from raykiln.kinds.psro.games.harvest import Harvest
 from raykiln.kinds.psro.games.interface import Game
-from raykiln.kinds.psro.games.settings import GameSettings
+from raykiln.kinds.psro.games.settings import GAMBIT_GAMES, GameSettings
 from raykiln.kinds.psro.games.spiel import SpielGame
+from raykiln.kinds.psro.games.spiel_loading import load_named, load_with_file
 from raykiln.kinds.psro.games.table import TableGame
 
 
 def load_game(settings: GameSettings) -> Game:
     """Settings are what travels to workers. Each process builds a game once."""
-    return _build(settings.model_dump_json())
+    return _build(self_contained(settings).model_dump_json())
 
 
 @functools.lru_cache(maxsize=8)
 def _build(text: str) -> Game:
-    settings = GameSettings.model_validate_json(text)
+    settings = SelfContained.model_validate_json(text)
     if settings.payoffs:
         return TableGame(np.array([settings.payoffs.row, settings.payoffs.column]))
     if settings.pettingzoo:
@@ -29,9 +33,13 @@ def _build(text: str) -> Game:
     name, random_seats = settings.name or "", settings.random_seats
     if name == "harvest":
         return Harvest(settings.params)
-    return SpielGame(
-        name, settings.params, name.partition("(")[0] == "bargaining" if random_seats == "auto" else random_seats
-    )
+    random_seats = name.partition("(")[0] == "bargaining" if random_seats == "auto" else random_seats
+    if not (settings.file and settings.file_parameter and settings.content is not None):
+        return SpielGame(load_named(name, settings.params), random_seats)
+    if name in GAMBIT_GAMES:
+        return SpielGame(load_gambit(settings.content, settings.file), random_seats, Path(settings.file).name)
+    spiel = load_with_file(name, settings.params, settings.file_parameter, settings.content)
+    return SpielGame(spiel, random_seats, f"{name} on {Path(settings.file).name}")
 
 
 def is_symmetric(settings: GameSettings) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raykiln.errors import InputError, suggest
-from raykiln.kinds.psro.games.interface import Game, Matches, Turn, Views
+from raykiln.kinds.psro.games.interface import MOST_MOVES, Game, Matches, Turn, Views
 
 MAPS = {
     "sparse": ("P.....P", "..AAA..", ".AAAAA.", "..AAA..", "P.....P"),
@@ -22,6 +22,8 @@ REGROWTH = np.array([0, 0.005, 0.02, 0.05])
 
 # The field is one row of cells, with walls around it as deep as a player sees.
 _SIGHT = 7
+VIEW_SHAPE = (4, 3, _SIGHT)
+"""[channel, lane, distance]"""
 _WIDTH = 7 + 2 * _SIGHT
 _HEADINGS = np.array([-_WIDTH, 1, _WIDTH, -1])
 _WINDOWS = _HEADINGS[:, None, None] * np.arange(_SIGHT) + np.roll(_HEADINGS, -1)[:, None, None] * np.c_[[-1, 0, 1]]
@@ -46,8 +48,10 @@ class Harvest(Game):
         name, self.steps = params.get("map", "sparse"), params.get("steps", 1000)
         if not isinstance(name, str) or name not in MAPS:
             raise InputError.at("game.params.map", f"there is no map {name!r}. {suggest(str(name), MAPS)}")
-        if type(self.steps) not in (int, float) or self.steps < 1 or self.steps % 1:
-            raise InputError.at("game.params.steps", f"expected a whole number of at least 1, got {self.steps!r}.")
+        if type(self.steps) not in (int, float) or not 1 <= self.steps <= MOST_MOVES or self.steps % 1:
+            raise InputError.at(
+                "game.params.steps", f"expected a whole number from 1 to {MOST_MOVES:,}, got {self.steps!r}."
+            )
         self.title = f"harvest, on the {name} map"
         signs = np.pad(np.array([list(row) for row in MAPS[name]]), _SIGHT, constant_values="#").ravel()
         self.walls, self.orchard, self.spawns = signs == "#", np.flatnonzero(signs == "A"), np.flatnonzero(signs == "P")

@@ -6,6 +6,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+MOST_MOVES = 100_000
+"""In one episode."""
+
 
 @dataclass(frozen=True)
 class Views:

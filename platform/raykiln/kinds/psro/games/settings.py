@@ -1,12 +1,18 @@
 """The `game` section."""
 
+import re
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from raykiln.errors import InputError
 from raykiln.spec.imports import ImportPath
-from raykiln.spec.values import Auto, Label, Parameters, Settings
+from raykiln.spec.scalars import written_text
+from raykiln.spec.values import Auto, Label, NamesFiles, Parameters, Settings, absolute_path, as_text
+
+GAMBIT_GAMES = ("efg_game", "nfg_game")
+_FILE_PARAMETERS = {**dict.fromkeys(GAMBIT_GAMES, "filename"), "bargaining": "instances_file"}
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -51,12 +57,40 @@ class GameSettings(Settings):
     """A one-shot game's two tables."""
     pettingzoo: ImportPath | None = None
     """A function that returns a PettingZoo environment, as module:name or file.py:name."""
-    params: Parameters = Field(default_factory=dict)
+    params: Annotated[Parameters, NamesFiles.PATH] = Field(default_factory=dict)
     """The named game's parameters, or the function's keyword arguments."""
     random_seats: bool | Auto = "auto"
     """Deal an OpenSpiel game's two roles by a coin, which makes it symmetric. auto does for bargaining."""
     symmetric: bool | Auto = "auto"
     """Keep one population for both players. auto does where the game is known to be symmetric."""
+
+    @property
+    def file_parameter(self) -> str | None:
+        return _FILE_PARAMETERS.get((self.name or "").partition("(")[0])
+
+    @property
+    def file(self) -> str | None:
+        """The full path of the file that the game is read from."""
+        path = self.params.get(self.file_parameter or "")
+        return path if isinstance(path, str) and path else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _settle_the_file(cls, values: Any) -> Any:
+        """The path starts where it was written, which may be inside the name: `efg_game(filename=a.efg)`."""
+        name, params = (values.get("name"), values.get("params") or {}) if isinstance(values, dict) else (None, None)
+        if not (isinstance(name, str) and isinstance(params, dict)):
+            return values
+        game, _, inside = name.removesuffix(")").partition("(")
+        if not (key := _FILE_PARAMETERS.get(game)):
+            return values
+        if written := re.search(f"(?:^|,){key}=([^,]*)", inside):
+            params = {key: written_text(written[1], getattr(name, "folder", Path.cwd())), **params}
+            rest = inside.replace(written[0], "").strip(",")
+            name = f"{game}({rest})" if rest else game
+        if isinstance(path := as_text(params.get(key)), str) and path:
+            params = {**params, key: str(absolute_path(path))}
+        return {**values, "name": name.removesuffix("()") if game in GAMBIT_GAMES else name, "params": params}
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -66,6 +100,11 @@ class GameSettings(Settings):
             raise InputError.at("game", f"{has}. Give exactly one of name, payoffs and pettingzoo.")
         if self.payoffs:
             self.refuse_if_set("game", "params", because="a table has no parameters")
+        if self.file_parameter == "filename":
+            if self.name not in GAMBIT_GAMES or set(self.params) - {"filename"}:
+                raise InputError.at("game.params", "a Gambit game takes only filename. Remove the others.")
+            if not self.file:
+                raise InputError.at("game.params.filename", "is required. Give the path of Gambit's file.")
         if self.name in (None, "harvest"):
             self.refuse_if_set("game", "random_seats", because="it is for OpenSpiel's games")
         return self

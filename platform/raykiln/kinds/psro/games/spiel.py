@@ -1,22 +1,19 @@
 """OpenSpiel's two-player games."""
 
 import bisect
-import importlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyspiel
 from open_spiel.python.observation import make_observation
 
-from raykiln.errors import InputError, suggest
 from raykiln.kinds.psro.games.interface import Game, Matches
 from raykiln.kinds.psro.games.lockstep import Decision, Lockstep
 from raykiln.kinds.psro.games.table import asymmetry_of
 
 _MOST_TABLE_ACTIONS = 200
-_KINDS_OF_VALUE = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 class SpielGame(Game):
@@ -24,15 +21,17 @@ class SpielGame(Game):
 
     chunk = 250
 
-    def __init__(self, name: str, params: Mapping[str, Any], random_seats: bool) -> None:
-        self.spiel, self.random_seats = _load(name, params), random_seats
+    def __init__(self, spiel: Any, random_seats: bool, title: str | None = None) -> None:
+        self.spiel, self.random_seats = spiel, random_seats
         kind = self.spiel.get_type()
-        self.title = f"{self.spiel}".removesuffix("()") + " with random seats" * random_seats
+        self.title = (title or f"{spiel}".removesuffix("()")) + " with random seats" * random_seats
         self.actions = self.spiel.num_distinct_actions()
         self.one_shot = kind.information == pyspiel.GameType.Information.ONE_SHOT
         self.has_keys = kind.provides_information_state_string
         self._observer: Any = None
-        if kind.provides_information_state_tensor or kind.provides_observation_tensor:
+        if kind.short_name == "efg_game":
+            self._observer = _StateObserver(spiel)
+        elif kind.provides_information_state_tensor or kind.provides_observation_tensor:
             recall = pyspiel.IIGObservationType(perfect_recall=True) if kind.provides_information_state_tensor else None
             # An observer fills an array. The state's own methods build lists, which costs more than the game does.
             self._observer = make_observation(self.spiel, recall)
@@ -94,6 +93,16 @@ class SpielGame(Game):
         return Lockstep(self, [_Match(self, state, self._first_deal, random, keys) for state in states], keys)
 
 
+class _StateObserver:
+    """OpenSpiel's observer looks at the root to find its size, and fails on a Gambit tree that starts with chance."""
+
+    def __init__(self, spiel: Any) -> None:
+        self.tensor = np.zeros(spiel.information_state_tensor_size(), dtype=np.float32)
+
+    def set_from(self, state: Any, role: int) -> None:
+        self.tensor[:] = state.information_state_tensor(role)
+
+
 _Odds = tuple[tuple[int, ...], list[float]]
 
 
@@ -131,38 +140,3 @@ class _Match:
 
     def returns(self) -> Sequence[float]:
         return self._state.returns()[:: -1 if self._swap else 1]
-
-
-def _load(text: str, params: Mapping[str, Any]) -> Any:
-    name = text.partition("(")[0]
-    if name not in pyspiel.registered_names():
-        importlib.import_module("open_spiel.python.games")  # Those written in Python register on import.
-    kinds = {kind.short_name: kind for kind in pyspiel.registered_games()}
-    if name not in kinds:
-        pairs = [each for each, kind in kinds.items() if kind.min_num_players <= 2 <= kind.max_num_players]
-        raise InputError.at("game.name", f"there is no game {name!r}. {suggest(name, sorted([*pairs, 'harvest']))}")
-    key = "game.params" if params else "game.name"
-    try:
-        written = pyspiel.game_parameters_from_string(text)
-        del written["name"]
-        game = pyspiel.load_game(name, written | _typed(params, kinds[name].parameter_specification, name))
-    except (pyspiel.SpielError, RuntimeError, TypeError, IndexError, ValueError) as error:
-        raise InputError.at(key, f"OpenSpiel cannot load {text}: {' '.join(str(error).split())[:300]}") from None
-    if (players := game.num_players()) != 2 or game.get_type().dynamics == pyspiel.GameType.Dynamics.MEAN_FIELD:
-        can = kinds[name].min_num_players <= 2 <= kinds[name].max_num_players and players != 2
-        advice = "Set its number of players to 2 in game.params." if can else "Choose another game."
-        raise InputError.at(key, f"{game} has {players} player{'s' * (players != 1)}, and psro takes two. {advice}")
-    return game
-
-
-def _typed(params: Mapping[str, Any], defaults: Mapping[str, Any], game: str) -> dict[str, Any]:
-    typed = {}
-    for name, value in params.items():
-        if name not in defaults:
-            advice = suggest(name, sorted(defaults)) if defaults else "It takes none."
-            raise InputError.at(f"game.params.{name}", f"{game} has no such parameter. {advice}")
-        wanted = type(defaults[name])
-        typed[name] = float(value) if wanted is float and type(value) is int else value
-        if wanted in _KINDS_OF_VALUE and type(typed[name]) is not wanted:
-            raise InputError.at(f"game.params.{name}", f"expected {_KINDS_OF_VALUE[wanted]}, got {value!r}.")
-    return typed

@@ -11,6 +11,7 @@ import pyspiel
 from raykiln.kinds.psro.games.interface import Game
 from raykiln.kinds.psro.games.lockstep import Decision, views_of
 from raykiln.kinds.psro.games.spiel import SpielGame
+from raykiln.kinds.psro.games.spiel_loading import explaining
 from raykiln.kinds.psro.games.table import TableGame
 from raykiln.kinds.psro.games.tree import Side, Tree
 
@@ -34,6 +35,8 @@ def require_plausible(game: Game) -> None:
         raise NoTree("can only be simulated")
     if game.spiel.get_type().chance_mode == pyspiel.GameType.ChanceMode.SAMPLED_STOCHASTIC:
         raise NoTree("does not list its chance outcomes")
+    if game.spiel.get_type().short_name == "efg_game":
+        return  # A file's limit bounds its tree, and the estimate is far off for a lopsided one.
     # Knuth's estimate: the product of the choices along a random path has the number of leaves as its mean.
     chooser, total = random.Random(0), 0
     for _ in range(_PROBES):
@@ -57,7 +60,8 @@ def walk(game: Game) -> Tree:
     walker = _Walker(game)
     if isinstance(game, SpielGame):
         for swap in range(1 + game.random_seats):
-            walker.walk_spiel(game, swap, 1 / (1 + game.random_seats))
+            with explaining(game.title):
+                walker.walk_spiel(game, swap, 1 / (1 + game.random_seats))
     elif isinstance(game, TableGame):
         walker.walk_table(game)
     first, second = walker.side(0), walker.side(1)

@@ -8,12 +8,16 @@ import numpy as np
 from gymnasium import spaces
 
 from raykiln.errors import InputError
-from raykiln.kinds.psro.games.interface import Game, Matches
+from raykiln.kinds.psro.games.interface import MOST_MOVES, Game, Matches
 from raykiln.kinds.psro.games.lockstep import Decision, Lockstep
 from raykiln.spec.imports import import_named
 
 _KEY = "game.pettingzoo"
-_MOST_MOVES = 100_000
+
+
+def action_mask(observation: Any, info: Mapping[str, Any]) -> Any:
+    in_observation = observation.get("action_mask") if isinstance(observation, Mapping) else None
+    return info.get("action_mask") if in_observation is None else in_observation
 
 
 class ZooGame(Game):
@@ -25,19 +29,19 @@ class ZooGame(Game):
         try:
             self._envs = [self._make(**params)]
             self.agents = list(self._envs[0].possible_agents)
-            self._seen = [self._envs[0].observation_space(agent) for agent in self.agents]
-            self._moves = [self._envs[0].action_space(agent) for agent in self.agents]
+            self.seen = [self._envs[0].observation_space(agent) for agent in self.agents]
+            self.moves = [self._envs[0].action_space(agent) for agent in self.agents]
         except Exception as error:
             advice = "Name a function that takes game.params and returns a PettingZoo environment."
             raise InputError.at(_KEY, f"{path} raised {type(error).__name__}: {error}. {advice}") from error
         if len(self.agents) != 2:
             raise InputError.at(_KEY, f"{path} has {len(self.agents)} players, and psro takes two.")
-        for agent, moves in zip(self.agents, self._moves, strict=True):
+        for agent, moves in zip(self.agents, self.moves, strict=True):
             if not isinstance(moves, spaces.Discrete):
                 raise InputError.at(_KEY, f"{agent}'s actions are {moves}. Wrap them into one Discrete space.")
-        self.actions = max(int(moves.n) for moves in self._moves)
-        self.observation_size = max(spaces.flatdim(seen) for seen in self._seen)
-        if self._seen[0] != self._seen[1] or self._moves[0] != self._moves[1]:
+        self.actions = max(int(moves.n) for moves in self.moves)
+        self.observation_size = max(spaces.flatdim(seen) for seen in self.seen)
+        if self.seen[0] != self.seen[1] or self.moves[0] != self.moves[1]:
             self.asymmetry = "the game is not symmetric: the players have different observation or action spaces"
 
     @functools.cached_property
@@ -47,15 +51,14 @@ class ZooGame(Game):
         return any("action_mask" in (info or {}) for info in infos.values())
 
     def decision(self, seat: int, observation: Any, info: Mapping[str, Any]) -> Decision:
-        in_observation = observation.get("action_mask") if isinstance(observation, Mapping) else None
-        mask = info.get("action_mask") if in_observation is None else in_observation
-        legal = range(int(self._moves[seat].n)) if mask is None else np.flatnonzero(mask)
-        flat, padded = np.asarray(spaces.flatten(self._seen[seat], observation)), np.zeros(self.observation_size)
+        mask = action_mask(observation, info)
+        legal = range(int(self.moves[seat].n)) if mask is None else np.flatnonzero(mask)
+        flat, padded = np.asarray(spaces.flatten(self.seen[seat], observation)), np.zeros(self.observation_size)
         padded[: len(flat)] = flat
         return Decision(seat, padded, legal)
 
     def env_action(self, seat: int, action: int) -> int:
-        return int(self._moves[seat].start) + action
+        return int(self.moves[seat].start) + action
 
     def start(self, count: int, random: np.random.Generator, keys: bool = False) -> Matches:
         self._envs += [self._make(**self._params) for _ in range(count - len(self._envs))]
@@ -84,8 +87,8 @@ class _Match:
 
     def play(self, actions: list[int]) -> None:
         game, self._moves = self._game, self._moves + 1
-        if self._moves > _MOST_MOVES:
-            raise InputError.at(_KEY, f"an episode has not ended after {_MOST_MOVES:,} moves. Have it truncate.")
+        if self._moves > MOST_MOVES:
+            raise InputError.at(_KEY, f"an episode has not ended after {MOST_MOVES:,} moves. Have it truncate.")
         chosen = {
             game.agents[due.seat]: game.env_action(due.seat, each) for due, each in zip(self._due, actions, strict=True)
         }
