@@ -1,24 +1,21 @@
 """Runs side by side: the settings that differ, the results over seeds, and the steps to a common level."""
 
-import json
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from raykiln.api.comparison_rows import LeftOut, Member, data_of, into_rows, read_other_data, trials_of
 from raykiln.api.runs import Run, open_run
 from raykiln.errors import InputError
 from raykiln.kinds import Objective, load_kind
 from raykiln.runs.storage import PathLike
-from raykiln.spec.job import flatten
-from raykiln.spec.validation import validate
+from raykiln.spec.job import Job
 from raykiln.terminal import show, show_spread
-from raykiln.tuning.checks import sweep_objective
-from raykiln.tuning.objective import Curve, badness, curve_of
-from raykiln.tuning.points import spell
-
-_NOT_SETTINGS = ("name", "seed")
+from raykiln.tuning.objective import Curve, badness, curve_of, differing_keys, objective_among
+from raykiln.tuning.points import describe, spell
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,8 @@ class Group:
     """Each numeric result's `mean`, and its `spread`: the standard deviation over the runs."""
     curves: dict[str, Curve]
     """Each metric's mean, at the steps that all the runs logged."""
+    origin: dict[str, str | None]
+    """Those of `data`, `code`, `raykiln` and `forked_from` that differ between the groups."""
 
     @property
     def name(self) -> str:
@@ -43,10 +42,18 @@ class Comparison:
     groups: list[Group]
     objective: Objective | None
     """The sweep's or else the kind's own, if all the runs are of one kind."""
+    incomparable: str | None
+    """Why the objective does not mean the same in every group."""
+    left_out: list[LeftOut]
+
+    def notes(self) -> list[str]:
+        """What a reader of the table must know."""
+        warning = [f"The results cannot be ranked: {self.incomparable}."] if self.incomparable else []
+        return [*warning, *map(_describe, self.left_out)]
 
     def common_level(self) -> float | None:
         """The best value of the objective that every group reached. Those that were cut short do not lower it."""
-        if (objective := self.objective) is None:
+        if (objective := self.objective) is None or self.incomparable:
             return None
         whole = [group for group in self.groups if group.runs[0].status == "succeeded"] or self.groups
         curves = [curve for group in whole if len(curve := curve_of(objective, group.curves)) > 1]
@@ -67,24 +74,33 @@ class Comparison:
                 "runs": [run.id for run in group.runs],
                 "status": group.runs[0].status,
                 "settings": group.settings,
+                "origin": group.origin,
                 "results": group.results,
                 "steps_to_common_level": self.steps_to(level, group),
             }
             for group in self.groups
         ]
-        return {"metric": self.objective and self.objective.metric, "common_level": level, "rows": rows}
+        return {
+            "metric": self.objective and self.objective.metric,
+            "common_level": level,
+            "incomparable": self.incomparable,
+            "rows": rows,
+            "left_out": [asdict(each) for each in self.left_out],
+        }
 
     def table(self) -> list[list[str]]:
         """With its header first."""
         level, results = self.common_level(), _names(group.results for group in self.groups)
-        header = ["name", "runs", "status", *self.groups[0].settings, *results]
+        header = ["name", "runs", "status", *self.groups[0].origin, *self.groups[0].settings, *results]
         rows = [
             header
             + ([f"steps to {self.objective.metric} {show(level)}"] if self.objective and level is not None else [])
         ]
         for group in self.groups:
             row = [group.name, " ".join(run.id for run in group.runs), group.runs[0].status]
-            row += ["-" if value is None else spell(value) for value in group.settings.values()]
+            row += [
+                "-" if value is None else spell(value) for value in (*group.origin.values(), *group.settings.values())
+            ]
             row += [show_spread(**group.results[name]) if name in group.results else "-" for name in results]
             rows.append(row + ([] if level is None else [show(self.steps_to(level, group))]))
         return rows
@@ -93,44 +109,56 @@ class Comparison:
         """One page that needs no other file and runs no script."""
         from raykiln.api.comparison_page import render
 
-        return render(
-            self.table(), [group.curves for group in self.groups], self.objective.metric if self.objective else None
-        )
+        first = self.objective.metric if self.objective else None
+        return render(self.table(), self.notes(), [group.curves for group in self.groups], first)
 
 
 def compare(*runs: Run | PathLike, storage: PathLike | None = None) -> Comparison:
     """A sweep stands for its trials."""
-    opened = [open_run(run, storage=storage) for run in runs]
-    members = {
-        each.dir: each for run in opened for each in ([own for _, own in run.trials()] if run.record.sweep else [run])
-    }
-    if not members:
-        raise InputError("There is nothing to compare. Name runs, or a sweep whose trials have started.")
-    alike: dict[str, tuple[dict[str, Any], list[Run]]] = {}
-    for run in members.values():
-        settings = {key: value for key, value in flatten(run.folder.job_document().values) if key not in _NOT_SETTINGS}
-        alike.setdefault(json.dumps([run.status, settings], sort_keys=True), (settings, []))[1].append(run)
-    everyone = [settings for settings, _ in alike.values()]
-    differing = [key for key in _names(everyone) if any(each.get(key) != everyone[0].get(key) for each in everyone)]
+    opened = list({run.dir: run for run in (open_run(each, storage=storage) for each in runs)}.values())
+    found = [trials_of(run) if run.record.sweep else ([Member.of(run)], []) for run in opened]
+    left_out = [each for _, own in found for each in own]
+    if not (rows := into_rows([each for own, _ in found for each in own])):
+        advice = "There is nothing to compare. Name runs, or a sweep whose trials have started."
+        raise InputError(advice, *map(_describe, left_out))
+    origins = [{"data": data_of(row), **row[0].origin} for row in rows]
+    keys, sources = differing_keys(row[0].settings for row in rows), differing_keys(origins)
     groups = [
-        Group(own, {key: settings.get(key) for key in differing}, _results(own), _curves(own))
-        for settings, own in alike.values()
+        Group(
+            own := [each.run for each in row],
+            {key: row[0].settings.get(key) for key in keys},
+            _results(own),
+            _curves(own),
+            {key: origin[key] for key in sources},
+        )
+        for row, origin in zip(rows, origins, strict=True)
     ]
-    return Comparison(groups, _objective(opened))
+    sweep = next((Member.of(run).job for run in opened if run.record.sweep), None)
+    return Comparison(groups, *_objective([row[0] for row in rows], sweep), left_out)
 
 
-def _objective(runs: Sequence[Run]) -> Objective | None:
-    if len({run.record.entry for run in runs}) > 1:
-        return None
-    try:
-        kind = load_kind(runs[0].record.entry)
-    except InputError:  # The kind's package is not installed here.
-        return None
-    return (
-        sweep_objective(kind, validate(runs[0].folder.job_document(), kind.job))[0]
-        if runs[0].record.sweep
-        else kind.objective
-    )
+def _objective(rows: Sequence[Member], sweep: Job | None) -> tuple[Objective | None, str | None]:
+    """And why it cannot be compared between the rows."""
+    jobs = [each.job for each in rows if each.job]
+    if len({each.run.record.entry for each in rows}) > 1 or len(jobs) < len(rows):
+        return None, None
+    kind = load_kind(rows[0].run.record.entry)
+    objective, mismatch = objective_among(kind, sweep if isinstance(sweep, kind.job) else jobs[0], jobs)
+    if mismatch:
+        return objective, str(mismatch)
+    if len({each.origin["code"] for each in rows}) > 1:
+        return objective, f"the runs' own code differs, and may change what {objective.metric} measures"
+    for one, other in itertools.combinations(rows, 2):
+        if read_other_data(one, other):
+            return objective, f"runs {one.run.id} and {other.run.id} read different data"
+    return objective, None
+
+
+def _describe(left_out: LeftOut) -> str:
+    if left_out.run is None:
+        return f"Sweep {left_out.sweep} shows no trial: {left_out.reason}."
+    trial = f"Trial {left_out.trial} of sweep {left_out.sweep} ({left_out.run}, {describe(left_out.settings)})"
+    return f"{trial} is left out: {left_out.reason}."
 
 
 def _names(mappings: Iterable[Iterable[str]]) -> list[str]:

@@ -31,12 +31,14 @@ figcaption { font-weight: 600 }
 img { width: 100% }
 </style>
 <h1>Runs compared</h1>
-<p>Only the settings that differ are shown. Runs that differ only in their seed share a row and a curve:
+<p>Only what differs is shown. Runs that differ only in their seed share a row and a curve:
 their mean, ± the standard deviation.</p>
 """
 
 
-def render(table: Sequence[Sequence[str]], curves: Sequence[Mapping[str, Curve]], first: str | None) -> str:
+def render(
+    table: Sequence[Sequence[str]], notes: Sequence[str], curves: Sequence[Mapping[str, Curve]], first: str | None
+) -> str:
     styles = [
         (to_hex(colormaps["tab10"](index % 10)), ("solid", "dashed", "dotted")[index // 10 % 3])
         for index in range(len(curves))
@@ -51,7 +53,8 @@ def render(table: Sequence[Sequence[str]], curves: Sequence[Mapping[str, Curve]]
         f'src="data:image/svg+xml;base64,{_chart([each.get(name, ()) for each in curves], styles)}"></figure>'
         for name in sorted(names, key=lambda name: (name != first, "loss" not in name, name))
     ]
-    body = "\n".join(['<div class="table"><table>', *rows, '</table></div>\n<div class="charts">', *figures])
+    below = [f"<p><strong>{escape(note)}</strong></p>" for note in notes]
+    body = "\n".join(['<div class="table"><table>', *rows, "</table></div>", *below, '<div class="charts">', *figures])
     return f"{_HEAD}{body}\n</div>\n</html>\n"
 
 

@@ -1,5 +1,6 @@
 """The values that a sweep tries for one setting. They are parsed, and never evaluated as code."""
 
+import functools
 import math
 import random
 import re
@@ -11,6 +12,9 @@ from raykiln.errors import InputError, suggest
 from raykiln.spec.document import YamlReader
 
 FORMS = ("grid", "choice", "uniform", "loguniform", "randint")
+_MOST_VALUES = 1000
+_LARGEST = 1e300
+"""The distance between a range's ends must be finite too."""
 _CALL = re.compile(r"\s*(\w+)\s*\((.*)\)\s*", re.DOTALL)
 
 
@@ -48,6 +52,7 @@ def is_axis(text: str) -> bool:
     return match is not None and suggest(match[1], FORMS).startswith("Did")
 
 
+@functools.lru_cache(maxsize=256)  # It is asked again for each point of a sweep.
 def parse_axis(text: str, folder: Path, key: str) -> Axis:
     """Relative paths among the values start at `folder`."""
     match = _CALL.fullmatch(text)
@@ -59,17 +64,19 @@ def parse_axis(text: str, folder: Path, key: str) -> Axis:
     except InputError:
         raise InputError.at(key, f"the values of {text!r} cannot be read. Part them by commas.") from None
     if problem := _problem(axis):
-        raise InputError.at(key, f"{text} {problem}")
+        raise InputError.at(key, f"{text[:100]}{'...' * (len(text) > 100)} {problem}")
     return axis
 
 
 def _problem(axis: Axis) -> str | None:
     if not axis.is_range:
+        if len(axis.values) > _MOST_VALUES:
+            return f"has {len(axis.values):,} values, and the limit is {_MOST_VALUES:,}. List fewer, or use a range."
         if len(set(map(repr, axis.values))) < len(axis.values):
             return "has a value twice. To repeat a point, set tune.seeds."
         return None if axis.values else "is empty. Give it values."
     numbers = [each for each in axis.values if isinstance(each, int | float) and not isinstance(each, bool)]
-    if not len(numbers) == len(axis.values) == 2 or not all(map(math.isfinite, numbers)):
+    if not len(numbers) == len(axis.values) == 2 or not all(abs(each) <= _LARGEST for each in numbers):
         return "needs two finite numbers: the low end and the high end."
     low, high = numbers
     if low > high:
@@ -78,4 +85,6 @@ def _problem(axis: Axis) -> str | None:
         return f"is empty{', as its high end is left out' * (axis.form == 'randint')}. Widen it."
     if axis.form == "loguniform" and low <= 0:
         return "must stay above 0. Raise its low end, or use uniform."
+    if axis.form == "randint" and max(-low, high) > 2**63:
+        return "reaches past 2^63. Narrow it."
     return "needs whole numbers." if axis.form == "randint" and (low % 1 or high % 1) else None

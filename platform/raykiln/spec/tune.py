@@ -11,6 +11,7 @@ from raykiln.spec.space import Axis, parse_axis
 from raykiln.spec.values import Auto, Count, FullPath, Label, Settings, Text
 
 MOST_TRIALS = 1000
+_MOST_KEYS = 100
 _USUAL_POINTS = 10
 
 
@@ -25,7 +26,7 @@ def _dotted(space: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 class Tune(Settings):
     """Run the job many times with other settings, and rank the runs."""
 
-    space: Annotated[dict[str, Text], Field(min_length=1)]
+    space: Annotated[dict[str, Text], Field(min_length=1, max_length=_MOST_KEYS)]
     """Dotted keys, each with grid(…), choice(…), uniform(a, b), loguniform(a, b) or randint(a, b)."""
     trials: Count | Auto = "auto"
     """Points to try. auto is the whole grid, and at least 10 if anything is drawn at random."""
@@ -35,13 +36,13 @@ class Tune(Settings):
     """auto is grid if every setting is a grid, and else random."""
     scheduler: Literal["none", "asha"] = "none"
     """asha stops a trial early when it is not among the best third at its step."""
-    grace: Count | Auto = "auto"
+    grace: Annotated[int, Field(ge=1, le=10**12)] | Auto = "auto"
     """asha: the first step at which a trial may be stopped. auto is a ninth of the run."""
     metric: Label | None = None
     """What ranks the trials. The default is the kind's own."""
     mode: Literal["auto", "min", "max"] = "auto"
     """Whether less or more of the metric is better."""
-    concurrency: Count | Auto = "auto"
+    concurrency: Annotated[int, Field(ge=1, le=MOST_TRIALS)] | Auto = "auto"
     """The most trials at once. auto is as many as the cluster can hold."""
     paths_from: FullPath | None = None
     """Where relative paths in the space start. The default is where the space was written."""
@@ -70,8 +71,9 @@ class Tune(Settings):
 
     @property
     def points(self) -> int:
-        asked = self.grid_size * math.ceil(_USUAL_POINTS / self.grid_size) if self.trials == "auto" else self.trials
-        return int(min(asked, math.prod(axis.size for axis in self.axes().values())))
+        asked = self.grid_size * -(-_USUAL_POINTS // self.grid_size) if self.trials == "auto" else self.trials
+        sizes = [axis.size for axis in self.axes().values()]
+        return asked if math.inf in sizes else min(asked, math.prod(map(int, sizes)))
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

@@ -19,11 +19,12 @@ from raykiln.runs.record import Record
 from raykiln.spec.job import Job
 from raykiln.spec.placement import fits, place, requested
 from raykiln.tuning.checks import require_comparable, sweep_objective
+from raykiln.tuning.data_watch import DataWatch
 from raykiln.tuning.objective import badness, curve_of, value_of
 from raykiln.tuning.points import as_written, blame, describe, job_at, planned_points, tune_of
 from raykiln.tuning.scheduling import REDUCTION, schedule
 from raykiln.tuning.search import point_number
-from raykiln.tuning.trials import Trial, rank, read_trials, write_trials
+from raykiln.tuning.trials import Trial, rank, read_trials, trials_to_resume, write_trials
 
 logger = logging.getLogger(__name__)
 
@@ -84,11 +85,9 @@ class _Sweep:
         self._job, self._objective, self._folder, self._record = job, objective, folder, record
         self._journal, self._pool, self._at_once = journal, pool, at_once
         self._total = tune_of(job).points * tune_of(job).seeds
-        self.trials, self._handed = read_trials(folder), 0
-        # If none has succeeded, the cause was likely one for all of them, and the user resumes as it is mended.
-        if all(trial.outcome != "succeeded" for trial in self.trials):
-            self.trials = [replace(each, outcome=None) if each.outcome == "failed" else each for each in self.trials]
-            write_trials(folder, self.trials)
+        self.trials, self._handed = trials_to_resume(folder, objective), 0
+        write_trials(folder, self.trials)
+        self._data = DataWatch(folder, afresh=all(trial.objective is None for trial in self.trials))
         self._going: dict[int, Future[None]] = {}
         self._cut: set[int] = set()
         self._changing = threading.Lock()
@@ -116,14 +115,12 @@ class _Sweep:
             if future.done():
                 future.result()
 
-    def _child(self, number: int) -> Child:
-        return Child.of(self._folder, self._record, f"trial {number}")
-
     def _new_trial(self, number: int) -> Trial:
         point, repeat = divmod(number - 1, tune_of(self._job).seeds)
         settings = self.trials[-1].settings if repeat else point_number(self._job, self._objective, point, self.trials)
         seed = settings.get("seed", self._job.seed + repeat)
-        return Trial(number, self._child(number).id, point, json.loads(json.dumps(settings)), seed)
+        child = Child.of(self._folder, self._record, f"trial {number}")
+        return Trial(number, child.id, point, json.loads(json.dumps(settings)), seed)
 
     def _guarded(self, trial: Trial) -> None:
         try:
@@ -139,7 +136,8 @@ class _Sweep:
             seed=trial.seed,
             name=f"{self._job.name[:190]}-{trial.number}",
         )
-        child = self._child(trial.number)
+        self._data.require_same(job)
+        child = Child(self._record, self._folder.beside(trial.id))
         logger.info("Trial %d (%s) starts: %s", trial.number, trial.id, describe(trial.settings))
         state = child.finish(job, lambda: self._folder.stop_request() or (_CUT if trial.number in self._cut else None))
         if (
@@ -162,7 +160,7 @@ class _Sweep:
         logger.info(
             "Trial %d (%s) %s: %s", trial.number, trial.id, outcome, state.reason or f"{self._objective.metric} {value}"
         )
-        self._save(replace(trial, outcome=outcome, objective=None if outcome == "failed" else value))
+        self._save(replace(trial, outcome=outcome, objective=None if outcome == "failed" else value, metric=name))
         if outcome == "succeeded" and value is not None:
             self._journal.log(trial.number, {f"trial/{self._objective.metric}": value})
         self._show()

@@ -2,12 +2,13 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from raykiln.kinds import Objective
-from raykiln.runs.folder import RunFolder
-from raykiln.tuning.objective import badness
+from raykiln.runs.folder import RECORD_FILE, RunFolder
+from raykiln.runs.journal import read_metrics
+from raykiln.tuning.objective import badness, value_of
 
 _FILE = "trials.json"
 
@@ -24,14 +25,38 @@ class Trial:
     outcome: str | None = None
     """succeeded, failed or stopped, once it will not run again."""
     objective: float | None = None
+    metric: str | None = None
+    """Of which `objective` is a value. The first release did not record it."""
 
 
 def read_trials(sweep: RunFolder) -> list[Trial]:
-    return [Trial(**each) for each in sweep.store.read_json(_FILE) or ()]
+    return sweep.store.read_as(_FILE, lambda values: [Trial(**each) for each in values]) or []
 
 
 def write_trials(sweep: RunFolder, trials: Sequence[Trial]) -> None:
     sweep.store.write_json(_FILE, [asdict(trial) for trial in trials])
+
+
+def trials_to_resume(sweep: RunFolder, objective: Objective) -> list[Trial]:
+    """Each with its value of `objective`, or with no outcome if it must run again."""
+
+    def brought_up_to_date(trial: Trial) -> Trial:
+        run = sweep.beside(trial.id)
+        if trial.objective is None:
+            return trial
+        if not run.store.exists(RECORD_FILE):  # It may be the best, whose job and model are needed.
+            return replace(trial, outcome=None, objective=None)
+        if trial.metric == objective.metric:
+            return trial
+        value = value_of(objective, run.record().result, read_metrics(run.metrics))
+        outcome = "failed" if value is None and trial.outcome == "succeeded" else trial.outcome
+        return replace(trial, outcome=outcome, objective=value, metric=objective.metric)
+
+    trials = [brought_up_to_date(trial) for trial in read_trials(sweep)]
+    # If none has succeeded, the cause was likely one for all of them, and the user resumes as it is mended.
+    if all(trial.outcome != "succeeded" for trial in trials):
+        return [replace(each, outcome=None) if each.outcome == "failed" else each for each in trials]
+    return trials
 
 
 @dataclass(frozen=True)
