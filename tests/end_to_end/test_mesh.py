@@ -53,6 +53,8 @@ def test_predict_writes_fields_and_prints_forces(cluster, sharded):
     scores = cluster.json("mesh", "eval", sharded["id"], *(cluster.cwd / "meshes/val").iterdir())
     assert scores["rel_l2"] == pytest.approx(sharded["result"]["val_rel_l2"], abs=1e-4)
     assert "is the input" in cluster("mesh", "predict", sharded["id"], "out.vtu", "-o", "out.vtu", code=2).stderr
+    again = ("mesh", "predict", sharded["id"], "meshes/val/0.vtu", "-o", "out.vtu")
+    assert "--overwrite" in cluster(*again, code=2).stderr
     assert "whose kind starts with llm" in cluster("llm", "generate", sharded["id"], code=2).stderr
 
 

@@ -176,7 +176,10 @@ def test_cell_targets_are_learned_at_cell_centres_with_outward_normals(tmp_path)
     grid.cell_data["stress"] = np.arange(grid.n_cells)
     del grid.point_data["normals"]
     path = save(grid, tmp_path / "a.vtu")
-    data = dataset(tmp_path, train=path, val=path, inputs=["height", "normals"], targets="stress")
+    grid.cell_data["stress"] += 1
+    data = dataset(
+        tmp_path, train=path, val=save(grid, tmp_path / "b.vtu"), inputs=["height", "normals"], targets="stress"
+    )
     rows = whole(data.train[0])
     assert (data.schema.location, rows[:, 7].round().tolist()) == ("cell", list(range(grid.n_cells)))
     assert rows[:, 3] == pytest.approx(rows[:, 2], abs=1e-6)
@@ -201,7 +204,7 @@ def test_conditions_come_from_a_table(tmp_path, table):
 
 def spoil(change):
     def write(path):
-        grid = ellipsoid()
+        grid = ellipsoid(70)
         change(grid)
         save(grid, path)
 

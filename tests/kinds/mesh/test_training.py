@@ -1,6 +1,6 @@
 """The shared loop on meshes, under DeepSpeed on real processes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -148,9 +148,3 @@ def test_inward_normals_and_an_unusable_truth_do_not_change_a_prediction(bench, 
     assert np.array_equal(found.values, expected.values)
     assert found.truth is None
     assert "has NaN in the field 'wall heat'" in found.warnings[0]
-
-
-def test_a_condition_that_never_varied_is_named_when_it_does(bench):
-    schema = replace(bench.data.schema, spread=[*bench.data.schema.spread[:-1], 0])
-    assert list(schema.unlearned({"angle": np.array([[99.0]])})) == ["angle"]
-    assert not list(schema.unlearned({"angle": np.array([schema.mean[-1:]]), "normals": np.ones((5, 3))}))

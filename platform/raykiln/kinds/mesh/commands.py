@@ -17,6 +17,12 @@ ConditionWords = Annotated[
     list[str] | None,
     typer.Option("--condition", metavar="NAME=VALUE", help="A condition of the sample, such as mach=0.8. Repeatable."),
 ]
+BlockNames = Annotated[
+    list[str] | None,
+    typer.Option("--block", metavar="NAME", help="Read this block, zone or patch, by name or pattern. Repeatable."),
+]
+Extrapolate = Annotated[bool, typer.Option("--extrapolate", help="Accept input far outside the training range.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -37,18 +43,22 @@ def _print(facts: dict[str, Any], as_json: bool) -> None:
 def inspect(
     file: MeshFile,
     coordinates: Annotated[str | None, typer.Option(help="The array of coordinates in a .npz or .h5 file.")] = None,
+    block: BlockNames = None,
     as_json: AsJson = False,
 ) -> None:
     """Count a file's points and cells, and list its fields with their components."""
     from raykiln.kinds.mesh.data.reading import inspect_file
 
-    facts = inspect_file(file, coordinates)
+    facts = inspect_file(file, coordinates, block or ())
     if not as_json:
         facts["bounds"] = ", ".join(
             f"{axis} {low:.5g} to {high:.5g}" for axis, low, high in zip("xyz", *facts["bounds"], strict=True)
         )
         if unplaced := facts.pop("unplaced_arrays"):
             facts["arrays_of_an_unknown_shape"] = ", ".join(unplaced)
+        for sort in ("blocks", "blocks_left_out"):
+            if names := facts.pop(sort):
+                facts[sort] = ", ".join(names)
         for sort in ("point_fields", "cell_fields", "conditions"):
             facts[sort] = ", ".join(name + f"[{size}]" * (size > 1) for name, size in facts[sort].items())
     _print(facts, as_json)
@@ -57,16 +67,17 @@ def inspect(
 @app.command()
 def synth(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Gets train/ and val/.")],
-    points: Annotated[int, typer.Option(min=5, help="Points of each mesh.")] = 2000,
-    train: Annotated[int, typer.Option(min=0, help="Training meshes.")] = 64,
-    val: Annotated[int, typer.Option(min=0, help="Validation meshes.")] = 8,
+    points: Annotated[int, typer.Option(min=5, max=100_000_000, help="Points of each mesh.")] = 2000,
+    train: Annotated[int, typer.Option(min=0, max=1_000_000, help="Training meshes.")] = 64,
+    val: Annotated[int, typer.Option(min=0, max=1_000_000, help="Validation meshes.")] = 8,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the proportions.")] = 0,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Write ellipsoids of random proportions, with their normals and exact potential-flow pressure."""
     from raykiln.kinds.mesh.data.synth import write_ellipsoids
 
-    files = [str(path) for path in write_ellipsoids(folder, points, train, val, seed)]
+    files = [str(path) for path in write_ellipsoids(folder, points, train, val, seed, overwrite=overwrite)]
     if as_json:
         say_json({"points": points, "train": files[:train], "val": files[train:]})
         return
@@ -84,20 +95,24 @@ def predict(
     ] = None,
     condition: ConditionWords = None,
     sample: Annotated[int, typer.Option(min=0, help="Which mesh, in a file that holds several.")] = 0,
+    block: BlockNames = None,
+    extrapolate: Extrapolate = False,
+    overwrite: Overwrite = False,
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Predict a mesh's fields, and its drag and lift if it is a surface."""
-    if output and output.suffix != ".vtu":
-        raise InputError(f"{output} must end in .vtu, which is what is written.")
-    if output and output.resolve() == file.resolve():
-        raise InputError(f"{output} is the input, whose own fields would be lost. Choose another name.")
+    from raykiln.kinds.mesh.data.writing import require_output
+
+    if output:
+        require_output(output, file, overwrite=overwrite)
     conditions = _parse_conditions(condition)
-    prediction = _load(run, storage).predict(file, conditions, sample=sample)
+    surrogate = _load(run, storage)
+    prediction = surrogate.predict(file, conditions, sample=sample, blocks=block or (), extrapolate=extrapolate)
     for warning in prediction.warnings:
         note(f"warning: {warning}")
     if output:
-        prediction.save(output)
+        prediction.save(output, overwrite=overwrite)
     _print(prediction.summary() | ({"output": str(output)} if output else {}), as_json)
 
 
@@ -107,6 +122,8 @@ def evaluate(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Meshes that have the targets.")],
     condition: ConditionWords = None,
     conditions_file: Annotated[Path | None, typer.Option(help="A CSV table of each file's conditions.")] = None,
+    block: BlockNames = None,
+    extrapolate: Extrapolate = False,
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
@@ -115,9 +132,10 @@ def evaluate(
 
     conditions, surrogate = _parse_conditions(condition), _load(run, storage)
     table = conditions_file and read_conditions(conditions_file, list(surrogate.description.schema.conditions))
-    _print(
-        surrogate.evaluate({path: (table.of(path.absolute()) if table else {}) | conditions for path in files}), as_json
-    )
+    if table:
+        table.require_own_rows(path.absolute() for path in files)
+    given = {path: (table.of(path.absolute()) if table else {}) | conditions for path in files}
+    _print(surrogate.evaluate(given, blocks=block or (), extrapolate=extrapolate), as_json)
 
 
 def _parse_conditions(words: list[str] | None) -> dict[str, list[float]]:

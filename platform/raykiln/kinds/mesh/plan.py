@@ -2,15 +2,17 @@
 
 import importlib.util
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from raykiln.engines.gradient.settings import state_bytes
 from raykiln.errors import InputError
 from raykiln.kinds import Plan
-from raykiln.kinds.mesh.data.cases import list_cases
+from raykiln.kinds.mesh.data.cases import describe_copy, list_cases
+from raykiln.kinds.mesh.data.companions import file_problem
 from raykiln.kinds.mesh.data.conditions import read_conditions
-from raykiln.kinds.mesh.data.formats import declared_points, ending_problem
+from raykiln.kinds.mesh.data.formats import declared_points
 from raykiln.kinds.mesh.model.shape import Shape
 from raykiln.kinds.mesh.settings import TransolverJob
 
@@ -24,20 +26,15 @@ def check(job: TransolverJob, workers: int) -> Plan:
         raise InputError.at("kind", "needs VTK. Install Raykiln with its extra: pip install 'PATH[mesh]'.")
     data, model, cases = job.data, job.model, list_cases(job.data)
     for case in cases[:_PEEKED_FILES]:
-        if problem := ending_problem(case.paths[0]):
+        if problem := file_problem(case.paths[0]):
             raise InputError.at(case.key, f"{case.paths[0]} {problem}")
-    warnings: list[str] = []
     if data.conditions_file:
         table = read_conditions(Path(data.conditions_file), data.conditions)
-        served: dict[str, Path] = {}
-        for path in (case.paths[0] for case in cases):
-            if (other := served.setdefault(table.row_name(path), path)) != path and not warnings:
-                advice = "If they differ, start each row with the file's folder."
-                warnings.append(f"{other} and {path} take their conditions from one row of {table.path}. {advice}")
+        table.require_own_rows(case.paths[0] for case in cases)
 
     switches = [name for name in ("adaptive_temperature", "gumbel") if getattr(model, name)]
     variant = {0: "Transolver", 2: "Transolver++"}.get(len(switches)) or f"Transolver with {switches[0]}"
-    paths = {path for case in cases for path in case.paths}
+    paths = {path for case in cases for path in case.files()}
     # The files are not read yet, so the fields' components are guessed. The preflight has the exact figures.
     features = 3 + sum(3 if name.lower() == "normals" else 1 for name in data.inputs)
     shape = model.shape(features, len(data.targets), len(data.conditions), dimensions=3)
@@ -54,10 +51,20 @@ def check(job: TransolverJob, workers: int) -> Plan:
     }
     if all(sizes := [declared_points(case.paths[0]) or 0 for case in cases[:_PEEKED_FILES]]):
         facts |= size_facts(job, shape, max(sizes), workers)
-    parts = [{case.paths[0].resolve() for case in cases if case.part == part} for part in ("train", "val")]
-    if not data.layout and (shared := parts[0] & parts[1]):
-        warnings.append(f"{min(shared)} is in both data.train and data.val, so validation is too kind.")
-    return Plan(facts, tuple(warnings))
+    train, val = ({case.paths[0].resolve() for case in cases if case.part == part} for part in ("train", "val"))
+    if data.layout or not (shared := sorted(train & val)):
+        return Plan(facts)
+    if train <= val:
+        raise InputError.at(
+            "data.train", f"has only files that data.val has too, such as {shared[0]}. Add others, or remove data.val."
+        )
+    return Plan(facts, (left_out([(path, path) for path in shared]),))
+
+
+def left_out(copies: Sequence[tuple[Path, Path]]) -> str:
+    """From the files of training samples, each with that of the validation sample which it repeats."""
+    more = f", and so for {len(copies) - 1:,} more" * (len(copies) > 1)
+    return f"What validation has is left out of training: {describe_copy(*copies[0])}{more}."
 
 
 def size_facts(job: TransolverJob, shape: Shape, largest_mesh: int, workers: int) -> dict[str, int]:

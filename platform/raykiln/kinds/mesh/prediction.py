@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raykiln.kinds.mesh.data.mesh import Mesh, require
-from raykiln.kinds.mesh.data.writing import write_vtu
+from raykiln.kinds.mesh.data.writing import require_output, write_vtu
 from raykiln.kinds.mesh.scores import Scorer
 from raykiln.runs.storage import PathLike
 
@@ -23,6 +23,7 @@ class Prediction:
     conditions: dict[str, list[float]]
     scorer: Scorer
     warnings: tuple[str, ...] = ()
+    source: Path | None = None
 
     @property
     def fields(self) -> dict[str, np.ndarray]:
@@ -49,8 +50,9 @@ class Prediction:
             summary["rel_l2"] = self.scorer.metrics(self.sums()[None])["rel_l2"]
         return summary
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the mesh as .vtu. A prediction takes its target's name, beside `NAME_true` and `NAME_error`."""
+        require_output(Path(path), self.source, overwrite=overwrite)
         mesh, schema = self.mesh, self.scorer.schema
         if mesh.grid is None:
             grid = require("pyvista").PolyData(mesh.points)
@@ -66,4 +68,4 @@ class Prediction:
                 data[f"{name}_true"] = self.truth[:, columns]
                 data[f"{name}_error"] = self.values[:, columns] - self.truth[:, columns]
         grid.set_active_scalars(next(iter(schema.targets)), preference=schema.location)
-        write_vtu(grid, Path(path))
+        write_vtu(grid, Path(path), overwrite=overwrite)

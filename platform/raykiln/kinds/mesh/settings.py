@@ -20,20 +20,21 @@ Axis = Literal["x", "y", "z", "-x", "-y", "-z"]
 
 _USUAL_PRESSURES = ("cp", "pressure_coefficient", "p", "pressure", "pmean", "pmeantrim")
 _WARMUP_FRACTION = 0.1
+_MOST_PARAMETERS = 2 * 10**10
 
 
 class ModelSettings(Settings):
     """The model's shape. With both switches off it is the original Transolver."""
 
-    width: Count = 64
+    width: Annotated[Count, Field(le=65_536)] = 64
     """Hidden values of a point."""
-    layers: Count = 4
+    layers: Annotated[Count, Field(le=1024)] = 4
     """Blocks of physics attention."""
-    heads: Count = 4
+    heads: Annotated[Count, Field(le=1024)] = 4
     """Attention heads."""
-    slices: Count = 32
+    slices: Annotated[Count, Field(le=16_384)] = 32
     """Slices that each head sorts the points into."""
-    mlp_ratio: Count = 2
+    mlp_ratio: Annotated[Count, Field(le=64)] = 2
     """The MLP's width, as a multiple of the model's."""
     adaptive_temperature: bool = True
     """Learn a temperature for each point, as Transolver++ does."""
@@ -61,6 +62,9 @@ class ModelSettings(Settings):
             raise InputError.at(
                 "model.max_temperature", f"is below min_temperature ({self.min_temperature}). Raise it."
             )
+        if (count := self.shape(3, 1, 0, 3).parameters()) > _MOST_PARAMETERS:
+            problem = f"would have {count:,} parameters, and the limit is {_MOST_PARAMETERS:,}."
+            raise InputError.at("model", f"{problem} Lower model.width, model.layers or model.mlp_ratio.")
         return self
 
     def shape(self, features: int, outputs: int, conditions: int, dimensions: int) -> Shape:
@@ -98,9 +102,9 @@ class MeshTrainSettings(TrainSettings):
 
     batch: Count = 4
     """Meshes in a step. The replicas, resources.workers / shards, must be able to share it evenly."""
-    shards: Count = 1
+    shards: Annotated[Count, Field(le=65_536)] = 1
     """Workers that each mesh's points are spread over."""
-    tile: Count | Auto = "auto"
+    tile: Annotated[Count, Field(le=10**10)] | Auto = "auto"
     """The most points that a worker holds intermediate values for. auto suits the device."""
     loss: Literal["mse", "rel_l2"] = "mse"
     """The mean squared error of standardised targets, or each field's relative L2 in its own units."""
@@ -115,7 +119,7 @@ class ForceSettings(Settings):
     """The target that holds the wall shear stress, as a vector."""
     shear_acts_on: Literal["wall", "fluid"] = "wall"
     """Whose stress that is. Its sign is turned for fluid."""
-    speed: Positive | Label | None = None
+    speed: Annotated[Positive, Field(le=1e9)] | Label | None = None
     """The free stream's speed, or the condition that holds it. Without it the fields count as coefficients."""
     density: Positive = 1.0
     """Leave it at 1 for a pressure that is already divided by the density."""

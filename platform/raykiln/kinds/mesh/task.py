@@ -35,7 +35,7 @@ class TransolverTask:
         job, train = attempt.job, attempt.job.train
         data: Dataset = attempt.data
         self._job, self._team, self._data, self._schema = job, team, data, data.schema
-        self._description = Description.of(job, data.schema)
+        self._description = Description.of(job, data)
         self._scorer = Scorer(data.schema, job.forces)
         shape = self._description.shape
         self._tile = tile_points(shape, team.device) if train.tile == "auto" else train.tile

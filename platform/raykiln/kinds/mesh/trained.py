@@ -1,7 +1,7 @@
 """A trained surrogate, and its predictions on new meshes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from raykiln.engines.gradient.trained import load_trained, read_weights, weights_in, write_weights
-from raykiln.kinds.mesh.data.dataset import choose_conditions
+from raykiln.kinds.mesh.data.dataset import Dataset, choose_conditions
 from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh, flat_axes
+from raykiln.kinds.mesh.data.ranges import Ranges
 from raykiln.kinds.mesh.data.reading import naming, read_meshes
 from raykiln.kinds.mesh.data.schema import Schema
 from raykiln.kinds.mesh.data.table import Table, tabulate
@@ -40,11 +41,13 @@ class Description:
     noise_key: int
     """A model that trained with noise predicts best with it. One fixed key makes that repeatable."""
     coordinates: str | None
+    ranges: Ranges
+    blocks: Sequence[str] = ()
 
     @classmethod
-    def of(cls, job: TransolverJob, schema: Schema) -> "Description":
-        shape = job.model.shape_for(schema)
-        return cls(shape, schema, job.forces, sample_key(job.seed), job.data.coordinates)
+    def of(cls, job: TransolverJob, data: Dataset) -> "Description":
+        shape, key = job.model.shape_for(data.schema), sample_key(job.seed)
+        return cls(shape, data.schema, job.forces, key, job.data.coordinates, data.ranges, job.data.blocks)
 
     def write(self, folder: Store) -> None:
         folder.write_json(_DESCRIPTION_FILE, asdict(self) | {"forces": self.forces.model_dump()})
@@ -53,7 +56,9 @@ class Description:
     def read(cls, folder: Store) -> "Description":
         values = folder.read_json(_DESCRIPTION_FILE)
         parts = {"shape": Shape, "schema": Schema, "forces": ForceSettings}
-        return cls(**values | {name: part(**values[name]) for name, part in parts.items()})
+        values |= {name: part(**values[name]) for name, part in parts.items()}
+        ranges = Ranges.from_json(values["ranges"]) if "ranges" in values else Ranges.estimated(values["schema"])
+        return cls(**values | {"ranges": ranges})
 
 
 @dataclass(frozen=True)
@@ -61,26 +66,40 @@ class Surrogate:
     model: Transolver
     description: Description
 
-    def predict(self, path: PathLike, conditions: Conditions | None = None, *, sample: int = 0) -> Prediction:
-        """Predict one mesh of a file. `conditions` replace those that the file holds."""
+    def predict(
+        self,
+        path: PathLike,
+        conditions: Conditions | None = None,
+        *,
+        sample: int = 0,
+        blocks: Sequence[str] = (),
+        extrapolate: bool = False,
+    ) -> Prediction:
+        """Predict one mesh of a file. `conditions` replace those that the file holds, and `blocks` the job's."""
         with naming(path):
             count = 0
-            for count, mesh in enumerate(read_meshes(Path(path), self.description.coordinates), start=1):
+            for count, mesh in enumerate(self._read(Path(path), blocks), start=1):
                 if count == sample + 1:
-                    return self.predict_mesh(mesh, conditions)
+                    prediction = self.predict_mesh(mesh, conditions, extrapolate=extrapolate)
+                    return replace(prediction, source=Path(path).absolute())
             raise BadMesh(f"has {count} samples, counted from 0. Choose one of those.")
 
-    def evaluate(self, files: Mapping[Path, Conditions]) -> dict[str, Any]:
+    def evaluate(
+        self, files: Mapping[Path, Conditions], *, blocks: Sequence[str] = (), extrapolate: bool = False
+    ) -> dict[str, Any]:
         """The validation metrics, on every mesh of these files."""
         scorer, sums = Scorer(self.description.schema, self.description.forces), []
         for path, conditions in files.items():
             with naming(path):
-                for mesh in read_meshes(path, self.description.coordinates):
-                    sums.append(self.predict_mesh(mesh, conditions, needs_truth=True).sums())
+                for mesh in self._read(Path(path), blocks):
+                    sums.append(self.predict_mesh(mesh, conditions, needs_truth=True, extrapolate=extrapolate).sums())
         return {**scorer.metrics(np.stack(sums)), "samples": len(sums)}
 
+    def _read(self, path: Path, blocks: Sequence[str]) -> Iterator[Mesh]:
+        return read_meshes(path, self.description.coordinates, blocks or self.description.blocks)
+
     def predict_mesh(
-        self, mesh: Mesh, conditions: Conditions | None = None, *, needs_truth: bool = False
+        self, mesh: Mesh, conditions: Conditions | None = None, *, needs_truth: bool = False, extrapolate: bool = False
     ) -> Prediction:
         """Beside the mesh and the result, this takes the memory of one tile."""
         schema = self.description.schema
@@ -103,8 +122,11 @@ class Surrogate:
         )
         _require_sizes({name: len(values) for name, values in chosen.items()}, schema.conditions)
         given_values = {name: np.array([values]) for name, values in chosen.items()}
-        for name in schema.unlearned({name: table.fields[name] for name in schema.inputs} | given_values):
-            warnings.append(f"{name!r} had one value in all of training, so the model ignores that it differs here.")
+        if excess := "; ".join(self.description.ranges.excesses(table.positions, table.fields | given_values)):
+            if not extrapolate:
+                advice = "Check the units. To predict anyway, add --extrapolate, or in Python extrapolate=True."
+                raise BadMesh(f"lies far outside what the model was trained on: {excess}. {advice}")
+            warnings.append(f"This is an extrapolation: {excess}.")
 
         columns = [table.positions, *(table.fields[name] for name in schema.inputs)]
         values = self.stream(columns, np.array([value for each in chosen.values() for value in each]))

@@ -6,7 +6,7 @@ from raykiln.errors import InputError
 from raykiln.kinds import Plan, Prepared
 from raykiln.kinds.mesh.data.cases import list_cases
 from raykiln.kinds.mesh.data.dataset import Dataset, load_dataset
-from raykiln.kinds.mesh.plan import check, size_facts
+from raykiln.kinds.mesh.plan import check, left_out, size_facts
 from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.store import Store
@@ -25,7 +25,8 @@ def preflight(job: TransolverJob, workers: int, cache: Store) -> Prepared:
         "epochs": round(job.train.steps * job.train.batch / len(data.train), 2),
         **size_facts(job, shape, largest, workers),
     }
-    return Prepared(Plan(quick.facts | facts, quick.warnings), data.fingerprint(), data, data.inputs())
+    warnings = (left_out(data.copies),) if data.copies else ()
+    return Prepared(Plan(quick.facts | facts, warnings), data.fingerprint(), data, data.inputs())
 
 
 def _check_forces(job: TransolverJob, data: Dataset) -> None:

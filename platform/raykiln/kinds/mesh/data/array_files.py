@@ -8,36 +8,56 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh, as_columns, grid_points, in_3d, require
+from raykiln.kinds.mesh.data.reader_process import TOO_LARGE, in_reader_process
 
 _COORDINATE_NAMES = ("points", "pos", "positions", "xyz", "vertices", "nodes")
 _FACE_NAMES = ("faces", "triangles", "quads", "lines")
 _MOST_CONDITIONS = 64
 _MOST_COMPONENTS = 9
+_SAVE_AGAIN = "Save it again with numpy.savez or h5py, with numeric arrays only."
 
 
 def load_arrays(path: Path) -> dict[str, np.ndarray]:
     """Every numeric array by name. An HDF5 file's attributes count, and its groups give names like `a/b`."""
-    arrays: dict[str, Any] = {}
     try:
-        if path.suffix.lower() == ".npz":
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                arrays |= archive
-        else:
-            h5py = require("h5py")
-
-            def keep(name: str, item: Any) -> None:
-                if isinstance(item, h5py.Dataset):
-                    arrays[name] = item[()]
-
-            with h5py.File(path, "r") as file:
-                arrays |= file.attrs
-                file.visititems(keep)
+        arrays = (
+            _npz_arrays(path) if path.suffix.lower() == ".npz" else in_reader_process(_hdf5_arrays, path.absolute())
+        )
     except (OSError, ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        advice = "Save numeric arrays only." if "pickle" in str(error) else "It may be cut off: copy it again."
-        raise BadMesh(f"cannot be read ({error}). {advice}") from None
-    return {name: array for name, value in arrays.items() if (array := np.asarray(value)).dtype.kind in "biuf"}
+        raise BadMesh(f"cannot be read ({error}). {_SAVE_AGAIN}") from None
+    except MemoryError:
+        raise BadMesh(TOO_LARGE) from None
+    return arrays
+
+
+def _npz_arrays(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        _require_room(sum(each.file_size for each in archive.zip.infolist()))
+        return _numeric(archive)
+
+
+def _hdf5_arrays(path: Path) -> dict[str, np.ndarray]:
+    h5py, items = require("h5py"), {}
+    try:
+        with h5py.File(path, "r") as file:
+            file.visititems(lambda name, item: items.update({name: item} if isinstance(item, h5py.Dataset) else {}))
+            _require_room(sum(item.nbytes for item in items.values() if item.shape))
+            return _numeric(dict(file.attrs) | {name: item[()] for name, item in items.items()})
+    except OSError as error:
+        raise BadMesh(f"cannot be read ({error}). {_SAVE_AGAIN}") from None
+
+
+def _require_room(size: int) -> None:
+    """A small compressed file can stand for any size."""
+    if size > psutil.virtual_memory().total:
+        raise MemoryError
+
+
+def _numeric(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {name: array for name, value in values.items() if (array := np.asarray(value)).dtype.kind in "biuf"}
 
 
 def read_array_file(path: Path, coordinates: str | None = None) -> Iterator[Mesh]:

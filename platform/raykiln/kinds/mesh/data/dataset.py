@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from raykiln.errors import InputError
+from raykiln.kinds.mesh.data.cases import describe_copy
 from raykiln.kinds.mesh.data.conditions import ConditionsTable, read_conditions
+from raykiln.kinds.mesh.data.copies import copies_of
 from raykiln.kinds.mesh.data.entries import AREA_COLUMNS, Recipe, describe_entry, rows_file
 from raykiln.kinds.mesh.data.layouts import Case
 from raykiln.kinds.mesh.data.mesh import BadMesh, flat_axes
 from raykiln.kinds.mesh.data.moments import Moments
 from raykiln.kinds.mesh.data.parallel import cache_cases
+from raykiln.kinds.mesh.data.ranges import Ranges
 from raykiln.kinds.mesh.data.reading import naming
 from raykiln.kinds.mesh.data.schema import Schema
 from raykiln.kinds.mesh.data.settings import DataSettings
@@ -36,6 +39,10 @@ class Sample:
     """All that must be the same in every sample of a set, by what to call it in a message."""
     surface: bool
     digest: str
+    ends: np.ndarray
+    """[2, columns]: the lowest and the highest values."""
+    pairing: float
+    """As in `copies.pairing`."""
 
     def read(self, part: range) -> np.ndarray:
         """These rows in their own units, as float64 [rows, columns + areas]. No other row is touched."""
@@ -57,6 +64,9 @@ class Dataset:
     schema: Schema
     train: list[Sample]
     val: list[Sample]
+    ranges: Ranges
+    copies: list[tuple[Path, Path]]
+    """The file of each sample that is left out of training, and that of the validation sample which it repeats."""
 
     def fingerprint(self) -> str:
         parts = [
@@ -71,8 +81,10 @@ class Dataset:
 
 def load_samples(cases: Sequence[Case], data: DataSettings, cache: Store) -> list[Sample]:
     location = None if data.location == "auto" else data.location
-    recipe = Recipe(tuple(data.inputs), tuple(data.targets), location, data.coordinates)
+    recipe = Recipe(tuple(data.inputs), tuple(data.targets), location, data.coordinates, tuple(data.blocks))
     table = read_conditions(Path(data.conditions_file), data.conditions) if data.conditions_file else None
+    if table:
+        table.require_own_rows(case.paths[0] for case in cases)
     samples: list[Sample] = []
     for case, key in zip(cases, cache_cases(cases, recipe, cache / "meshes"), strict=True):
         entry, first_row = cache / "meshes" / key, 0
@@ -105,7 +117,8 @@ def _sample(
     }
     moments, own_digest = np.array(each["moments"]), f"{digest} {first_row}"
     file = entry if entry.remote else rows_file(entry)
-    return Sample(case, file, first_row, each["rows"], moments, conditions, form, each["surface"], own_digest)
+    facts = each["surface"], own_digest, np.array(each["ends"]), each["pairing"]
+    return Sample(case, file, first_row, each["rows"], moments, conditions, form, *facts)
 
 
 def choose_conditions(names: Sequence[str], found: Mapping[str, Any], other_way: str) -> dict[str, list[float]]:
@@ -144,6 +157,12 @@ def load_dataset(cases: Sequence[Case], data: DataSettings, cache: Store) -> Dat
             [each for index, each in enumerate(samples) if index not in held_out],
             [samples[index] for index in sorted(held_out)],
         )
+    # A benchmark's scores compare with others' only on its published split.
+    repeated = {} if data.layout else copies_of(val, train)
+    copies = [(train[index].case.paths[0], original.case.paths[0]) for index, original in sorted(repeated.items())]
+    if not (train := [each for index, each in enumerate(train) if index not in repeated]):
+        problem = f"has only samples that validation has too: {describe_copy(*copies[0])}."
+        raise InputError.at("data.train", f"{problem} Add other meshes to train on.")
 
     of_rows = Moments(*np.stack([each.moments for each in train], axis=1))
     of_conditions = Moments.of([np.stack([each.condition_values() for each in train])])
@@ -154,4 +173,5 @@ def load_dataset(cases: Sequence[Case], data: DataSettings, cache: Store) -> Dat
         {name: sizes[name] for name in names} for names in (data.inputs, data.targets, data.conditions)
     )
     schema = Schema(train[0].form["location"], 3 if spread[2] else 2, inputs, targets, conditions, mean, spread)
-    return Dataset(schema, train, val)
+    ends = np.stack([np.hstack([each.ends, np.tile(each.condition_values(), (2, 1))]) for each in train])
+    return Dataset(schema, train, val, Ranges.measured(schema, ends), copies)

@@ -7,12 +7,15 @@ the small variation of a large value. The last four columns are the area vector 
 import functools
 import hashlib
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from raykiln.kinds.mesh.data.copies import pairing
+from raykiln.kinds.mesh.data.formats import format_of
 from raykiln.kinds.mesh.data.layout_readers import read_case
 from raykiln.kinds.mesh.data.layouts import Case
 from raykiln.kinds.mesh.data.mesh import BadMesh
@@ -26,7 +29,7 @@ from raykiln.runs.store import Store
 ROWS_FILE = "rows.f32"
 AREA_COLUMNS = 4
 _DESCRIPTION_FILE = "samples.json"
-_VERSION = 1
+_VERSION = 2
 """Part of the key. Raise it whenever the same input would give other files."""
 
 
@@ -38,13 +41,17 @@ class Recipe:
     targets: tuple[str, ...]
     location: Location | None
     coordinates: str | None
+    blocks: tuple[str, ...]
 
 
 def cache_case(case: Case, recipe: Recipe, cache: Store) -> str:
     """Put a case in the cache if it is not there, and return its name there."""
+    files = case.files()
     identity = {
         "version": _VERSION,
-        "files": [(file_digest(path), path.suffix.lower()) for path in case.files()],
+        "files": [(file_digest(path), format_of(path)) for path in files],
+        # An OpenFOAM field and its time are named only by their file's path.
+        "companions": [os.path.relpath(path, files[0].parent) for path in files[len(case.paths) :]],
         # A layout's reader depends on the part, and may take conditions from the folder's name.
         "layout": case.layout and (case.layout, case.part, case.paths[0].parent.name),
         **asdict(recipe),
@@ -57,7 +64,7 @@ def cache_case(case: Case, recipe: Recipe, cache: Store) -> str:
 def _build(store: Store, case: Case, recipe: Recipe) -> None:
     samples, digest = [], hashlib.sha256()
     with store.writing(ROWS_FILE) as path, path.open("wb") as file:
-        for mesh in read_case(case, recipe.coordinates):
+        for mesh in read_case(case, recipe.coordinates, recipe.blocks):
             table = tabulate(mesh, recipe.inputs, recipe.targets, recipe.location)
             blocks = [table.positions, *table.fields.values()]
             moments = Moments.of(blocks)
@@ -77,6 +84,11 @@ def _build(store: Store, case: Case, recipe: Recipe) -> None:
                     "surface": table.areas is not None,
                     "conditions": {name: values.tolist() for name, values in mesh.conditions.items()},
                     "moments": [values[0].tolist() for values in vars(moments).values()],
+                    "ends": [
+                        [float(end.reduce(column)) for block in blocks for column in block.T]
+                        for end in (np.fmin, np.fmax)
+                    ],
+                    "pairing": pairing(blocks, *moments.mean_and_spread()),
                 }
             )
     if not samples:

@@ -1,7 +1,7 @@
 """Read the public benchmarks' files as meshes."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,12 +15,13 @@ from raykiln.kinds.mesh.data.surface import surface_areas, unit
 
 _DARCY_STRIDE = 5
 _HISTORY_FRAMES = 10
+_FETCH = "It is not the published file: fetch that."
 
 
-def read_case(case: Case, coordinates: str | None = None) -> Iterator[Mesh]:
+def read_case(case: Case, coordinates: str | None = None, blocks: Sequence[str] = ()) -> Iterator[Mesh]:
     reader = _READERS.get(case.layout or "")
     if reader is None:
-        yield from read_meshes(case.paths[0], coordinates)
+        yield from read_meshes(case.paths[0], coordinates, blocks)
         return
     try:
         yield from reader(case)
@@ -51,7 +52,7 @@ def _matlab(path: Path) -> dict[str, np.ndarray]:
     except NotImplementedError:  # Version 7.3 is HDF5, with the axes reversed.
         return {name: array.T for name, array in load_arrays(path).items()}
     except (OSError, MatReadError, zlib.error) as error:
-        raise BadMesh(f"cannot be read ({error}). It may be cut off: fetch it again.") from None
+        raise BadMesh(f"cannot be read ({error}). {_FETCH}") from None
 
 
 def _npy(case: Case) -> list[np.ndarray]:
@@ -61,7 +62,7 @@ def _npy(case: Case) -> list[np.ndarray]:
             try:
                 arrays.append(np.load(path, mmap_mode="r", allow_pickle=False))
             except (ValueError, EOFError) as error:
-                raise BadMesh(f"cannot be read ({error}). It may be cut off: fetch it again.") from None
+                raise BadMesh(f"cannot be read ({error}). {_FETCH}") from None
     return arrays
 
 

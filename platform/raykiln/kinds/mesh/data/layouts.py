@@ -1,13 +1,13 @@
 """Where the files of the public benchmarks lie, and how each set is split. `layout_readers` reads them."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from raykiln.errors import InputError
+from raykiln.kinds.mesh.data.companions import companions
 
 Part = Literal["train", "val"]
 
@@ -26,12 +26,8 @@ class Case:
         return "data.root" if self.layout else f"data.{self.part}"
 
     def files(self) -> list[Path]:
-        """With those that hold an XDMF file's arrays."""
-        path = self.paths[0]
-        if path.suffix.lower() not in (".xdmf", ".xmf"):
-            return list(self.paths)
-        names = sorted(set(re.findall(r">\s*([^<>]+?\.(?:h5|hdf5?|h5m)):", path.read_text(errors="replace"))))
-        return [path, *(path.parent / name for name in names if (path.parent / name).is_file())]
+        """With their companions."""
+        return [*self.paths, *(each for each in companions(self.paths[0]) if each.is_file())]
 
 
 Files = dict[Part, list[tuple[Path, ...]]]

@@ -8,9 +8,18 @@ import numpy as np
 
 from raykiln.errors import InputError
 
+BOOKKEEPING = ("vtk", "CasePath", "ispatch", "issurface")
+"""How the names start of arrays that a reader or a filter added."""
+
 
 class BadMesh(Exception):
     """What is wrong with a file and how to mend it, worded to follow the file's name."""
+
+
+@dataclass(frozen=True)
+class BlockFacts:
+    used: bool
+    fields: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class Mesh:
     """For a volume with a wall in it: each point's share of the wall, as in `surface.Areas`."""
     unplaced: tuple[str, ...] = ()
     """Arrays of the file, with their shapes, that fit neither its points nor its cells."""
+    blocks: dict[str, BlockFacts] = field(default_factory=dict)
+    """The file's named blocks, zones, parts or patches."""
 
     @property
     def cells(self) -> int:
@@ -43,6 +54,15 @@ def in_3d(points: np.ndarray) -> np.ndarray:
 def flat_axes(extents: np.ndarray) -> np.ndarray:
     """Which of x, y and z vary by no more than rounding."""
     return extents <= 1e-6 * extents.max()
+
+
+def weld(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct points, and each point's number among them."""
+    order = np.lexsort(points.T)
+    is_new = np.concatenate([[True], np.diff(points[order], axis=0).any(axis=1)])
+    numbers = np.empty(len(points), np.int64)
+    numbers[order] = np.cumsum(is_new) - 1
+    return points[order[is_new]], numbers
 
 
 def as_columns(values: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """What a model reads and writes, and the scale of each column. It is saved beside the weights."""
 
 import itertools
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -51,15 +50,6 @@ class Schema:
 
     def standard_conditions(self, values: np.ndarray) -> np.ndarray:
         return self._standardise(values, slice(self.target_columns.stop, None))
-
-    def unlearned(self, given: Mapping[str, np.ndarray]) -> Iterator[str]:
-        """The inputs and conditions, each [rows, components], that differ from a constant of the training set."""
-        start = 3
-        for name, size in (self.inputs | self.targets | self.conditions).items():
-            mean, constant = np.array(self.mean[start : start + size]), np.equal(self.spread[start : start + size], 0)
-            if name in given and not np.allclose(given[name][:, constant], mean[constant]):
-                yield name
-            start += size
 
     def physical(self, outputs: np.ndarray) -> np.ndarray:
         """The model's outputs in the targets' own units, in float64."""

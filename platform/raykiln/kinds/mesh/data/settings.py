@@ -8,6 +8,8 @@ from raykiln.errors import InputError, suggest
 from raykiln.kinds.mesh.data.layouts import LAYOUTS
 from raykiln.spec.values import Auto, FilePath, Label, Labels, Patterns, Settings
 
+Names = Annotated[Labels, Field(max_length=1000)]
+
 
 class DataSettings(Settings):
     """The meshes, and which of their fields go in and come out."""
@@ -22,11 +24,11 @@ class DataSettings(Settings):
     """A public benchmark's layout, in place of train and val. It brings its own fields and split."""
     root: FilePath | None = None
     """The folder that holds the layout's files."""
-    inputs: Labels = Field(default_factory=list)
+    inputs: Names = Field(default_factory=list)
     """Fields that the model is given, beside the coordinates. normals is computed where a surface lacks it."""
-    targets: Labels = Field(default_factory=list)
+    targets: Names = Field(default_factory=list)
     """Fields to predict."""
-    conditions: Labels = Field(default_factory=list)
+    conditions: Names = Field(default_factory=list)
     """Numbers that hold for a whole sample, such as its Mach number."""
     conditions_file: FilePath | None = None
     """A CSV table of conditions, whose first column is the mesh file's name."""
@@ -34,6 +36,8 @@ class DataSettings(Settings):
     """Learn on the points, or on the cells' centres. auto is points if all targets are point fields."""
     coordinates: Label | None = None
     """The array of coordinates in .npz and .h5 files, if its name does not tell."""
+    blocks: Names = Field(default_factory=list)
+    """The blocks, zones or patches to read, by name or pattern. By default the body, without its boundaries."""
 
     @model_validator(mode="before")
     @classmethod
@@ -50,7 +54,13 @@ class DataSettings(Settings):
     def _one_source(self) -> Self:
         if self.layout:
             self.refuse_if_set(
-                "data", "train", "val", "val_fraction", "coordinates", because="does not apply beside data.layout"
+                "data",
+                "train",
+                "val",
+                "val_fraction",
+                "coordinates",
+                "blocks",
+                because="does not apply beside data.layout",
             )
             if not self.root:
                 raise InputError.at("data.root", "is required with data.layout. Give the data set's folder.")

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.mesh import flat_axes, require
+from raykiln.kinds.mesh.data.mesh import flat_axes, require, weld
+from raykiln.kinds.mesh.data.packed_grid import cell_list
 
 _CLOSED, _PANEL = 1e-6, 0.7
 """The length of the summed area vectors over the area: 0 for a closed body, 0.5 for half a sphere, 1 for a plane."""
@@ -37,7 +38,7 @@ def surface_areas(grid: Any) -> Areas | None:
     cells = np.asarray(skin.cell_data["cell"])[-len(sizes) :]  # Polygons follow lines, and lines vertices.
 
     # Patches that were exported one by one repeat the points of their seams.
-    points, welded = _weld(np.asarray(skin.points, np.float64))
+    points, welded = weld(np.asarray(skin.points, np.float64))
     points -= points.mean(axis=0)
     firsts = np.cumsum(sizes) - sizes
     if is_contour:
@@ -65,17 +66,8 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 
 
 def _cell_arrays(cells: Any) -> tuple[np.ndarray, np.ndarray]:
-    to_numpy = require("vtkmodules.util.numpy_support").vtk_to_numpy
-    return to_numpy(cells.GetConnectivityArray()).copy(), np.diff(to_numpy(cells.GetOffsetsArray()))
-
-
-def _weld(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct points, and each point's number among them."""
-    order = np.lexsort(points.T)
-    is_new = np.concatenate([[True], np.diff(points[order], axis=0).any(axis=1)])
-    numbers = np.empty(len(points), np.int64)
-    numbers[order] = np.cumsum(is_new) - 1
-    return points[order[is_new]], numbers
+    starts, corners = cell_list(cells)
+    return corners.copy(), np.diff(starts)
 
 
 def _wind_polygons_alike(points: np.ndarray, corners: np.ndarray, firsts: np.ndarray) -> np.ndarray:

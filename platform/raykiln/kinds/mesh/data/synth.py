@@ -1,9 +1,13 @@
 """Ellipsoids in potential flow along x, whose surface pressure has a closed form (Lamb, Hydrodynamics, §114)."""
 
+import math
+import resource
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.array_files import polygons
@@ -11,6 +15,9 @@ from raykiln.kinds.mesh.data.surface import unit
 from raykiln.kinds.mesh.data.writing import write_vtu
 
 _LOW_AXES, _HIGH_AXES = (0.8, 0.4, 0.4), (1.6, 1.0, 1.0)
+_NAME = "ellipsoid-{:04}.vtu"
+_MEMORY_PER_POINT, _DISK_PER_POINT = 400, 60
+"""In bytes."""
 
 
 def sphere(count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -47,18 +54,35 @@ def ellipsoid_flow(directions: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray
     return directions * axes, normals, 1 - speed_up**2 * (1 - normals[:, 0] ** 2)
 
 
-def write_ellipsoids(folder: Path, points: int, train: int, val: int, seed: int = 0) -> Iterator[Path]:
+def write_ellipsoids(
+    folder: Path, points: int, train: int, val: int, seed: int = 0, *, overwrite: bool = False
+) -> Iterator[Path]:
     """Write `folder/train/*.vtu` and `folder/val/*.vtu`, and yield each path."""
     counts = {"train": train, "val": val}
-    for part in counts:
-        if any((folder / part).glob("*.vtu")):
-            raise InputError(f"{folder / part} already has .vtu files. Choose another folder, or remove them.")
+    _require_room(folder, points, train + val)
+    for part, count in counts.items():
+        if there := {path.name for path in (folder / part).glob("*.vtu")}:
+            others = there - set(map(_NAME.format, range(count)))
+            if others or not overwrite:
+                advice = "remove them" if others else "add --overwrite"
+                raise InputError(f"{folder / part} already has .vtu files. Choose another folder, or {advice}.")
     directions, triangles = sphere(points)
     for number, (part, count) in enumerate(counts.items()):
-        (folder / part).mkdir(parents=True, exist_ok=True)
         for index in range(count):
             axes = np.random.default_rng([seed, number, index]).uniform(_LOW_AXES, _HIGH_AXES)
             positions, normals, cp = (each.astype(np.float32) for each in ellipsoid_flow(directions, axes))
-            path = folder / part / f"ellipsoid-{index:04}.vtu"
-            write_vtu(polygons(positions, triangles, {"normals": normals, "cp": cp}), path)
+            path = folder / part / _NAME.format(index)
+            write_vtu(polygons(positions, triangles, {"normals": normals, "cp": cp}), path, overwrite=overwrite)
             yield path
+
+
+def _require_room(folder: Path, points: int, meshes: int) -> None:
+    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
+    memory = min(psutil.virtual_memory().total, math.inf if cap == resource.RLIM_INFINITY else cap)
+    disk = shutil.disk_usage(next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists()))
+    if (needed := points * _MEMORY_PER_POINT) > memory:
+        sizes = f"about {needed / 1e9:,.1f} GB of memory, and there are {memory / 1e9:,.1f} GB"
+        raise InputError(f"A mesh of {points:,} points needs {sizes}. Lower --points.")
+    if (needed := meshes * points * _DISK_PER_POINT) > disk.free:
+        sizes = f"about {needed / 1e9:,.1f} GB, and {folder} has {disk.free / 1e9:,.1f} GB free"
+        raise InputError(f"{meshes:,} meshes of {points:,} points need {sizes}. Lower --points, --train or --val.")

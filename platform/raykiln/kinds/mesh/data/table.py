@@ -1,12 +1,12 @@
 """A mesh as the model sees it: one row for each point, or for each cell's centre."""
 
+import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from raykiln.errors import suggest
 from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh, as_columns
 from raykiln.kinds.mesh.data.surface import surface_areas, unit
 
@@ -79,6 +79,8 @@ def _require_finite(what: str, values: np.ndarray, unit_name: str, *, partial: b
 
 
 def _missing(mesh: Mesh, name: str) -> str:
+    if having := [block for block, facts in mesh.blocks.items() if name in facts.fields]:
+        return f"has the field {name!r} only in the blocks {', '.join(having)}. Name those in data.blocks."
     sorts: dict[str, Mapping[str, object]] = {
         "point fields": mesh.point_fields,
         "cell fields": mesh.cell_fields,
@@ -87,7 +89,6 @@ def _missing(mesh: Mesh, name: str) -> str:
     sorts |= {"arrays of an unknown shape": dict.fromkeys(mesh.unplaced)}
     has = "; ".join(f"{sort} {', '.join(names)}" for sort, names in sorts.items() if names) or "no fields"
     by_case = {each.lower(): each for each in (*mesh.point_fields, *mesh.cell_fields)}
-    advice = "Name one of those, or leave the file out."
-    if (near := suggest(name, by_case)).startswith("Did"):
-        advice = f"Did you mean {by_case[near.removeprefix('Did you mean ')[:-1]]}?"
+    near = difflib.get_close_matches(name.lower(), by_case, n=1)
+    advice = f"Did you mean {by_case[near[0]]}?" if near else "Name one of those, or leave the file out."
     return f"has no field {name!r}. It has {has}. {advice}"
