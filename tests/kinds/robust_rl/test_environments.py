@@ -74,7 +74,7 @@ def test_a_wrong_model_is_named(place, value, message, tmp_path):
         ({"env": {"id": "Pendulun-v1"}, **PPO}, "Did you mean Pendulum-v1?"),
         ({"env": {"id": "Pendulum-v1"}, **PPO}, "Set env.action_noise"),
         ({"env": {"id": "CartPole-v1", "action_noise": 0.1}, **PPO}, "env.failure_penalty: every step pays 1"),
-        ({"env": {"id": "MountainCar-v0", "action_noise": 0.5}, **PPO}, "Give span and epsilon as numbers"),
+        ({"env": {"id": "MountainCar-v0", "action_noise": 0.5}, **PPO}, "a negative number if that is the goal"),
         ({"env": {"id": "support.controlling:HiddenTank"}, **PPO}, "cannot be rewound"),
         ({"env": {"id": "Pendulum-v1"}, **PPO, "evaluation": {"perturb": {"max_torqe": [1]}}}, "mean max_torque?"),
     ],

@@ -99,7 +99,7 @@ def test_a_short_horizon_gives_the_wrong_policy_and_the_reduction_the_right_one(
     tv = ball("tv", 0.2, 3)
     short, long = (iterate(B, tv, Iterate(np.zeros(3), discount), 1e-10) for discount in (0.9, 0.99))
     assert short.policy.tolist() == [0, 0, 1] and gain_of(short.policy, B, tv) == pytest.approx(0.394737, abs=1e-6)
-    assert long.iterate.values == pytest.approx(np.array([42.076231, 41.756079, 43.704896]) - 42.076231, abs=2e-6)
+    assert long.iterate.values == pytest.approx(np.array([42.076231, 41.756079, 43.704896]) - 43.704896, abs=2e-6)
     assert long.most_gain - long.least_gain == pytest.approx(0.01949, abs=1e-5)
     assert solve_average(B, ball("double-sampling", 0.5, 3)).least_gain == pytest.approx(0.4809866, abs=1e-6)
     assert gain_of(np.array([0, 1, 1]), B, NOMINAL) == pytest.approx(8 / 11)
@@ -111,7 +111,7 @@ def test_a_short_horizon_gives_the_wrong_policy_and_the_reduction_the_right_one(
 
 def test_a_periodic_chain_settles_and_a_split_one_is_an_error(tmp_path):
     swap = solve_average(Mdp.from_dense(np.array([[[0, 1.0]], [[1, 0]]]), np.array([[0], [1]])), NOMINAL)
-    assert (swap.least_gain, *swap.iterate.values) == pytest.approx((0.5, 0, 0.5))
+    assert (swap.least_gain, *swap.iterate.values) == pytest.approx((0.5, -0.5, 0))
     env = mdp_file(tmp_path, {"P": [[[1, 0]], [[0, 1]]], "r": [[0], [1]]})
     for name in ("exact", "model-based"):
         with pytest.raises(TrainingError, match=r"cannot settle.* from .* to 1"):

@@ -1,16 +1,28 @@
 """The base of the settings of every kind on this engine."""
 
+import itertools
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from raykiln.errors import InputError
 from raykiln.spec.job import Job
 from raykiln.spec.values import Count
 
+_WIDEST, _MOST_WEIGHTS = 65_536, 200_000_000
+
+
+def _fit_in_memory(widths: list[int]) -> list[int]:
+    if (widest := max(widths, default=0)) > _WIDEST:
+        raise ValueError(f"has a width of {widest:,}. Keep each to {_WIDEST:,}.")
+    if (weights := sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))) > _MOST_WEIGHTS:
+        raise ValueError(f"has {weights:,} weights between its layers. Keep them to {_MOST_WEIGHTS:,}.")
+    return widths
+
+
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0)]
-Widths = Annotated[list[Count], Field(max_length=16)]
+Widths = Annotated[list[Count], Field(max_length=16), AfterValidator(_fit_in_memory)]
 
 
 class RlJob(Job):

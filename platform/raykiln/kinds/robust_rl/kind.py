@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from raykiln.kinds import Kind, Objective, Plan
+from raykiln.kinds import Kind, Objective, Plan, is_under
 from raykiln.kinds.robust_rl.settings import RobustJob
 
 
@@ -10,6 +10,25 @@ def _check(job: RobustJob, workers: int) -> Plan:
     from raykiln.kinds.robust_rl.plan import check  # It loads NumPy, which other commands do without.
 
     return check(job)
+
+
+def _redefines(job: RobustJob, key: str, metric: str) -> str | None:
+    if is_under(key, *(f"env.{name}" for name in ("mdp", "name", "id", "params", "failure_penalty", "action_noise"))):
+        return "the system that is scored"
+    if metric == "train/reward_per_step":
+        return "how often the system is restarted" if key == "env.episode_steps" else None
+    if is_under(key, "evaluation.episodes", "evaluation.steps", "evaluation.burn_in"):
+        return "the rollouts that are scored"
+    if metric == "nominal_gain":
+        return None
+    if metric == "robust_gain" and not job.env.id:
+        against = ["uncertainty"]
+    else:
+        # On a simulator the set only guides the training. A finite model's grid may have radii of it.
+        against, perturb = ["evaluation.perturb"], job.evaluation.perturb
+        if not job.env.id and (not perturb or "radius" in perturb):
+            against += ["uncertainty.set", "uncertainty.cost"] if perturb else ["uncertainty"]
+    return "the dynamics whose worst is taken" if is_under(key, *against) else None
 
 
 ROBUST_RL = Kind(
@@ -23,6 +42,7 @@ ROBUST_RL = Kind(
         *([Objective("worst_case_gain", "max")] if job.grid() else []),
         *([Objective("train/reward_per_step", "max")] if job.trains_a_network() else []),
     ],
+    redefines=_redefines,
     check=_check,
     preflight="raykiln.kinds.robust_rl.plan:preflight",
     children=lambda job: {"baseline": job.as_baseline()} if job.baseline else {},

@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,75 +12,114 @@ import numpy as np
 from raykiln.errors import InputError, suggest
 from raykiln.kinds import Plan, Prepared
 from raykiln.kinds.robust_rl.envs.examples import EXAMPLES, example
-from raykiln.kinds.robust_rl.envs.finite import load_cost, load_mdp
+from raykiln.kinds.robust_rl.envs.files import unpacked_bytes
+from raykiln.kinds.robust_rl.envs.finite import load_cost, load_mdp, uncertainty_set
 from raykiln.kinds.robust_rl.problem import Problem
 from raykiln.kinds.robust_rl.settings import LARGEST_RADIUS, RobustJob
 from raykiln.kinds.robust_rl.tabular.model import Mdp
+from raykiln.kinds.robust_rl.tabular.penalties import usual_range, without_penalties
 from raykiln.kinds.robust_rl.tabular.reduction import discount_for, epsilon_of, known_span
+from raykiln.kinds.robust_rl.tabular.ties import why_all_tie
 from raykiln.runs.store import Store
 from raykiln.spec.imports import require_findable
 
 _QUICK_BYTES, _QUICK_TRANSITIONS = 4 << 20, 500_000
-_MOST_STATES_FOR_PPO = 10_000
+_QUICK_WORK, _DEEP_WORK = 3_000_000, 200_000_000
+"""Sweeps times transitions, for the search for two policies that differ."""
+_MOST_STATES_FOR_PPO, _MOST_NUMBERS = 10_000, 2_000_000_000
+_QUICK_SIMULATORS = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text")
+_NOT_TRIED = "Only `check --deep` and the run try this system, and tell whether its policies all tie."
 
 
 def check(job: RobustJob) -> Plan:
-    env, warnings = job.env, []
+    plan, env = _outline(job), job.env
+    if env.id:
+        from raykiln.kinds.robust_rl.envs.probe import tie_warnings
+
+        return _with(plan, {}, tie_warnings(job) if _is_quick_to_play(job) else [_NOT_TRIED])
+    if env.name:
+        small = math.prod(example(env.name, env.params).shape()) <= _QUICK_TRANSITIONS
+    else:
+        small = not os.path.isfile(env.mdp or "") or unpacked_bytes(Path(env.mdp or "")) <= _QUICK_BYTES
+    return _with_model(plan, job, _problem(job), _QUICK_WORK) if small else _with(plan, {}, [_NOT_TRIED])
+
+
+def preflight(job: RobustJob, workers: int, cache: Store) -> Prepared:
+    plan = _outline(job)
+    if job.env.id:
+        from raykiln.kinds.robust_rl.envs.probe import probe, tie_warnings
+
+        scales = probe(job)
+        _require_room(job, size := len(scales.observation_mean))
+        plan = _with(plan, {"observation_size": size, **_reduction_facts(job, scales.reward_range)}, tie_warnings(job))
+        return Prepared(plan, str(size), (Problem(), scales), {"the size of the environment's observations": str(size)})
+    problem, digest = _problem(job), hashlib.sha256()
+    assert problem.model is not None
+    for array in (*problem.model.arrays().values(), *([] if problem.cost is None else [problem.cost])):
+        digest.update(np.ascontiguousarray(array).data)
+    plan, fingerprint = _with_model(plan, job, problem, _DEEP_WORK), digest.hexdigest()[:16]
+    return Prepared(plan, fingerprint, (problem, None), {job.env.mdp or "the model": fingerprint})
+
+
+def _outline(job: RobustJob) -> Plan:
+    """What the settings alone tell."""
+    env = job.env
+    (_require_known if env.id else _check_grid)(job)
     facts: dict[str, Any] = {
         "env": env.id or env.name or env.mdp,
         "uncertainty": f"{job.uncertainty.set}, radius {job.uncertainty.radius:g}",
         "learner": job.learner.name + ", not robust" * (not job.learner.robust),
         "perturbations": len(job.grid()),
     }
-    if env.id:
-        _require_known(job)
-        if not job.evaluation.perturb:
-            warnings.append("With no evaluation.perturb, robust_gain is only the gain on the simulator as it is.")
-        return Plan(facts, tuple(warnings))
-    _check_grid(job)
-    if env.name:
-        small = math.prod(example(env.name, env.params).shape()) <= _QUICK_TRANSITIONS
-    else:
-        small = not os.path.isfile(env.mdp or "") or os.path.getsize(env.mdp or "") <= _QUICK_BYTES
-    return Plan(facts | (_model_facts(job, _problem(job).model) if small else {}))
+    if job.has_robust_gain:
+        return Plan(facts)
+    return Plan(facts, ("With no evaluation.perturb there is no robust_gain, and nominal_gain rewards no robustness.",))
 
 
-def preflight(job: RobustJob, workers: int, cache: Store) -> Prepared:
-    quick = check(job)
-    if job.env.id:
-        from raykiln.kinds.robust_rl.envs.probe import probe
-
-        scales = probe(job)
-        facts = {"observation_size": len(scales.observation_mean), **_reduction_facts(job, scales.reward_range)}
-        size = str(len(scales.observation_mean))
-        parts = {"the size of the environment's observations": size}
-        return Prepared(Plan(quick.facts | facts, quick.warnings), size, (Problem(), scales), parts)
-    problem, digest = _problem(job), hashlib.sha256()
-    assert problem.model is not None
-    for array in (*problem.model.arrays().values(), *([] if problem.cost is None else [problem.cost])):
-        digest.update(np.ascontiguousarray(array).data)
-    plan, fingerprint = Plan(quick.facts | _model_facts(job, problem.model)), digest.hexdigest()[:16]
-    return Prepared(plan, fingerprint, (problem, None), {job.env.mdp or "the model": fingerprint})
+def _with(plan: Plan, facts: dict[str, Any], warnings: list[str]) -> Plan:
+    return Plan(plan.facts | facts, (*plan.warnings, *warnings))
 
 
 def _problem(job: RobustJob) -> Problem:
     model = load_mdp(job.env)
-    if job.trains_a_network() and model.states > _MOST_STATES_FOR_PPO:
-        advice = f"reads a state as a one-hot vector, and {model.states:,} states are too many. Use model-based."
-        raise InputError.at("learner.name", f"ppo {advice}")
+    if job.trains_a_network():
+        if model.states > _MOST_STATES_FOR_PPO:
+            advice = f"reads a state as a one-hot vector, and {model.states:,} states are too many. Use model-based."
+            raise InputError.at("learner.name", f"ppo {advice}")
+        _require_room(job, max(model.states, model.actions))
     return Problem(model, load_cost(job.uncertainty, model.states))
 
 
-def _model_facts(job: RobustJob, model: Mdp | None) -> dict[str, Any]:
+def _require_room(job: RobustJob, size: int) -> None:
+    """`size` is that of the network's input or output."""
+    widest = max([1, *job.learner.hidden])
+    for key, numbers, what in (
+        ("hidden", size * widest, f"a layer from {size:,} to {widest:,} units"),
+        ("batch", max(size, widest) * job.learner.batch, f"{job.learner.batch:,} steps of {max(size, widest):,} each"),
+    ):
+        if numbers > _MOST_NUMBERS:
+            raise InputError.at(f"learner.{key}", f"gives {numbers:,} numbers: {what}. Keep it to {_MOST_NUMBERS:,}.")
+
+
+def _with_model(plan: Plan, job: RobustJob, problem: Problem, work: int) -> Plan:
+    model, uncertainty = problem.model, uncertainty_set(job.uncertainty, problem.cost, job.training_radius)
     assert model is not None
     facts = {"states": model.states, "actions": model.actions, "transitions": len(model.successors)}
-    if job.learner.name == "model-based":
+    if forbidden := int((~model.allowed).sum()):
+        facts["forbidden_actions"] = forbidden
+    if job.learner.name == "model-based" and not isinstance(job.learner.samples, str):
         facts["samples"] = job.learner.samples * model.rewards.size
-    return facts | _reduction_facts(job, model.reward_range)
+    if job.trains_a_network():
+        reduction = _reduction_facts(job, without_penalties(model, uncertainty).reward_range)
+    else:
+        reduction = _reduction_facts(job, usual_range(model), model)
+    sweep = len(model.successors) + (0 if problem.cost is None else problem.cost.size)
+    cause = why_all_tie(model, uncertainty, max(2, work // max(sweep, 1000)))
+    return _with(plan, facts | reduction, [f"All policies tie: {cause}"] if cause else [])
 
 
-def _reduction_facts(job: RobustJob, reward_range: float) -> dict[str, Any]:
-    epsilon, (span, source) = epsilon_of(job, reward_range), known_span(job, reward_range)
+def _reduction_facts(job: RobustJob, reward_range: float, model: Mdp | None = None) -> dict[str, Any]:
+    epsilon, (span, source) = epsilon_of(job, reward_range), known_span(job, reward_range, model)
     if job.learner.name == "exact":
         return {"reward_range": reward_range}
     discount = (
@@ -89,7 +129,7 @@ def _reduction_facts(job: RobustJob, reward_range: float) -> dict[str, Any]:
 
 
 def _check_grid(job: RobustJob) -> None:
-    env, section, most = job.env, "evaluation.perturb", LARGEST_RADIUS.get(job.uncertainty.set, math.inf)
+    env, section, most = job.env, "evaluation.perturb", LARGEST_RADIUS[job.uncertainty.set]
     names = ["radius", *(EXAMPLES[env.name].model_fields if env.name else ())]
     for name, values in job.evaluation.perturb.items():
         if name not in names:
@@ -118,3 +158,11 @@ def _require_known(job: RobustJob) -> None:
             near = difflib.get_close_matches(name, registry, n=1)
             advice = f"Did you mean {near[0]}?" if near else "For your own, give module:name."
             raise InputError.at("env.id", f"Gymnasium has no environment {name!r}. {advice}")
+
+
+def _is_quick_to_play(job: RobustJob) -> bool:
+    """The others run the user's code, or need packages that only the cluster may have."""
+    from gymnasium import registry
+
+    spec = None if job.env.pip else registry.get(job.env.id or "")
+    return spec is not None and str(spec.entry_point).startswith(_QUICK_SIMULATORS)

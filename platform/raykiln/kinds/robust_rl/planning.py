@@ -1,6 +1,8 @@
 """The two learners that solve a finite model: `exact` and `model-based`."""
 
 import logging
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,10 +10,13 @@ import numpy as np
 from raykiln.engines.rl.work import Spread
 from raykiln.kinds.robust_rl.envs.finite import uncertainty_set
 from raykiln.kinds.robust_rl.problem import Learned, Problem
-from raykiln.kinds.robust_rl.settings import RobustJob
-from raykiln.kinds.robust_rl.tabular.iteration import Iterate, Unsettled, Watch, solve_average
+from raykiln.kinds.robust_rl.settings import MOST_SAMPLES, USUAL_SAMPLES, RobustJob
+from raykiln.kinds.robust_rl.tabular.iteration import Iterate, Solution, Unsettled, Watch, solve_average
+from raykiln.kinds.robust_rl.tabular.model import Mdp
+from raykiln.kinds.robust_rl.tabular.penalties import usual_range
 from raykiln.kinds.robust_rl.tabular.reduction import discount_for, epsilon_of, known_span, solve_discounted
 from raykiln.kinds.robust_rl.tabular.sampling import CONFIDENCE, empirical_model, sampling_error
+from raykiln.kinds.robust_rl.tabular.sets import UncertaintySet
 
 logger = logging.getLogger(__name__)
 
@@ -21,30 +26,30 @@ def plan_policy(
 ) -> Learned:
     model, uncertainty = problem.model, uncertainty_set(job.uncertainty, problem.cost, job.training_radius)
     assert model is not None
-    epsilon, (span, source) = epsilon_of(job, model.reward_range), known_span(job, model.reward_range)
+    scale = usual_range(model)
+    epsilon, (span, source) = epsilon_of(job, scale), known_span(job, scale, model)
     # What a learner that trusts the model proves about the model says nothing of the whole set.
-    proven, error = uncertainty.radius == job.uncertainty.radius, 0.0
-    exact = job.learner.name == "exact"
-    try:
-        if exact:
-            solution = solve_average(model, uncertainty, start, watch)
-        else:
-            sampled = empirical_model(model, job.learner.samples, job.seed, spread)
-            solution = solve_discounted(sampled, uncertainty, epsilon, span, start, watch)
-    except Unsettled as unsettled:
-        if proven:
-            raise
-        logger.warning("Without its uncertainty set the model does not settle. The policy is the last greedy one.")
-        solution = unsettled.solution
-    if exact:
+    proven, error, enough = uncertainty.radius == job.uncertainty.radius, 0.0, None
+    report: dict[str, Any] = {"epsilon": epsilon}
+
+    def from_samples(samples: int, start: Iterate | None = None, watch: Watch | None = None) -> Solution:
+        sampled = empirical_model(model, samples, job.seed, spread)
+        return _solved(lambda: solve_discounted(sampled, uncertainty, epsilon, span, start, watch), proven)
+
+    if job.learner.name == "exact":
+        solution = _solved(lambda: solve_average(model, uncertainty, start, watch), proven)
         span, source = float(np.ptp(solution.iterate.values)), "exact"
         discount = discount_for(epsilon, span)
     else:
-        discount, found = solution.iterate.discount, float(np.ptp(solution.iterate.values))
-        span = found if span is None else span
-        error = 2 * discount * found * sampling_error(model, uncertainty, job.learner.samples)
+        if isinstance(samples := job.learner.samples, str):
+            needed = _enough_samples(from_samples(USUAL_SAMPLES), model, uncertainty, epsilon) or USUAL_SAMPLES
+            samples = report["samples"] = min(max(needed, USUAL_SAMPLES), MOST_SAMPLES)
+        solution = from_samples(samples, start, watch)
+        discount, span = solution.iterate.discount, float(np.ptp(solution.iterate.values)) if span is None else span
+        error = _sampling_loss(solution, model, uncertainty, samples)
+        enough = _enough_samples(solution, model, uncertainty, epsilon)
         proven &= uncertainty.name != "kl" or not uncertainty.radius
-    report: dict[str, Any] = {
+    report |= {
         "discount": discount,
         "span": span,
         "span_is": source,
@@ -53,4 +58,29 @@ def plan_policy(
     }
     if proven and error:
         report["loss_bound_confidence"] = CONFIDENCE
-    return Learned(solution.policy, solution.iterate.sweeps + 1, report)
+    return Learned(solution.policy, solution.iterate.sweeps + 1, report, solution.iterate, enough)
+
+
+def _solved(solve: Callable[[], Solution], must_settle: bool) -> Solution:
+    try:
+        return solve()
+    except Unsettled as unsettled:
+        if must_settle:
+            raise
+        logger.warning("Without its uncertainty set the model does not settle. The policy is the last greedy one.")
+        return unsettled.solution
+
+
+def _sampling_loss(solution: Solution, model: Mdp, uncertainty: UncertaintySet, samples: int) -> float:
+    found = solution.iterate
+    return 2 * found.discount * float(np.ptp(found.values)) * sampling_error(model, uncertainty, samples)
+
+
+def _enough_samples(solution: Solution, model: Mdp, uncertainty: UncertaintySet, epsilon: float) -> int | None:
+    """The power of ten that keeps the bound within epsilon, or one past the limit. None if sampling is not at fault."""
+    # Other samples give other values, so a tenth of what the discount leaves is kept in reserve.
+    if (room := 0.9 * (epsilon - (solution.most_gain - solution.least_gain))) <= 0:
+        return None
+    counts = (10**power for power in range(round(math.log10(MOST_SAMPLES)) + 1))
+    fitting = (count for count in counts if _sampling_loss(solution, model, uncertainty, count) <= room)
+    return next(fitting, 10 * MOST_SAMPLES)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from raykiln.engines.rl.network import Network
+from raykiln.kinds.robust_rl.tabular.iteration import Iterate
 from raykiln.kinds.robust_rl.tabular.model import Mdp
 
 
@@ -24,3 +25,7 @@ class Learned:
     step: int
     report: dict[str, Any] = field(default_factory=dict)
     """The discount, and the bound on the loss."""
+    iterate: Iterate | None = None
+    """Where the sweeps ended."""
+    enough_samples: int | None = None
+    """How many would keep that bound within epsilon, if more samples are what it takes."""

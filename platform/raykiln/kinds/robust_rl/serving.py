@@ -1,14 +1,30 @@
 """A controller in MLflow's registry: states or flat observations in, actions out."""
 
+from typing import Any
+
 import numpy as np
 
 from raykiln.engines.rl.network import Network
+from raykiln.errors import InputError
 from raykiln.kinds import Served
 from raykiln.kinds.robust_rl.trained import Controller
 
 
 def serve(controller: Controller) -> Served:
     if isinstance(controller.policy, Network):
-        example = np.zeros((1, len(controller.policy.layers[0][0])))
-        return Served(example, lambda seen: np.array([controller.act_on_flat(row) for row in seen]))
-    return Served(np.zeros(1, dtype=np.int64), lambda states: np.array([controller.act(state) for state in states]))
+        example, act, wanted = controller.flat_example()[None], controller.act_on_flat, "a flat observation in each row"
+    else:
+        example, act, wanted = np.zeros(1, dtype=np.int64), controller.act, "a list of states"
+
+    def predict(inputs: Any) -> np.ndarray:
+        rows, actions = np.asarray(inputs, dtype=None if isinstance(inputs, np.ndarray) else object), []
+        if rows.ndim != example.ndim:
+            raise InputError(f"The input has the shape {rows.shape}. Give {wanted}, as in {example.shape}.")
+        for index, row in enumerate(rows.tolist()):
+            try:
+                actions.append(act(row))
+            except InputError as error:
+                raise InputError(f"Row {index}: {error}") from None
+        return np.array(actions)
+
+    return Served(example, predict)

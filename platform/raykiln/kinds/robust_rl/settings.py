@@ -14,8 +14,9 @@ from raykiln.spec.values import Auto, Count, Duration, FilePath, Label, Positive
 
 SetName = Literal["contamination", "tv", "chi2", "kl", "wasserstein", "double-sampling"]
 
-LARGEST_RADIUS = {"contamination": 1.0, "tv": 1.0, "double-sampling": 0.5}
-_MOST_GRID_POINTS = 1000
+LARGEST_RADIUS = {"contamination": 1, "tv": 1, "chi2": 1e30, "kl": 1e30, "wasserstein": 1e30, "double-sampling": 0.5}
+USUAL_SAMPLES, MOST_SAMPLES = 10**6, 10**15
+_MOST_GRID_POINTS, _MOST_SCORED_STEPS = 1000, 10**10
 _PPO_KEYS = ("steps", "batch", "minibatch", "epochs", "lr", "hidden", "entropy", "clip", "gae_lambda", "envs")
 
 
@@ -35,7 +36,7 @@ class Uncertainty(Settings):
 
     @model_validator(mode="after")
     def _in_range(self) -> Self:
-        if self.radius > (most := LARGEST_RADIUS.get(self.set, math.inf)):
+        if self.radius > (most := LARGEST_RADIUS[self.set]):
             raise InputError.at(
                 "uncertainty.radius", f"{self.radius:g} is out of {self.set}'s range. Give 0 to {most:g}."
             )
@@ -51,15 +52,15 @@ class Learner(Settings):
     """model-based solves a model made of samples, exact solves the true one, and ppo learns a network."""
     robust: bool = True
     """false learns as if the radius were 0. The policy is still scored on the whole set."""
-    samples: Annotated[int, Field(ge=1, le=10**15)] = 1_000_000
-    """model-based: next states drawn for each state and action."""
-    steps: Count = 100_000
+    samples: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] | Auto = USUAL_SAMPLES
+    """model-based: next states drawn for each state and action. auto draws as many as epsilon takes."""
+    steps: Annotated[int, Field(ge=1, le=10**11)] = 100_000
     """ppo: environment steps in all."""
-    batch: Count = 2000
+    batch: Annotated[int, Field(ge=1, le=10**7)] = 2000
     """ppo: steps sampled for each iteration."""
     minibatch: Count = 500
     """ppo: steps in one gradient step."""
-    epochs: Count = 4
+    epochs: Annotated[int, Field(ge=1, le=1000)] = 4
     """ppo: passes over each batch."""
     lr: Positive = 3e-3
     """ppo: Adam's first learning rate. It falls to a tenth."""
@@ -71,12 +72,13 @@ class Learner(Settings):
     """ppo: the bound on the probability ratio."""
     gae_lambda: Fraction | Auto = "auto"
     """ppo: GAE's lambda. auto is 0 on a finite model, and else the largest safe one up to 0.9."""
-    envs: Count = 20
+    envs: Annotated[int, Field(ge=1, le=10_000)] = 20
     """ppo: environments that each worker steps side by side."""
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
         idle = {"ppo": ("samples",), "model-based": _PPO_KEYS, "exact": ("samples", *_PPO_KEYS)}[self.name]
+        idle = tuple(key for key in idle if getattr(self, key) != "auto")
         self.refuse_if_set("learner", *idle, because=f"the {self.name} learner has no use for it")
         if self.minibatch > self.batch:
             raise InputError.at(
@@ -92,7 +94,7 @@ class Evaluation(Settings):
         Field(default_factory=dict)
     )
     """Parameters and their values. Every combination is scored. A finite model's default varies `radius`."""
-    episodes: Annotated[int, Field(ge=2)] = 8
+    episodes: Annotated[int, Field(ge=2, le=10_000)] = 8
     """Gymnasium: independent rollouts at each point."""
     steps: Count = 2000
     """Gymnasium: the steps of a rollout that count."""
@@ -156,10 +158,15 @@ class RobustJob(RlJob):
         """Up to here, fitting the critic to its robust target is a contraction."""
         return 1 - self.uncertainty.radius * (2 if self.uncertainty.set == "double-sampling" else 1)
 
+    @property
+    def has_robust_gain(self) -> bool:
+        """A simulator has no set to score against, only the perturbations that the job lists."""
+        return not self.env.id or bool(self.evaluation.perturb)
+
     def grid(self) -> list[dict[str, float]]:
         values, radius = self.evaluation.perturb, self.uncertainty.radius
         if not values and not self.env.id:
-            most = LARGEST_RADIUS.get(self.uncertainty.set, math.inf)
+            most = float(LARGEST_RADIUS[self.uncertainty.set])
             values = {"radius": sorted({min(round(radius * share, 12), most) for share in (0, 0.5, 1, 1.5, 2)})}
         return (
             [dict(zip(values, point, strict=True)) for point in itertools.product(*values.values())] if values else []
@@ -194,9 +201,28 @@ class RobustJob(RlJob):
             raise InputError.at("baseline", "would repeat this run, which is not robust itself. Remove it.")
         if (points := math.prod(map(len, self.evaluation.perturb.values()))) > _MOST_GRID_POINTS:
             raise InputError.at("evaluation.perturb", f"has {points:,} combinations. Keep it to {_MOST_GRID_POINTS:,}.")
+        each = self.evaluation.burn_in + self.evaluation.steps
+        if (steps := points * self.evaluation.episodes * each) > _MOST_SCORED_STEPS:
+            size = f"{steps:,} steps: {points:,} points, {self.evaluation.episodes:,} episodes, and {each:,} steps"
+            raise InputError.at("evaluation", f"plays {size} with the burn_in. Keep it to {_MOST_SCORED_STEPS:,}.")
         if not self.env.id:
             because = "a finite model is scored exactly"
             self.evaluation.refuse_if_set("evaluation", "episodes", "steps", "burn_in", because=because)
         if name != "ppo":
             self.env.refuse_if_set("env", "episode_steps", because="only ppo plays episodes")
         return self
+
+    @model_validator(mode="after")
+    def _ranked_by_a_reported_gain(self) -> Self:
+        if (
+            not self.tune
+            or self.has_robust_gain
+            or any(key.startswith("evaluation.perturb") for key in self.tune.space)
+        ):
+            return self
+        if self.tune.metric == "robust_gain":
+            advice = "List some, as {mass: [0.5, 2]}, or rank by nominal_gain."
+            raise InputError.at("tune.metric", f"a simulator has no robust_gain without evaluation.perturb. {advice}")
+        return self.model_copy(
+            update={"tune": self.tune.model_copy(update={"metric": self.tune.metric or "nominal_gain"})}
+        )

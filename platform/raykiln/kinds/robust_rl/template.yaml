@@ -10,6 +10,7 @@ uncertainty:
 epsilon: 0.01              # the long-run reward per step that you can afford to lose; it sets the discount
 learner:
   name: model-based        # or exact, ppo
+  samples: auto            # as many as it takes to prove that no more than epsilon is lost
 baseline: true             # also train a learner that trusts the model, to compare
 evaluation:
   perturb: {demand: [1, 2, 3, 4, 5, 6, 8]}

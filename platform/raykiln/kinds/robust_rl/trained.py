@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from raykiln.engines.rl.network import Network
 from raykiln.engines.rl.saving import Saved, read_model
@@ -11,6 +12,7 @@ from raykiln.engines.rl.work import in_this_process
 from raykiln.errors import InputError
 from raykiln.kinds.robust_rl.envs.continuing import GymSystem
 from raykiln.kinds.robust_rl.evaluation import Policy, evaluate, greedy
+from raykiln.kinds.robust_rl.observations import flattened, require_flat, require_state
 from raykiln.kinds.robust_rl.problem import Problem
 from raykiln.kinds.robust_rl.settings import RobustJob
 from raykiln.kinds.robust_rl.tabular.model import Mdp
@@ -29,15 +31,24 @@ class Controller:
     def act(self, observation: Any) -> Any:
         """From a state's number to an action's, or from a Gymnasium observation to an action in its space."""
         if isinstance(self.policy, Network):
-            return self.act_on_flat(self._system.flat(observation))
-        if not isinstance(observation, int | np.integer) or not 0 <= observation < len(self.policy):
-            raise InputError(f"{observation!r} is not a state. Give a whole number from 0 to {len(self.policy) - 1}.")
-        return int(self.policy[observation])
+            return self._action(flattened(self._system.env.observation_space, observation))
+        return int(self.policy[require_state(observation, 0, len(self.policy))])
 
-    def act_on_flat(self, observation: np.ndarray) -> Any:
+    def act_on_flat(self, observation: Any) -> Any:
         """For an observation that Gymnasium's `flatten` has made a vector."""
+        return self._action(require_flat(self._system.env.observation_space, observation, "The observation"))
+
+    def flat_example(self) -> np.ndarray:
+        space = self._system.env.observation_space
+        return np.array(spaces.flatten(space, self._system.env.reset(seed=0)[0]), dtype=np.float64)
+
+    def _action(self, vector: np.ndarray) -> Any:
         assert isinstance(self.policy, Network)
-        return self._system.own_action(greedy(self.policy(observation), self._system.action_space))
+        with np.errstate(over="ignore", invalid="ignore"):
+            outputs = self.policy(vector)
+        if not np.isfinite(outputs).all():
+            raise InputError(f"The observation has {np.abs(vector).max():g}, on which the policy overflows. Check it.")
+        return self._system.own_action(greedy(outputs, self._system.action_space))
 
     def evaluate(self) -> dict[str, Any]:
         """Score the policy again as the run did."""

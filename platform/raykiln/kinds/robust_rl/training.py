@@ -11,6 +11,7 @@ from raykiln.engines.rl.crew import run_on_crew
 from raykiln.engines.rl.saving import Saved, Saver
 from raykiln.engines.rl.work import Spread
 from raykiln.errors import Stopped
+from raykiln.kinds.robust_rl.accuracy import why_missed
 from raykiln.kinds.robust_rl.envs.finite import uncertainty_set
 from raykiln.kinds.robust_rl.evaluation import evaluate
 from raykiln.kinds.robust_rl.planning import plan_policy
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 _CURVE_FILE = "evaluation.json"
 _LOOK_SECONDS = 0.25
 _LISTED_STATES = 100
+_ROUNDING = 1e-13
 
 
 def run(attempt: Attempt[RobustJob]) -> dict[str, Any]:
@@ -47,7 +49,10 @@ def train(attempt: Attempt[RobustJob], spread: Spread) -> dict[str, Any]:
         scores = evaluate(job, problem, learned.policy, spread)
         curve = scores.pop("curve")
         attempt.folder.artifacts.write_json(_CURVE_FILE, curve)
-        result = scores | learned.report | _shortfall(job, problem, scores["robust_gain"])
+        result = scores | learned.report | _shortfall(job, problem, scores)
+        if reason := why_missed(job, result, learned.enough_samples):
+            result["epsilon_missed"] = reason
+            logger.warning("The run missed its epsilon: %s", reason)
         curves = {"robust" if job.training_radius else "not robust": curve}
         if baseline := attempt.children.get("baseline"):
             record, curves["baseline"] = baseline.record(), baseline.artifacts.read_json(_CURVE_FILE)
@@ -70,6 +75,9 @@ def _plan(attempt: Attempt[RobustJob], journal: Journal, spread: Spread) -> Lear
         start = Iterate(saved.arrays["values"], saved.values["discount"], attempt.checkpoint.step)
     last_excess = math.inf
 
+    def save(now: Iterate) -> None:
+        saver.save(now.sweeps, Saved({"discount": now.discount}, {"values": now.values}))
+
     def watch(now: Iterate, excess: float) -> None:
         nonlocal looked_at, last_excess
         # A small model makes thousands of sweeps a second, so only some are logged.
@@ -81,26 +89,34 @@ def _plan(attempt: Attempt[RobustJob], journal: Journal, spread: Spread) -> Lear
             journal.set_progress(Progress(now.sweeps, now.sweeps + 1 + round(left)))
             looked_at, stop = time.monotonic(), attempt.stop_requested()
         if stop or saver.due(now.sweeps):
-            saver.save(now.sweeps, Saved({"discount": now.discount}, {"values": now.values}))
+            save(now)
         if stop:
             raise Stopped
 
     with saver:
-        return plan_policy(attempt.job, attempt.data[0], spread, start, watch)
+        learned = plan_policy(attempt.job, attempt.data[0], spread, start, watch)
+        assert learned.iterate is not None
+        save(learned.iterate)
+        return learned
 
 
-def _shortfall(job: RobustJob, problem: Problem, gain: float) -> dict[str, float]:
+def _shortfall(job: RobustJob, problem: Problem, scores: dict[str, Any]) -> dict[str, float]:
     """What the policy really loses, where the true model is there to say."""
     if problem.model is None:
         return {}
+    gain = scores["robust_gain"]
     if job.learner.name == "exact" and job.learner.robust:
         return {"best_gain": gain, "loss": 0.0}
     try:
-        best = solve_average(problem.model, uncertainty_set(job.uncertainty, problem.cost)).least_gain
+        best = solve_average(problem.model, uncertainty_set(job.uncertainty, problem.cost))
     except Unsettled as error:
         logger.warning("The best gain is unknown. %s", error)
         return {}
-    return {"best_gain": best, "loss": max(0.0, best - gain)}
+    if not best.exact:
+        logger.warning("The best gain is only known to be from %.9g to %.9g.", best.least_gain, best.most_gain)
+        return {}
+    loss = best.least_gain - gain
+    return {"best_gain": best.least_gain, "loss": loss if loss > _ROUNDING * abs(gain) else 0.0}
 
 
 def _log_curves(journal: Journal, step: int, curves: dict[str, list[dict[str, Any]]]) -> None:

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
-from raykiln.engines.rl.settings import Fraction, Weight
+from raykiln.engines.rl.settings import Fraction
 from raykiln.engines.rl.work import random_stream
 from raykiln.errors import InputError, suggest
 from raykiln.kinds.robust_rl.tabular.model import Mdp
 from raykiln.spec.values import Count, Positive, Settings
 
 _MOST_ENTRIES = 200_000_000
+_MOST_BRANCHING = 2000
+"""Drawing a Garnet's row takes the square of its length."""
+
+Amount = Annotated[float, Field(ge=0, le=1e50)]
 
 
 class Example(Settings):
@@ -36,6 +40,12 @@ class Garnet(Example):
     def shape(self) -> tuple[int, int, int]:
         return self.states, self.actions, min(self.branching, self.states)
 
+    @model_validator(mode="after")
+    def _short_rows(self) -> Self:
+        if self.shape()[2] > _MOST_BRANCHING:
+            raise InputError.at("env.params.branching", f"is {self.branching:,}. Keep it to {_MOST_BRANCHING:,}.")
+        return self
+
     def build(self) -> Mdp:
         (states, actions, width), random = self.shape(), random_stream(self.seed)
         rows = states * actions
@@ -53,10 +63,10 @@ class Inventory(Example):
     capacity: Count = 20
     largest_order: Count = 10
     demand: Positive = 4.0
-    price: Weight = 2.0
-    unit_cost: Weight = 1.0
-    order_cost: Weight = 2.0
-    holding_cost: Weight = 0.1
+    price: Amount = 2.0
+    unit_cost: Amount = 1.0
+    order_cost: Amount = 2.0
+    holding_cost: Amount = 0.1
 
     def shape(self) -> tuple[int, int, int]:
         return self.capacity + 1, self.largest_order + 1, self.capacity + 1
@@ -80,8 +90,8 @@ class MachineReplacement(Example):
     """The chance that a step adds a level."""
     decline: Fraction = 0.2
     """The share of the output that is gone just before a breakdown."""
-    replacement_cost: Weight = 2.0
-    breakdown_cost: Weight = 10.0
+    replacement_cost: Amount = 2.0
+    breakdown_cost: Amount = 10.0
 
     def shape(self) -> tuple[int, int, int]:
         return self.levels, 2, 2

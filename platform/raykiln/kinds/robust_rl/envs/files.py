@@ -1,5 +1,6 @@
 """The user's finite model, and Wasserstein's costs, from files."""
 
+import contextlib
 import json
 import zipfile
 import zlib
@@ -10,10 +11,14 @@ from typing import Any
 import numpy as np
 
 from raykiln.errors import InputError
-from raykiln.kinds.robust_rl.tabular.model import Mdp
+from raykiln.kinds.robust_rl.tabular.model import LARGEST_REWARD, Mdp
 
 _SPARSE = ("state", "action", "next_state", "probability")
 _SUM_TOLERANCE = 1e-6
+_MOST_GIB = {".json": 1, ".npy": 8, ".npz": 8}
+"""Unpacked. Parsing JSON takes several times its size."""
+_FORBIDDEN = ("-inf", "-infinity")
+_HOW_TO_FORBID = 'To forbid an action, give it the reward "-inf".'
 
 
 class _Wrong(Exception):
@@ -45,26 +50,37 @@ def _read(path: Path, endings: tuple[str, ...]) -> Any:
     if path.suffix.lower() not in endings:
         raise _Wrong(f" is not a {' or '.join(endings)} file. Save it as one.")
     try:
+        if (size := unpacked_bytes(path) / 2**30) > (most := _MOST_GIB[path.suffix.lower()]):
+            raise _Wrong(f" holds {size:,.1f} GiB, and the limit is {most}. Save a smaller or a sparse model, as .npz.")
         if path.suffix.lower() == ".json":
-            return json.loads(path.read_bytes())
+            return json.loads(path.read_bytes(), parse_int=float)  # NumPy takes no whole number as long as -10**30.
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
             return dict(loaded) if isinstance(loaded, Mapping) else loaded
     except OSError as error:
         raise _Wrong(f" cannot be read: {error.strerror or error}. Relative paths start at the job file.") from None
-    except (ValueError, EOFError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
+    except json.JSONDecodeError as error:
+        raise _Wrong(f" is damaged or cut off: {error}. Save it again, as JSON. {_HOW_TO_FORBID}") from None
+    except (ValueError, EOFError, MemoryError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
         raise _Wrong(
             f" is damaged or cut off: {str(error).partition('. ')[0]}. Save it again, with plain numbers."
         ) from None
 
 
-def _numbers(name: str, value: Any) -> np.ndarray:
+def unpacked_bytes(path: Path) -> int:
+    with contextlib.suppress(OSError, ValueError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
+    return path.stat().st_size
+
+
+def _numbers(name: str, value: Any, advice: str = "") -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError:
         raise _Wrong(f": {_ragged(name, value)}. Give every row one length.") from None
     if array.dtype.kind not in "iuf":
-        raise _Wrong(f": {name} holds something that is not a number. Write plain numbers, with no quotes or null.")
+        problem = f"{name} holds something that is not a number. Write plain numbers, with no quotes or null."
+        raise _Wrong(f": {problem} {advice}".rstrip())
     return array.astype(np.float64, copy=False)
 
 
@@ -87,13 +103,14 @@ def _checked_model(content: Any) -> Mdp:
     if "r" not in names or not ("P" in names or set(_SPARSE) <= set(names)):
         advice = f"Give r with P, or r with {', '.join(_SPARSE)} for a sparse model."
         raise _Wrong(f" holds {', '.join(names) or 'no named arrays'}. {advice}")
-    rewards = _numbers("r", content["r"])
-    if rewards.ndim != 2 or not rewards.size:
-        raise _Wrong(f": r has the shape {rewards.shape}. Give r[state][action].")
-    for state, action in np.argwhere(~np.isfinite(rewards))[:1]:
-        raise _Wrong(f": r of state {state}, action {action} is {rewards[state, action]}. Give a finite reward.")
+    rewards = _rewards(content["r"])
     states, actions = rewards.shape
     rows, successors, weights = (_dense if "P" in names else _sparse)(content, states, actions)
+    if len(forbidden := np.flatnonzero(np.isneginf(rewards))):
+        # A forbidden action leads nowhere, so the file need not give its row. The model has one for every action.
+        kept = np.isfinite(rewards).ravel()[rows]
+        rows, successors = np.r_[rows[kept], forbidden], np.r_[successors[kept], forbidden // actions]
+        weights = np.r_[weights[kept], np.ones(len(forbidden))]
 
     for entry in np.flatnonzero(~np.isfinite(weights) | (weights < 0))[:1]:
         place = "state {}, action {}".format(*divmod(rows[entry], actions))
@@ -104,6 +121,28 @@ def _checked_model(content: Any) -> Mdp:
         others = f", and {len(wrong) - 1} more rows are off too" * (len(wrong) > 1)
         raise _Wrong(f": P of {place} sums to {sums[wrong[0]]:.8g}{others}. Make each row sum to 1.")
     return Mdp.from_entries(rewards, rows, successors, weights)
+
+
+def _rewards(given: Any) -> np.ndarray:
+    if isinstance(given, list):  # Strict JSON has no number for infinity.
+        given = [[_spelled(each) for each in row] if isinstance(row, list) else row for row in given]
+    rewards = _numbers("r", given, _HOW_TO_FORBID)
+    if rewards.ndim != 2 or not rewards.size:
+        raise _Wrong(f": r has the shape {rewards.shape}. Give r[state][action].")
+    for state, action in np.argwhere(~(rewards <= LARGEST_REWARD))[:1]:
+        advice = f"Give a number up to {LARGEST_REWARD:g}. {_HOW_TO_FORBID}"
+        raise _Wrong(f": r of state {state}, action {action} is {rewards[state, action]}. {advice}")
+    allowed = rewards >= -LARGEST_REWARD
+    for state in np.flatnonzero(~allowed.any(axis=1))[:1]:
+        advice = "Allow one of them. To keep out of the state, forbid the actions that lead there."
+        raise _Wrong(f": r forbids every action of state {state}, as each pays under {-LARGEST_REWARD:g}. {advice}")
+    if 0 < (largest := np.abs(rewards[allowed]).max()) < 1 / LARGEST_REWARD:
+        raise _Wrong(f": no reward is larger than {largest:g}. Scale them up to at least {1 / LARGEST_REWARD:g}.")
+    return np.where(allowed, rewards, -np.inf)
+
+
+def _spelled(reward: Any) -> Any:
+    return -np.inf if isinstance(reward, str) and reward.lower() in _FORBIDDEN else reward
 
 
 def _dense(content: Mapping[str, Any], states: int, actions: int) -> tuple[np.ndarray, ...]:

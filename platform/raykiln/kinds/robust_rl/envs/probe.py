@@ -1,17 +1,22 @@
 """Try a Gymnasium environment with random actions, to find its scales and its mistakes before training."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from raykiln.engines.rl.work import random_stream
 from raykiln.errors import InputError, TrainingError
 from raykiln.kinds.robust_rl.envs.continuing import GymSystem
+from raykiln.kinds.robust_rl.envs.settings import EnvSettings
 from raykiln.kinds.robust_rl.envs.simulators import bookmark
 from raykiln.kinds.robust_rl.settings import RobustJob
 
 _STEPS, _RESTART_EVERY = 2000, 200
+_PAY_FOR_THE_END = "Set env.failure_penalty to what an episode's end costs, or to a negative number if that is the goal"
 
 
 @dataclass(frozen=True)
@@ -27,26 +32,65 @@ def probe(job: RobustJob) -> Scales:
     for name, values in job.evaluation.perturb.items():
         for value in {min(values), max(values)}:
             GymSystem(job.env, {name: value})
+    with _blaming_the_environment():
+        return _scales(system, job.env, twice=job.uncertainty.set == "double-sampling" and job.uncertainty.radius > 0)
+
+
+def tie_warnings(job: RobustJob) -> list[str]:
+    """Warn if the actions seem not to matter, and refuse the job if that is sure or leaves the rewards no scale."""
+    matters, constant, ended = _compare_two_plays(job.env)
+    if matters:
+        return []
+    if constant is None:
+        advice = "Lower env.action_noise" if job.env.action_noise == 1 else "Make the reward depend on the actions"
+        return [f"Other random actions got the same {_STEPS:,} rewards, so all policies may tie. {advice}."]
+    if ended:
+        cause = f"every step pays {constant:g}, an episode's last too, so all policies tie"
+        raise InputError.at("env.failure_penalty", f"{cause}. {_PAY_FOR_THE_END}.")
+    cause = f"{_STEPS:,} random actions always got the reward {constant:g} and never ended an episode"
+    if job.env.failure_penalty:
+        return [f"{cause}. Until ppo reaches an end, all the policies that it tries tie, and it learns nothing."]
+    if isinstance(job.span, str) or job.epsilon == "auto":
+        advice = f"{_PAY_FOR_THE_END}. If other rewards are only rare, give span and epsilon as numbers."
+        raise InputError.at("env.failure_penalty", f"{cause}, so all policies may tie. {advice}")
+    return [f"{cause}, so all policies may tie. {_PAY_FOR_THE_END}."]
+
+
+@contextlib.contextmanager
+def _blaming_the_environment() -> Iterator[None]:
     try:
-        scales = _play(system, twice=job.uncertainty.set == "double-sampling" and job.uncertainty.radius > 0)
+        yield
     except InputError:
         raise
     except Exception as error:
         cause = error if isinstance(error, TrainingError) else f"it raised {type(error).__name__}: {error}. Correct it."
         raise InputError.at("env.id", f"under random actions, {cause}") from error
-    if not scales.reward_range and (isinstance(job.span, str) or job.epsilon == "auto"):
-        cause = f"random actions always got the reward {scales.reward_mean:g}, so the discount cannot be worked out"
-        raise InputError.at("span", f"{cause}. Give span and epsilon as numbers.")
-    return scales
 
 
-def _play(system: GymSystem, twice: bool) -> Scales:
-    random, seen, rewards, differed = random_stream(0), [], [], False
-    system.action_space.seed(0)
+def _random_actions(system: GymSystem, seed: int) -> Iterator[Any]:
+    """The seed is for the actions alone. The system's own random numbers are always the same."""
+    random = random_stream(0)
+    system.action_space.seed(seed)
     for step in range(_STEPS):
         if step % _RESTART_EVERY == 0:
             system.restart(random)
-        action = system.action_space.sample()
+        yield system.action_space.sample()
+
+
+def _compare_two_plays(env: EnvSettings) -> tuple[bool, float | None, bool]:
+    """Whether their rewards differ, the reward if there is only one, and whether an episode ended."""
+    one, other, rewards = GymSystem(env), GymSystem(env), set()
+    with _blaming_the_environment():
+        for action, other_action in zip(_random_actions(one, 0), _random_actions(other, 1), strict=True):
+            rewards.add(reward := one.step(action)[1])
+            if reward != other.step(other_action)[1]:
+                return True, None, False
+    return False, rewards.pop() if len(rewards) == 1 else None, bool(one.failures)
+
+
+def _scales(system: GymSystem, env: EnvSettings, twice: bool) -> Scales:
+    seen, rewards, differed = [], [], False
+    for step, action in enumerate(_random_actions(system, 0)):
         if twice and step < _RESTART_EVERY:
             _require_rewinding(system, action)
             differed |= not np.array_equal(system.peek(action), system.peek(action))
@@ -58,15 +102,10 @@ def _play(system: GymSystem, twice: bool) -> Scales:
             "uncertainty.set",
             "double-sampling compares two draws of a step, and here they are always equal. Set env.action_noise.",
         )
-    if not np.ptp(rewards) and system.failures:
-        raise InputError.at(
-            "env.failure_penalty",
-            f"every step pays {rewards[0]:g}, a failure too, so all policies tie. Set what a failure costs.",
-        )
-    spread = np.std(seen, axis=0)
-    return Scales(
-        float(np.mean(rewards)), float(np.ptp(rewards)), np.mean(seen, axis=0), np.where(spread > 1e-6, spread, 1)
-    )
+    reward_range, spread = float(np.ptp(rewards)), np.std(seen, axis=0)
+    if not system.failures and (env.failure_penalty < 0 or not reward_range):  # A goal that random actions miss.
+        reward_range += abs(env.failure_penalty)
+    return Scales(float(np.mean(rewards)), reward_range, np.mean(seen, axis=0), np.where(spread > 1e-6, spread, 1))
 
 
 def _require_rewinding(system: GymSystem, action: np.ndarray) -> None:

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from raykiln.engines.rl.settings import Fraction, Weight
+from raykiln.engines.rl.settings import Fraction
 from raykiln.errors import InputError
 from raykiln.spec.imports import ImportPath
 from raykiln.spec.job import Environment
-from raykiln.spec.values import Auto, Count, FilePath, Parameters
+from raykiln.spec.values import Auto, FilePath, Parameters
 
 
 def _is_import_path(text: str) -> bool:
@@ -32,11 +32,11 @@ class EnvSettings(Environment):
     """A Gymnasium id, or a function that returns an environment, as module:name or file.py:name."""
     params: Parameters = Field(default_factory=dict)
     """The built-in model's parameters, or the environment's keyword arguments."""
-    failure_penalty: Weight = 0.0
-    """Gymnasium: taken from the reward when an episode terminates. The system then goes on from a start state."""
+    failure_penalty: Annotated[float, Field(ge=-1e30, le=1e30)] = 0.0
+    """Gymnasium: taken from the reward when an episode terminates. Where that is the goal, a negative one pays."""
     action_noise: Fraction = 0.0
     """Gymnasium: uniform noise on continuous actions, in half ranges; or the chance of a random discrete one."""
-    episode_steps: Count | Auto = "auto"
+    episode_steps: Annotated[int, Field(ge=1, le=10**12)] | Auto = "auto"
     """ppo: steps before an episode is truncated. auto is 25 on a finite model, and else 1000."""
 
     @property

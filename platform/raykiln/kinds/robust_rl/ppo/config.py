@@ -15,6 +15,8 @@ from raykiln.kinds.robust_rl.ppo.module import ActorCritic
 from raykiln.kinds.robust_rl.ppo.target import RobustLearner
 from raykiln.kinds.robust_rl.settings import RobustJob
 from raykiln.kinds.robust_rl.tabular.model import Mdp
+from raykiln.kinds.robust_rl.tabular.penalties import without_penalties
+from raykiln.kinds.robust_rl.tabular.sets import UncertaintySet
 
 _TYPICAL_SPAN = 5.0
 """In reward ranges. Rewards are divided by it, so that the critic's outputs differ by about 1."""
@@ -32,9 +34,9 @@ class Task:
     def of(cls, job: RobustJob, model: Mdp | None, scales: Scales | None) -> "Task":
         if scales is None:
             assert model is not None
-            scales = Scales(
-                float(model.rewards.mean()), model.reward_range, np.zeros(model.states), np.ones(model.states)
-            )
+            model = without_penalties(model, UncertaintySet(job.uncertainty.set, job.training_radius))
+            mean = float(model.rewards[model.allowed].mean())
+            scales = Scales(mean, model.reward_range, np.zeros(model.states), np.ones(model.states))
         return cls(job, model, scales)
 
     @property
@@ -63,7 +65,7 @@ def configure(task: Task, discount: float, first_iteration: int, workers: int) -
     # Each runner's share of a batch is whole steps of all its environments, and none is sampled in vain.
     fragment = math.ceil(settings.batch / (workers * settings.envs))
     config.env_runners(num_envs_per_env_runner=settings.envs, rollout_fragment_length=fragment)
-    sizes = {"hidden": settings.hidden}
+    sizes = {"hidden": settings.hidden, "forbidden": np.argwhere(~task.model.allowed).tolist() if task.model else []}
     scales = {"mean": task.scales.observation_mean.tolist(), "spread": task.scales.observation_spread.tolist()}
     config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config=sizes | scales))
     robust = {"set_name": job.uncertainty.set, "radius": job.training_radius, "finite": finite}

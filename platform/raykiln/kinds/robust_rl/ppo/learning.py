@@ -26,7 +26,8 @@ from raykiln.runs.journal import Journal, Progress
 def learn(attempt: Attempt[RobustJob], journal: Journal) -> Learned:
     job, (problem, scales) = attempt.job, attempt.data
     task, saver = Task.of(job, problem.model, scales), Saver(attempt, journal)
-    epsilon, (span, source) = epsilon_of(job, task.scales.reward_range), known_span(job, task.scales.reward_range)
+    scale = task.scales.reward_range
+    epsilon, (span, source) = epsilon_of(job, scale), known_span(job, scale)
     saved = Saved.read(attempt.checkpoint.store) if attempt.checkpoint else None
     done, last = attempt.checkpoint.step if attempt.checkpoint else 0, math.ceil(job.learner.steps / job.learner.batch)
     discount, found = FIRST_DISCOUNT if span is None else discount_for(epsilon, span), 0.0
@@ -63,7 +64,7 @@ def learn(attempt: Attempt[RobustJob], journal: Journal) -> Learned:
                 saver.save(step, Saved(values, {**usable.arrays, **_learner_arrays(learner)}))
             if stop:
                 raise Stopped
-        report = {"discount": discount, "span": found if span is None else span, "span_is": source}
+        report = {"epsilon": epsilon, "discount": discount, "span": found if span is None else span, "span_is": source}
         report |= {"loss_bound": (1 - discount) * found, "loss_bound_is": "a diagnostic"}
         return Learned(_policy(learner, task), last, report)
 
@@ -92,7 +93,9 @@ def _anneal(learner: Any, task: Task, progress: float) -> None:
 
 def _policy(learner: Any, task: Task) -> np.ndarray | Network:
     network = module_of(learner).frozen_actor()
-    return network(np.eye(task.model.states, dtype=np.float32)).argmax(axis=1) if task.model else network
+    if task.model is None:
+        return network
+    return np.where(task.model.allowed, network(np.eye(task.model.states, dtype=np.float32)), -np.inf).argmax(axis=1)
 
 
 def _learner_arrays(learner: Any) -> dict[str, np.ndarray]:

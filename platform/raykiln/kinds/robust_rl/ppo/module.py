@@ -8,7 +8,7 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
-from raykiln.engines.rl.network import Network
+from raykiln.engines.rl.network import ILLEGAL_LOGIT, Network
 from raykiln.engines.rl.perceptron import Perceptron
 
 _FIRST_LOG_SPREAD = -0.7
@@ -25,12 +25,18 @@ class ActorCritic(TorchRLModule, ValueFunctionAPI):  # type: ignore[misc]
         self.actor = Perceptron(self.size, config["hidden"], outputs, last_gain=0.01)
         self.critic = Perceptron(self.size, config["hidden"], 1, last_gain=0.01)
         self.log_spread = None if discrete else torch.nn.Parameter(torch.full((outputs,), _FIRST_LOG_SPREAD))
+        forbidden = torch.zeros(self.size if config["forbidden"] else 0, outputs, dtype=torch.bool)
+        forbidden[torch.tensor(config["forbidden"], dtype=torch.long).view(-1, 2).unbind(1)] = True
+        self.register_buffer("forbidden", forbidden, persistent=False)
 
     def _standard(self, observations: torch.Tensor) -> torch.Tensor:
         return (observations[..., : self.size] - self.mean) / self.spread
 
     def _forward(self, batch: dict[str, Any], **_: Any) -> dict[str, Any]:
         outputs = self.actor(self._standard(batch[Columns.OBS]))
+        if len(self.forbidden):
+            states = batch[Columns.OBS][..., : self.size].argmax(dim=-1)
+            outputs = outputs.masked_fill(self.forbidden[states], ILLEGAL_LOGIT)
         if self.log_spread is not None:
             outputs = torch.cat([outputs, self.log_spread.expand_as(outputs)], dim=-1)
         return {Columns.ACTION_DIST_INPUTS: outputs}

@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
+LARGEST_REWARD = 1e100
+"""In size. The support functions square the values."""
 _BLOCK_ENTRIES = 1 << 15
 """Few enough that a block's temporary arrays stay in the cache."""
 
@@ -24,7 +26,7 @@ class Mdp:
     """Row `state * actions + action` has the entries from `starts[row]` to `starts[row + 1]`."""
 
     rewards: np.ndarray
-    """[state, action]"""
+    """[state, action]. Minus infinity forbids the action."""
     starts: np.ndarray
     successors: np.ndarray
     probabilities: np.ndarray
@@ -65,8 +67,13 @@ class Mdp:
         return int(self.rewards.shape[1])
 
     @property
+    def allowed(self) -> np.ndarray:
+        """[state, action]"""
+        return self.rewards > -np.inf
+
+    @property
     def reward_range(self) -> float:
-        return float(np.ptp(self.rewards))
+        return float(np.ptp(self.rewards[self.allowed]))
 
     @functools.cached_property
     def blocks(self) -> list[Block]:

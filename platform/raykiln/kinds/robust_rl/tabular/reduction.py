@@ -19,12 +19,14 @@ def epsilon_of(job: RobustJob, reward_range: float) -> float:
     return 0.01 * (reward_range or 1.0) if job.epsilon == "auto" else job.epsilon
 
 
-def known_span(job: RobustJob, reward_range: float) -> tuple[float | None, str]:
+def known_span(job: RobustJob, reward_range: float, model: Mdp | None = None) -> tuple[float | None, str]:
     """The bias span, if it is known before learning, and where it comes from."""
     if not isinstance(job.span, str):
         return job.span, "given"
     if job.span != "halving" and job.has_bounded_span and job.learner.robust:
-        return reward_range / job.uncertainty.radius, "bounded"
+        # The range may leave out a state's penalty, but the bias has it.
+        between_states = float(np.ptp(model.rewards.max(axis=1))) if model else 0.0
+        return max(reward_range, between_states) / job.uncertainty.radius, "bounded"
     return None, "halving"
 
 
@@ -46,9 +48,9 @@ def solve_discounted(
     while True:
         solution = iterate(model, uncertainty, start, _ACCURACY * epsilon, watch)
         loss, discount = solution.most_gain - solution.least_gain, start.discount
-        if solution.settled and (span is not None or loss <= epsilon):
+        if solution.settled and (span is not None or loss <= epsilon or discount == 1):
             return solution
         # Once the horizon passes the mixing time, each halving halves the loss.
-        if not solution.settled or (1 / (1 - discount) >= _LONG_HORIZON and loss > 0.99 * earlier):
+        if not solution.settled or ((1 - discount) * _LONG_HORIZON <= 1 and loss > 0.99 * earlier):
             raise Unsettled(solution)
         start, earlier = replace(solution.iterate, discount=(1 + discount) / 2), loss

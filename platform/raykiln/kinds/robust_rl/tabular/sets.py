@@ -21,18 +21,22 @@ class UncertaintySet:
 
     def worst(self, model: Mdp, values: np.ndarray) -> np.ndarray:
         """[state, action]: the support function of `values`."""
-        least, worst = values.min(), np.empty(model.rewards.size)
+        return self.worst_but_jump(model, values) + self.jump * values.min()
+
+    def worst_but_jump(self, model: Mdp, values: np.ndarray) -> np.ndarray:
+        """Without what the jump to the worst state adds to every row alike, which could drown their differences."""
+        worst = np.empty(model.rewards.size)
         moves = self.transport.moves(values) if self.transport and self.radius else None
         for block in model.blocks:
             p = block.probabilities
             drop = moves.largest_drop(p, block.successors, self.radius) if moves else 0
-            worst[block.rows] = self._among_successors(p, values[block.successors]) + self._anywhere * least - drop
+            worst[block.rows] = self._among_successors(p, values[block.successors]) - drop
         return worst.reshape(model.rewards.shape)
 
     def kernel(self, model: Mdp, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Rows, successors and probabilities near nature's choice, which is the support function's gradient."""
         rows = np.arange(model.rewards.size)
-        parts = [(rows, np.full_like(rows, values.argmin()), np.full(len(rows), self._anywhere))]
+        parts = [(rows, np.full_like(rows, values.argmin()), np.full(len(rows), self.jump))]
         for block in model.blocks:
             q, v = block.probabilities, values[block.successors]
             if self.radius and self.name not in ("contamination", "wasserstein"):
@@ -43,19 +47,19 @@ class UncertaintySet:
                     axis=1,
                 )
                 q = np.maximum(q, 0) * (p > 0) + 1e-18 * p
-            q = q * (1 - self._anywhere) / q.sum(axis=1, keepdims=True)
+            q = q * (1 - self.jump) / q.sum(axis=1, keepdims=True)
             parts.append((block.rows.repeat(q.shape[1]), block.successors.ravel(), q.ravel()))
         rows, successors, probabilities = map(np.concatenate, zip(*parts, strict=True))
         return rows, successors, probabilities
 
     @property
-    def _anywhere(self) -> float:
+    def jump(self) -> float:
         """The probability that goes to the worst of all states."""
         return self.radius if self.name in ("contamination", "tv") else 0.0
 
     def _among_successors(self, p: np.ndarray, v: np.ndarray) -> np.ndarray:
         if not self.radius or self.name in ("contamination", "wasserstein"):
-            return (1 - self._anywhere) * _mean(p, v)
+            return (1 - self.jump) * _mean(p, v)
         return (
             _keep_lowest(p, v, 1 - self.radius) if self.name == "tv" else _WITHIN_SUPPORT[self.name](p, v, self.radius)
         )
