@@ -1,62 +1,115 @@
 """A run's trained model: in this process, or in a folder of its own."""
 
+import contextlib
 import os
 import pkgutil
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from raykiln.api.runs import Run, open_run
+from raykiln.engines.gradient.settings import GradientJob
+from raykiln.engines.rl.settings import RlJob
 from raykiln.errors import InputError
-from raykiln.kinds import find_kind, load_kind
-from raykiln.runs.record import FORMAT
+from raykiln.kinds import Kind, find_kind, load_kind
+from raykiln.runs.exports import LABEL_FILE, read_label, require_whole_export, write_label
+from raykiln.runs.folder import RunFolder
 from raykiln.runs.storage import PathLike
 from raykiln.runs.store import Store
-
-_LABEL_FILE = "raykiln.json"
+from raykiln.runs.trained import model_folder, pinned, require_whole, run_with_model, steps_of
 
 
 def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
     """The trained model of a run or an exported folder, in the form that its kind documents."""
-    if not isinstance(run, Run) and (exported := Store(Path(run).expanduser())).exists(_LABEL_FILE):
+    if not isinstance(run, Run) and (exported := Store(Path(run).expanduser())).exists(LABEL_FILE):
         return _load_export(exported)
-    opened = open_run(run, storage=storage).with_model()
+    opened = open_with_model(run, storage)
     kind = load_kind(opened.record.entry)
     if kind.load_model is None:
         raise InputError(f"Runs of kind {kind.name} have no model.")
-    return pkgutil.resolve_name(kind.load_model)(opened.folder)
+    checked_files(kind, source := pinned(opened.folder))
+    return pkgutil.resolve_name(kind.load_model)(source)
 
 
 def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = None) -> Path:
     """Write a run's model into a new or empty folder, which needs the run no longer."""
     if "://" in os.fspath(folder):
         raise InputError("An export goes into a folder on this machine. Name one, and upload it afterwards.")
-    opened = open_run(run, storage=storage).with_model()
+    opened = open_with_model(run, storage)
     kind, target = load_kind(opened.record.entry), Path(os.path.realpath(os.path.expanduser(folder)))
     if kind.export is None:
         raise InputError(f"Runs of kind {kind.name} have no export. Their files are in {opened.folder.artifacts}.")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} exists and is not an empty folder. Name a new one.")
-    parent, partial = Store(target.parent), f".{secrets.token_hex(6)}.{target.name}"
-    try:
-        pkgutil.resolve_name(kind.export)(opened.folder, parent / partial)
-        label = {"format": FORMAT, "kind": kind.name, "run": opened.id, "result": opened.result}
-        (parent / partial).write_json(_LABEL_FILE, label)
-        parent.path(partial).rename(target)
-    finally:
-        parent.remove(partial)
+    with _filling(target) as partial:
+        checked_files(kind, source := pinned(opened.folder))
+        pkgutil.resolve_name(kind.export)(source, partial)
+        steps = {"finished": opened.status == "succeeded", **steps_of(source)}
+        write_label(partial, {"kind": kind.name, "run": opened.id, **steps, "result": opened.result})
     return target
 
 
-def _load_export(folder: Store) -> Any:
+def open_with_model(run: Run | PathLike, storage: PathLike | None) -> Run:
+    return Run(run_with_model(open_run(run, storage=storage).folder))
+
+
+def checked_files(kind: Kind, run: RunFolder) -> Store:
+    """Where the model's files are whole. A kind may read them with no check of its own."""
+    # These import torch and NumPy.
+    if issubclass(kind.job, GradientJob):
+        from raykiln.engines.gradient.trained import whole_model
+
+        return whole_model(run)
+    if issubclass(kind.job, RlJob):
+        from raykiln.engines.rl.saving import whole_files
+
+        return whole_files(run)
+    return require_whole(model_folder(run))
+
+
+@contextlib.contextmanager
+def _filling(target: Path) -> Iterator[Store]:
+    """A scratch folder, whose files are in `target` when the block ends, or nowhere if it fails."""
+    # A folder that is there stays itself: a shell may be in it, and it may be a mount or have its own permissions.
+    in_place, name = os.path.lexists(target), f".raykiln-{secrets.token_hex(6)}"
+    partial = Store((target if in_place else target.parent) / name)
+    missing = [each for each in target.parents if not os.path.lexists(each)]
+    moved: list[str] = []
     try:
-        label = folder.read_json(_LABEL_FILE)
-        newer, name = label["format"] > FORMAT, label["kind"]
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{folder.path(_LABEL_FILE)} is damaged. Export the run again.") from None
-    if newer:
-        raise InputError(f"{folder} has format version {label['format']}. Upgrade Raykiln to open it.")
-    kind = find_kind(name)[0]
+        _require_empty(target, name)
+        partial.root.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"{target} cannot be written to: {error.strerror}. Name another folder.") from None
+    try:
+        yield partial
+        _require_empty(target, name)
+        if in_place:
+            # The label goes last, as it makes the folder an export.
+            for each in sorted(os.listdir(partial.root), key=LABEL_FILE.__eq__):
+                partial.path(each).rename(target / each)
+                moved.append(each)
+        else:
+            partial.root.rename(target)
+        moved, missing = [], []
+    finally:
+        partial.parent.remove(name)
+        for each in moved:
+            Store(target).remove(each)
+        with contextlib.suppress(OSError):
+            for parent in missing:
+                parent.rmdir()
+
+
+def _require_empty(target: Path, besides: str) -> None:
+    if os.path.lexists(target) and not target.is_dir():
+        raise InputError(f"{target} exists and is not an empty folder. Name a new one.")
+    if target.is_dir() and (held := sorted(set(os.listdir(target)) - {besides})):
+        raise InputError(f"{target} exists and is not an empty folder: it holds {held[0]}. Name a new one.")
+
+
+def _load_export(folder: Store) -> Any:
+    label = read_label(folder)
+    kind = find_kind(label["kind"])[0]
     if kind.load_export is None:
         raise InputError(f"Raykiln does not read the exports of {kind.name} back. Load the run instead.")
+    require_whole_export(folder)
     return pkgutil.resolve_name(kind.load_export)(folder)

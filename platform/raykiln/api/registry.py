@@ -10,8 +10,8 @@ from typing import Any
 
 import raykiln
 from raykiln.api.jobs import log_notice
-from raykiln.api.models import load_model
-from raykiln.api.runs import Run, open_run
+from raykiln.api.models import checked_files, load_model, open_with_model
+from raykiln.api.runs import Run
 from raykiln.errors import InputError, ServiceError
 from raykiln.kinds import Served, load_kind
 from raykiln.launch.embedded import Embedded
@@ -20,7 +20,7 @@ from raykiln.launch.target import Target
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.storage import PathLike
 from raykiln.runs.store import Store
-from raykiln.runs.trained import model_folder
+from raykiln.runs.trained import model_folder, seal_model, step_words, steps_of
 from raykiln.tracking.links import without_password, without_passwords
 
 
@@ -39,12 +39,13 @@ def register(
     for alias in aliases:
         if not re.fullmatch(r"[\w\-]{1,200}", alias, re.ASCII) or re.fullmatch(r"latest|v\d+", alias, re.IGNORECASE):
             raise InputError(f"{alias!r} cannot be an alias. Use letters, digits, _ and -, and not latest or v1.")
-    opened = open_run(run, storage=storage).with_model()
+    opened = open_with_model(run, storage)
     kind = load_kind(opened.record.entry)
     if kind.serve is None:
         raise InputError(f"Runs of kind {kind.name} have no model to register.")
     if opened.status != "succeeded":
-        raise InputError(f"Run {opened.id} is {opened.status}, and only a finished model is registered. Let it finish.")
+        state = f"Run {opened.id} is {opened.status} at {step_words(**steps_of(opened.folder))}"
+        raise InputError(f"{state}, and only a finished model is registered. Let it finish, or export it as it is.")
     served: Served = pkgutil.resolve_name(kind.serve)(load_model(opened))
 
     target = Target.choose("local", opened.record.submission)
@@ -59,8 +60,17 @@ def register(
         "aliases": aliases,
         "uri": f"models:/{name}@{aliases[0]}" if aliases else f"models:/{name}/{version}",
         "run": opened.id,
+        **steps_of(opened.folder),
         "tracking_uri": without_password(target.tracking()),
     }
+
+
+def copy_model(run: RunFolder, copy: RunFolder) -> None:
+    """As much of a finished run's folder as it takes to load the model, with checksums even if the run has none."""
+    files = checked_files(load_kind(run.record().entry), run)
+    model_folder(copy).copy_from(files)
+    seal_model(copy)
+    copy.store.copy_from(run.store, [RECORD_FILE])
 
 
 def _add_version(run: Run, name: str, aliases: Sequence[str], served: Served, tracking_uri: str) -> int:
@@ -69,10 +79,8 @@ def _add_version(run: Run, name: str, aliases: Sequence[str], served: Served, tr
     extra = f"[{served.extra}]" if served.extra else ""
     requirements = [f"raykiln{extra}=={raykiln.__version__}", f"mlflow=={importlib.metadata.version('mlflow')}"]
     with tempfile.TemporaryDirectory(prefix="raykiln-register-") as scratch:
-        # As much of the run folder as it takes to load the model.
         copy = Path(scratch, "run")
-        model_folder(RunFolder(Store(copy))).copy_from(model_folder(run.folder))
-        Store(copy).copy_from(run.folder.store, [RECORD_FILE])
+        copy_model(run.folder, RunFolder(Store(copy)))
         output = served.predict(served.example, **served.params)
         script = Path(__file__).with_name("registered_model.py")
         tags = {"raykiln.run_id": run.id, "raykiln.kind": run.kind}

@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 
 from raykiln import api
+from raykiln.runs.exports import read_label
+from raykiln.runs.store import Store
+from raykiln.runs.trained import step_words
 from raykiln.terminal import AsJson, RunName, StorageOption, note, say, say_json
 
 
@@ -18,10 +21,13 @@ def export(
     """Write a run's trained model into a folder."""
     target = api.export(run, folder, storage=storage)
     files = sorted(path.name for path in target.iterdir())
+    label = read_label(Store(target))
     if as_json:
-        say_json({"dir": str(target), "files": files})
+        origin = {key: label[key] for key in ("run", "finished", "step", "total_steps")}
+        say_json({"dir": str(target), "files": files, **origin})
     else:
-        say(f"{target}: {', '.join(files)}")
+        unfinished = "" if label["finished"] else f" (unfinished: {step_words(label['step'], label['total_steps'])})"
+        say(f"{target}{unfinished}: {', '.join(files)}")
         note(f"\nNext, in Python: raykiln.load_model({str(target)!r})")
 
 

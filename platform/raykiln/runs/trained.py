@@ -1,12 +1,18 @@
 """Where a run's trained model is, whatever its kind, and whether it is still the one that the run saved."""
 
-from collections.abc import Collection, Mapping
+import logging
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from raykiln.errors import InputError
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RECORD_FILE, RunFolder
-from raykiln.runs.store import Store
+from raykiln.runs.store import Store, T
 
+logger = logging.getLogger(__name__)
+
+WEIGHTS_FILE = "model.safetensors"
 CHECKSUMS_FILE = "checksums.json"
 """Beside the model's files, so that it goes wherever they are copied."""
 
@@ -47,6 +53,13 @@ def require_whole(folder: Store, *, besides: Collection[str] = ()) -> Store:
     return folder
 
 
+def read_description(folder: Store, name: str, build: Callable[[Any], T]) -> T:
+    """What `build` makes of a JSON file that a model cannot do without."""
+    if (description := folder.read_as(name, build)) is None:
+        raise damage(folder, name)
+    return description
+
+
 def damage(folder: Store, name: str, further: str = "") -> InputError:
     state = "is damaged: it is not the file that the run saved" if folder.exists(name) else "is gone"
     return InputError(f"{folder / name} {state}{further}. Restore {folder} from a copy, or run the job again.")
@@ -67,8 +80,37 @@ def final_checkpoint(run: RunFolder) -> Checkpoint | None:
     return next((each for each in final if not each.damaged_files()), None)
 
 
+@dataclass(frozen=True)
+class Pinned(RunFolder):
+    checkpoint: Checkpoint
+
+
+def pinned(run: RunFolder) -> RunFolder:
+    """An unfinished run, held at its newest checkpoint so that all who read it get one step's model. It says which."""
+    if isinstance(run, Pinned) or has_finished(run) or model_folder(run).exists(WEIGHTS_FILE):
+        return run
+    if (checkpoint := run.checkpoints.newest_whole()) is None:
+        return run
+    held = Pinned(run.store, checkpoint)
+    logger.warning("Run %s has not finished. This is its model of %s.", run.store.name, step_words(**steps_of(held)))
+    return held
+
+
+def steps_of(run: RunFolder) -> dict[str, int | None]:
+    """The step that the run has reached or is pinned at, and the job's last."""
+    progress = run.progress()
+    step = run.checkpoint.step if isinstance(run, Pinned) else progress.step if progress else None
+    return {"step": step, "total_steps": progress.total_steps if progress else None}
+
+
+def step_words(step: int | None, total_steps: int | None) -> str:
+    return f"step {step or 0}" + (f" of {total_steps}" if total_steps else "")
+
+
 def require_checkpoint(run: RunFolder) -> Checkpoint:
     """The newest whole one, which stands in for the model. For a finished run, no older one does."""
+    if isinstance(run, Pinned):
+        return run.checkpoint
     checkpoint, last = run.checkpoints.newest_whole(), run.checkpoints.last_step()
     if has_finished(run):
         if checkpoint and (checkpoint.step >= last if last is not None else final_checkpoint(run)):
@@ -77,7 +119,7 @@ def require_checkpoint(run: RunFolder) -> Checkpoint:
         raise InputError(f"{lost}, and no other is the run's model. Restore it from a copy, or run the job again.")
     if checkpoint:
         return checkpoint
-    if last is not None or any(run.checkpoints.committed()):
+    if run.checkpoints.ever_saved():
         lost = f"Every checkpoint in {run.checkpoints.store} is damaged or gone"
         raise InputError(f"{lost}. Restore one from a copy, or run the job again.")
     raise InputError(f"Run {run.record().id} has no checkpoint yet. Wait for one, or stop the run to get one.")

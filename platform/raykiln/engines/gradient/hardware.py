@@ -1,14 +1,22 @@
-"""Settle the `auto` settings that depend on the device."""
+"""Settle the `auto` settings that depend on the device, once for each run."""
 
 import contextlib
 import ctypes
+import logging
 import os
 import shutil
 import time
+from typing import Any
 
 import torch
 
-from raykiln.engines.gradient.settings import TrainSettings
+from raykiln.engines.gradient.settings import GradientJob
+from raykiln.engines.gradient.team import Team
+from raykiln.runs.attempt import Attempt
+
+logger = logging.getLogger(__name__)
+
+_PRECISION, _COMPILE = "train.precision", "train.compile"
 
 # Compiling takes some twenty seconds and saves about a fifth. These are two minutes of work on one device.
 _FLOPS_THAT_REPAY_COMPILING = {"cpu": 1.5e13, "cuda": 4e16}
@@ -21,11 +29,37 @@ def has_fast_bf16(device: torch.device) -> bool:
     return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
 
 
-def wants_compile(train: TrainSettings, device: torch.device, flops_per_worker: float) -> bool:
-    if train.compile != "auto":
-        return train.compile
-    has_compiler = shutil.which(os.environ.get("CXX", "g++")) is not None
-    return has_compiler and train.zero < 3 and flops_per_worker > _FLOPS_THAT_REPAY_COMPILING[device.type]
+def settle_precision(attempt: Attempt[GradientJob], team: Team) -> str:
+    """bf16 or fp32. All workers call this together."""
+    fast = all(team.gather([has_fast_bf16(team.device)])[0])
+    precision: str = _choose(attempt, team, _PRECISION, attempt.job.train.precision, "bf16" if fast else "fp32")
+    if team.leads:
+        attempt.folder.settle(_PRECISION, precision)
+        if precision == "bf16" and not fast and attempt.job.train.precision == "auto":
+            advice = f"To change it, stop the run and resume it with {_PRECISION}=fp32."
+            logger.warning("The run began in bf16 and keeps it, though that is slow on this device. %s", advice)
+    return precision
+
+
+def settle_compile(attempt: Attempt[GradientJob], team: Team, flops_per_worker: float) -> bool:
+    """Compiled code rounds and draws differently. All workers call this together."""
+    train = attempt.job.train
+    can = all(team.gather([shutil.which(os.environ.get("CXX", "g++")) is not None and train.zero < 3])[0])
+    repays = flops_per_worker > _FLOPS_THAT_REPAY_COMPILING[team.device.type]
+    wanted: bool = _choose(attempt, team, _COMPILE, train.compile, can and repays)
+    compiled = wanted and (can or train.compile is True)
+    if team.leads:
+        attempt.folder.settle(_COMPILE, compiled)
+        if wanted and not compiled:
+            logger.warning("The run was compiled so far. It goes on uncompiled, for ZeRO-3 or for want of a compiler.")
+    return compiled
+
+
+def _choose(attempt: Attempt[GradientJob], team: Team, key: str, given: Any, suited: Any) -> Any:
+    """The job's value; for `auto` that of the earlier attempts, or else the one that suits this device."""
+    if given != "auto":
+        return given
+    return team.from_leader(attempt.folder.settled().get(key, suited) if team.leads else None)
 
 
 def peak_flops(device: torch.device, bf16: bool) -> float:

@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raykiln.engines.gradient.hardware import has_fast_bf16, peak_flops, wants_compile
+from raykiln.engines.gradient.draws import seed_draws
+from raykiln.engines.gradient.hardware import peak_flops, settle_compile, settle_precision
 from raykiln.engines.gradient.meter import Meter
 from raykiln.engines.gradient.saver import Saver, diverged
 from raykiln.engines.gradient.settings import GradientJob, micro_batches
-from raykiln.engines.gradient.state import load_optimizer, load_weights
+from raykiln.engines.gradient.state import load_optimizer, load_own_buffers, load_weights
 from raykiln.engines.gradient.task import Measuring, Task
 from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.trained import export_weights
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.journal import Journal, Progress
-from raykiln.runs.trained import model_folder
+from raykiln.runs.trained import WEIGHTS_FILE, model_folder, seal_model
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,14 @@ def train(task: Task, attempt: Attempt[GradientJob], team: Team) -> None:
         stop = leading.enter_context(_watching_for_a_stop(attempt)) if team.leads else threading.Event()
         finished = _Loop(task, attempt, team, journal).run(stop)
     if finished and team.leads and (checkpoint := attempt.newest_checkpoint()):
+        # Written again, so that no checksum is taken of a file that has lain there for days.
+        _describe_model(task, attempt)
         export_weights(attempt.folder, checkpoint)
+
+
+def _describe_model(task: Task, attempt: Attempt[GradientJob]) -> None:
+    task.describe_model(model_folder(attempt.folder))
+    seal_model(attempt.folder, besides=[WEIGHTS_FILE])
 
 
 @contextlib.contextmanager
@@ -71,8 +79,7 @@ class _Loop:
         self.settings = attempt.job.train
         self.micro_batches = micro_batches(team.replica_share(self.settings.batch), task.micro_batch)
         self.measuring = task if isinstance(task, Measuring) else None
-        fast_everywhere = all(team.gather([has_fast_bf16(team.device)])[0])
-        self.bf16 = fast_everywhere if self.settings.precision == "auto" else self.settings.precision == "bf16"
+        self.bf16 = settle_precision(attempt, team) == "bf16"
         self.peak_flops = sum(team.gather([peak_flops(team.device, self.bf16)])[0]) if self.measuring else None
         self.engine = self._build_engine()
         self.unread: list[_Unread] = []
@@ -84,18 +91,21 @@ class _Loop:
         self.saver = Saver(self.engine, attempt, team, journal.flush if journal else lambda: None)
         self.saved_at = self.read_at = time.monotonic()
         if team.leads:
-            task.describe_model(model_folder(attempt.folder))
+            _describe_model(task, attempt)
 
     def _build_engine(self) -> ZeroEngine:
         task, team, settings, checkpoint = self.task, self.team, self.settings, self.attempt.checkpoint
+        if not task.model.training:  # Else the modes of its parts stay as the task set them.
+            task.model.train()
         if checkpoint:
             load_weights(task.model, checkpoint)
         accumulation, bf16 = len(self.micro_batches), self.bf16
         engine = ZeroEngine(task.model, task.build_optimizer(), settings, team, accumulation=accumulation, bf16=bf16)
         if checkpoint:
+            load_own_buffers(task.model, checkpoint, team)
             load_optimizer(engine, checkpoint)
         flops = task.compilable_flops * settings.batch * settings.steps / team.size
-        if compiled := wants_compile(settings, team.device, flops):
+        if compiled := settle_compile(self.attempt, team, flops):
             engine.compile()
         if team.leads:
             how = f"{'bf16' if bf16 else 'fp32'}{', compiled' if compiled else ''}"
@@ -131,6 +141,7 @@ class _Loop:
                 self.saver.commit()
 
             if measuring:
+                self._seed("measure", step)
                 measuring.measure(step, self.engine.whole_weights(), self.journal)
             if validate:
                 self._validate(step)
@@ -143,10 +154,15 @@ class _Loop:
                 return False
         return True
 
+    def _seed(self, *occasion: int | str) -> None:
+        seed_draws(self.team.device, self.attempt.job.seed, *occasion)
+
     def _step(self, step: int) -> None:
+        self._seed("rates", step)
         self.engine.set_rates(self.task.rates(step))
         own_loss = torch.zeros((), dtype=torch.float64, device=self.team.device)
         for rows in self.micro_batches:
+            self._seed("loss", step, rows.start)
             weight = len(rows) * self.team.replicas / self.settings.batch
             part = self.task.loss(self.engine, step, rows) * weight
             self.engine.accumulate(part)
@@ -169,7 +185,7 @@ class _Loop:
         for name, value in values.items():
             if not math.isfinite(value):
                 self.saver.finish()
-                raise diverged(step, f"the {name} is {value}")
+                raise diverged(self.attempt, step, f"the {name} is {value}")
 
     def _speed(self, step_seconds: float) -> float:
         return self.task.units_per_sample * self.settings.batch / step_seconds
@@ -198,7 +214,8 @@ class _Loop:
             self.journal.set_progress(Progress(step, last, left, shown))
 
     def _validate(self, step: int) -> None:
-        with _evaluating(self.task.model):
+        self._seed("validation", step)
+        with self.engine.buffers.as_saved(self.team), _evaluating(self.task.model):
             self.validation = self.task.evaluate(self.engine)
             self._require_finite(step, self.validation)
             samples = self.task.sample(self.engine, step)
@@ -225,8 +242,11 @@ class _Loop:
 
 @contextlib.contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    kept_in_eval = [module for module in model.modules() if not module.training]
     model.eval()
     # Validation's shapes vary, and each new one would be compiled afresh.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield
     model.train()
+    for module in kept_in_eval:
+        module.training = False

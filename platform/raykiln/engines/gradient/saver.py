@@ -1,5 +1,6 @@
 """Write checkpoints in the background. Training pauses only while each worker copies its own slices."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from raykiln.engines.gradient.state import optimizer_fields, owned_slices
+from raykiln.engines.gradient.state import optimizer_fields, owned_slices, untrained_copies
 from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.tensor_file import write_tensors
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.errors import Diverged, RaykilnError
 from raykiln.runs.attempt import Attempt
-from raykiln.spec.job import Job
+from raykiln.spec.job import Job, flatten
 
 logger = logging.getLogger(__name__)
 
@@ -35,16 +36,19 @@ class Saver:
     def start(self, step: int, extra: Mapping[str, Any]) -> None:
         self.finish()
         slices, on_gpu = owned_slices(self._engine), self._team.device.type == "cuda"
-        if not self._copies:
+        if self._copies.keys() != slices.keys():
             # One block, used again each time, so that only the first checkpoint pays for fresh pages.
             sizes = [len(view) for view in slices.values()]
-            self._copies = dict(zip(slices, torch.empty(sum(sizes), pin_memory=on_gpu).split(sizes), strict=True))
+            dtype = functools.reduce(torch.promote_types, {view.dtype for view in slices.values()}, torch.float32)
+            block = torch.empty(sum(sizes), dtype=dtype, pin_memory=on_gpu)
+            self._copies = dict(zip(slices, block.split(sizes), strict=True))
         for key, view in slices.items():
             self._copies[key].copy_(view, non_blocking=True)
         if on_gpu:
             torch.cuda.synchronize(self._team.device)
         description = {"shapes": self._engine.shapes, "optimizer_fields": optimizer_fields(self._engine), **extra}
-        self._writing = (step, description, self._thread.submit(self._write, step))
+        untrained = untrained_copies(self._engine, self._team)
+        self._writing = (step, description, self._thread.submit(self._write, step, untrained))
 
     def written(self) -> bool:
         """Whether this worker's file waits for `commit`."""
@@ -74,13 +78,13 @@ class Saver:
         if self._committing:
             self._committing.result()
 
-    def _write(self, step: int) -> str:
+    def _write(self, step: int, untrained: Mapping[str, torch.Tensor]) -> str:
         for key, values in self._copies.items():
             if not np.isfinite(values.numpy()).all():
                 field, name, _ = key.split("|")
-                raise diverged(step, f"{name} ({field}) is not finite")
+                raise diverged(self._attempt, step, f"{name} ({field}) is not finite")
         folder = self._attempt.folder.checkpoints.folder(step, self._attempt.number)
-        return write_tensors(folder, self._file, self._copies)
+        return write_tensors(folder, self._file, {**self._copies, **untrained})
 
     def _commit(self, step: int, files: Mapping[str, str], description: Mapping[str, Any]) -> None:
         self._before_commit()
@@ -89,8 +93,13 @@ class Saver:
         logger.info("Step %d: saved a checkpoint.", step)
 
 
-def diverged(step: int, sign: str) -> Diverged:
-    return Diverged(
-        f"Training diverged: {sign} at step {step}. Those weights were not saved. "
-        "Start a run with a lower optimizer.lr; with --from it begins at this run's last checkpoint."
-    )
+def diverged(attempt: Attempt[Job], step: int, sign: str) -> Diverged:
+    """The same job would diverge again from any checkpoint, so the advice is always another job."""
+    rate = dict(flatten(attempt.job.values())).get("optimizer.lr")
+    advice = "Start a new run with a lower learning rate."
+    if rate is not None:
+        now = f", such as optimizer.lr={rate / 10:.3g}" if isinstance(rate, float) else ""
+        advice = f"Start a new run with a lower optimizer.lr{now}."
+        if checkpoint := attempt.newest_checkpoint():
+            advice += f" With --from {attempt.folder.store.name} it begins at step {checkpoint.step} of this one."
+    return Diverged(f"Training diverged: {sign} at step {step}. Those weights were not saved. {advice}")

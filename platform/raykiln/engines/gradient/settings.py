@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from raykiln.errors import InputError, nearest_multiples, out_of_memory
 from raykiln.spec.job import Job
@@ -13,6 +13,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 LARGEST_BUCKET = 50_000_000
 """Gradient elements that ZeRO reduces at once."""
 _VERIFIED_STEPS = 30
+_LIMITS = {"batch": 2**20, "clip": 1e30} | dict.fromkeys(("steps", "micro_batch", "log_every", "eval_every"), 10**9)
 
 
 class TrainSettings(Settings):
@@ -40,6 +41,14 @@ class TrainSettings(Settings):
     """Steps between logged points."""
     eval_every: Count | Auto = "auto"
     """Steps between validations. auto keeps them to about a tenth of the run. The last step has one."""
+
+    # Not in the fields' types, which a kind replaces when it gives one another default.
+    @field_validator(*_LIMITS)
+    @classmethod
+    def _within_its_limit(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, int | float) and value > (limit := _LIMITS[info.field_name or ""]):
+            raise ValueError(f"{value:,} is over the limit of {limit:,}. Give a smaller number.")
+        return value
 
 
 class GradientJob(Job):

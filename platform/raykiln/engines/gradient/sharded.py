@@ -8,6 +8,9 @@ import torch
 
 from raykiln.engines.gradient.team import Team
 
+STEP = "step"
+"""The one piece of an optimiser's state that is not a value for each element."""
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -63,7 +66,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._parts, self.bf16, self.device = {part.flat: part for part in parts}, bf16, team.device
         held = {shard.name: shard.length for part in parts for shard in part.shards}
         lengths = team.gather_objects(held)
-        whole = {name: shape.numel() for name, shape in self.shapes.items()}
+        whole = {name: self.shapes[name].numel() for part in parts for name in part.names}
         self.cut = {name for name, size in whole.items() if all(each.get(name) != size for each in lengths)}
         self.team = None if all(each == whole for each in lengths) else team
 

@@ -2,6 +2,7 @@
 
 A field is `weight` or a piece of optimiser state. An offset counts elements in row-major order. Any
 range can be read back, so the worker count and the ZeRO stage are free to change.
+Each worker's buffers are there whole, as `buffer|name|rank`.
 """
 
 import math
@@ -17,7 +18,7 @@ from raykiln.runs.checkpoints import Checkpoint
 
 _REMOTE_READERS = 16
 
-WEIGHT = "weight"
+WEIGHT, BUFFER = "weight", "buffer"
 
 
 def slice_key(field: str, name: str, offset: int) -> str:
@@ -28,11 +29,18 @@ class SliceReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._index: dict[tuple[str, str], list[tuple[int, int, str, TensorFile]]] = defaultdict(list)
+        self._buffers: dict[int, dict[str, tuple[str, TensorFile]]] = defaultdict(dict)
+        self._dtypes: dict[str, torch.dtype] = {}
         for file_name in checkpoint.files:
             file = TensorFile(checkpoint.store, file_name)
             for key, length in file.lengths.items():
                 field, name, offset = key.split("|")
+                if field == BUFFER:
+                    self._buffers[int(offset)][name] = (key, file)
+                    continue
                 self._index[field, name].append((int(offset), length, key, file))
+                if field == WEIGHT:
+                    self._dtypes[name] = file.dtypes[key]
 
     def has(self, field: str, name: str) -> bool:
         return (field, name) in self._index
@@ -53,9 +61,12 @@ class SliceReader:
         with ThreadPoolExecutor(_REMOTE_READERS if self._checkpoint.store.remote else 1) as pool:
             list(pool.map(lambda arguments: self.read_into(*arguments), wanted))
 
+    def buffers(self, rank: int = 0) -> dict[str, torch.Tensor]:
+        return {name: file.read(key) for name, (key, file) in self._buffers[rank].items()}
+
     def weights(self) -> dict[str, torch.Tensor]:
-        """Every parameter, whole."""
+        """Every parameter, whole, and the leader's buffers."""
         shapes = self._checkpoint.state["shapes"]
-        weights = {name: torch.empty(math.prod(shape)) for name, shape in shapes.items()}
+        weights = {name: torch.empty(math.prod(shape), dtype=self._dtypes.get(name)) for name, shape in shapes.items()}
         self.read_all((flat, WEIGHT, name, 0) for name, flat in weights.items())
-        return {name: flat.view(shapes[name]) for name, flat in weights.items()}
+        return {name: flat.view(shapes[name]) for name, flat in weights.items()} | self.buffers()

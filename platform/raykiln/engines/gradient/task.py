@@ -18,10 +18,12 @@ class Task(Protocol):
     Under ZeRO-3 each call of `forward` is a collective, so all workers must make the same number. Under ZeRO-2
     the parameters' gradients must become ready in the same order on all of them: DeepSpeed packs them as
     they come, and would add up unrelated ones without noticing.
+
+    The loop seeds the global generators of torch, NumPy and Python before it builds the task, and before each call.
     """
 
     model: torch.nn.Module
-    """On the CPU, with weights that depend only on the job."""
+    """On the CPU, with weights that depend only on the job. Its parameters and buffers are saved."""
     unit: str
     """What throughput counts, such as tokens."""
     units_per_sample: float
@@ -33,6 +35,7 @@ class Task(Protocol):
     def build_optimizer(self) -> torch.optim.Optimizer:
         """An optimiser whose groups each have a `name`, and whose state has one value per element.
 
+        Parameters that it leaves out, or that need no gradient, are frozen.
         A `ShardedOptimizer` may keep other state too.
         """
 

@@ -67,6 +67,12 @@ class Team:
         dist.all_gather_object(values, value, self.host_group)
         return values
 
+    def from_leader(self, value: Any) -> Any:
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, 0, self.host_group)
+        return values[0]
+
     def add_up(self, tensor: torch.Tensor) -> None:
         """Replace the tensor by its sum over the workers. An offloaded optimiser's are not on the worker's device."""
         total = tensor.to(self.device)

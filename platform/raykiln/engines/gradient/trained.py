@@ -1,25 +1,42 @@
 """A run's trained weights, whole."""
 
+import contextlib
+import logging
 from collections.abc import Mapping
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from raykiln.engines.gradient.buffers import load_buffers
 from raykiln.engines.gradient.slices import SliceReader
-from raykiln.engines.gradient.tensor_file import write_tensors
-from raykiln.errors import InputError
+from raykiln.engines.gradient.tensor_file import bytes_of, write_tensors
+from raykiln.errors import InputError, StorageError
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.store import Store
-from raykiln.runs.trained import model_folder, require_checkpoint
+from raykiln.runs.trained import (
+    WEIGHTS_FILE,
+    Pinned,
+    damage,
+    final_checkpoint,
+    has_finished,
+    model_folder,
+    pinned,
+    read_checksums,
+    require_checkpoint,
+    require_whole,
+    write_checksums,
+)
 
-WEIGHTS_FILE = "model.safetensors"
+logger = logging.getLogger(__name__)
 
 
 def export_weights(run: RunFolder, checkpoint: Checkpoint) -> None:
-    """Join the final checkpoint's slices into one file."""
-    write_weights(model_folder(run), SliceReader(checkpoint).weights())
+    """Join the final checkpoint's slices into one file, and record its checksum."""
+    folder = model_folder(run)
+    digest = write_tensors(folder, WEIGHTS_FILE, SliceReader(checkpoint).weights())
+    write_checksums(folder, read_checksums(folder) | {WEIGHTS_FILE: digest})
 
 
 def write_weights(folder: Store, weights: Mapping[str, torch.Tensor]) -> None:
@@ -27,22 +44,65 @@ def write_weights(folder: Store, weights: Mapping[str, torch.Tensor]) -> None:
 
 
 def weights_in(folder: Store) -> dict[str, torch.Tensor]:
-    try:
-        with folder.reading(WEIGHTS_FILE) as path:
+    if folder.exists(WEIGHTS_FILE):
+        with contextlib.suppress(SafetensorError), folder.reading(WEIGHTS_FILE) as path:
+            path.open("rb").close()  # The library reports any failure to open a file as its absence.
             return load_file(path)
-    except (FileNotFoundError, SafetensorError):
-        raise InputError(f"{folder / WEIGHTS_FILE} is damaged or gone. Restore it from a copy.") from None
+    raise InputError(f"{folder / WEIGHTS_FILE} is damaged or gone. Restore it from a copy.")
 
 
 def read_weights(run: RunFolder) -> dict[str, torch.Tensor]:
-    """The final weights, or those of the newest checkpoint if the run has not finished."""
-    if model_folder(run).exists(WEIGHTS_FILE):
-        return weights_in(model_folder(run))
-    return SliceReader(require_checkpoint(run)).weights()
+    """The final parameters and buffers, or those of the newest checkpoint if the run has not finished.
+
+    It also checks the files that `describe_model` wrote, so call it before reading those.
+    """
+    if (folder := whole_model(run)).exists(WEIGHTS_FILE) and not isinstance(run, Pinned):
+        return weights_in(folder)
+    return SliceReader(require_checkpoint(pinned(run))).weights()
+
+
+def whole_model(run: RunFolder) -> Store:
+    """The model's folder, with every file checked. Damaged weights are written again from the final checkpoint."""
+    folder = require_whole(model_folder(run), besides=[WEIGHTS_FILE])
+    checksums, present = read_checksums(folder), folder.exists(WEIGHTS_FILE)
+    if WEIGHTS_FILE in checksums:
+        if present and folder.digest(WEIGHTS_FILE) == checksums[WEIGHTS_FILE]:
+            return folder
+    elif not (present or has_finished(run)):
+        return folder
+    checkpoint = final_checkpoint(run)
+    # A run from before the checksums has only its checkpoint to be compared with.
+    if present and WEIGHTS_FILE not in checksums and (checkpoint is None or _holds(folder, checkpoint)):
+        return folder
+    if checkpoint is None:
+        raise damage(folder, WEIGHTS_FILE, ". No whole checkpoint of the last step is left to rebuild it from")
+    try:
+        export_weights(run, checkpoint)
+    except StorageError as error:
+        found = f"{folder / WEIGHTS_FILE} is damaged or gone, and could not be rebuilt from the checkpoint"
+        raise StorageError(f"{found}: {error}") from error
+    logger.warning("%s was damaged or gone. It is rebuilt from the last checkpoint.", folder / WEIGHTS_FILE)
+    return folder
+
+
+def _holds(folder: Store, checkpoint: Checkpoint) -> bool:
+    try:
+        own, saved = weights_in(folder), SliceReader(checkpoint).weights()
+    except InputError:
+        return False
+    forms = [{name: (each.shape, each.dtype) for name, each in weights.items()} for weights in (own, saved)]
+    return forms[0] == forms[1] and all(torch.equal(bytes_of(own[name]), bytes_of(saved[name])) for name in own)
 
 
 def load_trained(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:
-    # Not `load_state_dict`, which wants a tied parameter under both of its names.
-    for name, tensor in model.named_parameters():
+    # Not `load_state_dict`, which wants a tied parameter under both of its names, and each buffer's old shape.
+    parameters = dict(model.named_parameters())
+    for name, tensor in parameters.items():
+        if (saved := list(weights[name].shape) if name in weights else "missing") != list(tensor.shape):
+            found = f"{name} is {list(tensor.shape)} in the model, and {saved} in its saved weights"
+            raise InputError(f"The weights do not fit the model: {found}. Restore the model's files from a copy.")
         tensor.detach().copy_(weights[name])
+    tied_too = dict(model.named_parameters(remove_duplicate=False))
+    buffers = {name: each for name, each in weights.items() if name not in tied_too}
+    load_buffers(model, buffers, next((tensor.device for tensor in parameters.values()), torch.device("cpu")))
     model.eval()

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
+from raykiln.engines.gradient.draws import seed_draws
 from raykiln.engines.gradient.loop import train
 from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.gradient.team import Team
@@ -29,6 +30,7 @@ def work(task_path: str, attempt: Attempt[GradientJob]) -> None:
     patience = timedelta(seconds=attempt.job.hang_seconds()[1])
     try:
         team = _join_team(attempt.placement.gpus_per_worker > 0, patience).in_groups(attempt.job.shards, patience)
+        seed_draws(team.device, attempt.job.seed, "task")
         train(pkgutil.resolve_name(task_path)(attempt, team), attempt, team)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from raykiln.engines.gradient.buffers import Buffers
 from raykiln.engines.gradient.settings import LARGEST_BUCKET, TrainSettings
 from raykiln.engines.gradient.sharded import Part, ShardedOptimizer
 from raykiln.engines.gradient.sharded import Shard as Shard
 from raykiln.engines.gradient.team import Team
+from raykiln.engines.gradient.untrained import Frozen, Unused
 
 
 @contextlib.contextmanager
@@ -52,11 +54,13 @@ class ZeroEngine:
         accumulation: int,
         bf16: bool,
     ) -> None:
-        self.optimizer = optimizer
+        self.buffers = Buffers(model)
         self._stage, self._team, self._accumulation = train.zero, team, accumulation
         self._parameters = dict(model.named_parameters())
         self._names = {id(tensor): name for name, tensor in self._parameters.items()}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
+        self._frozen = Frozen(self._parameters, optimizer)
+        self._trained = {name: each for name, each in self._parameters.items() if name not in self._frozen.parameters}
         self._members = [[self._names[id(each)] for each in group["params"]] for group in optimizer.param_groups]
         bucket = min(LARGEST_BUCKET, sum(tensor.numel() for tensor in self._parameters.values()) + 1024)
         zero: dict[str, Any] = {"stage": train.zero, "reduce_bucket_size": bucket}
@@ -83,7 +87,13 @@ class ZeroEngine:
                 buffer.data = buffer.to(team.device)
         else:
             model.to(team.device)
+            if train.zero == 3 and not next(model.parameters()).is_floating_point():
+                # DeepSpeed would take the first parameter's type for the model's, and refuse it.
+                deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=torch.float32)
         self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        # Under ZeRO 1 and 2 DeepSpeed builds an Adagrad anew.
+        self.optimizer: torch.optim.Optimizer = self._engine.optimizer.optimizer if train.zero else optimizer
+        self._unused = Unused(self._trained, self.optimizer, self.shards)
         if team.patience:
             # DeepSpeed reduces over its own copy of the world's group, which has torch's default time-out.
             self._engine.data_parallel_group.set_timeout(team.patience)
@@ -109,10 +119,13 @@ class ZeroEngine:
     def accumulate(self, loss: torch.Tensor) -> None:
         """Add this loss's gradient. The last call of a step averages over the workers, and updates."""
         self._engine.backward(loss * self._accumulation)  # DeepSpeed divides by it.
-        if self._stage == 0 and self._engine.is_gradient_accumulation_boundary():
-            # Stage 0 clips without keeping the norm.
-            gradients = [tensor.grad for tensor in self._parameters.values() if tensor.grad is not None]
-            self._unsharded_norm = torch.nn.utils.get_total_norm(gradients)
+        if self._engine.is_gradient_accumulation_boundary():
+            self._frozen.require_unchanged()
+            # From stage 2 on, all workers must use the same parameters.
+            self._unused.find(self._team if self._stage < 2 else None)
+            if self._stage == 0:  # It clips without keeping the norm.
+                gradients = [tensor.grad for tensor in self._trained.values() if tensor.grad is not None]
+                self._unsharded_norm = torch.nn.utils.get_total_norm(gradients)
         self._engine.step()
 
     def gradient_norm(self) -> float:
@@ -147,7 +160,7 @@ class ZeroEngine:
         if self._stage == 3:
             yield from self._stage_3_shards()
             return
-        for name, tensor in self._parameters.items():
+        for name, tensor in self._trained.items():
             if self._stage == 0:
                 yield Shard(name, 0, tensor.numel(), tensor, 0)
             elif (mapping := tensor._hp_mapping) is not None:  # type: ignore[attr-defined]
@@ -156,11 +169,20 @@ class ZeroEngine:
                 yield Shard(name, int(in_parameter.start), int(in_parameter.numel), flat, int(in_flat.start))
 
     def owned_shards(self) -> list[Shard]:
-        """This worker's part of a checkpoint. Over the team, each element is in exactly one."""
+        """This worker's part of the trained parameters. Over the team, each element is in exactly one."""
         if self._stage > 0:
             return list(self.shards())
         parts = ((shard, self._team.share(shard.length)) for shard in self.shards())
         return [Shard(shard.name, part.start, len(part), shard.flat, part.start) for shard, part in parts if part]
+
+    def frozen_shards(self) -> Iterator[Shard]:
+        """As `owned_shards`, for the parameters that the optimiser does not hold."""
+        for name, tensor in self._frozen.parameters.items():
+            if self._stage < 3:
+                if part := self._team.share(tensor.numel()):
+                    yield Shard(name, part.start, len(part), tensor.contiguous(), part.start)
+            elif part := self._stage_3_part(tensor):
+                yield Shard(name, part.start, len(part), tensor.ds_tensor, 0)  # type: ignore[attr-defined]
 
     def flat_tensors(self) -> list[torch.Tensor]:
         if self._stage == 3:
@@ -172,8 +194,10 @@ class ZeroEngine:
         for tensors, flat in zip(self._engine.optimizer.fp16_groups, self.flat_tensors(), strict=True):
             flat_start = 0
             for tensor in tensors:
-                piece = tensor.ds_tensor.ds_numel
-                start = piece * self._team.rank
-                if (length := min(piece, tensor.ds_numel - start)) > 0:
-                    yield Shard(self._names[id(tensor)], start, length, flat, flat_start)
-                flat_start += piece
+                if part := self._stage_3_part(tensor):
+                    yield Shard(self._names[id(tensor)], part.start, len(part), flat, flat_start)
+                flat_start += tensor.ds_tensor.ds_numel
+
+    def _stage_3_part(self, tensor: Any) -> range:
+        piece = tensor.ds_tensor.ds_numel
+        return range(piece * self._team.rank, min(piece * (self._team.rank + 1), tensor.ds_numel))

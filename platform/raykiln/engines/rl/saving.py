@@ -1,7 +1,9 @@
 """Checkpoints and models that are one JSON value and some named arrays."""
 
+import contextlib
 import hashlib
 import json
+import logging
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,10 +19,23 @@ from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import Journal
 from raykiln.runs.store import Store
-from raykiln.runs.trained import model_folder, require_checkpoint
+from raykiln.runs.trained import (
+    WEIGHTS_FILE,
+    Pinned,
+    damage,
+    damaged_files,
+    final_checkpoint,
+    has_finished,
+    model_folder,
+    pinned,
+    read_checksums,
+    require_checkpoint,
+)
 from raykiln.spec.job import Job
 
-_VALUES_FILE, _ARRAYS_FILE = "model.json", "model.safetensors"
+logger = logging.getLogger(__name__)
+
+_VALUES_FILE, _ARRAYS_FILE = _FILES = "model.json", WEIGHTS_FILE
 
 
 @dataclass(frozen=True)
@@ -38,19 +53,57 @@ class Saved:
 
     @classmethod
     def read(cls, folder: Store) -> "Saved":
-        try:
-            if (values := folder.read_json(_VALUES_FILE)) is not None:
-                return cls(values, load(folder.read(_ARRAYS_FILE)))
-        except (ValueError, FileNotFoundError, SafetensorError):
-            pass
-        raise InputError(f"{_VALUES_FILE} or {_ARRAYS_FILE} in {folder} is damaged or gone. Restore it from a copy.")
+        values, arrays = folder.read_note(_VALUES_FILE, dict), _arrays_in(folder)
+        if values is None or arrays is None:
+            name = _VALUES_FILE if values is None else _ARRAYS_FILE
+            raise InputError(f"{folder / name} is damaged or gone. Restore it from a copy.")
+        return cls(values, arrays)
+
+
+def _arrays_in(folder: Store) -> dict[str, np.ndarray] | None:
+    with contextlib.suppress(FileNotFoundError, SafetensorError):
+        return load(folder.read(_ARRAYS_FILE))
+    return None
 
 
 def read_model(run: RunFolder) -> Saved:
     """The final model, or the newest checkpoint if the run has not finished."""
-    if model_folder(run).exists(_VALUES_FILE):
-        return Saved.read(model_folder(run))
-    return Saved.read(require_checkpoint(run).store)
+    if (files := whole_files(run)) != model_folder(run) and has_finished(run):
+        logger.warning("The model in %s is damaged or gone, so the last checkpoint's is used.", model_folder(run))
+    return Saved.read(files)
+
+
+def whole_files(run: RunFolder) -> Store:
+    """The model's folder if it is whole, or else a checkpoint that holds the model."""
+    folder = model_folder(run)
+    if isinstance(run, Pinned) or not (has_finished(run) or folder.exists(_VALUES_FILE)):
+        return require_checkpoint(pinned(run)).store
+    sealed = bool(read_checksums(folder))
+    damaged = damaged_files(folder) if sealed else [name for name in _FILES if not folder.exists(name)]
+    if sealed and not damaged:
+        return folder
+    # Attempt 0 is a fork's copy of another run's checkpoint.
+    if (checkpoint := final_checkpoint(run)) and checkpoint.attempt and set(damaged) <= set(_FILES):
+        agreeing = _agreement(folder, Saved.read(checkpoint.store))
+        if not damaged and agreeing == [True, True]:  # A run from before the checksums.
+            return folder
+        # Some checkpoints hold only a method's progress. Those agree with neither file.
+        if any(agreeing) or not agreeing:
+            return checkpoint.store
+    if damaged:
+        raise damage(folder, damaged[0], ". No whole checkpoint of the last step holds it")
+    return folder
+
+
+def _agreement(folder: Store, checkpoint: Saved) -> list[bool]:
+    """For each of the model's files that can be read, whether all that it holds is in the checkpoint."""
+    agreeing = []
+    if (values := folder.read_note(_VALUES_FILE, dict)) is not None:
+        agreeing.append(json.dumps(values) == json.dumps({key: checkpoint.values.get(key) for key in values}))
+    if (arrays := _arrays_in(folder)) is not None:
+        kept = {name: array for name, array in checkpoint.arrays.items() if name in arrays}
+        agreeing.append(save(arrays) == save(kept))
+    return agreeing
 
 
 class Saver:
