@@ -115,12 +115,14 @@ class _Sweep:
             if future.done():
                 future.result()
 
+    def _child(self, number: int) -> Child:
+        return Child.of(self._folder, self._record, f"trial {number}")
+
     def _new_trial(self, number: int) -> Trial:
         point, repeat = divmod(number - 1, tune_of(self._job).seeds)
         settings = self.trials[-1].settings if repeat else point_number(self._job, self._objective, point, self.trials)
         seed = settings.get("seed", self._job.seed + repeat)
-        child = Child.of(self._folder, self._record, f"trial {number}")
-        return Trial(number, child.id, point, json.loads(json.dumps(settings)), seed)
+        return Trial(number, self._child(number).id, point, json.loads(json.dumps(settings)), seed)
 
     def _guarded(self, trial: Trial) -> None:
         try:
@@ -137,7 +139,7 @@ class _Sweep:
             name=f"{self._job.name[:190]}-{trial.number}",
         )
         self._data.require_same(job)
-        child = Child(self._record, self._folder.beside(trial.id))
+        child = replace(self._child(trial.number), folder=self._folder.beside(trial.id))
         logger.info("Trial %d (%s) starts: %s", trial.number, trial.id, describe(trial.settings))
         state = child.finish(job, lambda: self._folder.stop_request() or (_CUT if trial.number in self._cut else None))
         if (

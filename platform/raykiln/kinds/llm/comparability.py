@@ -1,9 +1,12 @@
 """Which settings change what a language model's metrics measure."""
 
+from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.settings import PretrainJob
 
 _TRAINING_TEXT = ("files", "dataset", "subset", "split")
-_ALL_TEXT = ("val_files", "val_fraction", "text_field", "encoding", "token_dtype")
+_OTHERS = ("mix", "eval_tokens", "tokenizer", "vocab_size")
+_ALL_TEXT = tuple(name for name in DataSettings.model_fields if name not in (*_TRAINING_TEXT, *_OTHERS))
+"""The keys that say what is held out, and how files are read."""
 
 
 def redefines(job: PretrainJob, key: str, metric: str) -> str | None:

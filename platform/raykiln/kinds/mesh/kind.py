@@ -15,7 +15,7 @@ def _redefines(job: TransolverJob, key: str, metric: str) -> str | None:
         return "the meshes that are scored"
     if key == "data.train" and (metric == "train/loss" or not job.data.val):
         return "the meshes that are scored"
-    if key == "data.location" or (key == "data.targets" and not metric.startswith("val/rel_l2/")):
+    if key in ("data.location", "data.blocks") or (key == "data.targets" and not metric.startswith("val/rel_l2/")):
         return "the fields that are scored"
     if metric == "train/loss":
         return "the loss function" if key == "train.loss" else None
