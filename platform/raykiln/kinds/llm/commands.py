@@ -10,8 +10,9 @@ import typer
 from pydantic import ValidationError
 
 from raykiln.errors import InputError, Problem
-from raykiln.kinds.llm.data.settings import DataSettings
+from raykiln.kinds.llm.data.settings import DataSettings, Quoting
 from raykiln.kinds.llm.data.sources import list_sources
+from raykiln.kinds.llm.limits import MOST_NEW_TOKENS, MOST_PROBES
 from raykiln.kinds.llm.origin import Origin, is_hub_id, locate_model
 from raykiln.runs.storage import find_run_of
 from raykiln.runs.store import open_store
@@ -33,6 +34,7 @@ ModelName = Annotated[
 ]
 TextField = Annotated[str, typer.Option(help="The column or JSON key that holds the text.")]
 TextEncoding = Annotated[str, typer.Option(help="The encoding of files without a byte-order mark.")]
+Quotes = Annotated[Quoting, typer.Option(help="Whether quotes in a table wrap a cell (csv) or are text.")]
 Context = Annotated[int | None, typer.Option(min=1, help="Tokens in a window. Default: the model's, up to 4,096.")]
 
 app = typer.Typer(no_args_is_help=True)
@@ -50,6 +52,7 @@ def _in_terms_of_options() -> Iterator[None]:
 def _reworded(problem: Problem) -> Problem:
     message = problem.message.removesuffix(f" {RELATIVE_PATHS}")
     message = message.replace("data.text_field", "--text-field").replace("data.encoding", "--encoding")
+    message = message.replace("data.quotes", "--quotes")
     return replace(problem, message=message, key="" if problem.key.startswith("data.files") else problem.key)
 
 
@@ -62,21 +65,31 @@ def llm() -> None:
 def generate(
     run: ModelName,
     prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
-    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 200,
-    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int, typer.Option(min=0, help="Draw from this many likeliest tokens; 0 for all.")] = 40,
+    chat: Annotated[bool, typer.Option("--chat", help="Send the prompt through the model's chat template.")] = False,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, max=MOST_NEW_TOKENS, help="The most tokens to add. Default: the model's, or 200."),
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 always takes the likeliest token. Default: the model's, or 0.8.")
+    ] = None,
+    top_k: Annotated[
+        int | None,
+        typer.Option(min=0, help="Draw from this many likeliest tokens; 0 for all. Default: the model's, or 40."),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The same seed gives the same text.")] = 0,
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt, with a run's final weights or else its newest checkpoint."""
     trained = _load(_find(run, storage))
-    pieces = trained.stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed)
+    pieces = trained.stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed, chat=chat)
+    lead = prompt + "\n" * chat
     if as_json:
         completion = "".join(pieces)
-        say_json({"prompt": prompt, "completion": completion, "text": prompt + completion})
+        say_json({"prompt": prompt, "completion": completion, "text": lead + completion})
         return
-    print(printable(prompt), end="")
+    print(printable(lead), end="")
     for piece in pieces:
         print(printable(piece), end="", flush=True)
     print()
@@ -90,11 +103,12 @@ def evaluate(
     context: Context = None,
     text_field: TextField = "text",
     encoding: TextEncoding = "utf-8",
+    quotes: Quotes = "auto",
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Give a model's loss and bits per byte on some text."""
-    data, origin = _data(files, text_field, encoding), _find(run, storage)
+    data, origin = _data(files, text_field, encoding, quotes), _find(run, storage)
 
     from raykiln.kinds.llm import scoring
 
@@ -113,9 +127,10 @@ def sharpness(
         list[str] | None, typer.Argument(metavar="[FILES]...", help="Text. Default: a run's validation text.")
     ] = None,
     context: Context = None,
-    probes: Annotated[int, typer.Option(min=1, help="Batches of about 1,024 tokens to average.")] = 8,
+    probes: Annotated[int, typer.Option(min=1, max=MOST_PROBES, help="Batches of about 1,024 tokens to average.")] = 8,
     text_field: TextField = "text",
     encoding: TextEncoding = "utf-8",
+    quotes: Quotes = "auto",
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
@@ -131,7 +146,7 @@ def sharpness(
     else:
         if not files:
             note("No text was given, so it is measured on Python's own manual. Name files to use yours.")
-        data = _data(files or [_USUAL_TEXT], text_field, encoding)
+        data = _data(files or [_USUAL_TEXT], text_field, encoding, quotes)
         found = scoring.sharpness(_load(origin), data, context, probes)
     if as_json:
         say_json(found)
@@ -149,9 +164,9 @@ def _find(name: str, storage: str | None) -> Origin:
     return Origin.at(location)
 
 
-def _data(files: list[str], text_field: str, encoding: str) -> DataSettings:
+def _data(files: list[str], text_field: str, encoding: str, quotes: Quoting) -> DataSettings:
     try:
-        data = DataSettings(files=files, text_field=text_field, encoding=encoding)
+        data = DataSettings(files=files, text_field=text_field, encoding=encoding, quotes=quotes)
     except ValidationError as error:
         raise InputError(_BAD_OPTION[str(error.errors()[0]["loc"][0])]) from None
     list_sources(data)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from raykiln.kinds.llm.model import LayerCache
+from raykiln.kinds.llm.sampling import Sampling
 from raykiln.kinds.llm.shape import Shape
 
 
@@ -16,10 +17,15 @@ def sample_tokens(
     vocab: int,
     temperature: float = 0.8,
     top_k: int = 40,
+    rules: Sampling | None = None,
     seed: int = 0,
     device: torch.device | None = None,
 ) -> Iterator[int]:
-    """An endless continuation of `prompt`, drawn from the first `vocab` ids. Temperature 0 is greedy."""
+    """An endless continuation of `prompt`, drawn from the first `vocab` ids. Temperature 0 is greedy.
+
+    `rules` stand in place of the temperature and `top_k`.
+    """
+    rules = rules or Sampling(temperature=temperature, top_k=top_k)
     generator = torch.Generator().manual_seed(seed)
     tokens = list(prompt)
     unread = tokens[-shape.context :]
@@ -31,10 +37,6 @@ def sample_tokens(
             unread = tokens[-max(1, shape.context // 2) :]
         with torch.no_grad():
             logits = forward(torch.tensor([unread], device=device), cache=cache)[0, -1, :vocab].double().cpu()
-        best, ids = logits.topk(min(top_k or vocab, vocab))
-        choice = 0
-        if temperature > 0:
-            choice = int(torch.multinomial(((best - best[0]) / temperature).softmax(0), 1, generator=generator))
-        unread = [int(ids[choice])]
+        unread = [rules.choose(logits, tokens, len(tokens) - len(prompt), generator)]
         tokens += unread
         yield unread[0]

@@ -1,8 +1,9 @@
 """Our parameters under the names and in the layout of Hugging Face's `transformers`, and back."""
 
-import functools
+import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,6 +13,8 @@ from raykiln.kinds.llm.model import Transformer
 from raykiln.kinds.llm.shape import Shape
 from raykiln.runs.store import Store
 
+_INDEX_FILE = "model.safetensors.index.json"
+_PRECISIONS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _MODULES = {
     "llama": {
         "embed_tokens": "model.embed_tokens",
@@ -76,26 +79,42 @@ def their_weights(model: Transformer) -> dict[str, torch.Tensor]:
 
 def read_model(folder: Store, shape: Shape) -> Transformer:
     """From one safetensors file or several, in any precision."""
-    model, readers = Transformer(shape, seed=None), _readers(folder)
+    files = _files_by_tensor(folder)
+    # Memory for the model is taken only once the files are known to be about its size.
+    stored = sum(math.prod(file.get_slice(name).get_shape()) for name, file in files.items())
+    if 2 * stored < shape.parameters():
+        found = f"{stored:,} weights, and its config.json calls for {shape.parameters():,}"
+        raise InputError(f"{folder} has {found}. Fetch it again.")
+    model = Transformer(shape, seed=None)
     for name, views in _pieces(model):
-        # The first GPT-2 models were saved without their head, and so without this prefix.
-        read = readers.get(name) or readers.get(name.removeprefix("transformer."))
+        # Some models, such as the first GPT-2, were saved without their head, and so without the prefix.
+        spellings = [name, name.partition(".")[2]]
+        spellings += ["lm_head.weight"] * (shape.tie_embeddings and name.endswith(("wte.weight", "tokens.weight")))
+        found_as = [files[each].get_tensor(each) for each in spellings if each in files]
         size = (*views[0].shape[:-1], sum(view.shape[-1] for view in views))
-        if read is None or (theirs := read()).shape != size:
+        if not found_as or (theirs := found_as[0]).shape != size:
             raise InputError(
                 f"{folder} has no {name} of shape {list(size)}, which its config.json calls for. Fetch it again."
             )
+        if theirs.dtype not in _PRECISIONS:
+            raise InputError(f"{folder} holds {name} as {theirs.dtype}. Give a model that is not quantised.")
+        if not all(torch.equal(theirs, other) for other in found_as[1:]):
+            advice = "Set tie_word_embeddings to false in its config.json."
+            raise InputError(f"{folder} ties its output head to {name}, yet holds another one. {advice}")
         for view, values in zip(views, theirs.split([view.shape[-1] for view in views], dim=-1), strict=True):
             view.copy_(values)
     return model.eval()
 
 
-def _readers(folder: Store) -> Mapping[str, Callable[[], torch.Tensor]]:
-    names = [name for name in folder.names() if re.fullmatch(r"model.*\.safetensors", name)]
-    if not names:
-        raise InputError(f"{folder} has no model.safetensors. Pickled weights are not read: convert them.")
+def _files_by_tensor(folder: Store) -> dict[str, Any]:
+    """As in `transformers`, other safetensors files in the folder, such as those of an earlier save, do not count."""
     try:
+        names = ["model.safetensors"]
+        if not folder.exists(names[0]) and folder.exists(_INDEX_FILE):
+            names = sorted(set(folder.read_json(_INDEX_FILE)["weight_map"].values()))
+        if missing := [name for name in names if not folder.exists(name)]:
+            raise InputError(f"{folder} has no {missing[0]}. Fetch it. Pickled weights are not read: convert them.")
         files = [safe_open(folder.path(name), "pt") for name in names]
-    except SafetensorError as error:
-        raise InputError(f"A safetensors file in {folder} is damaged ({error}). Fetch it again.") from None
-    return {key: functools.partial(file.get_tensor, key) for file in files for key in file.keys()}  # noqa: SIM118
+    except (SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"A safetensors file or index in {folder} is damaged ({error}). Fetch it again.") from None
+    return {key: file for file in files for key in file.keys()}  # noqa: SIM118

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from raykiln.kinds.llm.loss import IGNORED as IGNORED
 from raykiln.kinds.llm.loss import Head
+from raykiln.kinds.llm.rope import rotation_table
 from raykiln.kinds.llm.shape import LONGEST_UNFUSED_CONTEXT, Shape
 
 _INIT_STD = 0.02
@@ -123,8 +124,6 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    rotation: Tensor | None
-
     def __init__(self, shape: Shape, seed: int | None = 0, *, activation_checkpointing: bool = False) -> None:
         """With no seed the weights are left as they lie in memory, for the caller to fill."""
         super().__init__()
@@ -140,7 +139,7 @@ class Transformer(nn.Module):
             self.lm_head.weight = self.embed_tokens.weight
         if seed is not None:
             self._initialise(seed)
-        self.register_buffer("rotation", _rotation(shape) if shape.family == "llama" else None, persistent=False)
+        self._table = torch.zeros(2, 0)
 
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:
@@ -162,7 +161,7 @@ class Transformer(nn.Module):
         hidden = self.embed_tokens(tokens)  # [batch, tokens, width]
         if self.embed_positions is not None:
             hidden = hidden + self.embed_positions(torch.arange(start, end, device=tokens.device))
-        rotation = None if self.rotation is None else self.rotation[:, start:end]
+        rotation = self._rotation(end, tokens.device)[:, start:end] if self.shape.family == "llama" else None
         for index, layer in enumerate(self.layers):
             if self.activation_checkpointing and self.training and torch.is_grad_enabled():
                 # The other kind of checkpoint compares saved shapes, and ZeRO-3 has emptied the weights by then.
@@ -172,15 +171,15 @@ class Transformer(nn.Module):
         output: Tensor = self.lm_head(self.final_norm(hidden), targets)
         return output
 
+    @torch.inference_mode(False)
+    def _rotation(self, tokens: int, device: torch.device) -> Tensor:
+        """The table grows as it is needed: for a context of millions it would take gigabytes."""
+        if self._table.shape[1] < tokens or self._table.device != device:
+            self._table = rotation_table(self.shape, min(self.shape.context, 2 * tokens)).to(device)
+        return self._table
+
     def compile_parts(self) -> None:
         """The layers are alike, so one is compiled and all use it: the time does not grow with the depth."""
         for layer in self.layers:
             layer.compile()
         self.lm_head.softmax = torch.compile(self.lm_head.softmax)
-
-
-def _rotation(shape: Shape) -> Tensor:
-    """RoPE's cosines and sines, [2, context, head_width / 2]."""
-    frequencies = shape.rope_base ** -(torch.arange(0, shape.head_width, 2, dtype=torch.float64) / shape.head_width)
-    angles = torch.outer(torch.arange(shape.context, dtype=torch.float64), frequencies)
-    return torch.stack([angles.cos(), angles.sin()]).float()

@@ -3,18 +3,20 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raykiln.errors import InputError
+from raykiln.kinds.llm.data.conventions import CONFIG_FILE, HUB_FILES, convention_files
 from raykiln.kinds.llm.data.settings import HUB_ID
-from raykiln.kinds.llm.hf_config import CONFIG_FILE, read_shape
+from raykiln.kinds.llm.hf_config import read_shape
 from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
 from raykiln.offline import silence_telemetry
+from raykiln.runs.exports import require_whole_export
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.storage import PathLike, find_run, open_storage
 from raykiln.runs.store import Store, open_store
-from raykiln.runs.trained import model_folder, require_checkpoint
+from raykiln.runs.trained import described_model, model_folder, pinned, require_checkpoint, run_with_model
 from raykiln.spec.values import absolute_path
 
 
@@ -58,21 +60,28 @@ class Origin:
             return cls(read_shape(store), store)
         if not store.exists(RECORD_FILE):
             raise InputError(f"{store} has no {CONFIG_FILE}, and is no run. Give a model's folder, a run or a hub id.")
-        run = RunFolder(store)
-        if (record := run.record()).sweep and record.result:
-            run = run.beside(record.result["best"])
-        if not record.kind.startswith("llm."):
+        run = run_with_model(RunFolder(store))
+        if not (record := run.record()).kind.startswith("llm."):
             raise InputError(f"Run {record.id} is of kind {record.kind}. Give a run whose kind starts with llm.")
-        if (shape := model_folder(run).read_json(SHAPE_FILE)) is None:
-            raise InputError(f"Run {record.id} has no checkpoint yet. Wait for one, or stop the run to get one.")
-        return cls(Shape(**shape), model_folder(run), run)
+        return cls(described_model(run, SHAPE_FILE, lambda values: Shape(**values)), model_folder(run), run)
+
+    def checked(self) -> "Origin":
+        """With its weights checked too, and an unfinished run held at one step."""
+        if self.run is None:
+            require_whole_export(self.files)
+            return self
+        from raykiln.engines.gradient.trained import whole_model  # It imports torch.
+
+        whole_model(self.run)
+        return replace(self, run=pinned(self.run))
 
 
 def files_of_model(folder: str) -> list[Path]:
     """What it takes to open the model in this folder on another machine."""
-    origin = Origin.at(folder)
+    origin = Origin.at(folder).checked()
     ends = (".safetensors", ".json")
-    files = [origin.files.path(name) for name in origin.files.names() if name.endswith(ends)]
+    names = {name for name in origin.files.names() if name.endswith(ends)} | set(convention_files(origin.files))
+    files = [origin.files.path(name) for name in sorted(names)]
     if origin.run:
         files += [Path(folder, RECORD_FILE), origin.run.store.path(RECORD_FILE)]
         if not any(file.suffix == ".safetensors" for file in files):
@@ -88,8 +97,9 @@ def _download(hub_id: str) -> Store:
     try:
         folder = Store(Path(hf_hub_download(hub_id, CONFIG_FILE)).parent)
         read_shape(folder)  # Before the large files.
-        with contextlib.suppress(EntryNotFoundError):
-            hf_hub_download(hub_id, "tokenizer.json")
+        for name in ("tokenizer.json", *HUB_FILES):
+            with contextlib.suppress(EntryNotFoundError):
+                hf_hub_download(hub_id, name)
         try:
             hf_hub_download(hub_id, "model.safetensors")
         except EntryNotFoundError:

@@ -6,6 +6,7 @@ from raykiln.engines.gradient.settings import micro_batches
 from raykiln.errors import InputError
 from raykiln.kinds import Plan
 from raykiln.kinds.llm.data.quick import check_data, guess_vocab
+from raykiln.kinds.llm.limits import MOST_PARAMETERS
 from raykiln.kinds.llm.memory import memory_facts
 from raykiln.kinds.llm.origin import Origin, blaming_init_from, is_hub_id
 from raykiln.kinds.llm.settings import PretrainJob
@@ -53,6 +54,9 @@ def _preset_warnings(job: PretrainJob) -> tuple[str, ...]:
 
 
 def _facts(job: PretrainJob, workers: int, shape: Shape) -> dict[str, Any]:
+    if shape.parameters() > MOST_PARAMETERS:
+        found = f"has {shape.parameters():,} parameters, above the limit of {MOST_PARAMETERS:,}"
+        raise InputError.at("model", f"{found}. Lower model.width, model.ffn or model.layers.")
     train, schedule, context = job.train, job.schedule(), job.model.context
     parts = micro_batches(range(train.batch // workers), job.micro_batch())
     micro_batch = max(map(len, parts))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from raykiln.errors import InputError
+from raykiln.kinds.llm.data.boundaries import Boundaries
 from raykiln.kinds.llm.data.encoding import encode_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources
@@ -29,13 +30,16 @@ class _Text:
         self._tokenizer, self._data, (self._sources, _) = trained.tokenizer, data, list_sources(data)
         if self._sources[0].format == "tokens":
             raise self._sources[0].error("holds token ids. Give the text.")
-        self.bytes = 0
+        self._trained, self.bytes = trained, 0
+        self.boundaries = Boundaries.of(trained.tokenizer, trained.conventions)
 
     def chunks(self) -> Iterator[np.ndarray]:
-        return encode_pieces(self._pieces(), self._tokenizer)
+        for chunk in encode_pieces(self._pieces(), self._tokenizer, self.boundaries):
+            self._trained.require_known(int(chunk.max(initial=0)))
+            yield chunk
 
     def _pieces(self) -> Iterator[tuple[int, str]]:
-        for document, piece in text_pieces(self._sources, None, self._data):
+        for document, piece in text_pieces(self._sources, None, self._data, self._trained.conventions):
             if unknown := unknown_characters(self._tokenizer, piece):
                 raise InputError(f"The text holds {unknown!r}, which the model's alphabet does not. Leave that out.")
             self.bytes += len(piece.encode())
@@ -53,7 +57,7 @@ def evaluate(trained: LanguageModel, data: DataSettings, context: int | None = N
         scored += tokens[:, 1:].numel()
     if not scored:
         raise InputError("The text has fewer than two tokens. Give more.")
-    loss, tokens_per_byte = total / scored, (scored + 1) / text.bytes
+    loss, tokens_per_byte = total / scored, (scored + 1 - len(text.boundaries.start)) / text.bytes
     return {
         "loss": loss,
         "bits_per_byte": loss * tokens_per_byte / math.log(2),

@@ -12,5 +12,13 @@ def serve(model: LanguageModel) -> Served:
     def predict(inputs: Any, **params: Any) -> list[str]:
         return [model.generate(prompt, **params) for prompt in inputs["prompt"]]
 
-    params = {"max_tokens": 200, "temperature": 0.8, "top_k": 40, "seed": 0}
+    own = model.sampling()
+    temperature = own.temperature if own.do_sample else 0.0
+    params = {
+        "max_tokens": own.max_new_tokens,
+        "temperature": temperature,
+        "top_k": own.top_k,
+        "seed": 0,
+        "chat": False,
+    }
     return Served(pandas.DataFrame({"prompt": [""]}), predict, params)

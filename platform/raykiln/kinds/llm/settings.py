@@ -9,12 +9,15 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from raykiln.engines.gradient.settings import GradientJob, TrainSettings
 from raykiln.errors import InputError, nearest_multiples, suggest
+from raykiln.kinds.llm.data.conventions import convention_files
 from raykiln.kinds.llm.data.settings import DataSettings
+from raykiln.kinds.llm.limits import LARGEST
 from raykiln.kinds.llm.optimizer_settings import BlockRatios as BlockRatios
 from raykiln.kinds.llm.optimizer_settings import OptimizerSettings as OptimizerSettings
 from raykiln.kinds.llm.origin import blaming_init_from, files_of_model, locate_model
 from raykiln.kinds.llm.schedule import Schedule, longest_warmup
 from raykiln.kinds.llm.shape import PRESETS, Family, Shape
+from raykiln.runs.store import Store
 from raykiln.spec.files import files_of
 from raykiln.spec.values import Auto, Count, NamesFiles, Positive, Settings, as_text
 
@@ -36,17 +39,17 @@ class ModelSettings(Settings):
     """One of the paper's shapes. Keys given beside it win."""
     family: Family = "llama"
     """llama has RoPE, RMSNorm and SwiGLU. gpt2 has learned positions, LayerNorm and GELU."""
-    layers: Count = 4
+    layers: Annotated[Count, Field(le=LARGEST["layers"])] = 4
     """Transformer layers."""
-    heads: Count = 4
+    heads: Annotated[Count, Field(le=LARGEST["heads"])] = 4
     """Attention heads."""
-    kv_heads: Count | Auto = "auto"
+    kv_heads: Annotated[Count, Field(le=LARGEST["kv_heads"])] | Auto = "auto"
     """Key and value heads, each shared by a group of heads. auto is one per head."""
-    width: Count = 128
+    width: Annotated[Count, Field(le=LARGEST["width"])] = 128
     """The width of the residual stream."""
-    ffn: Count | Auto = "auto"
+    ffn: Annotated[Count, Field(le=LARGEST["ffn"])] | Auto = "auto"
     """The feed-forward width. auto is 4 x width for gpt2, and 8/3 x width, rounded up to 32, for llama."""
-    context: Count = 128
+    context: Annotated[Count, Field(le=LARGEST["context"])] = 128
     """Tokens in a training window."""
     tie_embeddings: bool | Auto = "auto"
     """Share the token embedding with the output head. auto does for gpt2."""
@@ -54,7 +57,7 @@ class ModelSettings(Settings):
     """Give gpt2's linear layers and norms a bias."""
     rope_base: Positive = 10_000.0
     """The base of llama's rotary frequencies."""
-    pad_vocab: Count = 1
+    pad_vocab: Annotated[Count, Field(le=65_536)] = 1
     """Round the vocabulary up to a multiple of this. 64 is faster on GPUs."""
 
     @model_validator(mode="before")
@@ -128,7 +131,7 @@ class LlmTrainSettings(TrainSettings):
 class PretrainJob(GradientJob):
     """Pretrain a language model on text."""
 
-    RESUMABLE = (*GradientJob.RESUMABLE, "train.sharpness_every")
+    RESUMABLE = (*GradientJob.RESUMABLE, "train.sharpness_every", "data.quotes")
     FORKABLE = (
         *(GradientJob.FORKABLE or ()),
         *("optimizer.blockwise", "optimizer.schedule", "optimizer.momentum", "data.eval_tokens"),
@@ -143,6 +146,11 @@ class PretrainJob(GradientJob):
         location = self.model.init_from
         with blaming_init_from():
             own = {location: files_of_model(location)} if location and os.path.isabs(location) else {}
+        if (tokenizer := Path(self.data.tokenizer)).name == "tokenizer.json" and tokenizer.is_file():
+            own[str(tokenizer)] = [
+                tokenizer,
+                *(tokenizer.parent / name for name in convention_files(Store(tokenizer.parent))),
+            ]
         return files_of(self, known=own)
 
     @field_validator("train", mode="before")
@@ -179,7 +187,9 @@ class PretrainJob(GradientJob):
     def shape_from(self, start: Shape) -> Shape:
         """The shape of a model that begins as `start`. RoPE takes any context, and learned positions do not."""
         self.require_blocks_in(start)
-        if start.family == "gpt2" and self.model.context > start.context:
+        # Past its context, dynamic scaling gives a token other angles as the text grows.
+        fixed = start.family == "gpt2" or (start.rope_scaling or {}).get("rope_type") == "dynamic"
+        if fixed and self.model.context > start.context:
             advice = f"is {self.model.context}, and {self.model.init_from} has {start.context} positions. Lower it."
             raise InputError.at("model.context", advice)
         return replace(start, context=max(start.context, self.model.context))

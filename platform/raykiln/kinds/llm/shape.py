@@ -1,6 +1,6 @@
 """The shape of a decoder-only transformer, and the sizes that follow from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Family = Literal["llama", "gpt2"]
@@ -43,6 +43,8 @@ class Shape:
     tie_embeddings: bool = False
     rope_base: float = 10_000.0
     norm_eps: float = 1e-5
+    rope_scaling: dict[str, Any] | None = field(default=None, hash=False)
+    """As in Hugging Face's config.json, with the defaults that depend on other keys filled in."""
 
     @property
     def head_width(self) -> int:

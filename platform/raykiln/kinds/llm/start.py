@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass
 
+from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE
 from raykiln.kinds.llm.origin import Origin, blaming_init_from
 from raykiln.kinds.llm.shape import Shape
@@ -16,6 +17,7 @@ from raykiln.runs.trained import require_checkpoint
 class Start:
     shape: Shape
     store: Store
+    conventions: Conventions
 
     def tokenizer_path(self) -> str | None:
         return str(self.store.path(TOKENIZER_FILE)) if self.store.exists(TOKENIZER_FILE) else None
@@ -32,10 +34,11 @@ def prepare_start(location: str, cache: Store) -> Start:
             store.write(TOKENIZER_FILE, trained.tokenizer.to_str().encode())
 
     with blaming_init_from():
-        origin = Origin.at(location)
+        origin = Origin.at(location).checked()
         names = [name for name in origin.files.names() if name.endswith((".safetensors", TOKENIZER_FILE))]
         digests = {name: origin.files.digest(name) for name in names}
         if origin.run and not any(name.endswith(".safetensors") for name in names):
             digests |= require_checkpoint(origin.run).files
-        key = hashlib.sha256(json.dumps([asdict(origin.shape), digests]).encode()).hexdigest()[:32]
-        return Start(origin.shape, cached(cache / "models", key, build))
+        conventions = Conventions.read(origin.files)
+        key = hashlib.sha256(json.dumps([asdict(origin.shape), asdict(conventions), digests]).encode()).hexdigest()[:32]
+        return Start(origin.shape, cached(cache / "models", key, build), conventions)

@@ -2,26 +2,32 @@
 
 import codecs
 import itertools
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
 
 import torch
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from raykiln.engines.gradient.trained import load_trained, read_weights, write_weights
+from raykiln.engines.gradient.trained import load_trained, read_weights
 from raykiln.errors import InputError
+from raykiln.kinds.llm.data.boundaries import Boundaries, first_known, stop_tokens
+from raykiln.kinds.llm.data.chat import Chat
+from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE, Corpus, read_tokenizer
-from raykiln.kinds.llm.data.tokenizer import end_of_text, separator, unknown_characters, vocab_size
+from raykiln.kinds.llm.data.tokenizer import unknown_characters, vocab_size
 from raykiln.kinds.llm.generation import sample_tokens
-from raykiln.kinds.llm.hf_config import CONFIG_FILE, config_of, read_shape
-from raykiln.kinds.llm.hf_weights import read_model, their_weights
+from raykiln.kinds.llm.hf_config import read_shape
+from raykiln.kinds.llm.hf_export import write_folder
+from raykiln.kinds.llm.hf_weights import read_model
 from raykiln.kinds.llm.model import Transformer
 from raykiln.kinds.llm.origin import Origin
+from raykiln.kinds.llm.sampling import Sampling
 from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
+from raykiln.runs.exports import require_whole_export
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.store import Store
-from raykiln.runs.trained import model_folder
+from raykiln.runs.trained import model_folder, read_description
 
 
 @dataclass(frozen=True)
@@ -29,57 +35,95 @@ class LanguageModel:
     model: Transformer
     tokenizer: Tokenizer | None
     """None if the run was given token files and no tokenizer."""
+    conventions: Conventions = field(default_factory=Conventions)
 
     def generate(
         self,
         prompt: str = "",
         *,
-        max_tokens: int = 200,
-        temperature: float = 0.8,
-        top_k: int = 40,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
         seed: int = 0,
+        chat: bool = False,
     ) -> str:
-        """What follows `prompt`, up to `max_tokens` or the end-of-text token."""
-        return "".join(self.stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed))
+        """What follows `prompt`, up to `max_tokens` or an end token. A setting that is None is the model's own.
+
+        With `chat`, the prompt is a user's message, and goes through the model's chat template.
+        """
+        return "".join(
+            self.stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed, chat=chat)
+        )
 
     def stream(
         self,
         prompt: str = "",
         *,
-        max_tokens: int = 200,
-        temperature: float = 0.8,
-        top_k: int = 40,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
         seed: int = 0,
+        chat: bool = False,
     ) -> Iterator[str]:
         """Like `generate`, piece by piece."""
         tokenizer = self.tokenizer
         if tokenizer is None:
             raise InputError("This run has no tokenizer, so it cannot read text. Train with data.tokenizer set.")
+        rules = self.sampling(max_new_tokens=max_tokens, temperature=temperature, top_k=top_k)
+        ids, device = self._prompt_ids(tokenizer, prompt, chat=chat), self.model.lm_head.weight.device
+        self.require_known(max(ids))
+        vocab = min(vocab_size(tokenizer), self.model.shape.vocab)
+        tokens = sample_tokens(self.model, self.model.shape, ids, vocab=vocab, rules=rules, seed=seed, device=device)
+        wanted = itertools.takewhile(
+            lambda token: token not in rules.eos_token_id, itertools.islice(tokens, rules.max_new_tokens)
+        )
+        decoder = DecodeStream(ids, skip_special_tokens=False)
+        return _up_to(rules.stop_strings, (decoder.step(tokenizer, token) or "" for token in wanted))
+
+    def require_known(self, token: int) -> None:
+        """Tokens are sometimes added to a tokenizer and not to its model."""
+        if self.tokenizer and token >= self.model.shape.vocab:
+            found = f"{self.tokenizer.id_to_token(token)!r}, of id {token:,}"
+            raise InputError(f"The text holds {found}, and the model has {self.model.shape.vocab:,} ids. Leave it out.")
+
+    def sampling(self, **chosen: float | None) -> Sampling:
+        stops = stop_tokens(self.tokenizer, self.conventions) if self.tokenizer else []
+        return Sampling.of(self.conventions.generation, eos_token_id=stops, **chosen)
+
+    def _prompt_ids(self, tokenizer: Tokenizer, prompt: str, *, chat: bool) -> list[int]:
         try:
             codecs.encode(prompt)
         except UnicodeError:
             raise InputError("The prompt is not valid UTF-8. Check your terminal's encoding.") from None
         if unknown := unknown_characters(tokenizer, prompt):
             raise InputError(f"The prompt holds {unknown!r}, which the training text did not. Leave that out.")
-        ids = tokenizer.encode(prompt, add_special_tokens=False).ids or separator(tokenizer) or [0]
-        device = self.model.lm_head.weight.device
-        tokens = sample_tokens(
-            self.model,
-            self.model.shape,
-            ids,
-            vocab=vocab_size(tokenizer),
-            temperature=temperature,
-            top_k=top_k,
-            seed=seed,
-            device=device,
-        )
-        end, decoder = end_of_text(tokenizer), DecodeStream(ids, skip_special_tokens=False)
-        wanted = itertools.takewhile(lambda token: token != end, itertools.islice(tokens, max_tokens))
-        return (decoder.step(tokenizer, token) or "" for token in wanted)
+        if chat and not self.conventions.chat_template:
+            raise InputError("This model has no chat template. Give it a text to continue, and leave chat off.")
+        if chat:
+            asked = Chat([{"role": "user", "content": prompt}], lambda fault: InputError(f"The prompt {fault}"))
+            prompt = asked.in_template(self.conventions, ask_for_reply=True)
+        boundaries = Boundaries.of(tokenizer, self.conventions)
+        if ids := [
+            *([] if chat else boundaries.before(prompt)),
+            *tokenizer.encode(prompt, add_special_tokens=False).ids,
+        ]:
+            return ids
+        return [first_known(tokenizer, self.conventions.model_ids("bos_token_id") + boundaries.end) or 0]
+
+
+def _up_to(stops: list[str], pieces: Iterable[str]) -> Iterator[str]:
+    """Up to and with the piece that completes one of these texts."""
+    tail, longest = "", max(map(len, stops), default=1)
+    for piece in pieces:
+        yield piece
+        tail = tail[-longest:] + piece
+        if any(stop in tail for stop in stops):
+            return
 
 
 def describe_model(folder: Store, shape: Shape, corpus: Corpus) -> None:
     folder.write_json(SHAPE_FILE, asdict(shape))
+    corpus.conventions.write(folder)
     if corpus.store.exists(TOKENIZER_FILE):
         folder.write(TOKENIZER_FILE, corpus.store.read(TOKENIZER_FILE))
 
@@ -91,13 +135,20 @@ def load_model(run: RunFolder) -> LanguageModel:
 def load_origin(origin: Origin) -> LanguageModel:
     if origin.run:
         return load_model(origin.run)
-    return LanguageModel(read_model(origin.files, origin.shape), read_tokenizer(origin.files))
+    require_whole_export(origin.files)
+    return _with_tokenizer(read_model(origin.files, origin.shape), origin.files)
 
 
 def _from_weights(weights: dict[str, torch.Tensor], folder: Store) -> LanguageModel:
-    model = Transformer(Shape(**folder.read_json(SHAPE_FILE)), seed=None)
+    model = Transformer(read_description(folder, SHAPE_FILE, lambda values: Shape(**values)), seed=None)
     load_trained(model, weights)
-    return LanguageModel(model, read_tokenizer(folder))
+    return _with_tokenizer(model, folder)
+
+
+def _with_tokenizer(model: Transformer, folder: Store) -> LanguageModel:
+    conventions = Conventions.read(folder)
+    tokenizer = read_tokenizer(folder, conventions)
+    return LanguageModel(model, tokenizer, conventions)
 
 
 def load_export(folder: Store) -> LanguageModel:
@@ -105,21 +156,5 @@ def load_export(folder: Store) -> LanguageModel:
 
 
 def export(run: RunFolder, target: Store) -> None:
-    """A folder for `AutoModelForCausalLM` and `AutoTokenizer`."""
     trained = load_model(run)
-    shape, tokenizer = trained.model.shape, trained.tokenizer
-    end = end_of_text(tokenizer) if tokenizer else None
-    write_weights(target, their_weights(trained.model))
-    target.write_json(CONFIG_FILE, config_of(shape, end))
-    if tokenizer is None:
-        return
-    target.write(TOKENIZER_FILE, tokenizer.to_str().encode())
-    marks = {} if end is None else dict.fromkeys(("bos_token", "eos_token"), tokenizer.id_to_token(end))
-    settings = {"model_max_length": shape.context, "model_input_names": ["input_ids", "attention_mask"]}
-    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    target.write_json("tokenizer_config.json", {**settings, **marks})
-    # The rows that pad the vocabulary stand for no text.
-    padding = list(range(vocab_size(tokenizer), shape.vocab))
-    target.write_json(
-        "generation_config.json", {"bos_token_id": end, "eos_token_id": end, "suppress_tokens": padding or None}
-    )
+    write_folder(target, trained.model, trained.tokenizer, trained.conventions)

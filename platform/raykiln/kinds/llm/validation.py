@@ -34,7 +34,10 @@ class Validation:
         metrics = {"val/loss": sum(share * losses[name] for name, share in self._shares.items())}
         if self._corpus.val_bytes:
             nats = (
-                share * losses[name] * counts[name]["val_tokens"] / counts[name]["val_bytes"]
+                share
+                * losses[name]
+                * (counts[name]["val_tokens"] - self._corpus.start_tokens)
+                / counts[name]["val_bytes"]
                 for name, share in self._shares.items()
             )
             metrics["val/bits_per_byte"] = sum(nats) / math.log(2)

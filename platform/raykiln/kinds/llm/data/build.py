@@ -11,14 +11,18 @@ from tokenizers import Tokenizer
 
 from raykiln.engines.spreading import on_a_cluster
 from raykiln.errors import InputError
+from raykiln.kinds.llm.data.boundaries import Boundaries
+from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.corpus import Part, finish_corpus, write_ids
 from raykiln.kinds.llm.data.encoding import encode_pieces
+from raykiln.kinds.llm.data.leaks import drop_passages, leaked_ids, nothing_left
+from raykiln.kinds.llm.data.overlap import merged, outside
 from raykiln.kinds.llm.data.settings import DataSettings, blaming
 from raykiln.kinds.llm.data.sources import Source
 from raykiln.kinds.llm.data.spool import SpooledText
 from raykiln.kinds.llm.data.text import Piece
 from raykiln.kinds.llm.data.token_files import id_chunks, open_token_file
-from raykiln.kinds.llm.data.tokenizer import character_tokenizer, train_bpe, unknown_characters, vocab_size
+from raykiln.kinds.llm.data.tokenizer import character_tokenizer, lost_share, train_bpe, unknown_characters, vocab_size
 from raykiln.runs.activity import Activity
 from raykiln.runs.store import Store
 
@@ -28,6 +32,8 @@ _BPE_SAMPLE_CHARACTERS = 100_000_000
 _CLUSTER_CHARACTERS = 8_000_000
 """Less is done before Ray's workers have started."""
 _DECODED_TOKENS = 1 << 16
+_COMPARED_PIECES = 16
+_NOTICEABLE_LOSS, _LARGEST_LOSS = 0.005, 0.1
 
 
 @dataclass(frozen=True)
@@ -48,23 +54,38 @@ def build_from_text(
     data: DataSettings,
     tokenizer: Tokenizer | None,
 ) -> None:
-    build_from_mix(store, {"": Text(data, train, val, hub_dataset)}, data, tokenizer)
+    build_from_mix(store, {"": Text(data, train, val, hub_dataset)}, data, tokenizer, Conventions())
 
 
-def build_from_mix(store: Store, sources: Mapping[str, Text], data: DataSettings, tokenizer: Tokenizer | None) -> None:
+def build_from_mix(
+    store: Store,
+    sources: Mapping[str, Text],
+    data: DataSettings,
+    tokenizer: Tokenizer | None,
+    conventions: Conventions,
+    *,
+    first_rules: bool = False,
+) -> None:
     """The sources of a mix lie one after another in each of the two files."""
     store.path("scratch").mkdir(parents=True)
     texts: dict[str, SpooledText] = {}
     for name, each in sources.items():
         with blaming(name):
             texts[name] = SpooledText(
-                each.train, each.val, each.hub_dataset, each.data, store.path(f"scratch/{len(texts)}")
+                each.train, each.val, each.hub_dataset, each.data, conventions, store.path(f"scratch/{len(texts)}")
             )
     held_out = np.unique(np.concatenate([text.held_out() for text in texts.values()]))
-    if dropped := sum(text.drop_copies(held_out) for text in texts.values()):
-        logger.warning("Left out %d copies of documents that are in the validation text.", dropped)
+    dropped = sum(text.drop_copies(held_out) for text in texts.values())
+    notes = [f"Left out {dropped:,} copies of documents that are in the validation text."] * bool(dropped)
+    notes += [] if first_rules else drop_passages(list(texts.values()))
+    for name, text in texts.items():
+        if text.has_val_files and text.cut and next(text.pieces(validation=False), None) is None:
+            with blaming(name):
+                raise nothing_left()
 
-    tokenizer = tokenizer or _learn_tokenizer(list(texts.values()), data.text_tokenizer)
+    tokenizer = tokenizer or _learn_tokenizer(list(texts.values()), data.text_tokenizer, whole_words=first_rules)
+    boundaries = Boundaries.of(tokenizer, Conventions() if first_rules else conventions)
+    boundaries = Boundaries(boundaries.end) if first_rules else boundaries
     characters, vocab = sum(text.characters for text in texts.values()), vocab_size(tokenizer)
     on_cluster = on_a_cluster() and characters > _CLUSTER_CHARACTERS
     tokenising = Activity("tokenising on the cluster" if on_cluster else "tokenising", characters)
@@ -80,12 +101,18 @@ def build_from_mix(store: Store, sources: Mapping[str, Text], data: DataSettings
 
     def chunks(part: Part) -> Iterator[np.ndarray]:
         for name in texts:
-            for chunk in encode_pieces(pieces(name, part), tokenizer, on_cluster=on_cluster):
+            for chunk in encode_pieces(pieces(name, part), tokenizer, boundaries, on_cluster=on_cluster):
                 counts[name][f"{part}_tokens"] += len(chunk)
                 yield chunk
 
     write_ids(store, "train", chunks("train"), vocab)
     write_ids(store, "val", chunks("val"), vocab)
+    samples = (itertools.islice(text.pieces(validation=True), _COMPARED_PIECES) for text in texts.values())
+    lost = max(lost_share(tokenizer, (piece for _, piece in sample)) for sample in samples)
+    if lost > _NOTICEABLE_LOSS:
+        # A model pays nothing for what its tokenizer throws away.
+        effect = "is not given" if lost > _LARGEST_LOSS else "is too low"
+        notes.append(f"The tokenizer loses {lost:.0%} of the text's characters, so val/bits_per_byte {effect}.")
     store.remove("scratch")
     if unknown:
         logger.warning("Left out the characters that the tokenizer lacks: %r", "".join(sorted(unknown))[:200])
@@ -93,10 +120,12 @@ def build_from_mix(store: Store, sources: Mapping[str, Text], data: DataSettings
         with blaming(name):
             _require_validation(counts[name]["val_tokens"], each.data)
     totals = {key: sum(each[key] for each in counts.values()) for key in ("train_tokens", "val_tokens", "val_bytes")}
-    finish_corpus(store, vocab, tokenizer, **totals, **({"mix": counts} if data.mix else {}))
+    totals["val_bytes"] = totals["val_bytes"] if lost <= _LARGEST_LOSS else 0
+    mix = counts if data.mix else {}
+    finish_corpus(store, vocab, tokenizer, **totals, mix=mix, start_tokens=len(boundaries.start), notes=notes)
 
 
-def _learn_tokenizer(texts: list[SpooledText], name: str) -> Tokenizer:
+def _learn_tokenizer(texts: list[SpooledText], name: str, *, whole_words: bool) -> Tokenizer:
     Activity("learning the tokenizer")
 
     def strings(*, validation: bool) -> Iterator[str]:
@@ -105,11 +134,18 @@ def _learn_tokenizer(texts: list[SpooledText], name: str) -> Tokenizer:
     if name == "chars":
         return character_tokenizer(itertools.chain(strings(validation=False), strings(validation=True)))
     stride = 1 + sum(text.characters for text in texts) // _BPE_SAMPLE_CHARACTERS
-    return train_bpe(itertools.islice(strings(validation=False), 0, None, stride), int(name.removeprefix("bpe:")))
+    sample = itertools.islice(strings(validation=False), 0, None, stride)
+    return train_bpe(sample, int(name.removeprefix("bpe:")), whole_words=whole_words)
 
 
 def build_from_ids(
-    store: Store, train: list[Source], val: list[Source], data: DataSettings, tokenizer: Tokenizer | None
+    store: Store,
+    train: list[Source],
+    val: list[Source],
+    data: DataSettings,
+    tokenizer: Tokenizer | None,
+    *,
+    first_rules: bool,
 ) -> None:
     given_vocab = vocab_size(tokenizer) if tokenizer else data.vocab_size
     arrays = [open_token_file(source, data, given_vocab) for source in train + val]
@@ -117,7 +153,10 @@ def build_from_ids(
     total = sum(map(len, arrays))
     cut = sum(map(len, arrays[: len(train)])) if val else int(total * (1 - data.val_fraction))
     _require_validation(total - cut, data)
-    write_ids(store, "train", id_chunks(arrays, 0, cut), vocab)
+    holes, notes = (merged([]), []) if first_rules else leaked_ids(arrays, cut, named=bool(val))
+    kept = (chunk for start, end in outside(holes, 0, cut) for chunk in id_chunks(arrays, start, end))
+    if not (train_tokens := write_ids(store, "train", kept, vocab)) and val:
+        raise nothing_left()
     write_ids(store, "val", id_chunks(arrays, cut, total), vocab)
     val_bytes = None
     if tokenizer:
@@ -127,7 +166,9 @@ def build_from_ids(
             for first in range(0, len(chunk), _DECODED_TOKENS)
         )
         val_bytes = sum(len(tokenizer.decode(part).encode()) for part in parts)
-    finish_corpus(store, vocab, tokenizer, train_tokens=cut, val_tokens=total - cut, val_bytes=val_bytes)
+    finish_corpus(
+        store, vocab, tokenizer, train_tokens=train_tokens, val_tokens=total - cut, val_bytes=val_bytes, notes=notes
+    )
 
 
 def _require_validation(tokens: int, data: DataSettings) -> None:

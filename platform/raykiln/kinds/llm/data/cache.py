@@ -3,10 +3,12 @@
 import hashlib
 import json
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
+from raykiln.kinds.llm.data.boundaries import Boundaries
 from raykiln.kinds.llm.data.build import Text, build_from_ids, build_from_mix
+from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.settings import DataSettings, blaming
 from raykiln.kinds.llm.data.sources import list_sources
@@ -18,34 +20,49 @@ from raykiln.runs.store import Store
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 """Part of the key. Raise it whenever the same input would give other files."""
 
 
-def prepare_corpus(data: DataSettings, cache: Store) -> Corpus:
-    tokenizer = None if data.learns_tokenizer else fixed_tokenizer(data.tokenizer)
+def prepare_corpus(
+    data: DataSettings, cache: Store, usual: Conventions | None = None, *, first_rules: bool = False
+) -> Corpus:
+    """`usual` stands in for the conventions that the tokenizer does not bring.
+
+    `first_rules` gives the ids of version 1, which a run that began on them needs in order to resume: all quotes are
+    CSV's, only whole documents are kept out of training, BPE learns from whole words, and no start token is added.
+    """
+    tokenizer, conventions = (None, Conventions()) if data.learns_tokenizer else fixed_tokenizer(data.tokenizer)
+    conventions = conventions.over(usual or Conventions())
     sources, recipes = {}, {}
     inputs: dict[str, str] = {}
     for name, settings in data.sources().items():
         with blaming(name):
-            sources[name], recipes[name], found = _find(settings)
+            sources[name], recipes[name], found = _find(
+                settings.model_copy(update={"quotes": "csv"}) if first_rules else settings
+            )
         inputs |= found
     recipe = {"mix": list(recipes.items())} if data.mix else recipes[""]
     recipe |= {"version": _VERSION, "tokenizer": tokenizer.to_str() if tokenizer else data.text_tokenizer}
+    if tokenizer:
+        marks = [asdict(Boundaries.of(tokenizer, conventions)), conventions.special_tokens(), conventions.chat_template]
+        recipe["marks"] = marks
+    if first_rules:
+        recipe["version"] = 1
     key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
 
     def build(store: Store) -> None:
         logger.info("Tokenising the text.")
-        if (only := sources.get("")) and any(source.format == "tokens" for source in only.train):
-            build_from_ids(store, only.train, only.val, data, tokenizer)
+        if (only := sources.get("")) and any(source.format == "tokens" for source in only.train + only.val):
+            build_from_ids(store, only.train, only.val, data, tokenizer, first_rules=first_rules)
         else:
-            build_from_mix(store, sources, data, tokenizer)
+            build_from_mix(store, sources, data, tokenizer, conventions, first_rules=first_rules)
 
     corpus = Corpus.open(cached(cache / "tokens", key, build))
     logger.info("%d training and %d validation tokens in %s.", corpus.train_tokens, corpus.val_tokens, corpus.store)
     if tokenizer:
         inputs[f"the tokenizer {data.tokenizer}"] = hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
-    return replace(corpus, inputs=inputs)
+    return replace(corpus, conventions=conventions, inputs=inputs)
 
 
 def _find(data: DataSettings) -> tuple[Text, dict[str, Any], dict[str, str]]:
@@ -62,7 +79,7 @@ def _find(data: DataSettings) -> tuple[Text, dict[str, Any], dict[str, str]]:
     recipe = {
         "files": [[(digests[source], source.suffix, source.compression) for source in part] for part in (train, val)],
         "dataset": hub_dataset._fingerprint if hub_dataset is not None else None,
-        **data.model_dump(include={"val_fraction", "text_field", "encoding", "vocab_size", "token_dtype"}),
+        **data.model_dump(include={"val_fraction", "text_field", "encoding", "quotes", "vocab_size", "token_dtype"}),
     }
     inputs = {str(source.path): digest for source, digest in digests.items()}
     if hub_dataset is not None:

@@ -1,7 +1,7 @@
 """A tokenised corpus on disk: `train.bin`, `val.bin`, `corpus.json` and, if there is one, the tokenizer."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,6 +9,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from raykiln.errors import InputError
+from raykiln.kinds.llm.data.conventions import Conventions
+from raykiln.kinds.llm.data.tokenizer import made_ready
 from raykiln.runs.checkpoints import file_digest
 from raykiln.runs.store import Store
 
@@ -22,16 +24,14 @@ def id_dtype(vocab: int) -> np.dtype:
     return np.dtype(np.min_scalar_type(vocab - 1)).newbyteorder("<")
 
 
-def read_tokenizer(store: Store) -> Tokenizer | None:
+def read_tokenizer(store: Store, conventions: Conventions) -> Tokenizer | None:
     if not store.exists(TOKENIZER_FILE):
         return None
     try:
         tokenizer = Tokenizer.from_buffer(store.read(TOKENIZER_FILE))
     except ValueError:
         raise InputError(f"{store / TOKENIZER_FILE} is damaged. Restore it from a copy.") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+    return made_ready(tokenizer, conventions)
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,11 @@ class Corpus:
     """A digest of the ids and the vocabulary's size."""
     mix: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """The three counts above for each source of a mix, in the order in which they lie in the files."""
+    start_tokens: int = 0
+    """How many tokens stand before each source's text."""
+    notes: Sequence[str] = ()
+    """What the user should know about how it was made."""
+    conventions: Conventions = field(default_factory=Conventions, compare=False)
     inputs: Mapping[str, str] = field(default_factory=dict, compare=False)
     """A digest of each file and of the tokenizer, as this job found them."""
 
@@ -66,7 +71,7 @@ class Corpus:
         return dict(zip(self.sources(), np.split(self.tokens(part), ends[:-1]), strict=True))
 
     def tokenizer(self) -> Tokenizer | None:
-        return read_tokenizer(self.store)
+        return read_tokenizer(self.store, self.conventions)
 
 
 def write_ids(store: Store, part: Part, chunks: Iterable[np.ndarray], vocab: int) -> int:

@@ -8,14 +8,15 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from raykiln.engines.spreading import in_ray_tasks
+from raykiln.kinds.llm.data.boundaries import Boundaries
 from raykiln.kinds.llm.data.corpus import id_dtype
 from raykiln.kinds.llm.data.text import Piece
-from raykiln.kinds.llm.data.tokenizer import separator, vocab_size
+from raykiln.kinds.llm.data.tokenizer import vocab_size
 
 _BATCH_CHARACTERS = 1 << 20
 
-_Batch = list[tuple[bool, str]]
-"""Each text, after whether a separator goes before it."""
+_Batch = list[tuple[list[int], str]]
+"""Each text, after the ids that go before it."""
 
 
 def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -30,30 +31,34 @@ def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def encode_pieces(pieces: Iterable[Piece], tokenizer: Tokenizer, *, on_cluster: bool = False) -> Iterator[np.ndarray]:
-    """The ids, with a separator between documents. They do not depend on where they were made."""
+def encode_pieces(
+    pieces: Iterable[Piece], tokenizer: Tokenizer, boundaries: Boundaries, *, on_cluster: bool = False
+) -> Iterator[np.ndarray]:
+    """The ids, with the boundaries of documents. They do not depend on where they were made."""
     if on_cluster:
-        return in_ray_tasks(_encode_in_a_task, tokenizer.to_str(), _marked(pieces))
-    return map(_Encoder(tokenizer), _marked(pieces))
+        return in_ray_tasks(_encode_in_a_task, tokenizer.to_str(), _marked(pieces, boundaries))
+    return map(_Encoder(tokenizer), _marked(pieces, boundaries))
 
 
-def _marked(pieces: Iterable[Piece]) -> Iterator[_Batch]:
-    previous = None
+def _marked(pieces: Iterable[Piece], boundaries: Boundaries) -> Iterator[_Batch]:
+    last_document, last_text = None, None
     for batch in in_batches(pieces):
-        before = [previous, *(document for document, _ in batch)]
-        yield [(last not in (None, document), text) for last, (document, text) in zip(before, batch, strict=False)]
-        previous = batch[-1][0]
+        marked = []
+        for document, text in batch:
+            marked.append(([] if document == last_document else boundaries.before(text, last_text), text))
+            last_document, last_text = document, text
+        yield marked
 
 
 class _Encoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._between, self._dtype = tokenizer, separator(tokenizer), id_dtype(vocab_size(tokenizer))
+        self._tokenizer, self._dtype = tokenizer, id_dtype(vocab_size(tokenizer))
 
     def __call__(self, batch: _Batch) -> np.ndarray:
         ids: list[int] = []
         encodings = self._tokenizer.encode_batch_fast([text for _, text in batch], add_special_tokens=False)
-        for (separated, _), encoding in zip(batch, encodings, strict=True):
-            ids += self._between if separated else []
+        for (before, _), encoding in zip(batch, encodings, strict=True):
+            ids += before
             ids += encoding.ids
         return np.array(ids, dtype=self._dtype)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from raykiln.errors import InputError
@@ -58,7 +59,7 @@ def _check_source(data: DataSettings, context: int) -> dict[str, Any]:
 
 
 def _check_token_settings(data: DataSettings, sources: list[Source]) -> None:
-    data.refuse_if_set("data", "text_field", "encoding", because="does not apply to token files")
+    data.refuse_if_set("data", "text_field", "encoding", "quotes", because="does not apply to token files")
     if data.tokenizer != "auto":
         if data.learns_tokenizer:
             advice = "is learned from text, but the files hold ids. Name the tokenizer that made them, or remove it."
@@ -91,11 +92,11 @@ def _text_bytes(sources: list[Source], data: DataSettings) -> int | None:
     return total if whole else None
 
 
-def too_short(data: DataSettings, amount: str, context: int) -> InputError:
+def too_short(data: DataSettings, amount: str, context: int, notes: Sequence[str] = ()) -> InputError:
     return InputError.at(
         "data.dataset" if data.dataset else "data.files",
         f"the training text has {amount}, shorter than one window of model.context + 1 ({context + 1:,} tokens). "
-        "Add text, or lower model.context.",
+        + " ".join([*notes, "Add text, or lower model.context."]),
     )
 
 

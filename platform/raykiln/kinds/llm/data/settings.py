@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from raykiln.errors import InputError, suggest
+from raykiln.kinds.llm.limits import LARGEST, MOST_BPE_TOKENS
 from raykiln.spec.values import (
     Auto,
     Count,
@@ -43,8 +44,9 @@ def _tokenizer(value: Any) -> Any:
         return text
     if re.match(r"bpe(\b|\d|_)", text, re.IGNORECASE) and not text.endswith(".json") and "/" not in text:
         size = re.fullmatch(r"bpe:(\d{1,7}(_\d{3})?)", text)
-        if not size or int(size[1]) < FEWEST_BPE_TOKENS:
-            raise ValueError(f"expected bpe:N with N of {FEWEST_BPE_TOKENS} or more, as in bpe:4096, got {text!r}.")
+        if not size or not FEWEST_BPE_TOKENS <= int(size[1]) <= MOST_BPE_TOKENS:
+            sizes = f"N of {FEWEST_BPE_TOKENS} or more, up to {MOST_BPE_TOKENS:,}"
+            raise ValueError(f"expected bpe:N with {sizes}, as in bpe:4096, got {text!r}.")
         return f"bpe:{int(size[1])}"
     path = absolute_path(text)
     if os.path.isfile(path / "tokenizer.json"):
@@ -81,12 +83,13 @@ TextPatterns = Annotated[
 ]
 HubId = Annotated[str, AfterValidator(_hub_id)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
+Quoting = Literal["auto", "csv", "text"]
 
 
 class MixedSource(Settings):
     """One source of a mix. Its keys are as in `data`."""
 
-    weight: Positive = 1.0
+    weight: Annotated[Positive, Field(le=1e18)] = 1.0
     """Its share of the training windows, relative to the other sources' weights."""
     files: TextPatterns = Field(default_factory=list)
     """Text files, folders or patterns."""
@@ -102,6 +105,8 @@ class MixedSource(Settings):
     """In place of data.text_field."""
     encoding: Encoding | None = None
     """In place of data.encoding."""
+    quotes: Quoting | None = None
+    """In place of data.quotes."""
 
 
 @contextlib.contextmanager
@@ -138,12 +143,14 @@ class DataSettings(Settings):
     eval_tokens: Count | Auto = "auto"
     """The most validation tokens to score, spread evenly. auto is 20 batches, and at least 131,072."""
     text_field: Text = "text"
-    """The column or JSON key that holds the text."""
+    """The column or JSON key that holds the text or the turns of a chat. A dot goes into it: page.text."""
     encoding: Encoding = "utf-8"
     """The encoding of files without a byte-order mark."""
+    quotes: Quoting = "auto"
+    """Whether quotes in a .csv or .tsv file wrap a cell (csv) or are text. auto tells by a .tsv file's rows."""
     tokenizer: Annotated[str, BeforeValidator(_tokenizer), NamesFiles.PATH] = "auto"
     """bpe:N (trained on the text), bytes, chars, a hub id or a tokenizer.json. auto is bpe:4096 for text."""
-    vocab_size: Count | None = None
+    vocab_size: Annotated[Count, Field(le=LARGEST["vocab"])] | None = None
     """For token files without a tokenizer. The default is the largest id plus one."""
     token_dtype: Literal["auto", "uint8", "uint16", "uint32", "int32", "int64"] = "auto"
     """The type of the ids in .bin files. auto is uint16, or uint32 for a vocabulary above 65,536."""

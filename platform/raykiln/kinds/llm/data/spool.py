@@ -1,7 +1,7 @@
 """Hold a source's text on disk while it is split into training and validation text.
 
-The cut is at a fraction of the whole, so all must be read before any is tokenised. Memory holds one batch, and
-eight bytes for each validation document.
+The cut is at a fraction of the whole, so all must be read before any is tokenised. Memory holds one batch,
+eight bytes for each validation document, and sixteen for each passage that is left out.
 """
 
 import hashlib
@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 
 from raykiln.errors import InputError
+from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.encoding import in_batches
+from raykiln.kinds.llm.data.overlap import merged, outside
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import Source
 from raykiln.kinds.llm.data.text import Piece, text_pieces
@@ -28,19 +30,28 @@ _INDEX_BYTES = _ROW.size << 16
 
 class SpooledText:
     def __init__(
-        self, train: list[Source], val: list[Source], hub_dataset: Any, data: DataSettings, path: Path
+        self,
+        train: list[Source],
+        val: list[Source],
+        hub_dataset: Any,
+        data: DataSettings,
+        conventions: Conventions,
+        path: Path,
     ) -> None:
         self._text, self._index = path.with_suffix(".text"), path.with_suffix(".index")
         self._batches: list[tuple[int, int, int]] = []
         """Each one's first character, its place in the file and its size there."""
         self.characters = self._documents = 0
         reading = Activity("reading the text")
-        self._append(text_pieces(train, hub_dataset, data), reading)
+        self._append(text_pieces(train, hub_dataset, data, conventions), reading)
         self.cut = self.characters if val else int(self.characters * (1 - data.val_fraction))
-        self._append(text_pieces(val, None, data), reading)
+        self._append(text_pieces(val, None, data, conventions), reading)
         if not self.characters:
             raise InputError.at("data.dataset" if data.dataset else "data.files", "there is no text. Add some.")
+        self.has_val_files = bool(val)
         self.dropped: set[int] = set()
+        self.holes = merged([])
+        """The passages that are left out of the training text."""
 
     @property
     def dropped_documents(self) -> int:
@@ -52,18 +63,30 @@ class SpooledText:
             for _, _, size in self._batches:
                 yield from marshal.loads(file.read(size))
 
-    def pieces(self, *, validation: bool) -> Iterator[Piece]:
+    def placed(self, *, validation: bool) -> Iterator[tuple[int, int, str]]:
+        """One side's pieces, each after the place of its first character, with what is in the holes."""
         ends = [start for start, _, _ in self._batches[1:]] + [self.characters]
         with self._text.open("rb") as file:
             for (start, offset, size), end in zip(self._batches, ends, strict=True):
                 if end > self.cut if validation else start < self.cut:
                     file.seek(offset)
                     for document, text in marshal.loads(file.read(size)):
-                        inner_cut, start = max(0, self.cut - start), start + len(text)
+                        inner_cut = max(0, self.cut - start)
                         if document not in self.dropped and (
                             part := text[inner_cut:] if validation else text[:inner_cut]
                         ):
-                            yield document, part
+                            yield start + inner_cut * validation, document, part
+                        start += len(text)
+
+    def pieces(self, *, validation: bool) -> Iterator[Piece]:
+        """What follows a hole is a document of its own."""
+        number, previous = 0, None
+        for start, document, text in self.placed(validation=validation):
+            for first, last in outside(self.holes, start, start + len(text)):
+                part = text[first - start : last - start]
+                if len(part) == len(text) or not part.isspace():
+                    number, previous = number + (previous != (document, first)), (document, last)
+                    yield number, part
 
     def _append(self, pieces: Iterable[Piece], reading: Activity) -> None:
         with self._text.open("ab") as file:

@@ -12,8 +12,11 @@ from typing import Any
 import numpy as np
 
 from raykiln.errors import InputError
+from raykiln.kinds.llm.data.chat import Chat
+from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.decoding import read_bytes
-from raykiln.kinds.llm.data.documents import Document, cell_text, no_such_field, read_documents
+from raykiln.kinds.llm.data.documents import read_documents
+from raykiln.kinds.llm.data.fields import Blame, Document, no_such_field, row_documents
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import Source
 from raykiln.offline import silence_telemetry
@@ -44,11 +47,13 @@ def load_hub_dataset(data: DataSettings) -> Any:
         raise InputError.at("data.dataset", f"{data.dataset} cannot be loaded: {found}. {advice}") from None
 
 
-def _column(table: Any, field: str) -> Iterator[Document]:
-    if field not in table.column_names:
-        raise ValueError(no_such_field(field, table.column_names))
-    for batch in table.select_columns([field]).iter(1000):
-        yield from ([cell_text(value, field)] for value in batch[field])
+def _column(table: Any, field: str, error: Blame) -> Iterator[Document]:
+    if not (columns := [name for name in table.column_names if f"{field}.".startswith(f"{name}.")]):
+        raise error(no_such_field(field, table.column_names))
+    name = max(columns, key=len)
+    for batch in table.select_columns([name]).iter(1000):
+        for value in batch[name]:
+            yield from row_documents({name: value}, field, error)
 
 
 def _parquet_documents(source: Source, field: str, scratch: Path) -> Iterator[Document]:
@@ -61,18 +66,16 @@ def _parquet_documents(source: Source, field: str, scratch: Path) -> Iterator[Do
         else:
             plain.symlink_to(source.path)
         table = _datasets().Dataset.from_parquet(str(plain), streaming=True, cache_dir=str(scratch))
-        yield from _column(table, field)
+        yield from _column(table, field, source.error)
     except (OSError, ValueError) as error:
-        ours = type(error) is ValueError
-        raise source.error(str(error) if ours else f"is not a Parquet file ({error}). Fetch it again.") from None
+        raise source.error(f"is not a Parquet file ({error}). Fetch it again.") from None
 
 
 def _documents(sources: list[Source], hub_dataset: Any, data: DataSettings) -> Iterator[Document]:
     if hub_dataset is not None:
-        try:
-            yield from _column(hub_dataset, data.text_field)
-        except ValueError as error:
-            raise InputError.at("data.dataset", f"{data.dataset} {error}") from None
+        yield from _column(
+            hub_dataset, data.text_field, lambda message: InputError.at("data.dataset", f"{data.dataset} {message}")
+        )
     for source in sources:
         if source.format == "parquet":
             with tempfile.TemporaryDirectory(prefix="raykiln-parquet-") as scratch:
@@ -96,8 +99,12 @@ def cut_into_pieces(chunks: Iterable[str]) -> Iterator[str]:
         yield rest
 
 
-def text_pieces(sources: list[Source], hub_dataset: Any, data: DataSettings) -> Iterator[Piece]:
+def text_pieces(
+    sources: list[Source], hub_dataset: Any, data: DataSettings, conventions: Conventions
+) -> Iterator[Piece]:
     for number, document in enumerate(_documents(sources, hub_dataset, data)):
+        if isinstance(document, Chat) and conventions.chat_template:
+            document = [document.in_template(conventions)]
         yield from ((number, piece) for piece in cut_into_pieces(document))
 
 
@@ -131,7 +138,7 @@ def gather_text(
 
     scratch.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    text = SpooledText(train, val, hub_dataset, data, folder / "source")
+    text = SpooledText(train, val, hub_dataset, data, Conventions(), folder / "source")
     text.drop_copies(np.unique(text.held_out()))
 
     def rows() -> Iterator[dict[str, Any]]:

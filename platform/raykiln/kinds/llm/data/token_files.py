@@ -8,7 +8,7 @@ from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import Source
 
 _CHUNK_TOKENS = 1 << 22
-_LARGEST_VOCAB = 1 << 24
+_LARGEST_USUAL_VOCAB = 1 << 24
 # llm.c and modded-nanogpt put 256 int32 in front of the ids. The first is one of these.
 _HEADER_DTYPES = {20240520: "uint16", 20240801: "uint32"}
 _HEADER_BYTES = 1024
@@ -20,7 +20,7 @@ def open_token_file(source: Source, data: DataSettings, vocab: int | None) -> np
     if not len(ids):
         raise source.error("holds no ids. Leave it out.")
     low, high = int(ids.min()), int(ids.max())
-    if low < 0 or high >= (vocab or _LARGEST_VOCAB):
+    if low < 0 or high >= (vocab or _LARGEST_USUAL_VOCAB):
         advice = "Check data.token_dtype, and data.tokenizer or data.vocab_size."
         limit = f"a vocabulary of {vocab:,}" if vocab else "any usual vocabulary"
         raise source.error(f"holds the id {low if low < 0 else high:,}, outside {limit}. {advice}")

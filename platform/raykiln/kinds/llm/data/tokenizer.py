@@ -1,45 +1,74 @@
 """Every tokenizer is one of Hugging Face's `tokenizers`, so that one file describes it."""
 
+import contextlib
 import os
+from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from raykiln.errors import InputError
+from raykiln.kinds.llm.data.conventions import HUB_FILES, Conventions
 from raykiln.offline import silence_telemetry
+from raykiln.runs.store import Store
 
 END_OF_TEXT = "<|endoftext|>"
 
-_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_LONGEST_WORD_BYTES = 256
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def fixed_tokenizer(name: str) -> Tokenizer:
-    """`bytes`, a file or a hub id."""
+def fixed_tokenizer(name: str) -> tuple[Tokenizer, Conventions]:
+    """`bytes`, a file or a hub id, and what the files beside a tokenizer.json say."""
     if name == "bytes":
-        return _byte_tokenizer()
-    path = name if os.path.isabs(name) else _download(name)
+        return _byte_tokenizer(), Conventions()
+    path = Path(name if os.path.isabs(name) else _download(name))
     try:
-        tokenizer = Tokenizer.from_file(path)
+        tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises the bare class.
         advice = "Give a tokenizer.json of Hugging Face's `tokenizers`."
         raise InputError.at("data.tokenizer", f"{path} is not a tokenizer ({error}). {advice}") from None
+    try:
+        conventions = Conventions.read(Store(path.parent)) if path.name == "tokenizer.json" else Conventions()
+    except InputError as error:
+        raise InputError.at("data.tokenizer", str(error)) from None
+    return made_ready(tokenizer, conventions), conventions
+
+
+def made_ready(tokenizer: Tokenizer, conventions: Conventions) -> Tokenizer:
+    """With no limit on length, and with the special tokens that only the files beside it name."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    listed = conventions.tokenizer.get("added_tokens_decoder") or {}
+    tokens = {each["content"]: each for _, each in sorted(listed.items(), key=lambda item: int(item[0]))}
+    for text in conventions.special_tokens().values():
+        if tokenizer.token_to_id(text) is not None:
+            tokens.setdefault(text, {"special": True})
+    for text, flags in tokens.items():
+        if text not in known:
+            tokenizer.add_tokens([AddedToken(text, **{key: flags[key] for key in _TOKEN_FLAGS if key in flags})])
     return tokenizer
 
 
 def _download(hub_id: str) -> str:
     silence_telemetry()
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        return hf_hub_download(hub_id, "tokenizer.json")
+        path = hf_hub_download(hub_id, "tokenizer.json")
+        for name in HUB_FILES:
+            with contextlib.suppress(EntryNotFoundError):
+                hf_hub_download(hub_id, name)
     except Exception as error:  # The hub's client lets through the errors of its HTTP library.
         raise InputError.at(
             "data.tokenizer",
             f"{hub_id} is no local file, and the hub gave no tokenizer.json for it ({type(error).__name__}). "
             "Check the name and the network. A private model needs `env: {secrets: [HF_TOKEN]}`.",
         ) from None
+    return path
 
 
 def _byte_tokenizer() -> Tokenizer:
@@ -62,16 +91,20 @@ def character_tokenizer(texts: Iterable[str]) -> Tokenizer:
     return tokenizer
 
 
-def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
+def train_bpe(texts: Iterable[str], size: int, *, whole_words: bool = False) -> Tokenizer:
     """Byte-level BPE, as GPT-2's. On little text it may find fewer than `size` tokens."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    # The trainer's time grows with the square of a word's length, and text without spaces is one long word.
+    cut_words = pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(_LONGEST_WORD_BYTES)])
+    tokenizer.pre_tokenizer = words if whole_words else cut_words
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.pre_tokenizer = words
     return tokenizer
 
 
@@ -79,15 +112,13 @@ def vocab_size(tokenizer: Tokenizer) -> int:
     return int(max(tokenizer.get_vocab().values())) + 1
 
 
-def end_of_text(tokenizer: Tokenizer) -> int | None:
-    ids = (tokenizer.token_to_id(token) for token in _USUAL_ENDS)
-    return next((each for each in ids if each is not None), None)
-
-
-def separator(tokenizer: Tokenizer) -> list[int]:
-    """What goes between two documents: the end-of-text token, or a line break where there is none."""
-    end = end_of_text(tokenizer)
-    return [end] if end is not None else list(tokenizer.encode("\n", add_special_tokens=False).ids)
+def lost_share(tokenizer: Tokenizer, texts: Iterable[str]) -> float:
+    """The share of the characters that do not come back from their ids, such as capitals or unknown words."""
+    lost = total = 0
+    for text in texts:
+        back = tokenizer.decode(tokenizer.encode(text, add_special_tokens=False).ids, skip_special_tokens=False)
+        lost, total = lost + (Counter(text.strip()) - Counter(back)).total(), total + len(text)
+    return lost / max(1, total)
 
 
 def unknown_characters(tokenizer: Tokenizer, text: str) -> str:

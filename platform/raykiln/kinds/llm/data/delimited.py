@@ -1,0 +1,113 @@
+"""One column of a CSV or TSV file."""
+
+import collections
+import csv
+import itertools
+from collections.abc import Iterator
+
+from raykiln.kinds.llm.data.decoding import read_lines
+from raykiln.kinds.llm.data.fields import no_such_field
+from raykiln.kinds.llm.data.quoting import QUOTES_ADVICE, Quotes, find_quotes, used_width
+from raykiln.kinds.llm.data.settings import DataSettings
+from raykiln.kinds.llm.data.sources import Source
+
+_DELIMITERS = ",;\t|"
+_HEADER_LINES = 20
+_EARLIER_LINES = 100
+
+_Row = tuple[int, list[str]]
+"""A row's first line, and its cells."""
+
+
+def column_cells(source: Source, data: DataSettings) -> Iterator[str]:
+    csv.field_size_limit(1 << 30)
+    lines = read_lines(source, data.encoding)
+    head = list(itertools.islice(lines, _HEADER_LINES))
+    if not head:
+        return
+    header_line, delimiter, names = _find_header(source, head, data.text_field)
+    column = _column(source, names, data.text_field, header_line)
+    body = itertools.chain(head[header_line:], lines)
+    if data.quotes != "auto":
+        rows = _rows(source, body, header_line + 1, delimiter, data.quotes)
+    elif delimiter != "\t" or '"' in head[header_line - 1]:
+        rows = _rows(source, body, header_line + 1, delimiter, "csv")
+    else:
+        rows = _tsv_rows(source, body, header_line + 1, len(names), column)
+    for line, row in rows:
+        cells = [cell.strip() for cell in row]
+        if any(cells[len(names) :]) or (any(cells) and len(row) <= column):
+            advice = f"Put CSV quotes around text that holds {delimiter!r} or a line break, or correct data.quotes."
+            raise source.error(f"has {len(row)} fields where the header has {len(names)}. {advice}", line)
+        if any(cells) and cells != names:
+            yield row[column]
+
+
+def _rows(source: Source, lines: Iterator[str], first: int, delimiter: str, quotes: Quotes) -> Iterator[_Row]:
+    quoting = csv.QUOTE_MINIMAL if quotes == "csv" else csv.QUOTE_NONE
+    reader, line = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True), first
+    try:
+        for row in reader:
+            yield line, row
+            line = first + reader.line_num
+    except csv.Error as error:
+        advice = 'Close each quote, and write a quote in text as "". If its quotes are text, set data.quotes to text.'
+        raise source.error(f"is not valid CSV: {error}. {advice}", line) from None
+
+
+def _tsv_rows(source: Source, lines: Iterator[str], first: int, width: int, column: int) -> Iterator[_Row]:
+    """Up to its first quote, a file reads the same whether quotes are CSV's or text."""
+    earlier: collections.deque[str] = collections.deque(maxlen=_EARLIER_LINES)
+    for number, line in enumerate(lines, start=first):
+        if '"' in line:
+            rest, sample = itertools.tee(itertools.chain([line], lines))
+            quotes = find_quotes(earlier, sample, width, column)
+            del sample  # It would keep every line in memory.
+            if quotes is None:
+                raise source.error(f"has quotes that may be CSV's or part of the text. {QUOTES_ADVICE}", number)
+            yield from _rows(source, rest, number, "\t", quotes)
+            return
+        earlier.append(line)
+        yield number, line.removesuffix("\n").split("\t")
+
+
+def _find_header(source: Source, head: list[str], field: str) -> tuple[int, str, list[str]]:
+    """The header's line number, its delimiter and its names. Spreadsheets may put a title above it."""
+    delimiters = "\t" + _DELIMITERS if source.suffix == ".tsv" else _DELIMITERS
+    readings = [
+        (number, delimiter, _names(line, delimiter))
+        for number, line in enumerate(head, start=1)
+        for delimiter in delimiters
+    ]
+    naming = [each for each in readings if field.casefold() in map(str.casefold, each[2])]
+    for number, delimiter, names in naming:
+        if _is_title(head[: number - 1], delimiter, len(names)):
+            return number, delimiter, names
+    line, _, names = next((each for each in readings if used_width(each[2]) > 1), readings[0])
+    hint = f" If line {naming[0][0]} is the header, remove the lines above it." if naming else ""
+    raise source.error(no_such_field(field, names) + hint, line)
+
+
+def _is_title(lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether these lines can stand above a header of `width` names, and are not the start of a table themselves."""
+    lines = [line for line in lines if not line.startswith(("# ", "#\n", "sep="))]
+    if not any(used_width(_names(line, delimiter)) for line in lines):
+        return True
+    set_apart = not used_width(_names(lines[-1], delimiter))
+    delimiters = delimiter if set_apart and width > 1 else _DELIMITERS
+    widest = max(used_width(_names(line, each)) for line in lines for each in delimiters)
+    return widest < max(width, 2) if set_apart else widest == 1 < width
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([line], delimiter=delimiter), [])]
+
+
+def _column(source: Source, names: list[str], field: str, line: int) -> int:
+    """An exact name wins. Another case is taken if only one column has it."""
+    exact = [index for index, name in enumerate(names) if name == field]
+    found = exact or [index for index, name in enumerate(names) if name.casefold() == field.casefold()]
+    if len(found) > 1:
+        columns = " and ".join(f"{names[index]!r} (column {index + 1})" for index in found[:2])
+        raise source.error(f"has both {columns}. Rename one, and give the other in data.text_field.", line)
+    return found[0]
