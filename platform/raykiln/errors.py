@@ -43,6 +43,10 @@ class InputError(RaykilnError):
         return "\n".join(map(str, self.problems))
 
 
+class DamagedFile(InputError, ValueError):
+    """A file that Raykiln wrote is no longer what it was."""
+
+
 class ServiceError(RaykilnError):
     """Ray or MLflow did not start, or did not answer as it should."""
 

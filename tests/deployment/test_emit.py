@@ -40,7 +40,7 @@ def test_a_rayjob_fits_the_schema_carries_the_job_and_holds_no_secret(cli, job, 
     assert "hunter2" not in result.stdout + result.stderr and "same paths" in result.stderr
     cluster = manifest["spec"]["rayClusterSpec"]
     head, [group] = cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"]
-    assert yaml.safe_load(head["metadata"]["annotations"]["raykiln/job"]) == load_job(job).job.values()
+    assert load_job(yaml.safe_load(head["metadata"]["annotations"]["raykiln/job"])).job == load_job(job).job
     assert head["spec"]["containers"][0]["env"] == [{"name": "RAYKILN_STORAGE", "value": "/mnt/$$(HOME)"}]
     assert (
         group["replicas"] * int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
@@ -68,7 +68,7 @@ def test_a_batch_script_gives_the_job_back_unchanged(job, tmp_path):
     assert "#SBATCH --nodes=3\n" in script and "#SBATCH --gpus-per-node=4\n" in script
     start = script.partition("\nunset ")[0] + '\nprintf %s "$job"'
     text = subprocess.check_output(["bash", "-c", start], env={"SLURM_JOB_ID": "7"}, cwd=tmp_path)
-    assert yaml.safe_load(text) == load_job(job).job.values()
+    assert load_job(yaml.safe_load(text)).job == load_job(job).job
     assert not (tmp_path / "x").exists()
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import signal
 import zipfile
 
@@ -11,7 +12,7 @@ import requests
 
 import raykiln
 from raykiln.launch.embedded import Embedded
-from support.cli import eventually
+from support.cli import PLUGIN, eventually
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -155,6 +156,22 @@ def test_the_embedded_head_needs_its_token(cluster):
     assert requests.get(f"{cluster.services['ray_address']}/api/jobs/", timeout=10).status_code == 401
     assert cluster.json("up") == cluster.services
     assert "already up with 2 CPUs" in cluster("up", "--cpus", 5, code=2).stderr
+
+
+def test_a_resume_runs_the_stored_code_unless_it_is_told_to_take_the_new(cluster, tmp_path):
+    module = shutil.copytree(PLUGIN, tmp_path / "plugin") / "counter_kind.py"
+    env = {"PYTHONPATH": str(module.parent)}
+    run = cluster.json("run", cluster.job("edited", **ENDLESS, time_limit="1s"), code=130, env=env)
+    module.write_text(module.read_text().replace('{"count": step * job', '{"count": -step * job'))
+
+    result = cluster("resume", run["id"], "--json", code=130, env=env)
+    assert "counter_kind.py differs" in result.stderr and "--new-code" in result.stderr
+    step = json.loads(result.stdout)["step"]
+    history = cluster.json("resume", run["id"], "--new-code", code=130, env=env)["history"]
+    assert [each["new_code"] for each in history] == [[], [], ["counter_kind.py differs"]]
+    counts = raykiln.open_run(run["id"]).metrics()["count"]
+    assert run["step"] < step < len(counts)
+    assert counts == [(each, each if each <= step else -each) for each in range(1, len(counts) + 1)]
 
 
 def test_run_with_an_id_starts_resumes_and_then_does_nothing(cluster):

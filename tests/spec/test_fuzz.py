@@ -97,3 +97,12 @@ def test_a_file_past_a_limit_is_refused_without_being_expanded(text, words):
     with pytest.raises(InputError, match=words):
         parse_document(text.encode(), "job.yaml", Path())
     assert time.process_time() - started < 5  # Expanded, these would take hours or all memory.
+
+
+@pytest.mark.parametrize("section", ["", "train", "resources"])
+def test_only_the_first_of_very_many_mistakes_are_worded(section):
+    unknown = {f"key_{number}": 1 for number in range(40_000)}
+    job = {"kind": "llm.pretrain", "data": {"files": "a"}} | ({section: unknown} if section else unknown)
+    with pytest.raises(InputError, match="39,980 more mistakes") as caught:
+        load_job(job)
+    assert len(caught.value.problems) == 21

@@ -1,10 +1,15 @@
 """The mirror, against the real MLflow server."""
 
+import shutil
+import time
+
 import pytest
 from mlflow import MlflowClient
 
 from raykiln.launch.checking import load_job
 from raykiln.launch.processes import free_ports
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.store import Store
 from raykiln.tracking.links import without_password
 from raykiln.tracking.mirror import Mirror, sync_once
 from support.runs import make_run
@@ -76,6 +81,48 @@ def test_a_later_run_with_the_same_id_gets_its_own_page(uri, tmp_path):
     for folder in folders:
         Mirror(folder, uri).sync(folder.record())
     assert len({folder.mirror_state().run_id for folder in folders}) == 2
+
+
+@pytest.mark.parametrize("place", ["runs/abc copy", "backup/abc"])
+@pytest.mark.parametrize("link", ["as written", "without its folder", "emptied"])
+def test_a_copy_of_a_folder_never_writes_to_the_originals_run(uri, tmp_path, place, link):
+    original = make_run(tmp_path / "runs", run_id="abc", status="stopped", created_at=time.time())
+    log(original, 1, range(1, 3))
+    Mirror(original, uri).sync(original.record())
+    own = original.mirror_state().run_id
+    copy = RunFolder(Store(shutil.copytree(original.store.root, tmp_path / place)))
+    if link != "as written":
+        copy.store.write("mlflow.json", b"" if link == "emptied" else b'{"run_id": "%s"}' % own.encode())
+    log(copy, 2, range(3, 5))
+    for _ in range(2):
+        Mirror(copy, uri).sync(copy.record().but(status="failed"))
+    client = MlflowClient(uri)
+    assert (client.get_run(own).info.status, history(uri, original)) == ("KILLED", [(1, 1), (2, 1)])
+    assert history(uri, copy) == [(1, 1), (2, 1), (3, 2), (4, 2)]
+    tags = client.get_run(copy.mirror_state().run_id).data.tags
+    assert tags["raykiln.dir"] == str(copy.store) and str(copy.store) in tags["mlflow.note.content"]
+
+    original.store.remove("mlflow.json")
+    Mirror(original, uri).sync(original.record())
+    assert original.mirror_state().run_id == own
+
+
+def test_a_folder_that_was_moved_keeps_its_run(uri, tmp_path):
+    folder = make_run(tmp_path / "runs", run_id="abc")
+    Mirror(folder, uri).sync(folder.record())
+    own = folder.mirror_state().run_id
+    moved = RunFolder(Store((tmp_path / "runs").rename(tmp_path / "kept") / "abc"))
+    Mirror(moved, uri).sync(moved.record())
+    assert moved.mirror_state().run_id == own
+
+
+def test_what_auto_was_settled_to_is_shown_while_the_run_goes_on(uri, tmp_path):
+    folder = make_run(tmp_path, status="running")
+    (mirror := Mirror(folder, uri)).sync(folder.record())
+    folder.settle("train.precision", "bf16")
+    mirror.sync(folder.record())
+    tags = MlflowClient(uri).get_run(folder.mirror_state().run_id).data.tags
+    assert tags["raykiln.settled.train.precision"] == "bf16"
 
 
 def test_users_text_stays_text(uri, tmp_path):

@@ -1,6 +1,7 @@
 """Write a job for KubeRay or Slurm, in place of submitting it."""
 
 import os
+from dataclasses import replace
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -13,7 +14,7 @@ from raykiln.launch.luggage import Luggage, check_here
 from raykiln.launch.machine import is_loopback
 from raykiln.launch.profiles import NODES_S3_VARIABLE, NODES_TRACKING_VARIABLE
 from raykiln.launch.submission import Notify, new_run_id, require_valid_id
-from raykiln.runs.folder import RunFolder
+from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.storage import PathLike, default_storage, open_storage
 from raykiln.runs.store import Store
 from raykiln.schedulers.kuberay import SECRET, ray_job
@@ -22,6 +23,7 @@ from raykiln.schedulers.slurm import batch_script
 from raykiln.spec.document import locate
 from raykiln.spec.overrides import Overrides
 from raykiln.tracking.links import passwords_in, without_password
+from raykiln.tuning.checks import require_comparable
 
 Scheduler = Literal["kuberay", "slurm"]
 
@@ -50,6 +52,7 @@ def emit(
     nodes, variables = Nodes.of(loaded.job, gpus_per_node), _variables(store)
     with located(loaded.places):
         check_here(loaded, loaded.job.worker_counts()[0])
+        require_comparable(loaded.kind, loaded.job)
     for problem in locate(InputError(*exposed_secrets(loaded.job)), loaded.places).problems:
         notify(f"warning: {problem}")
     if scheduler == "slurm":
@@ -87,7 +90,9 @@ def _pack(loaded: LoadedJob, storage: Store, run_id: str, notify: Notify) -> Non
     cause = "Only s3:// storage can bring them there."
     if storage.remote:
         try:
-            Luggage.pack(loaded, storage, True, notify).keep_in(RunFolder(storage / run_id))
+            folder, luggage = RunFolder(storage / run_id), Luggage.pack(loaded, storage, True, notify)
+            # A run that has begun keeps its code.
+            (replace(luggage, code=None) if folder.store.exists(RECORD_FILE) else luggage).keep_in(folder)
             return
         except StorageError as error:
             cause = f"They were not staged: {error}"

@@ -79,7 +79,10 @@ def _ask_nodes(target: Target, order: Mapping[str, Any], *, s3: bool) -> list[di
     jobs, job_id = target.jobs(), f"raykiln-doctor-{secrets.token_hex(4)}"
     # Ray hides the GPUs from a task that reserves none. A dead S3 server is not worth a second try here.
     variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "AWS_MAX_ATTEMPTS": "1"}
-    job, code = Job.model_validate({"kind": "doctor", "env": {"vars": variables}}), jobs.upload(pack_code("raykiln"))
+    job, code = (
+        Job.model_validate({"kind": "doctor", "env": {"vars": variables}}),
+        jobs.upload(pack_code("raykiln", None)),
+    )
     env = runtime_env(job, code, target.tracking_for_nodes(), embedded=target.address is None, s3=s3)
     jobs.submit(job_id, python_command(examination.__name__, json.dumps(order)), env, {})
     deadline = time.monotonic() + _SECONDS

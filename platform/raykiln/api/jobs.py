@@ -1,6 +1,8 @@
 """Check, run, submit and resume jobs."""
 
+import contextlib
 import logging
+import os
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,14 +13,15 @@ from raykiln.launch.checking import JobSource, LoadedJob, load_job, located, pre
 from raykiln.launch.embedded import Embedded
 from raykiln.launch.environment import exposed_secrets, missing_secrets
 from raykiln.launch.forks import Fork
-from raykiln.launch.submission import Notify, require_same_job, require_valid_id, submit_again, submit_new
+from raykiln.launch.repeats import require_same_data_and_code, require_same_job, require_same_origin
+from raykiln.launch.submission import Notify, require_valid_id, submit_again, submit_new
 from raykiln.launch.target import Target, given_address
 from raykiln.runs.folder import DRIVER_DIED, RECORD_FILE, RunFolder
 from raykiln.runs.storage import PathLike, cache_for, open_storage, require_writable
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, with_spaces
 from raykiln.spec.placement import Placement, requested
-from raykiln.tuning.checks import check_sweep
+from raykiln.tuning.checks import check_sweep, require_comparable
 
 log_notice: Notify = logging.getLogger("raykiln").info
 
@@ -56,6 +59,7 @@ def check(
     checked, unset = loaded.job, missing_secrets(loaded.job)
     with located(loaded.places):
         sweep = check_sweep(loaded.kind, checked) if checked.tune else Plan()
+        require_comparable(loaded.kind, checked)
         if deep:
             if unset:
                 raise InputError(*unset)
@@ -89,25 +93,49 @@ def submit(
 ) -> Run:
     """Hand a job to a cluster and return at once. Embedded services that it needs stay up until `down`."""
     loaded = load_job(job, overrides)
-    if earlier := _earlier(run_id, storage):
+    if earlier := _earlier(run_id, loaded, from_run, from_step, storage):
         return _go_on(earlier, loaded, address, keep=True, notify=notify)
+    _require_rankable(loaded)
     fork, target = _fork(loaded, from_run, from_step, storage), Target.choose(address)
     return Run(
         submit_new(loaded, target, open_storage(storage), keep_services=True, notify=notify, fork=fork, run_id=run_id)
     )
 
 
-def _earlier(run_id: str | None, storage: PathLike | None) -> Run | None:
+def _require_rankable(loaded: LoadedJob) -> None:
+    """Only a new sweep is held to this. One that has begun goes on."""
+    with located(loaded.places):
+        require_comparable(loaded.kind, loaded.job)
+
+
+def _earlier(
+    run_id: str | None, loaded: LoadedJob, source: Run | PathLike | None, step: int | None, storage: PathLike | None
+) -> Run | None:
+    """The run of that id, if there is one. It must be of this job."""
     if run_id is None:
         return None
     require_valid_id(run_id)
-    store = open_storage(storage) / run_id
-    return Run(RunFolder(store)) if store.exists(RECORD_FILE) else None
+    if not (folder := RunFolder(open_storage(storage) / run_id)).store.exists(RECORD_FILE):
+        return None
+    require_same_job(folder, loaded)
+    if source is not None:
+        require_same_origin(folder, _named_for_good(source, storage), step)
+    return Run(folder)
+
+
+def _named_for_good(run: Run | PathLike, storage: PathLike | None) -> RunFolder | None:
+    """None if the run is gone, or if it is given by a name, which passes on to each newer run."""
+    with contextlib.suppress(InputError):
+        opened = open_run(run, storage=storage)
+        if isinstance(run, Run) or os.fspath(run) != opened.name:
+            return opened.with_model().folder
+    return None
 
 
 def _go_on(run: Run, loaded: LoadedJob, address: str | None, *, keep: bool, notify: Notify) -> Run:
-    require_same_job(run.folder, loaded)
-    if run.status != "succeeded" and not run.record.active:
+    if run.status == "succeeded" or run.record.active:
+        require_same_data_and_code(run.folder, loaded)
+    else:
         notify(f"Resuming run {run.id}.")
         submit_again(run.folder, (), address, keep_services=keep, notify=notify, job=loaded)
     return run.refresh()
@@ -138,16 +166,19 @@ def run(
     Raises InputError or RunFailed if it fails. Ctrl-C stops it at a checkpoint, and a second one at once.
     """
     loaded = load_job(job, overrides)
-    earlier = _earlier(run_id, storage)
+    earlier = _earlier(run_id, loaded, from_run, from_step, storage)
+    if earlier is None:
+        _require_rankable(loaded)
     fork = None if earlier else _fork(loaded, from_run, from_step, storage)
     with Embedded().in_use():
         if earlier is None:
             target, store = Target.choose(address), open_storage(storage)
             folder = submit_new(loaded, target, store, keep_services=False, notify=notify, fork=fork, run_id=run_id)
             return follow(Run(folder), notify, watch)
-        require_same_job(earlier.folder, loaded)
         # On another machine, a dead driver looks alive until its lease lapses.
         if earlier.record.active and earlier.wait(watch=watch).reason != DRIVER_DIED:
+            if earlier.status == "succeeded":
+                require_same_data_and_code(earlier.folder, loaded)
             return earlier.raise_if_failed()
         return follow(_go_on(earlier, loaded, address, keep=False, notify=notify), notify, watch)
 
@@ -178,15 +209,19 @@ def resume(
     overrides: Overrides = (),
     *,
     detach: bool = False,
+    new_code: bool = False,
     address: str | None = None,
     storage: PathLike | None = None,
     notify: Notify = log_notice,
     watch: Watcher | None = None,
 ) -> Run:
-    """Go on from the last checkpoint, and follow the run as `run` does unless `detach` is set."""
+    """Go on from the last checkpoint, and follow the run as `run` does unless `detach` is set.
+
+    It runs the user's modules as the run stored them, or with `new_code` as they are now.
+    """
     opened = open_run(run, storage=storage)
     with Embedded().in_use():
-        submit_again(opened.folder, overrides, address, keep_services=detach, notify=notify)
+        submit_again(opened.folder, overrides, address, keep_services=detach, notify=notify, new_code=new_code)
         return opened.refresh() if detach else follow(opened, notify, watch)
 
 

@@ -1,24 +1,29 @@
 """Read and steer runs. All of it works from the run folder, also when the cluster is gone."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from raykiln.errors import InputError, RaykilnError, ServiceError
+from raykiln.errors import DamagedFile, InputError, RaykilnError, ServiceError
 from raykiln.launch.embedded import Embedded
 from raykiln.launch.standing import current_state, end_unstarted, with_last_words
 from raykiln.launch.target import Target, jobs_of
 from raykiln.runs.clock import ACTIVITIES, seconds_of
-from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
+from raykiln.runs.damage import damaged_files
+from raykiln.runs.folder import RECORD_FILE, MirrorState, RunFolder, StopRequest
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.runs.logs import LogReader
-from raykiln.runs.record import Status
-from raykiln.runs.storage import PathLike, all_runs, find_run, open_storage
+from raykiln.runs.record import AttemptRecord, Record, Status, Submission
+from raykiln.runs.storage import PathLike, Unreadable, all_runs, find_run, name_in_commands, open_storage
+from raykiln.runs.trained import run_with_model
 from raykiln.tracking.links import run_page
 from raykiln.tuning.trials import Trial, read_trials
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 
@@ -70,6 +75,29 @@ class Run:
         """The run's folder, or its `s3://` address."""
         return str(self.folder.store) if self.folder.store.remote else self.folder.store.root
 
+    @property
+    def reference(self) -> str:
+        """What names this run, and no other, in a command."""
+        return name_in_commands(self.folder, self.record, open_storage())
+
+    def damaged_files(self) -> list[str]:
+        """The small files of its folder that cannot be read."""
+        return damaged_files(self.folder)
+
+    def warnings(self) -> list[str]:
+        """Those of the run itself, and what is wrong with its folder."""
+        damaged = [f"{self.folder.store / name} is damaged. Restore it from a copy." for name in self.damaged_files()]
+        with contextlib.suppress(OSError):
+            damaged += self.folder.journal_faults()
+        at_resume = dict.fromkeys(attempt.warning for attempt in self.record.attempts if attempt.warning)
+        return [*self.record.warnings, *at_resume, *damaged]
+
+    def settled(self) -> dict[str, Any]:
+        """What the run chose for settings that were `auto`."""
+        with contextlib.suppress(InputError, OSError):
+            return self.folder.settled()
+        return {}
+
     def history(self) -> list[dict[str, Any]]:
         """Each attempt: why it began, how it ended, and its seconds by activity."""
         record, entries = self.record, []
@@ -84,6 +112,7 @@ class Run:
                     "from_step": attempt.from_step,
                     "placement": attempt.placement and asdict(attempt.placement),
                     "outcome": outcome,
+                    "new_code": attempt.new_code,
                     "seconds": seconds_of(attempt, self.folder.clocks, time.time() if last and record.active else None),
                 }
             )
@@ -110,17 +139,17 @@ class Run:
         }
 
     def trials(self, newest: int | None = None) -> list[tuple[Trial, "Run"]]:
-        """A sweep's trials so far, each with its run."""
-        folders = [(trial, self.folder.beside(trial.id)) for trial in read_trials(self.folder)[-(newest or 0) :]]
-        return [(trial, Run(folder)) for trial, folder in folders if folder.store.exists(RECORD_FILE)]
+        """A sweep's trials so far, each with its run. One whose folder is damaged has the status `damaged`."""
+        try:
+            trials = read_trials(self.folder)[-(newest or 0) :]
+        except DamagedFile:
+            return []
+        folders = [(trial, self.folder.beside(trial.id)) for trial in trials]
+        return [(trial, _listed(folder)) for trial, folder in folders if folder.store.exists(RECORD_FILE)]
 
     def with_model(self) -> "Run":
         """This run, or a sweep's best."""
-        if not self.record.sweep:
-            return self
-        if not self.record.result:
-            raise InputError(f"Sweep {self.id} has no best run, as it is {self.status}. Name one of its trials.")
-        return Run(self.folder.beside(self.record.result["best"]))
+        return Run(run_with_model(self.folder)) if self.record.sweep else self
 
     @property
     def mlflow_url(self) -> str | None:
@@ -147,16 +176,20 @@ class Run:
             "dir": str(self.dir),
             "mlflow": {
                 "tracking_uri": record.submission.tracking_uri,
-                **asdict(self.mirror),
+                **{key: getattr(self.mirror, key) for key in ("run_id", "experiment_id", "error")},
                 "url": self.mlflow_url,
             },
-            "warnings": record.warnings,
+            "settled": self.settled(),
+            "warnings": self.warnings(),
+            "damaged": self.damaged_files(),
             "problems": [asdict(problem) for problem in record.problems],
             "result": self.result,
         }
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """Each metric's (step, value) pairs, one per step."""
+        for fault in self.folder.journal_faults():
+            logger.warning("%s", fault)
         return read_metrics(self.folder.metrics)
 
     def texts(self) -> dict[str, str]:
@@ -200,10 +233,14 @@ class Run:
         lease = self.folder.leases.newest()
         if lease and not lease.started and lease.attempt == self.record.attempts[-1].number:
             end_unstarted(self.folder, self.record.ended("stopped", reason, time.time()))
-            if self.id in self.record.submission.job_id:  # Else it is a child, inside its parent's Ray job.
+            if not self._inside_its_parent():
                 with contextlib.suppress(RaykilnError):
                     jobs_of(self.record.submission).stop(self.record.submission.job_id)
         return self.wait() if wait else self.refresh()
+
+    def _inside_its_parent(self) -> bool:
+        """A child that was not resumed on its own has no Ray job but its parent's."""
+        return self.record.parent is not None and self.id not in self.record.submission.job_id
 
     def sync(self) -> "Run":
         """Send MLflow what it missed. A run that is still going does that by itself."""
@@ -228,6 +265,41 @@ class Run:
         return self
 
 
+class _DamagedRun(Run):
+    """Stands in a list for a run that does not open."""
+
+    def __init__(self, unreadable: Unreadable) -> None:
+        self.folder, self.progress, self.mirror = unreadable.folder, None, MirrorState()
+        nowhere = Submission(address="", job_id="", embedded_ray=True, tracking_uri="", embedded_mlflow=True, cache="")
+        self.record = Record(
+            id=self.folder.store.name,
+            name=unreadable.setting("name") or "?",
+            kind=unreadable.setting("kind") or "?",
+            entry="",
+            status="damaged",
+            reason=str(unreadable.error),
+            created_at=0,
+            submission=nowhere,
+            attempts=[AttemptRecord(number=1, queued_at=0)],
+        )
+
+    def refresh(self) -> Run:
+        return self
+
+    def history(self) -> list[dict[str, Any]]:
+        return []
+
+    def damaged_files(self) -> list[str]:
+        return super().damaged_files() or [RECORD_FILE]
+
+
+def _listed(folder: RunFolder) -> Run:
+    try:
+        return Run(folder)
+    except (InputError, OSError) as error:
+        return _DamagedRun(Unreadable(folder, error))
+
+
 def _total(history: list[dict[str, Any]]) -> dict[str, float]:
     return {name: round(sum(attempt["seconds"][name] for attempt in history), 3) for name in ACTIVITIES}
 
@@ -244,5 +316,6 @@ def open_run(run: Run | PathLike, *, storage: PathLike | None = None) -> Run:
 
 
 def list_runs(*, storage: PathLike | None = None) -> list[Run]:
-    """Newest first."""
-    return [Run(folder) for folder, _ in all_runs(open_storage(storage))]
+    """Newest first. Those whose record is damaged come before all, with the status `damaged`."""
+    runs, unreadable = all_runs(open_storage(storage))
+    return [*(_DamagedRun(each) for each in unreadable if not each.is_newer), *(_listed(each) for each, _ in runs)]

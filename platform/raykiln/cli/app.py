@@ -1,6 +1,7 @@
 """The `raykiln` program."""
 
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -69,7 +70,13 @@ def _with_clusters(commands: typer.Typer) -> typer.Typer:
     return commands
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"warning: {record.getMessage()}")
+
+
 def main() -> None:
+    logging.getLogger("raykiln").addHandler(_Warnings(logging.WARNING))
     try:
         build_app(next(iter(sys.argv[1:]), None))(prog_name="raykiln")
     except BrokenPipeError:

@@ -165,6 +165,9 @@ def resume(
     run: RunName,
     overrides: OverrideWords = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once the run is submitted.")] = False,
+    new_code: Annotated[
+        bool, typer.Option("--new-code", help="Take your modules as they are now, not as the run stored them.")
+    ] = False,
     address: Address = None,
     storage: StorageOption = None,
     as_json: AsJson = False,
@@ -176,6 +179,7 @@ def resume(
             run,
             overrides or (),
             detach=detach,
+            new_code=new_code,
             address=address,
             storage=storage,
             notify=view.notify,

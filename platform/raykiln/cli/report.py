@@ -8,9 +8,9 @@ import typer
 
 from raykiln.api import Run
 from raykiln.cli.trials import ranking_table, trial_table
+from raykiln.launch.changes import lower_rates
 from raykiln.launch.embedded import Embedded
-from raykiln.runs.folder import DRIVER_DIED
-from raykiln.runs.storage import open_storage
+from raykiln.runs.folder import DRIVER_DIED, JOB_FILE
 from raykiln.spec.placement import Placement
 from raykiln.terminal import columns, command, note, say, say_json, show, show_duration
 
@@ -48,10 +48,11 @@ def print_run(run: Run, as_json: bool, *, with_attempts: bool = False, with_text
         rows.append(("time left", show_duration(run.progress.seconds_left)))
     if record.forked_from:
         rows.append(("forked from", f"{record.forked_from.run} at step {record.forked_from.step}"))
+    rows += [(key, f"{show(value)} (settled for the whole run)") for key, value in run.settled().items()]
     if with_attempts:
         rows.append(("time", ", ".join(f"{name} {_duration(spent)}" for name, spent in run.seconds().items())))
         rows += [(f"attempt {each['number']}", _describe_attempt(each, run)) for each in run.history()]
-        rows += [("warning", warning) for warning in record.warnings]
+    rows += [("warning", each) for each in run.warnings() if with_attempts or each not in record.warnings]
     rows.append(("folder", str(run.dir)))
     if run.mlflow_url and (Embedded().running("mlflow") or not record.submission.embedded_mlflow):
         rows.append(("MLflow", run.mlflow_url))
@@ -72,6 +73,8 @@ def _figures(run: Run) -> Mapping[str, Any]:
 
 def _describe_attempt(attempt: Mapping[str, Any], run: Run) -> str:
     parts = [attempt["cause"]] if attempt["cause"] in ("resumed", "forked") else []
+    if attempt["new_code"]:
+        parts.append(f"on new code ({', '.join(attempt['new_code'])})")
     if attempt["placement"]:
         parts.append(f"from step {attempt['from_step']} on {Placement(**attempt['placement'])}")
     parts.append(show_duration(sum(attempt["seconds"].values())))
@@ -83,15 +86,18 @@ def _duration(seconds: float) -> str:
 
 
 def print_next_commands(run: Run) -> None:
-    # An id is enough only in the default storage.
-    name = run.id if run.folder.store.parent == open_storage() else str(run.dir)
     steps = {"ui": "open it in MLflow"}
     if run.record.active:
         steps = {"wait": "follow its progress", **steps, "stop": "checkpoint and stop"}
     elif run.status == "succeeded":
         steps |= {"compare": "compare its trials"} if run.record.sweep else {"metrics": "list its metrics"}
+    elif run.record.diverged:
+        steps = {"metrics": "see where it diverged", "logs": "read its log", **steps}
     else:
         steps = {"resume": "go on from the last checkpoint", "logs": "read its log", **steps}
     if (run.mirror.error and not run.record.active) or run.reason == DRIVER_DIED:
         steps["sync"] = "send MLflow what it missed"
-    note("\nNext:\n" + columns(((command(verb, name), f"# {why}") for verb, why in steps.items()), indent="  "))
+    commands = {command(verb, run.reference): why for verb, why in steps.items()}
+    if run.record.diverged and (lower := lower_rates(run.folder)):
+        commands = {command("run", str(run.folder.store / JOB_FILE), *lower): "start anew at a lower rate", **commands}
+    note("\nNext:\n" + columns(((words, f"# {why}") for words, why in commands.items()), indent="  "))

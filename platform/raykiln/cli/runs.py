@@ -37,8 +37,9 @@ def ls(storage: StorageOption = None, as_json: AsJson = False) -> None:
 
 def _row(run: api.Run) -> tuple[str, ...]:
     headline = run.reason or show(dict(list((run.record.result or {}).items())[:1]))
-    headline = headline.partition("\n")[0]
-    age = show_duration(max(0, time.time() - run.record.created_at))
+    damaged = run.damaged_files()
+    headline = f"damaged: {', '.join(damaged)}" if damaged else headline.partition("\n")[0]
+    age = show_duration(max(0, time.time() - run.record.created_at)) if run.record.created_at else "-"
     return (
         run.id,
         run.name,

@@ -21,9 +21,9 @@ class Ticket:
     """Drivers keep showing a granted ticket, so a new ledger learns from them what runs."""
 
     @classmethod
-    def of(cls, run_id: str, created_at: float, placement: Placement, priority: int) -> "Ticket":
-        """Runs on two storages may have the same id."""
-        return cls(f"{run_id}@{created_at:.3f}", placement, priority, created_at)
+    def of(cls, folder: str, created_at: float, placement: Placement, priority: int) -> "Ticket":
+        """By its folder, as runs on two storages may have the same id."""
+        return cls(f"{folder}@{created_at:.3f}", placement, priority, created_at)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from raykiln.errors import InputError, Stopped, TrainingError, WorkerLost, WorkersNotPlaced
+from raykiln.errors import Diverged, InputError, Stopped, TrainingError, WorkerLost, WorkersNotPlaced
 from raykiln.kinds import Kind, Plan, Prepared
 from raykiln.launch.admission import Ticket
 from raykiln.launch.checking import preflight
@@ -26,6 +26,7 @@ from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.staged import Staged
 from raykiln.runs.store import open_store
+from raykiln.runs.trained import seal_model
 from raykiln.runs.witness import CACHE_SETTING, STORAGE_SETTING, Witness
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Node, Placement, place, requested, resized
@@ -68,7 +69,9 @@ class Attempts:
             nodes, watch = live_nodes(), NodeWatch(attempt, self._admission)
             try:
                 with watch:
-                    return dict(pkgutil.resolve_name(self._kind.run)(attempt) or {})
+                    result = dict(pkgutil.resolve_name(self._kind.run)(attempt) or {})
+                seal_model(self._folder)
+                return result
             except WorkersNotPlaced:
                 logger.warning("Ray found no room for the workers in time. Waiting again.")
                 if watch.cause:
@@ -117,7 +120,9 @@ class Attempts:
         if state.status == "stopped":
             raise Stopped
         if state.status == "failed":
-            raise InputError(*state.problems) if state.problems else TrainingError(f"its {name} failed: {state.reason}")
+            if state.problems:
+                raise InputError(*state.problems)
+            raise (Diverged if state.diverged else TrainingError)(f"its {name} failed: {state.reason}")
         self._keeper.set(status="queued", reason="asking the cluster for room")
         return child.folder
 
@@ -163,11 +168,10 @@ class Attempts:
         return (self._scales and self._take_what_is_there(placement)) or placement
 
     def _choose_checkpoint(self) -> Checkpoint | None:
-        self._folder.checkpoints.remove_unfinished()
         checkpoint, warnings = self._folder.checkpoints.choose()
         if checkpoint is None and (origin := self._keeper.record.forked_from):
-            advice = f"Fork it again, with a --from-step below {origin.step} if this happens twice."
-            raise InputError(f"The checkpoint taken from run {origin.run} is damaged or gone. {advice}")
+            raise InputError(f"The checkpoint taken from run {origin.run} is gone. Fork it again.")
+        self._folder.checkpoints.remove_unfinished()
         for warning in warnings:
             logger.warning("%s", warning)
         self._keeper.change(lambda record: record.but(warnings=list(dict.fromkeys([*record.warnings, *warnings]))))
@@ -182,7 +186,7 @@ class Attempts:
         if not (self._resized or self._scales):
             with contextlib.suppress(InputError):
                 placement = place(self._job, nodes)
-        return Ticket.of(self._keeper.record.id, self._keeper.record.created_at, placement, self._job.priority)
+        return Ticket.of(str(self._folder.store), self._keeper.record.created_at, placement, self._job.priority)
 
 
 def _as_users(prepared: Prepared, staged: Staged) -> Prepared:

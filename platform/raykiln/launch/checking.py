@@ -2,16 +2,18 @@
 
 import contextlib
 import copy
+import hashlib
 import os
 import pkgutil
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from raykiln.errors import InputError
 from raykiln.kinds import Kind, Prepared, find_kind
-from raykiln.runs.store import Store, open_store
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.store import Store, open_store, remembered_digest
 from raykiln.spec.document import MAX_BYTES, Document, locate, parse_document, read_document
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, apply_overrides
@@ -61,7 +63,18 @@ def load_document(document: Document, overrides: Overrides = ()) -> LoadedJob:
     return LoadedJob(validate(document, kind.job), kind, entry, document.places)
 
 
+def submitted_job(folder: RunFolder) -> Job:
+    """A run's job as it was last submitted, even if its `job.yaml` has been edited since."""
+    values = folder.resolved_job()
+    return load_document(Document(values) if values else folder.job_document()).job
+
+
 def preflight(kind: Kind, job: Job, workers: int, cache: Store) -> Prepared:
     """The quick check, on this machine's view of the files, and then the kind's own preflight."""
     plan = kind.check(job, workers)
-    return pkgutil.resolve_name(kind.preflight)(job, workers, cache) if kind.preflight else Prepared(plan)
+    prepared = pkgutil.resolve_name(kind.preflight)(job, workers, cache) if kind.preflight else Prepared(plan)
+    if prepared.fingerprint is None and (files := job.local_files()):
+        # A kind that says nothing of its data is held to the files that its settings name.
+        parts = {str(path): remembered_digest(path) for paths in files.values() for path in paths}
+        return replace(prepared, fingerprint=hashlib.sha256(" ".join(parts.values()).encode()).hexdigest(), parts=parts)
+    return prepared

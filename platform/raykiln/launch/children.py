@@ -12,7 +12,7 @@ from raykiln.errors import StorageError
 from raykiln.launch.luggage import Luggage
 from raykiln.runs.folder import PREEMPTED, RECORD_FILE, RunFolder, StopRequest
 from raykiln.runs.record import AttemptRecord, Record
-from raykiln.spec.job import Job
+from raykiln.spec.job import Job, flatten
 
 _POLL_SECONDS = 0.1
 _STARTING = "starting the driver"
@@ -21,13 +21,18 @@ _STARTING = "starting the driver"
 @dataclass(frozen=True)
 class Child:
     parent: Record
+    parent_folder: RunFolder
     folder: RunFolder
 
     @classmethod
     def of(cls, folder: RunFolder, record: Record, name: str) -> "Child":
-        """The id follows from the name, so a resumed parent finds the child that it had."""
-        digest = hashlib.sha256(f"{record.id}/{name}".encode()).hexdigest()
-        return cls(record, folder.beside("abcdef"[int(digest[0], 16) % 6] + digest[1:10]))
+        """The id follows from the name, so a resumed parent finds the child that it had.
+
+        It follows from the parent's time of birth too, as an id may be used again. A stored run may have a child from
+        before that was so.
+        """
+        undated, dated = _id_from(f"{record.id}/{name}"), _id_from(f"{record.id}/{record.created_at!r}/{name}")
+        return cls(record, folder, folder.beside(undated if folder.control.exists(f"children/{undated}") else dated))
 
     @property
     def id(self) -> str:
@@ -62,7 +67,7 @@ class Child:
         self.folder.leases.release(number)
         if (state := self.folder.state()).reason == PREEMPTED:
             # Else a sweep would take the trial for one that was cut short, and never run it again.
-            self.folder.beside(self.parent.id).request_stop(StopRequest(PREEMPTED))
+            self.parent_folder.request_stop(StopRequest(PREEMPTED))
         return state
 
     def _open(self, job: Job) -> int | None:
@@ -76,8 +81,10 @@ class Child:
         self.folder.clear_stop_request()
         if state:
             record = state.reopened(number, self.parent.submission, _STARTING, now)
+            if record.code_digest not in (None, self.parent.code_digest):
+                record = record.with_attempt(new_code=[f"that of run {self.parent.id}"])
         else:
-            inherited = ("kind", "entry", "user", "submission", "places", "git_commit", "git_dirty")
+            inherited = ("kind", "entry", "user", "submission", "git_commit", "git_dirty")
             record = Record(
                 id=self.id,
                 name=job.name,
@@ -85,11 +92,21 @@ class Child:
                 reason=_STARTING,
                 created_at=now,
                 attempts=[AttemptRecord(number=number, queued_at=now)],
+                places=dict.fromkeys(self._own_keys(job), "") | self.parent.places,
                 **{key: getattr(self.parent, key) for key in inherited},
             )
-        parent = self.folder.beside(self.parent.id)
-        Luggage.kept_in(parent).keep_in(self.folder)
+        Luggage.kept_in(self.parent_folder).keep_in(self.folder)
         self.folder.write_job(job)
-        self.folder.write_record(record)
-        parent.add_child(self.id)
+        self.folder.write_record(record.but(code_digest=self.parent.code_digest))
+        self.parent_folder.add_child(self.id)
         return number
+
+    def _own_keys(self, job: Job) -> list[str]:
+        """The settings in which it differs from its parent. They count as chosen, as those in the job file do."""
+        parents = dict(flatten(self.parent_folder.job_document().values))
+        return [key for key, value in flatten(job.values()) if key in parents and parents[key] != value]
+
+
+def _id_from(text: str) -> str:
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    return "abcdef"[int(digest[0], 16) % 6] + digest[1:10]

@@ -23,6 +23,7 @@ from raykiln.launch.attempts import Attempts
 from raykiln.launch.capture import captured_output
 from raykiln.launch.cluster import Admission, end_idle_coordinator, end_own_actors
 from raykiln.launch.hook import collect_garbage_less_often
+from raykiln.launch.inputs import require_same_trial_data
 from raykiln.launch.keeper import Keeper
 from raykiln.launch.liveness import forget_own_workers
 from raykiln.launch.monitor import Monitor
@@ -103,12 +104,19 @@ class Driver:
                 self._folder.checkpoints.remove_unfinished()
             keeper.end("failed", f"{error} The earlier checkpoints are whole, so `resume` can then go on.")
         except RaykilnError as error:
+            diverged = isinstance(error, Diverged) or self._all_trials_diverged()
             if self._monitor:
-                self._monitor.diverged = isinstance(error, Diverged)
-            keeper.end("failed", str(error))
+                self._monitor.diverged = diverged
+            keeper.end("failed", str(error), diverged=diverged)
         except BaseException as error:
             logger.exception("The job raised an exception.")
             keeper.end("failed", f"{type(error).__name__}: {error}")
+
+    def _all_trials_diverged(self) -> bool:
+        with contextlib.suppress(InputError, OSError):
+            trials = self._folder.own_children() if self._keeper.record.sweep else []
+            return bool(trials) and all(trial.record().diverged for trial in trials)
+        return False
 
     def _masked(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -178,6 +186,7 @@ class Driver:
         if kind.packages and not self._keeper.record.submission.embedded_ray:
             require_packages(kind)
         plan = pkgutil.resolve_name("raykiln.tuning.checks:check_sweep")(here, job)
+        require_same_trial_data(self._folder, kind, open_store(self._keeper.record.submission.cache), staged)
         started = {"status": "running", "reason": None, "plan": plan.facts, "warnings": list(plan.warnings)}
         self._keeper.change(lambda record: record.with_attempt(started_at=time.time()).but(**started))
         self._start_the_clock()

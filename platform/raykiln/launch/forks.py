@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from raykiln.errors import InputError, Problem
 from raykiln.launch.changes import unforkable_keys
-from raykiln.launch.checking import LoadedJob, load_document, located
+from raykiln.launch.checking import LoadedJob, located, submitted_job
 from raykiln.launch.inputs import INPUTS_FILE
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
@@ -27,7 +27,7 @@ class Fork:
         advice = "A run that starts from its checkpoint must keep that. Restore it, or leave out --from."
         problems = [
             Problem(f"is {new}, and {old} in run {record.id}. {advice}", key)
-            for key, (old, new) in unforkable_keys(load_document(source.job_document()).job, job).items()
+            for key, (old, new) in unforkable_keys(submitted_job(source), job).items()
         ]
         with located(loaded.places):
             if problems:
@@ -46,6 +46,8 @@ class Fork:
         folder.checkpoints.commit(checkpoint.step, 0, checkpoint.files, checkpoint.state, keep=1)
         if self.source.control.exists(INPUTS_FILE):
             folder.control.copy_from(self.source.control, [INPUTS_FILE])
+        for key, value in self.source.settled().items():
+            folder.settle(key, value)
         forked_from = Origin(run=origin.id, step=checkpoint.step, dir=str(self.source.store))
         return record.but(forked_from=forked_from, data_fingerprint=origin.data_fingerprint)
 

@@ -1,11 +1,15 @@
-"""Refuse to go on from a checkpoint with other data than it was trained on."""
+"""Refuse to build on a run's work with other data than it was done on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from raykiln.errors import InputError
-from raykiln.kinds import Prepared
+from raykiln.kinds import Kind, Prepared
+from raykiln.launch.checking import preflight
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.record import Record
+from raykiln.runs.staged import Staged
+from raykiln.runs.store import Store
+from raykiln.spec.validation import validate
 
 INPUTS_FILE = "inputs.json"
 _MOST_NAMED = 5
@@ -13,19 +17,48 @@ _MOST_NAMED = 5
 
 def require_same_inputs(folder: RunFolder, record: Record, prepared: Prepared) -> None:
     """And note them for the next time."""
-    built_on = any(folder.checkpoints.committed()) or folder.control.exists("children")
-    if record.data_fingerprint not in (None, prepared.fingerprint) and built_on:
-        changes = _changes(folder.control.read_json(INPUTS_FILE) or prepared.parts, prepared.parts)
-        more = f", and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
-        detail = f": {', '.join(changes[:_MOST_NAMED])}{more}" if changes else ""
+    built_on = folder.checkpoints.ever_saved() or folder.control.exists("children")
+    if record.data_fingerprint not in (None, prepared.fingerprint, prepared.former_fingerprint) and built_on:
         since = f"run {record.forked_from.run} began" if record.forked_from else "the run began"
-        raise InputError.at("data", f"has changed since {since}{detail}. Restore it, or start a new run.")
+        raise _changed(since, _detail(folder, prepared.parts))
     folder.control.write_json(INPUTS_FILE, dict(prepared.parts))
 
 
-def _changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+def require_same_trial_data(sweep: RunFolder, kind: Kind, cache: Store, staged: Staged | None) -> None:
+    """Else a resumed sweep would rank trials on today's data against those that ended on the old."""
+    if (detail := data_changes(sweep, kind, cache, staged)) is not None:
+        raise _changed("the sweep began", detail)
+
+
+def data_changes(run: RunFolder, kind: Kind, cache: Store, staged: Staged | None = None) -> str | None:
+    """None if the data is what the run, or a sweep's finished trials, read. Else words that end a sentence."""
+    folders = [each for each in run.own_children() if each.record().result] if run.record().sweep else [run]
+    for fingerprint, folder in {each.record().data_fingerprint: each for each in folders}.items():
+        if fingerprint is not None:
+            job = validate(folder.job_document(), kind.job)
+            prepared = preflight(kind, staged.relocate(job) if staged else job, job.worker_counts()[-1], cache)
+            if fingerprint not in (prepared.fingerprint, prepared.former_fingerprint):
+                parts = {staged.as_users(name) if staged else name: each for name, each in prepared.parts.items()}
+                return _detail(folder, parts)
+    return None
+
+
+def differences(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
     return [
         f"{name} {'is new' if name not in before else 'is gone' if name not in after else 'differs'}"
         for name in {**before, **after}
         if before.get(name) != after.get(name)
     ]
+
+
+def some_of(changes: Sequence[str]) -> str:
+    return ", ".join(changes[:_MOST_NAMED]) + f", and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
+
+
+def _detail(folder: RunFolder, parts: Mapping[str, str]) -> str:
+    changes = differences(folder.control.read_note(INPUTS_FILE, dict) or parts, parts)
+    return f": {some_of(changes)}" if changes else ""
+
+
+def _changed(since: str, detail: str) -> InputError:
+    return InputError.at("data", f"has changed since {since}{detail}. Restore it, or start a new run.")

@@ -14,14 +14,12 @@ from raykiln.kinds import Plan
 from raykiln.launch.checking import LoadedJob
 from raykiln.launch.shipping import pack_own_code
 from raykiln.launch.staging import stage, unshared
-from raykiln.runs.folder import RunFolder
+from raykiln.runs.folder import CODE_FILE, RunFolder
 from raykiln.runs.staged import MANIFEST_FILE, Manifest
 from raykiln.runs.storage import cache_for
 from raykiln.runs.store import Store
 from raykiln.spec.imports import is_here
 from raykiln.spec.job import Job
-
-_CODE_FILE = "code.zip"
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,9 @@ class Luggage:
 
     @classmethod
     def kept_in(cls, folder: RunFolder) -> "Luggage":
-        values = folder.control.read_json(MANIFEST_FILE)
-        code = folder.control.read(_CODE_FILE) if folder.control.exists(_CODE_FILE) else None
-        return cls(values and Manifest(**values), code)
+        """A damaged list of staged files counts as none, so that they are staged again."""
+        code = folder.control.read(CODE_FILE) if folder.control.exists(CODE_FILE) else None
+        return cls(folder.control.read_note(MANIFEST_FILE, lambda values: Manifest(**values)), code)
 
     @classmethod
     def pack(cls, loaded: LoadedJob, storage: Store, elsewhere: bool, notify: Callable[[str], None]) -> "Luggage":
@@ -43,8 +41,7 @@ class Luggage:
         if wanted is True or (wanted and elsewhere):
             files = {text: paths for job in jobs for text, paths in job.local_files().items()}
         staged = files if wanted is True else files and unshared(files, storage)
-        code = pack_own_code(path for job in jobs for path in job.import_paths())
-        return cls(stage(staged, cache_for(storage), notify) if staged else None, code)
+        return cls(stage(staged, cache_for(storage), notify) if staged else None, own_code_of(loaded))
 
     def is_needed(self, loaded: LoadedJob, workers: int) -> bool:
         """The quick check, which a machine may fail for lack of what this luggage has."""
@@ -65,7 +62,12 @@ class Luggage:
         elif folder.control.exists(MANIFEST_FILE):
             folder.control.remove(MANIFEST_FILE)
         if self.code:
-            folder.control.write(_CODE_FILE, self.code)
+            folder.control.write(CODE_FILE, self.code)
+
+
+def own_code_of(loaded: LoadedJob) -> bytes | None:
+    """The user's modules as they are on this machine now."""
+    return pack_own_code(loaded.entry, (path for job in _jobs_in(loaded) for path in job.import_paths()))
 
 
 def check_here(loaded: LoadedJob, workers: int) -> None:

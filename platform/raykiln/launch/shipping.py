@@ -14,33 +14,48 @@ from raykiln.spec.imports import is_installed, is_taken, own_code
 _LARGEST_UPLOAD = 100 << 20
 
 
-def pack_own_code(import_paths: Iterable[str]) -> bytes | None:
-    """A zip of the user's modules that a job names."""
-    files = _contents(filter(None, map(own_code, dict.fromkeys(import_paths))))
-    return _zip(files) if files else None
+def pack_own_code(kind_path: str, import_paths: Iterable[str]) -> bytes | None:
+    """A zip of the user's modules that a job names, and of the kind's package if that is not Raykiln."""
+    files = _contents([*filter(None, map(own_code, dict.fromkeys(import_paths))), *_plug_in(kind_path)])
+    return zip_files(files) if files else None
 
 
-def pack_code(kind_path: str, import_paths: Iterable[str] = (), packed: bytes | None = None) -> bytes:
-    """A zip of Raykiln, the kind's package and the user's. The same code gives the same bytes, which Ray keeps."""
-    files = {}
-    if packed := packed or pack_own_code(import_paths):
-        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
-            files = {name: archive.read(name) for name in archive.namelist()}
-    return _zip(files | _contents([*_places("raykiln"), *_places(kind_path.partition(":")[0].partition(".")[0])]))
+def pack_code(kind_path: str, own: bytes | None) -> bytes:
+    """A zip of Raykiln and of `own`. The same code gives the same bytes, which Ray keeps."""
+    files = unzip(own)
+    plug_in = [place for place in _plug_in(kind_path) if place.name not in top_names(files)]
+    return zip_files(_contents(plug_in) | files | _contents(_places("raykiln")))
 
 
-def _zip(files: Mapping[str, bytes]) -> bytes:
+def unzip(code: bytes | None) -> dict[str, bytes]:
+    if not code:
+        return {}
+    with zipfile.ZipFile(io.BytesIO(code)) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def top_names(files: Iterable[str]) -> set[str]:
+    """The modules and packages that these files make up."""
+    return {name.partition("/")[0] for name in files}
+
+
+def zip_files(files: Mapping[str, bytes]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in sorted(files.items()):
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     if buffer.tell() > _LARGEST_UPLOAD:
-        packages = " and ".join(sorted({name.partition("/")[0].removesuffix(".py") for name in files}))
+        packages = " and ".join(sorted(name.removesuffix(".py") for name in top_names(files)))
         raise InputError(
             f"The code of {packages} packs to {buffer.tell() >> 20} MiB, and Ray takes 100 MiB at "
             "most. Move data files out of the package."
         )
     return buffer.getvalue()
+
+
+def _plug_in(kind_path: str) -> list[Path]:
+    package = kind_path.partition(":")[0].partition(".")[0]
+    return [] if package == "raykiln" else _places(package)
 
 
 def _places(package: str) -> list[Path]:

@@ -15,25 +15,27 @@ from pathlib import Path
 from raykiln.errors import InputError, Problem
 from raykiln.launch.admission import Ticket
 from raykiln.launch.changes import changed_keys, unforkable_keys
-from raykiln.launch.checking import LoadedJob, load_document, located
+from raykiln.launch.checking import LoadedJob, load_document, located, submitted_job
 from raykiln.launch.environment import exposed_secrets, missing_secrets, runtime_env
 from raykiln.launch.forks import Fork
 from raykiln.launch.hook import python_command
 from raykiln.launch.jobs import RUN_FOLDER_KEY, TICKET_KEY
-from raykiln.launch.luggage import Luggage
+from raykiln.launch.luggage import Luggage, own_code_of
+from raykiln.launch.own_code import code_digest, code_to_resume, updated
 from raykiln.launch.shipping import pack_code
 from raykiln.launch.standing import current_state as current_state
 from raykiln.launch.standing import end_unstarted as end_unstarted
 from raykiln.launch.target import Target
 from raykiln.runs.drill import order_drill
-from raykiln.runs.folder import JOB_FILE, RunFolder
+from raykiln.runs.folder import CODE_FILE, JOB_FILE, RECORD_FILE, RunFolder
 from raykiln.runs.record import AttemptRecord, Record, Submission
-from raykiln.runs.storage import cache_for, require_writable
+from raykiln.runs.staged import MANIFEST_FILE
+from raykiln.runs.storage import cache_for, name_in_commands, open_storage, require_writable
 from raykiln.runs.store import Store, open_store
 from raykiln.spec.document import locate
 from raykiln.spec.overrides import Overrides
 from raykiln.spec.placement import Placement
-from raykiln.terminal import CLUSTER_VARIABLE
+from raykiln.terminal import CLUSTER_VARIABLE, command
 from raykiln.tracking.links import without_password
 
 Notify = Callable[[str], None]
@@ -53,9 +55,11 @@ def submit_new(
     run_id: str | None = None,
 ) -> RunFolder:
     folder = RunFolder(storage / (run_id or new_run_id()))
+    _require_unused(folder)
     # A scheduler's job finds what was packed for it when its script was made.
     carried = Luggage.kept_in(folder) if run_id else Luggage()
     luggage, placement = _make_ready(loaded, target, storage, carried, keep_services, notify)
+    luggage = replace(luggage, code=updated(carried.code, luggage.code))
     run_id, now = folder.store.name, time.time()
     commit, dirty = _git_state(Path(loaded.places[""]).absolute().parent if "" in loaded.places else Path.cwd())
     record = Record(
@@ -72,18 +76,39 @@ def submit_new(
         places=loaded.places,
         git_commit=commit,
         git_dirty=dirty,
+        code_digest=code_digest(luggage.code),
     )
+    # The claim comes first: of two who submit one id, only the one who has it may write or remove anything.
+    there_before = set(folder.store.files()) if storage.exists(run_id) else None
+    if not folder.leases.claim(1):
+        raise _busy(folder, record)
     try:
         record = fork.copy_into(folder, record) if fork else record
     except BaseException:
-        storage.remove(run_id)
+        _remove_own_files(folder, there_before)
         raise
     if drill:
         order_drill(folder)
-    if not folder.leases.claim(1):
-        raise _busy(run_id)
     _hand_over(folder, record, loaded, target, luggage, placement)
     return folder
+
+
+def _require_unused(folder: RunFolder) -> None:
+    """A new run's folder may hold what `--emit` packed for it, or the lease of another submission, and no more."""
+    store, packed = folder.store, {CODE_FILE, MANIFEST_FILE, "leases"}
+    is_file = not store.remote and os.path.lexists(store.root) and not store.root.is_dir()
+    if is_file or set(store.names()) - {"control"} or set(folder.control.names()) - packed:
+        raise InputError(
+            f"{store} is there already, and is no run: it has no {RECORD_FILE}. Give another --id, or move it away."
+        )
+
+
+def _remove_own_files(folder: RunFolder, there_before: set[str] | None) -> None:
+    if there_before is None:
+        folder.store.parent.remove(folder.store.name)
+        return
+    for name in ("checkpoints", *(set(folder.store.files()) - there_before)):
+        folder.store.remove(name)
 
 
 def new_run_id() -> str:
@@ -95,19 +120,9 @@ def require_valid_id(run_id: str) -> None:
         raise InputError(f"--id is {run_id!r}. Use up to 47 small letters and digits, with - between them.")
 
 
-def require_same_job(folder: RunFolder, loaded: LoadedJob) -> None:
-    before, advice = load_document(folder.job_document()).job, "Restore it, or give another --id."
-    problems = [
-        Problem(f"is {new}, and {old} in run {folder.store.name}. {advice}", key)
-        for key, (old, new) in changed_keys(before, loaded.job, loaded.job.RESUMABLE).items()
-    ]
-    with located(loaded.places):
-        if problems:
-            raise InputError(*problems)
-
-
-def _busy(run_id: str) -> InputError:
-    return InputError(f"Run {run_id} is already going. Follow it with `raykiln wait {run_id}`.")
+def _busy(folder: RunFolder, record: Record) -> InputError:
+    follow = command("wait", name_in_commands(folder, record, open_storage()))
+    return InputError(f"Run {record.id} is already going. Follow it with `{follow}`.")
 
 
 def submit_again(
@@ -118,32 +133,49 @@ def submit_again(
     keep_services: bool,
     notify: Notify,
     job: LoadedJob | None = None,
+    new_code: bool = False,
 ) -> None:
     """`job` takes the place of the stored one, from which it may differ as far as overrides may."""
     record = current_state(folder)
     lease = folder.leases.newest()
     if lease and lease.alive():
-        raise _busy(record.id)
+        raise _busy(folder, record)
     if record.status == "succeeded":
         if record.sweep:
-            raise InputError(f"Sweep {record.id} has finished. To try more, change and run {folder.store / JOB_FILE}.")
+            raise InputError(
+                f"Sweep {record.id} has finished. To try more, run a changed copy of {folder.store / JOB_FILE}."
+            )
         longer = _fork_command(folder, overrides)
         raise InputError(f"Run {record.id} has finished. To train on, give a greater length to `{longer}`.")
     loaded = _with_changes(folder, overrides, job)
+    _require_own_trials(folder, record)
+    folder.checkpoints.require_usable()
+    carried = Luggage.kept_in(folder)
+    resumed = code_to_resume(folder, record, carried.code, own_code_of(loaded), new=new_code)
     target, storage = Target.choose(address, record.submission), folder.store.parent
-    luggage, placement = _make_ready(loaded, target, storage, Luggage.kept_in(folder), keep_services, notify)
+    luggage, placement = _make_ready(loaded, target, storage, carried, keep_services, notify)
 
     number = max(lease.attempt if lease else 0, record.attempts[-1].number) + 1
     if not folder.leases.claim(number):
-        raise _busy(record.id)
+        raise _busy(folder, record)
     folder.clear_stop_request()
     submission = _submission(target, f"{record.id}-{number}", cache_for(storage))
-    record = record.reopened(number, submission, _STARTING, time.time())
+    record = resumed.noted_in(record.reopened(number, submission, _STARTING, time.time()))
+    luggage = replace(luggage, code=resumed.code)
     _hand_over(folder, record, loaded, target, luggage, placement)
 
 
+def _require_own_trials(folder: RunFolder, record: Record) -> None:
+    """A copy of a sweep's folder alone would drive the original's trials, or rank trials that are not there."""
+    if record.sweep and (folder.control / "children").names() and not folder.own_children():
+        raise InputError(
+            f"The trials of sweep {record.id} are not beside {folder.store}, or belong to the sweep that it was "
+            "copied from. To copy a sweep, copy its folder and its trials' to another storage."
+        )
+
+
 def _with_changes(folder: RunFolder, overrides: Overrides, job: LoadedJob | None) -> LoadedJob:
-    before, loaded = load_document(folder.job_document()).job, job or load_document(folder.job_document(), overrides)
+    before, loaded = submitted_job(folder), job or load_document(folder.job_document(), overrides)
     fixed = unforkable_keys(before, loaded.job)
     forking = f"For a new run from its checkpoint: `{_fork_command(folder, overrides)}`."
     anew = f"For a new run from the start, run {folder.store / JOB_FILE} with this override."
@@ -182,13 +214,14 @@ def _make_ready(
     with located(loaded.places):
         luggage = carried if needed else Luggage.pack(loaded, storage, target.has_other_machines(), notify)
     target.start_services(keep=keep, notify=notify)
-    return replace(luggage, code=luggage.code or carried.code), placement
+    return luggage, placement
 
 
 def _submission(target: Target, job_id: str, cache: Store) -> Submission:
     return Submission(
         address=without_password(target.jobs().address),
-        job_id=f"raykiln-{job_id}-{secrets.token_hex(2)}",  # Runs on two storages may have the same --id.
+        # Runs on two storages may have the same --id, and a copy's id is its folder's name.
+        job_id=f"raykiln-{re.sub(r'[^A-Za-z0-9-]', '-', job_id)}-{secrets.token_hex(2)}",
         embedded_ray=target.address is None,
         tracking_uri=without_password(target.tracking()),
         embedded_mlflow=target.tracking_uri is None,
@@ -205,12 +238,14 @@ def _hand_over(
         folder.write_job(loaded.job)
         folder.write_record(record)
         jobs = target.jobs()
-        code = jobs.upload(pack_code(loaded.entry, packed=luggage.code))
+        code = jobs.upload(pack_code(loaded.entry, luggage.code))
         in_bucket = folder.store.remote or open_store(record.submission.cache).remote
         env = runtime_env(loaded.job, code, target.tracking_for_nodes(), embedded=target.address is None, s3=in_bucket)
         metadata = {RUN_FOLDER_KEY: str(folder.store)}
         if not (loaded.job.tune or loaded.kind.children(loaded.job)):  # Those would hold up their own children.
-            metadata[TICKET_KEY] = Ticket.of(record.id, record.created_at, placement, loaded.job.priority).to_json()
+            metadata[TICKET_KEY] = Ticket.of(
+                str(folder.store), record.created_at, placement, loaded.job.priority
+            ).to_json()
         entrypoint = python_command("raykiln.launch.driver", str(folder.store), str(record.attempts[-1].number))
         jobs.submit(record.submission.job_id, entrypoint, env, metadata)
     except BaseException as error:

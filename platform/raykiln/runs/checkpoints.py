@@ -1,7 +1,7 @@
 """Checkpoint folders. One counts only once its manifest, written last, is there."""
 
-import contextlib
 import hashlib
+import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raykiln.errors import StorageError
+from raykiln.errors import InputError, StorageError
 from raykiln.runs.store import Store
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,10 @@ class Checkpoint:
     def plainly_damaged(self) -> bool:
         """What can be told without reading the files."""
         return self.store.exists(_DAMAGED) or bool(self.missing_files())
+
+    def seems_damaged(self) -> bool:
+        """For a client. Checksums would bring a bucket's files to its machine, so there the driver checks those."""
+        return bool(self.missing_files() if self.store.remote else self.damaged_files())
 
     def missing_files(self) -> list[str]:
         return [name for name in self.files if not self.store.exists(name)]
@@ -63,7 +67,12 @@ class Checkpoints:
 
     def last_step(self) -> int | None:
         """That of the last checkpoint that was saved, without a look at its files."""
-        return ((self.notes and self.notes.read_json(_LAST_FILE)) or {}).get("step")
+        return self.notes.read_note(_LAST_FILE, lambda note: int(note["step"])) if self.notes else None
+
+    def ever_saved(self) -> bool:
+        """Whether the run has had a checkpoint, whatever has become of it."""
+        noted = self.notes is not None and self.notes.exists(_LAST_FILE)
+        return noted or any(self.store.exists(f"{name}/{_MANIFEST}") for name in self._names())
 
     def commit(self, step: int, attempt: int, files: Mapping[str, str], state: Mapping[str, Any], keep: int) -> None:
         """Make a checkpoint count, and only then remove the older ones beyond `keep`."""
@@ -71,7 +80,8 @@ class Checkpoints:
         if missing := Checkpoint(folder, step, attempt, dict(files), {}).missing_files():
             advice = "Check that every node mounts this storage, and that nothing else deletes from it."
             raise StorageError(f"{folder / missing[0]} was written, and is not there. {advice}")
-        folder.write_json(_MANIFEST, {"step": step, "attempt": attempt, "files": dict(files), "state": dict(state)})
+        manifest = {"step": step, "attempt": attempt, "files": dict(files), "state": dict(state)}
+        folder.write_json(_MANIFEST, manifest | {"digest": _digest_of(manifest)})
         folder.settle()
         if self.notes:
             self.notes.write_json(_LAST_FILE, {"step": step})
@@ -95,19 +105,32 @@ class Checkpoints:
     def choose(self) -> tuple[Checkpoint | None, list[str]]:
         """For the run's driver: where to go on from, and warnings about the newer ones that cannot be used."""
         warnings: list[str] = []
-        chosen = self._newest_whole(warnings.append, mark=True)
-        step = chosen.step if chosen else -1
-        with contextlib.suppress(ValueError, TypeError, KeyError):  # The note may be missing or damaged itself.
-            if self.notes and (last := self.notes.read_json(_LAST_FILE)["step"]) > step and not warnings:
-                warnings.append(f"The checkpoint of step {last} is gone.")
-        going_on = f"The run goes on from step {step}." if chosen else "There is no other, so the run starts anew."
-        return chosen, [f"{each} {going_on}" for each in warnings]
+        if (chosen := self._newest_whole(warnings.append, mark=True)) is None:
+            if self.ever_saved():
+                raise self._all_damaged()
+            return None, []
+        if (last := self.last_step() or 0) > chosen.step and not warnings:
+            warnings.append(f"The checkpoint of step {last} is gone.")
+        return chosen, [f"{each} The run goes on from step {chosen.step}." for each in warnings]
+
+    def require_usable(self) -> None:
+        """For a client: refuse what `choose` would, before anything starts."""
+        if self.ever_saved() and all(each.seems_damaged() for each in self._committed(self._names(), logger.debug)):
+            raise self._all_damaged()
 
     def remove_unfinished(self) -> None:
-        """Call this only while no worker writes."""
+        """Call this only while no worker writes. One that has lost its manifest since it was saved stays."""
+        last = self.last_step()
         for name in self._names():
-            if not self.store.exists(f"{name}/{_MANIFEST}"):
+            if not self.store.exists(f"{name}/{_MANIFEST}") and (last is None or _step_of(name) > last):
                 self.store.remove(name)
+
+    def _all_damaged(self) -> InputError:
+        found = f": {', '.join(names)}" if (names := self._names()) else ""
+        return InputError(
+            f"Every checkpoint in {self.store} is damaged or gone{found}. Nothing was removed. Restore one from a "
+            f"copy and resume, or start a new run from the job.yaml in {self.store.parent}."
+        )
 
     def _newest_whole(self, warn: Callable[[str], None], *, mark: bool) -> Checkpoint | None:
         for checkpoint in self._committed(self._names(), warn):
@@ -124,15 +147,25 @@ class Checkpoints:
         for name in names:
             try:
                 if (manifest := self.store.read_json(f"{name}/{_MANIFEST}")) is not None:
+                    if (digest := manifest.pop("digest", None)) and digest != _digest_of(manifest):
+                        raise ValueError("it has changed")
                     checkpoint = Checkpoint(self.store / name, **manifest)
                     if checkpoint.store != self.folder(checkpoint.step, checkpoint.attempt):
                         raise ValueError("it is another step's")
                     yield checkpoint
-            except (ValueError, TypeError):
+            except (ValueError, TypeError, AttributeError):
                 warn(f"Skipping checkpoint {name}: its manifest is damaged.")
 
     def _names(self) -> list[str]:
         return [name for name in reversed(self.store.names()) if _NAME.fullmatch(name)]
+
+
+def _digest_of(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+
+
+def _step_of(name: str) -> int:
+    return int(name.partition(".")[0].removeprefix("step-"))
 
 
 def _attempt_of(name: str) -> int:

@@ -16,7 +16,7 @@ class Clock:
 
     def __init__(self, store: Store, attempt: int, furthest_step: int) -> None:
         self._store, self._name, self._furthest_step = store, _file_name(attempt), furthest_step
-        self._seconds = {"training": 0.0, "saving": 0.0, "redoing": 0.0} | (store.read_json(self._name) or {})
+        self._seconds = {"training": 0.0, "saving": 0.0, "redoing": 0.0} | _clocked(store, attempt)
         self._written = dict(self._seconds)
         self._mark: float | None = None
 
@@ -44,9 +44,13 @@ def seconds_of(attempt: AttemptRecord, store: Store, now: float | None) -> dict[
     """By activity. `now` is given for an attempt that is still going."""
     end = attempt.ended_at or now or attempt.started_at or attempt.queued_at
     start = attempt.started_at or end
-    clocked = store.read_json(_file_name(attempt.number)) or {}
+    clocked = _clocked(store, attempt.number)
     seconds = {"queued": start - attempt.queued_at, "starting": end - start - sum(clocked.values()), **clocked}
     return {name: round(max(0.0, seconds.get(name, 0.0)), 3) for name in ACTIVITIES}
+
+
+def _clocked(store: Store, attempt: int) -> dict[str, float]:
+    return store.read_note(_file_name(attempt), dict) or {}
 
 
 def _file_name(attempt: int) -> str:

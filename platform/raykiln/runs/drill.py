@@ -29,5 +29,5 @@ def arm_drill(folder: RunFolder, attempt: int, journal: Journal) -> None:
             journal.flush()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    if folder.control.read_json(_FILE) == {"attempt": attempt}:
+    if folder.control.read_note(_FILE, dict) == {"attempt": attempt}:
         journal.on_progress = strike

@@ -5,26 +5,31 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from raykiln.errors import InputError, StorageError
+from raykiln.errors import DamagedFile, InputError, StorageError
 from raykiln.runs.checkpoints import Checkpoints
 from raykiln.runs.clock import Clock
-from raykiln.runs.journal import Journal, Progress
-from raykiln.runs.lease import Leases
+from raykiln.runs.job_file import job_text
+from raykiln.runs.journal import Journal, Progress, missing_and_stray, read_progress
+from raykiln.runs.lease import Leases, numbered_files
 from raykiln.runs.record import FORMAT, Record
-from raykiln.runs.store import Store
+from raykiln.runs.store import Store, open_store
 from raykiln.spec.document import Document, parse_document
 from raykiln.spec.job import Job
 
 RECORD_FILE = "run.json"
 JOB_FILE = "job.yaml"
+CODE_FILE = "code.zip"
+STOP_FILE = "control/stop.json"
+MIRROR_FILE = "mlflow.json"
 DRIVER_DIED = "the driver died, or its cluster did"
 PREEMPTED = "a node got a preemption notice"
-_STOP_FILE = "control/stop.json"
+_RESOLVED_FILE = "resolved.json"
 _MIRRORED_FILE = "mirrored.json"
-_MIRROR_FILE = "mlflow.json"
 _SETTLED_FILE = "settled.json"
+
+
+class NewerFormat(InputError):
+    """A later Raykiln wrote the run."""
 
 
 @dataclass(frozen=True)
@@ -42,23 +47,8 @@ class MirrorState:
     experiment_id: str | None = None
     error: str | None = None
     """Why MLflow lags behind the run folder, while it does."""
-
-
-class _JobDumper(yaml.SafeDumper):
-    """Quotes all text, as PyYAML would leave bare a name such as 1e3, which a job file reads as a number."""
-
-    def represent_data(self, data: Any) -> yaml.Node:
-        if isinstance(data, dict):
-            pairs = [(self.represent_str(key), self.represent_data(value)) for key, value in data.items()]
-            return yaml.MappingNode("tag:yaml.org,2002:map", pairs, flow_style=False)
-        if isinstance(data, str):
-            return self.represent_scalar("tag:yaml.org,2002:str", str(data), style='"')
-        return super().represent_data(data)
-
-
-def job_text(job: Job) -> str:
-    """The resolved job, as a job file."""
-    return yaml.dump(job.stored_values(), Dumper=_JobDumper, allow_unicode=True, width=1 << 20)
+    dir: str | None = None
+    """The folder that this was written in. A copy of that folder has no share in its MLflow run."""
 
 
 @dataclass(frozen=True)
@@ -107,48 +97,70 @@ class RunFolder:
 
     def children(self) -> list["RunFolder"]:
         """The runs that this one started, and the runs that those did."""
-        own = [self.beside(name) for name in (self.store / "control/children").names()]
-        return [each for child in own if child.store.exists(RECORD_FILE) for each in (child, *child.children())]
+        return [each for child in self.own_children() for each in (child, *child.children())]
+
+    def own_children(self) -> list["RunFolder"]:
+        """Without those whose record is damaged, and those of the run that this folder is a copy of."""
+        found = []
+        for child in map(self.beside, (self.control / "children").names()):
+            with contextlib.suppress(InputError):
+                found += [child] if child.record().parent == self.record().id else []
+        return found
 
     def journal(self, attempt: int) -> Journal:
         progress = self.control / "progress"
-        earlier = [progress.read_json(name) for name in progress.names() if name < f"{attempt:06}"]
-        clock = Clock(self.clocks, attempt, furthest_step=max((each["step"] for each in earlier), default=-1))
+        earlier = [each.step for each in read_progress(progress) if each.attempt < attempt]
+        clock = Clock(self.clocks, attempt, furthest_step=max(earlier, default=-1))
         return Journal(self.metrics, progress, self.artifacts, attempt, clock)
+
+    def journal_faults(self) -> list[str]:
+        return missing_and_stray(self.metrics, self.control / "progress")
 
     def append_log(self, attempt: int, data: bytes) -> None:
         self.logs.append(f"attempt-{attempt:03}.log", data)
 
     def progress(self) -> Progress | None:
         store = self.control / "progress"
-        names = store.names()
-        return Progress(**store.read_json(names[-1])) if names else None
+        found = (store.read_note(name, lambda values: Progress(**values)) for name in reversed(numbered_files(store)))
+        return next(filter(None, found), None)
 
     def write_job(self, job: Job) -> None:
+        self.control.write_json(_RESOLVED_FILE, job.values())
         self.store.write(JOB_FILE, job_text(job).encode())
 
     def job_document(self) -> Document:
+        """`job.yaml`, with the values that the run began with for the keys that it leaves open."""
         try:
             raw = self.store.read(JOB_FILE)
         except FileNotFoundError:
             raise InputError(f"{self.store / JOB_FILE} is gone. Restore it from a copy.") from None
-        return parse_document(raw, str(self.store / JOB_FILE), Path.cwd() if self.store.remote else self.store.root)
+        document = parse_document(raw, str(self.store / JOB_FILE), Path.cwd() if self.store.remote else self.store.root)
+        document.imply(self.resolved_job() or {})
+        return document
+
+    def resolved_job(self) -> dict[str, Any] | None:
+        """Every setting as it was last submitted, whatever has happened to `job.yaml` since."""
+        return self.control.read_note(_RESOLVED_FILE, dict)
 
     def write_record(self, record: Record) -> None:
         self.store.write_json(RECORD_FILE, record.model_dump(mode="json"))
 
     def record(self) -> Record:
         """`run.json` as it was written. A dead driver leaves it saying `running`: see `state`."""
+        values = self.store.read_json(RECORD_FILE)
         try:
-            values = self.store.read_json(RECORD_FILE)
             if values["format"] > FORMAT:
-                raise InputError(
+                raise NewerFormat(
                     f"{self.store} has format version {values['format']}, and this Raykiln reads up to "
                     f"{FORMAT}. Upgrade Raykiln to open it."
                 )
-            return Record.model_validate(values)
+            record = Record.model_validate(values)
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self.store / RECORD_FILE} is damaged or gone. Restore it from a copy.") from None
+            raise DamagedFile(f"{self.store / RECORD_FILE} is damaged or gone. Restore it from a copy.") from None
+        # A copy that lies beside its original cannot share its id, so it goes by its folder's name.
+        beside_original = record.id != self.store.name and self.beside(record.id).store.exists(RECORD_FILE)
+        is_copy = beside_original and not self.store.same_place(self.beside(record.id).store)
+        return record.but(id=self.store.name) if is_copy else record
 
     def state(self) -> Record:
         """The record, with a status that takes the driver's life into account."""
@@ -168,17 +180,19 @@ class RunFolder:
     def request_stop(self, request: StopRequest) -> None:
         earlier = self.stop_request()
         if earlier is None or (request.now and not earlier.now):
-            self.store.write_json(_STOP_FILE, asdict(request))
+            self.store.write_json(STOP_FILE, asdict(request))
 
     def stop_request(self) -> StopRequest | None:
         """This is polled, so a short outage of the storage counts as no request, and does not end the run."""
         with contextlib.suppress(StorageError):
-            if values := self.store.read_json(_STOP_FILE):
-                return StopRequest(**values)
+            try:
+                return self.store.read_as(STOP_FILE, lambda values: StopRequest(**values))
+            except DamagedFile:
+                return StopRequest("it was asked to stop")
         return None
 
     def clear_stop_request(self) -> None:
-        self.store.remove(_STOP_FILE)
+        self.store.remove(STOP_FILE)
 
     def request_restart(self, attempt: int) -> None:
         """Ask one attempt to checkpoint and end, while the run goes on."""
@@ -191,7 +205,7 @@ class RunFolder:
 
     def settled(self) -> dict[str, Any]:
         """By key, the values that the run chose for settings that were `auto`, and keeps in every attempt."""
-        return self.control.read_json(_SETTLED_FILE) or {}
+        return self.control.read_as(_SETTLED_FILE, dict) or {}
 
     def settle(self, key: str, value: Any) -> None:
         """Call it in one process only."""
@@ -204,10 +218,12 @@ class RunFolder:
 
     def mirrored_at(self) -> float:
         """MLflow has all that was in the journal at this time."""
-        return self.control.read_json(_MIRRORED_FILE) or 0.0
+        return self.control.read_note(_MIRRORED_FILE, float) or 0.0
 
     def mirror_state(self) -> MirrorState:
-        return MirrorState(**(self.store.read_json(_MIRROR_FILE) or {}))
+        """Empty if the file is damaged or another folder's. The mirror then looks for the run in MLflow."""
+        state = self.store.read_note(MIRROR_FILE, lambda values: MirrorState(**values)) or MirrorState()
+        return MirrorState() if state.dir and self.store.is_copy_of(open_store(state.dir)) else state
 
     def write_mirror_state(self, state: MirrorState) -> None:
-        self.store.write_json(_MIRROR_FILE, asdict(state))
+        self.store.write_json(MIRROR_FILE, asdict(state) | {"dir": str(self.store)})

@@ -6,18 +6,24 @@ segments are merged into larger ones as they pile up, so that a long run keeps f
 
 import contextlib
 import json
+import logging
+import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from types import TracebackType
 from typing import NamedTuple, Self
 
 from raykiln.runs.clock import Clock
+from raykiln.runs.lease import numbered_files
 from raykiln.runs.store import Store
+
+logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 0.5
 _MERGE_COUNT = 16
+_SEGMENT_NAME = re.compile(r"(\d{6})\.(\d{10})-(\d{10})\.jsonl")
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,9 @@ class Progress:
     shown: dict[str, float] = field(default_factory=dict)
     """The few figures to show beside the progress bar, by label."""
     attempt: int = 0
-    """Filled in by the journal."""
+    """Filled in by the journal, as is the next."""
+    entries: int = field(default=0, compare=False)
+    """How many the attempt has written, so that a reader misses the last segment if it is gone."""
 
 
 class _Segment(NamedTuple):
@@ -51,10 +59,6 @@ class _Segment(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.attempt:06}.{self.first:010}-{self.end:010}.jsonl"
-
-    @classmethod
-    def parse(cls, name: str) -> "_Segment":
-        return cls(*map(int, name.removesuffix(".jsonl").replace("-", ".").split(".")))
 
 
 class Journal:
@@ -124,10 +128,9 @@ class Journal:
                 del self._pending[: len(entries)]
                 self._count = segment.end
                 self._keep(segment, level=0)
-            if (progress := self._progress) and progress is not self._written_progress:
-                self._progress_store.write_json(
-                    f"{self._attempt:06}.json", asdict(replace(progress, attempt=self._attempt))
-                )
+            if (progress := self._progress) and (entries or progress is not self._written_progress):
+                values = asdict(replace(progress, attempt=self._attempt, entries=self._count))
+                self._progress_store.write_json(f"{self._attempt:06}.json", values)
                 self._written_progress = progress
             if self._clock:
                 self._clock.write()
@@ -154,12 +157,47 @@ class Journal:
 
 
 def _list_segments(store: Store) -> list[_Segment]:
-    segments = [_Segment.parse(name) for name in store.names() if name.endswith(".jsonl")]
+    found = filter(None, map(_SEGMENT_NAME.fullmatch, store.names()))
+    segments = [_Segment(*map(int, each.groups())) for each in found]
     return sorted(segments, key=lambda segment: (segment.attempt, segment.first, -segment.end))
 
 
+def read_progress(store: Store) -> list[Progress]:
+    """Each attempt's last, without those that are damaged."""
+    found = (store.read_note(name, lambda values: Progress(**values)) for name in numbered_files(store))
+    return list(filter(None, found))
+
+
+def missing_and_stray(segments: Store, progress: Store) -> list[str]:
+    """The faults of a journal that show without reading it, in words."""
+    # The counts are read first, as they are written last.
+    written = {each.attempt: each.entries for each in read_progress(progress)}
+    listed = _list_segments(segments)
+    while (gaps := _gaps(listed, written)) and listed != (listed := _list_segments(segments)):
+        pass  # A merge was under way.
+    strays = [name for name in segments.names() if not _SEGMENT_NAME.fullmatch(name)]
+    return [
+        *(_describe_gap(segments, gap) for gap in gaps),
+        *(f"{segments / name} is no part of the journal, and is not read. Move it elsewhere." for name in strays),
+    ]
+
+
+def _gaps(listed: list[_Segment], written: Mapping[int, int]) -> list[_Segment]:
+    gaps, counts = [], dict[int, int]()
+    for segment in (*listed, *(_Segment(attempt, count, count) for attempt, count in written.items())):
+        if segment.first > (count := counts.get(segment.attempt, 0)):
+            gaps.append(_Segment(segment.attempt, count, segment.first))
+        counts[segment.attempt] = max(count, segment.end)
+    return gaps
+
+
+def _describe_gap(segments: Store, gap: _Segment) -> str:
+    missing = f"{gap.end - gap.first:,} entries of attempt {gap.attempt} are missing"
+    return f"The journal has a gap: {missing}, as {segments / gap.name} is gone. Restore it from a copy."
+
+
 class JournalReader:
-    """The reading side. It may read while a run writes, and yields each entry once."""
+    """The reading side. It may read while a run writes, and yields each entry once. It logs a spoilt line."""
 
     def __init__(self, segments: Store) -> None:
         self._segments = segments
@@ -168,19 +206,51 @@ class JournalReader:
     def new_entries(self) -> Iterator[Entry]:
         """The entries since the last call, attempt by attempt."""
         # A merge can remove segments under the reader. They are then in a larger one, in the next listing.
-        for last_try in (False, False, True):
+        before = None
+        while True:
+            listed = _list_segments(self._segments)
+            if (yield from self._read(listed, settled=listed == before)):
+                return
+            before = listed
+
+    def _read(self, listed: list[_Segment], settled: bool) -> Generator[Entry, None, bool]:
+        """False if it met a gap that a new listing may close."""
+        for segment in listed:
+            count = self._counts.get(segment.attempt, 0)
+            if segment.first > count and not settled:
+                return False
+            if segment.end > count:
+                try:
+                    lines = self._segments.read(segment.name).splitlines()
+                except FileNotFoundError:
+                    if not settled:
+                        return False
+                    lines = []
+                self._counts[segment.attempt] = segment.end
+                yield from self._parse(segment, lines, skipped=max(0, count - segment.first))
+        return True
+
+    def _parse(self, segment: _Segment, lines: list[bytes], skipped: int) -> Iterator[Entry]:
+        place, spoilt = self._segments / segment.name, []
+        for number, line in enumerate(lines[skipped:], start=skipped + 1):
             try:
-                for segment in _list_segments(self._segments):
-                    count = self._counts.get(segment.attempt, 0)
-                    if segment.first > count and not last_try:
-                        raise FileNotFoundError(segment.name)
-                    if segment.end > count:
-                        lines = self._segments.read(segment.name).splitlines()
-                        self._counts[segment.attempt] = segment.end
-                        yield from (Entry(**json.loads(line)) for line in lines[max(0, count - segment.first) :])
-            except FileNotFoundError:
-                continue
-            return
+                yield _entry(line)
+            except (ValueError, TypeError, AttributeError):
+                spoilt.append(number)
+        if spoilt:
+            more = f", as are {len(spoilt) - 1:,} more lines" * (len(spoilt) > 1)
+            logger.warning("%s:%d is damaged%s. The rest of the journal is read.", place, spoilt[0], more)
+        if len(lines) < (whole := segment.end - segment.first):
+            logger.warning("The journal has a gap: %s has %d of its %d lines.", place, len(lines), whole)
+
+
+def _entry(line: bytes) -> Entry:
+    entry = Entry(**json.loads(line))
+    numbers = (entry.time, *entry.metrics.values())
+    texts = (*entry.texts.values(), *entry.files)
+    if type(entry.step) is not int or not set(map(type, numbers)) <= {int, float} or set(map(type, texts)) - {str}:
+        raise ValueError
+    return entry
 
 
 def read_metrics(segments: Store) -> dict[str, list[tuple[int, float]]]:

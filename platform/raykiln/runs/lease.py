@@ -1,11 +1,12 @@
 """One driver owns a run at a time: the holder of the lease with the highest attempt number."""
 
 import os
+import re
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from raykiln.runs.store import Store
+from raykiln.runs.store import Store, open_store
 
 RENEWED_SECONDS = 60.0
 """How long a driver may go without renewing. It also covers the clock difference between machines."""
@@ -21,6 +22,8 @@ class Lease:
     """With `pid` and `process_start`, lets the driver's own machine see its death at once."""
     pid: int | None = None
     process_start: float | None = None
+    place: str | None = None
+    """Where it was written. A copy of a run's folder has its lease, but not its driver."""
 
     @property
     def started(self) -> bool:
@@ -60,8 +63,13 @@ class Leases:
     store: Store
 
     def newest(self) -> Lease | None:
-        names = self.store.names()
-        return Lease(**self.store.read_json(names[-1])) if names else None
+        if not (names := numbered_files(self.store)):
+            return None
+        lease = self.store.read_note(names[-1], lambda values: Lease(**values))
+        if lease is None or (lease.expires_at and lease.place and self.store.is_copy_of(open_store(lease.place))):
+            # Lapsed, not released: a driver that lives mends a damaged lease when it next renews.
+            return Lease(int(names[-1].removesuffix(".json")), expires_at=1)
+        return lease
 
     def claim(self, attempt: int) -> bool:
         """Take the run for a driver that is yet to start. Of several who claim one number, one gets it."""
@@ -84,4 +92,10 @@ class Leases:
         self._write(Lease(attempt, expires_at=0))
 
     def _write(self, lease: Lease, exclusive: bool = False) -> None:
-        self.store.write_json(f"{lease.attempt:06}.json", asdict(lease), exclusive=exclusive)
+        values = asdict(replace(lease, place=str(self.store)))
+        self.store.write_json(f"{lease.attempt:06}.json", values, exclusive=exclusive)
+
+
+def numbered_files(store: Store) -> list[str]:
+    """Those of a folder that has one for each attempt, in order."""
+    return [name for name in store.names() if re.fullmatch(r"\d{6}\.json", name)]

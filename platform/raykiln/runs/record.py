@@ -9,7 +9,8 @@ from raykiln.spec.placement import Placement
 
 FORMAT = 1
 
-Status = Literal["queued", "running", "succeeded", "failed", "stopped"]
+Status = Literal["queued", "running", "succeeded", "failed", "stopped", "damaged"]
+"""`damaged` is never written: it is how a run is listed whose record cannot be read."""
 ACTIVE: tuple[Status, ...] = ("queued", "running")
 
 
@@ -27,6 +28,10 @@ class AttemptRecord(BaseModel):
     outcome: str | None = None
     cause: str | None = None
     """Why it began, if not because of the outcome of the one before."""
+    new_code: list[str] = Field(default_factory=list)
+    """How the user's modules changed, if the run took new ones at this attempt."""
+    warning: str | None = None
+    """What the user was told when it was submitted."""
 
 
 class Submission(BaseModel):
@@ -70,6 +75,8 @@ class Record(BaseModel):
     """What the run waits for, or why it failed or stopped."""
     problems: list[Problem] = Field(default_factory=list)
     """The mistakes in the input, if those are why the run failed."""
+    diverged: bool = False
+    """Whether it failed as its numbers were no longer finite, which a resume would only repeat."""
     user: str | None = None
     parent: str | None = None
     """The id of the run that started this one. Both lie in one storage."""
@@ -78,7 +85,7 @@ class Record(BaseModel):
     created_at: float
     ended_at: float | None = None
     submission: Submission
-    attempts: list[AttemptRecord]
+    attempts: list[AttemptRecord] = Field(min_length=1)
     places: dict[str, str] = Field(default_factory=dict)
     """Where each key was written, so that the driver's messages can name the line."""
     versions: dict[str, str] = Field(default_factory=dict)
@@ -106,9 +113,8 @@ class Record(BaseModel):
         """The record of a run that has ended, with a new attempt in the queue."""
         closed = self.with_attempt(outcome=self.attempts[-1].outcome or self.reason)
         attempts = [*closed.attempts, AttemptRecord(number=number, queued_at=now, cause="resumed")]
-        return self.but(
-            status="queued", reason=reason, problems=[], ended_at=None, submission=submission, attempts=attempts
-        )
+        cleared = {"problems": [], "diverged": False, "ended_at": None}
+        return self.but(status="queued", reason=reason, submission=submission, attempts=attempts, **cleared)
 
     def ended(self, status: Status, reason: str | None, now: float, **changes: Any) -> "Record":
         record = self.with_attempt(ended_at=now, outcome=reason or status)

@@ -20,9 +20,10 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, 
 
 from raykiln.errors import InputError, StorageError
 from raykiln.runs.home import home
-from raykiln.runs.store import CHUNK_BYTES, Chunk, Store, file_chunks, naming_refusals
+from raykiln.runs.store import CHUNK_BYTES, Chunk, Store, file_chunks, naming_refusals, remembered_digest
 
 _TRANSFER = TransferConfig(multipart_chunksize=32 << 20, max_concurrency=4)
+_DIGEST_FILE = ".digest.json"
 _KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
 _ADVICE = {
     "NoSuchBucket": "Create the bucket, or correct its name.",
@@ -54,19 +55,22 @@ class S3Store(Store):
 
     def path(self, name: str) -> Path:
         """A copy on this machine, which its processes share and which stays for the next run."""
-        with self._calling(name) as client:
-            version = client.head_object(**self._object(name))["ETag"]
-        copies = Store(home() / "cache/downloads")
-        key = hashlib.sha256(f"{self / name} {version}".encode()).hexdigest()[:32]
-        if not (copy := copies.path(f"{key}/{Path(name).name}")).exists():
-            with naming_refusals(copy.parent):
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                with copy.with_name(".lock").open("w") as lock:
+        key = hashlib.sha256(f"{self / name} {self.version(name)}".encode()).hexdigest()[:32]
+        folder = Store(home() / "cache/downloads" / key)
+        if not _is_whole(copy := folder.path(Path(name).name)):
+            with naming_refusals(folder.root):
+                folder.root.mkdir(parents=True, exist_ok=True)
+                with folder.path(".lock").open("w") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX)
-                    if not copy.exists():
-                        self._download(name, partial := copy.with_name(".partial"))
+                    if not _is_whole(copy):
+                        self._download(name, partial := folder.path(".partial"))
                         partial.rename(copy)
+                        folder.write_json(_DIGEST_FILE, remembered_digest(copy))
         return copy
+
+    def version(self, name: str) -> str:
+        with self._calling(name) as client:
+            return str(client.head_object(**self._object(name))["ETag"])
 
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[Path]:
@@ -194,6 +198,10 @@ class S3Store(Store):
         except BotoCoreError as error:
             advice = "Check AWS_ENDPOINT_URL, AWS_PROFILE and the network."
             raise StorageError(f"{place} cannot be reached ({type(error).__name__}). {advice}") from None
+
+
+def _is_whole(download: Path) -> bool:
+    return download.exists() and Store(download.parent).read_note(_DIGEST_FILE, str) == remembered_digest(download)
 
 
 @functools.lru_cache(maxsize=4)

@@ -12,7 +12,7 @@ from pathlib import Path
 from raykiln.errors import InputError, StorageError
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.home import home
-from raykiln.runs.store import Store, open_store
+from raykiln.runs.store import Store, open_store, remembered_digest
 from raykiln.spec.files import Model, map_paths
 from raykiln.spec.values import NamesFiles
 
@@ -85,7 +85,7 @@ class Staged:
 
     def _fetch(self, path: str) -> None:
         tree, name, digest = Store(self.root), path.lstrip("/"), self.manifest.digests[path]
-        if tree.exists(name):
+        if tree.exists(name) and remembered_digest(tree.path(name)) == digest:
             return
         blobs = open_store(self.manifest.cache) / BLOBS
         if not blobs.exists(digest):

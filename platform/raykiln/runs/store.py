@@ -2,21 +2,24 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
-from raykiln.errors import InputError, StorageError
+from raykiln.errors import DamagedFile, InputError, StorageError
 
 Chunk = bytes | memoryview
+T = TypeVar("T")
 
 CHUNK_BYTES = 8 << 20
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -57,10 +60,20 @@ class Store:
         except ValueError:
             return False
         except OSError as error:
-            if error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):
-                raise StorageError(f"{self / name} cannot be read: {error.strerror}. Check its mount.") from error
-            return False
+            if error.errno in _ABSENT:
+                return False
+            raise _unreadable(self / name, error) from error
         return True
+
+    def same_place(self, other: "Store") -> bool:
+        """Also if one is reached through a link or another mount."""
+        with contextlib.suppress(OSError):
+            return self == other or (not (self.remote or other.remote) and self.root.samefile(other.root))
+        return False
+
+    def is_copy_of(self, original: "Store") -> bool:
+        """Whether `original` is another place that is still in use, and was not just moved here."""
+        return not self.same_place(original) and (self.remote or original.remote or os.path.isdir(original.root))
 
     def names(self) -> list[str]:
         """What is directly in the root, sorted, without the writes that are under way."""
@@ -71,10 +84,16 @@ class Store:
 
     def files(self) -> dict[str, int]:
         """Every file under the root, with its size."""
+
+        def refuse(error: OSError) -> None:
+            if error.errno not in _ABSENT:
+                raise _unreadable(error.filename, error) from error
+
         sizes = {}
-        for path in sorted(self.root.rglob("[!.]*")):
+        paths = (Path(folder, name) for folder, _, names in os.walk(self.root, onerror=refuse) for name in names)
+        for path in sorted(paths):
             with contextlib.suppress(FileNotFoundError):
-                if path.is_file():
+                if not path.name.startswith("."):
                     sizes[path.relative_to(self.root).as_posix()] = path.stat().st_size
         return sizes
 
@@ -92,12 +111,28 @@ class Store:
             digest.update(chunk)
         return digest.hexdigest()
 
+    def version(self, name: str) -> str:
+        """Changes whenever the file's content does."""
+        return self.digest(name)
+
     def read_json(self, name: str) -> Any:
         """The file's value, or None if there is no such file."""
+        return self.read_as(name, lambda value: value)
+
+    def read_as(self, name: str, build: Callable[[Any], T]) -> T | None:
+        """What `build` makes of a JSON file's value, or None if there is no such file."""
         try:
-            return json.loads(self.read(name))
+            return build(json.loads(self.read(name)))
         except FileNotFoundError:
             return None
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise DamagedFile(f"{self / name} is damaged. Restore it from a copy.") from None
+
+    def read_note(self, name: str, build: Callable[[Any], T]) -> T | None:
+        """As `read_as`, for a file that the work can do without: a damaged one gives None too."""
+        with contextlib.suppress(DamagedFile):
+            return self.read_as(name, build)
+        return None
 
     @contextlib.contextmanager
     def writing(self, name: str, *, durable: bool = True, exclusive: bool = False) -> Iterator[Path]:
@@ -175,6 +210,21 @@ def file_chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         while chunk := file.read(CHUNK_BYTES):
             yield chunk
+
+
+def remembered_digest(path: Path) -> str:
+    """A file's SHA-256. This process reads it again only once it has been written to."""
+    status = path.stat()
+    return _digest_as_of(path, status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+@functools.cache
+def _digest_as_of(path: Path, *state: int) -> str:
+    return Store(path.parent).digest(path.name)
+
+
+def _unreadable(place: object, error: OSError) -> StorageError:
+    return StorageError(f"{place} cannot be read: {error.strerror}. Check its permissions and its mount.")
 
 
 @contextlib.contextmanager

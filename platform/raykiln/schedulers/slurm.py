@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from raykiln.runs.folder import job_text
+from raykiln.runs.job_file import job_text
 from raykiln.schedulers.nodes import Nodes, plain_name
 from raykiln.spec.job import Job
 

@@ -1,6 +1,8 @@
 """Read YAML into plain values, and remember the line of every key."""
 
-from collections.abc import Mapping
+import functools
+import operator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 """Counted with aliases expanded, as is the next."""
 MAX_CHARACTERS = 16 << 20
+
+KeyPath = tuple[str, ...]
 
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
@@ -46,6 +50,36 @@ class Document:
     values: dict[str, Any]
     places: dict[str, str] = field(default_factory=dict)
     """Dotted key to where it was written. The empty key names the file."""
+    implied: set[KeyPath] = field(default_factory=set)
+    """The keys that nobody wrote, and that `imply` filled in."""
+
+    def imply(self, values: Mapping[str, Any], path: KeyPath = ()) -> None:
+        """Fill in the keys that are missing, from `values`."""
+        own = self._section(path)
+        for name, value in values.items():
+            if name not in own:
+                own[name] = value
+                self.implied.add((*path, name))
+            elif isinstance(value, dict) and isinstance(own[name], dict):
+                self.imply(value, (*path, name))
+
+    def mark_written(self, key: KeyPath) -> None:
+        """For an override. The other keys of a section that was implied as a whole stay implied."""
+        for path in (key[:length] for length in range(1, len(key))):
+            if path in self.implied:
+                self.implied.remove(path)
+                self.implied.update((*path, name) for name in self._section(path))
+        self.implied = {each for each in self.implied if each[: len(key)] != key}
+
+    def written_keys(self, path: KeyPath = ()) -> Iterator[KeyPath]:
+        """Those that were given a value, sections included."""
+        for name, value in self._section(path).items():
+            if value is not None and (key := (*path, name)) not in self.implied:
+                yield key
+                yield from self.written_keys(key) if isinstance(value, dict) else ()
+
+    def _section(self, path: KeyPath) -> dict[str, Any]:
+        return functools.reduce(operator.getitem, path, self.values)
 
 
 def locate(error: InputError, places: Mapping[str, str]) -> InputError:

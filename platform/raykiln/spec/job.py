@@ -1,13 +1,16 @@
 """The keys that every kind of job takes."""
 
+import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from raykiln.errors import InputError
+from raykiln.spec.document import KeyPath
 from raykiln.spec.files import files_of
 from raykiln.spec.tune import Tune
 from raykiln.spec.values import Auto, Count, Duration, Label, Labels, OneOrMany, Settings, Text, seconds
@@ -79,6 +82,12 @@ class Environment(Settings):
     """Extra packages, as pip requirements."""
 
 
+@dataclass(frozen=True)
+class _Written:
+    keys: frozenset[KeyPath] | None = field(default=None, compare=False)
+    """Jobs with the same values are equal, whichever of those were written out."""
+
+
 class Job(Settings):
     """The base of every kind's settings."""
 
@@ -126,7 +135,7 @@ class Job(Settings):
     tune: Tune | None = None
     """Makes the job a sweep."""
 
-    _written: dict[str, Any] | None = None
+    _written: _Written = _Written()
 
     def total_steps(self) -> int | None:
         """The run's last step, if the settings tell."""
@@ -170,26 +179,36 @@ class Job(Settings):
         return self.model_dump(mode="json")
 
     def stored_values(self) -> dict[str, Any]:
-        """As `values`, but a sweep leaves its kind's defaults open: filled in, they would overrule a tuned preset."""
-        values = self.values()
-        if self._written is None:
-            return values
-        own = _only(values, self._written)
-        return {
-            key: value if key in Job.model_fields else own[key]
-            for key, value in values.items()
-            if key in Job.model_fields or key in own
-        }
+        """As `values`, without the defaults that may depend on other keys: filled in, they would overrule a change.
 
-    def remember_written(self, written: dict[str, Any]) -> Self:
-        self._written = written if self.tune else None
+        A sweep leaves all of its kind's defaults open.
+        """
+        values, written = self.values(), self._written.keys
+        if written is None:
+            return values
+        stored = _without_implied(self, values, written, (), left_open=self.tune is not None)
+        stored |= {key: values[key] for key in Job.model_fields}
+        stored = {key: stored[key] for key in values if key in stored}
+        # A job that code has changed since it was read may differ in a key that nobody wrote.
+        with contextlib.suppress(InputError, ValueError):
+            if self.tune or type(self).model_validate(stored).values() == values:
+                return stored
+        return values
+
+    def remember_written(self, keys: Iterable[KeyPath]) -> Self:
+        self._written = _Written(frozenset(keys))
         return self
 
 
-def _only(values: Any, written: Any) -> Any:
-    if not (isinstance(values, dict) and isinstance(written, dict)):
+def _without_implied(section: Any, values: Any, written: Set[KeyPath], path: KeyPath, left_open: bool) -> Any:
+    if not isinstance(section, Settings):
         return values
-    return {key: _only(value, written[key]) for key, value in values.items() if written.get(key) is not None}
+    left_open = left_open or section.derives_defaults()
+    return {
+        name: _without_implied(getattr(section, name, None), value, written, (*path, name), left_open)
+        for name, value in values.items()
+        if not left_open or (*path, name) in written
+    }
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -40,6 +40,7 @@ def apply_overrides(document: Document, overrides: Overrides) -> None:
                 document.places.setdefault(section, PLACE)
             target = target[section]
         target[name] = value
+        document.mark_written(tuple(key.split(".")))
         kept = {old: place for old, place in document.places.items() if not old.startswith(f"{key}.")}
         document.places = {**kept, key: PLACE}
 

@@ -15,6 +15,7 @@ from raykiln.spec.values import as_text
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
+_MOST_PROBLEMS = 20
 _EXPECTED = {
     "int": "a whole number",
     "float": "a number",
@@ -30,7 +31,7 @@ _EXPECTED = {
 
 def validate(document: Document, job_type: type[AnyJob]) -> AnyJob:
     try:
-        return job_type.model_validate(document.values).remember_written(document.values)
+        return job_type.model_validate(document.values).remember_written(document.written_keys())
     except InputError as error:
         raise locate(error, document.places) from None
     except ValidationError as error:
@@ -38,11 +39,11 @@ def validate(document: Document, job_type: type[AnyJob]) -> AnyJob:
         findings: dict[str, list[ErrorDetails]] = {}
         for finding in error.errors():
             findings.setdefault(_key_of(finding, document.values), []).append(finding)
-        problems = [
-            Problem(_describe(key, group, job_type), key)
-            for key, group in findings.items()
-            if not any(other.startswith(f"{key}.") for other in findings)
-        ]
+        sections = {key[:index] for key in findings for index, letter in enumerate(key) if letter == "."}
+        keys = [key for key in findings if key not in sections]
+        problems = [Problem(_describe(key, findings[key], job_type), key) for key in keys[:_MOST_PROBLEMS]]
+        if more := keys[_MOST_PROBLEMS:]:
+            problems.append(Problem(f"The job has {len(more):,} more mistakes. Is this a job file?"))
         raise locate(InputError(*problems), document.places) from None
 
 

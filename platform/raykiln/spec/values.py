@@ -46,6 +46,13 @@ class Settings(BaseModel):
                 raise ValueError(f"expected a number, got {str(value).lower()}.")
         return value
 
+    @classmethod
+    def derives_defaults(cls) -> bool:
+        """Whether a key's default may follow from other keys, as under a preset."""
+        validators = cls.__pydantic_decorators__.model_validators
+        filling = [name for name, each in validators.items() if each.info.mode != "after" and name != "_drop_nulls"]
+        return bool(filling) or any(each.default_factory_takes_validated_data for each in cls.model_fields.values())
+
     def refuse_if_set(self, section: str, *keys: str, because: str) -> None:
         """A setting that would be ignored is an error."""
         for key in keys:

@@ -5,18 +5,18 @@ from collections.abc import Mapping
 
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.record import Record
-from raykiln.runs.storage import default_storage
+from raykiln.runs.storage import default_storage, name_in_commands
 
 _MOST_SETTINGS, _LONGEST_VALUE = 30, 100
 
 
-def describe_run(record: Record, folder: RunFolder, settings: Mapping[str, str]) -> str:
+def describe_run(record: Record, folder: RunFolder, settings: Mapping[str, str], *, copied: bool = False) -> str:
     """The commands that steer it, and the settings that the user chose. MLflow's params have the defaults too."""
-    if cluster := record.submission.cluster:
+    if (cluster := record.submission.cluster) and folder.store.name == record.id and not copied:
         run = shlex.join([record.id, "--cluster", cluster])
     else:
-        run = shlex.quote(record.id if folder.store.parent == default_storage() else str(folder.store))
-    verbs = {"wait": "follow its progress", "logs": "read its log", "resume": "go on after a stop or a failure"}
+        run = shlex.quote(name_in_commands(folder, record, default_storage()))
+    verbs = {"wait": "follow its progress", "logs": "read its log", "resume": "go on after a stop or a lost machine"}
     verbs |= {"compare": "rank its trials"} if record.sweep else {}
     commands = [f"{f'raykiln {verb} {run}':{len(run) + 18}}# {why}" for verb, why in verbs.items()]
     chosen = [f"{key}={value[:_LONGEST_VALUE]}" for key, value in settings.items() if _is_chosen(key, record)]

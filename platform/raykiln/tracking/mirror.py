@@ -1,16 +1,18 @@
 """Bring one MLflow run up to date with one run folder."""
 
+import contextlib
 import json
 import os
 import re
 from dataclasses import replace
 from typing import Any
 
-from raykiln.errors import ServiceError
+from raykiln.errors import DamagedFile, ServiceError
 from raykiln.offline import silence_telemetry
-from raykiln.runs.folder import JOB_FILE, RECORD_FILE, MirrorState, RunFolder
+from raykiln.runs.folder import JOB_FILE, RECORD_FILE, RunFolder
 from raykiln.runs.journal import Entry, JournalReader
 from raykiln.runs.record import Record
+from raykiln.runs.store import open_store
 from raykiln.spec.job import flatten
 from raykiln.tracking.description import describe_run
 from raykiln.tracking.links import without_passwords
@@ -33,6 +35,7 @@ _STATUSES = {
     "stopped": "KILLED",
 }
 _ID_TAG = "raykiln.run_id"
+_DIR_TAG = "raykiln.dir"
 _DESCRIPTION_TAG = "mlflow.note.content"
 _ENTRIES_PER_CALL = 200
 
@@ -50,6 +53,8 @@ class Mirror:
         self._params: dict[str, str] = {}
         self._sent_steps: dict[str, set[int]] = {}
         self._sent_record: Record | None = None
+        self._sent_settled: dict[str, Any] = {}
+        self._copied = False
 
     def sync(self, record: Record) -> None:
         """Send what is new. After an exception nothing is lost, and the next call goes on."""
@@ -61,18 +66,18 @@ class Mirror:
             while entries := self._unsent[:_ENTRIES_PER_CALL]:
                 self._send_entries(entries)
                 del self._unsent[: len(entries)]
-            if record != self._sent_record:
-                self._send_record(record)
-                self._sent_record = record
+            if (settled := self._settled()) != self._sent_settled or record != self._sent_record:
+                self._send_record(record, settled)
+                self._sent_record, self._sent_settled = record, settled
         except Exception:
             self._run_id = ""  # Part of a batch may have arrived, so ask again what the server has.
             raise
 
     def _open(self, record: Record) -> None:
         state = self._folder.mirror_state()
-        run = self._existing_run(state.run_id) or self._find_or_create_run(record)
+        run = self._existing_run(state.run_id, record) or self._find_or_create_run(record)
         found = replace(state, run_id=run.info.run_id, experiment_id=run.info.experiment_id)
-        if found != state:
+        if found != state or state.dir != str(self._folder.store):
             self._folder.write_mirror_state(found)
         self._params, self._described = dict(run.data.params), _DESCRIPTION_TAG in run.data.tags
         self._sent_steps = {
@@ -81,22 +86,41 @@ class Mirror:
         }
         self._run_id = run.info.run_id
 
-    def _existing_run(self, run_id: str | None) -> Any:
+    def _settled(self) -> dict[str, Any]:
+        with contextlib.suppress(DamagedFile):
+            return self._folder.settled()
+        return {}
+
+    def _existing_run(self, run_id: str | None, record: Record) -> Any:
         try:
-            return self._client.get_run(run_id) if run_id else None
+            run = self._client.get_run(run_id) if run_id else None
         except MlflowException as error:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 return None
             raise
+        return run if run and self._is_own(run, record) else None
+
+    def _is_own(self, run: Any, record: Record) -> bool:
+        """A folder that was moved keeps its MLflow run. A copy gets one of its own."""
+        here = self._folder.store
+        there = open_store(run.data.tags.get(_DIR_TAG) or str(here))
+        # On a team's server, a folder that is not to be seen from here may be on another machine.
+        out_of_sight = not (record.submission.embedded_mlflow or here.same_place(there) or there.root.parent.is_dir())
+        own = not (here.is_copy_of(there) or out_of_sight)
+        self._copied |= not own
+        return own
 
     def _find_or_create_run(self, record: Record) -> Any:
         experiment_id = self._experiment(str(self._folder.job_document().values["experiment"]))
         # The run may exist already, if the server's answer to `create_run` was lost.
         if re.fullmatch(r"[\w-]+", record.id):
-            for run in self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{record.id}'"):
-                if run.info.start_time == _ms(record.created_at):  # An earlier run may have had the same --id.
+            found = self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{record.id}'")
+            for run in sorted(found, key=lambda run: run.data.tags.get(_DIR_TAG) != str(self._folder.store)):
+                # An earlier run may have had the same --id.
+                if run.info.start_time == _ms(record.created_at) and self._is_own(run, record):
                     return run
-        return self._client.create_run(experiment_id, _ms(record.created_at), {_ID_TAG: record.id}, record.name)
+        tags = {_ID_TAG: record.id, _DIR_TAG: str(self._folder.store)}
+        return self._client.create_run(experiment_id, _ms(record.created_at), tags, record.name)
 
     def _experiment(self, name: str) -> str:
         # Of two jobs that create one experiment at once, one fails here and finds it at its next sync.
@@ -127,12 +151,13 @@ class Mirror:
         for name, step in points:
             self._sent_steps.setdefault(name, set()).add(step)
 
-    def _send_record(self, record: Record) -> None:
+    def _send_record(self, record: Record, settled: dict[str, Any]) -> None:
         job = self._folder.job_document().values
         tags = {**job.pop("tags"), **_describe(record, self._folder)}
+        tags |= {f"raykiln.settled.{key}": value for key, value in settled.items()}
         settings = {key: _spell(value) for key, value in flatten(job) if value is not None}
         if not self._described:  # Only once, as the user may rewrite it on the page.
-            tags[_DESCRIPTION_TAG] = describe_run(record, self._folder, settings)
+            tags[_DESCRIPTION_TAG] = describe_run(record, self._folder, settings, copied=self._copied)
         # A param is written once. What a resume has changed since goes into a tag.
         new_params = {key: value for key, value in settings.items() if key not in self._params}
         tags |= {
@@ -171,7 +196,8 @@ def _describe(record: Record, folder: RunFolder) -> dict[str, Any]:
         "raykiln.status": record.status,
         "raykiln.reason": None if record.active else record.reason,
         "raykiln.forked_from": record.forked_from and f"{record.forked_from.run} at step {record.forked_from.step}",
-        "raykiln.dir": str(folder.store),
+        _DIR_TAG: str(folder.store),
+        "raykiln.code_digest": record.code_digest,
         "raykiln.data_fingerprint": record.data_fingerprint,
     }
     tags |= {f"version.{name}": version for name, version in record.versions.items()}
@@ -182,6 +208,7 @@ def _describe(record: Record, folder: RunFolder) -> dict[str, Any]:
         if attempt.placement:
             tags[f"raykiln.attempt.{attempt.number}"] = f"from step {attempt.from_step} on {attempt.placement}"
         tags[f"raykiln.outcome.{attempt.number}"] = attempt.outcome
+        tags[f"raykiln.new_code.{attempt.number}"] = ", ".join(attempt.new_code) or None
     return tags
 
 
@@ -205,5 +232,5 @@ def sync_once(mirror: Mirror, folder: RunFolder, record: Record) -> str | None:
             error_text = "the server does not answer"
     state = folder.mirror_state()
     if state.error != error_text:
-        folder.write_mirror_state(MirrorState(state.run_id, state.experiment_id, error_text))
+        folder.write_mirror_state(replace(state, error=error_text))
     return error_text
