@@ -78,7 +78,8 @@ class Net(nn.Module):
         self.head = nn.Linear(9, 3)
 
     def middle(self, hidden):
-        return self.tied_too(self.dropout(self.tied(hidden).tanh())).tanh()
+        scale = 1 + np.random.random() + random.random() if self.job.noisy and self.training else 1
+        return self.tied_too(self.dropout(self.tied(hidden).tanh()) * scale).tanh()
 
     def forward(self, inputs):
         hidden = self.left_out(self.kept_in_eval(self.frozen_group(inputs)))

@@ -17,14 +17,14 @@ from raykiln.runs.exports import LABEL_FILE, read_label, require_whole_export, w
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.storage import PathLike
 from raykiln.runs.store import Store
-from raykiln.runs.trained import model_folder, pinned, require_whole, run_with_model, steps_of
+from raykiln.runs.trained import model_folder, pinned, require_whole, steps_of
 
 
 def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
     """The trained model of a run or an exported folder, in the form that its kind documents."""
     if not isinstance(run, Run) and (exported := Store(Path(run).expanduser())).exists(LABEL_FILE):
         return _load_export(exported)
-    opened = open_with_model(run, storage)
+    opened = open_run(run, storage=storage).with_model()
     kind = load_kind(opened.record.entry)
     if kind.load_model is None:
         raise InputError(f"Runs of kind {kind.name} have no model.")
@@ -36,7 +36,7 @@ def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = 
     """Write a run's model into a new or empty folder, which needs the run no longer."""
     if "://" in os.fspath(folder):
         raise InputError("An export goes into a folder on this machine. Name one, and upload it afterwards.")
-    opened = open_with_model(run, storage)
+    opened = open_run(run, storage=storage).with_model()
     kind, target = load_kind(opened.record.entry), Path(os.path.realpath(os.path.expanduser(folder)))
     if kind.export is None:
         raise InputError(f"Runs of kind {kind.name} have no export. Their files are in {opened.folder.artifacts}.")
@@ -46,10 +46,6 @@ def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = 
         steps = {"finished": opened.status == "succeeded", **steps_of(source)}
         write_label(partial, {"kind": kind.name, "run": opened.id, **steps, "result": opened.result})
     return target
-
-
-def open_with_model(run: Run | PathLike, storage: PathLike | None) -> Run:
-    return Run(run_with_model(open_run(run, storage=storage).folder))
 
 
 def checked_files(kind: Kind, run: RunFolder) -> Store:

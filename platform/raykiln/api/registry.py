@@ -10,8 +10,8 @@ from typing import Any
 
 import raykiln
 from raykiln.api.jobs import log_notice
-from raykiln.api.models import checked_files, load_model, open_with_model
-from raykiln.api.runs import Run
+from raykiln.api.models import checked_files, load_model
+from raykiln.api.runs import Run, open_run
 from raykiln.errors import InputError, ServiceError
 from raykiln.kinds import Served, load_kind
 from raykiln.launch.embedded import Embedded
@@ -39,7 +39,7 @@ def register(
     for alias in aliases:
         if not re.fullmatch(r"[\w\-]{1,200}", alias, re.ASCII) or re.fullmatch(r"latest|v\d+", alias, re.IGNORECASE):
             raise InputError(f"{alias!r} cannot be an alias. Use letters, digits, _ and -, and not latest or v1.")
-    opened = open_with_model(run, storage)
+    opened = open_run(run, storage=storage).with_model()
     kind = load_kind(opened.record.entry)
     if kind.serve is None:
         raise InputError(f"Runs of kind {kind.name} have no model to register.")

@@ -65,6 +65,14 @@ def damage(folder: Store, name: str, further: str = "") -> InputError:
     return InputError(f"{folder / name} {state}{further}. Restore {folder} from a copy, or run the job again.")
 
 
+def described_model(run: RunFolder, name: str, build: Callable[[Any], T]) -> T:
+    """As `read_description`, with a check of all the run's model files but the weights, which take long to read."""
+    folder = require_whole(model_folder(run), besides=[WEIGHTS_FILE])
+    if not (folder.exists(name) or has_finished(run) or run.checkpoints.ever_saved()):
+        raise _no_checkpoint_yet(run)
+    return read_description(folder, name, build)
+
+
 def has_finished(run: RunFolder) -> bool:
     return run.store.exists(RECORD_FILE) and run.record().status == "succeeded"
 
@@ -122,7 +130,11 @@ def require_checkpoint(run: RunFolder) -> Checkpoint:
     if run.checkpoints.ever_saved():
         lost = f"Every checkpoint in {run.checkpoints.store} is damaged or gone"
         raise InputError(f"{lost}. Restore one from a copy, or run the job again.")
-    raise InputError(f"Run {run.record().id} has no checkpoint yet. Wait for one, or stop the run to get one.")
+    raise _no_checkpoint_yet(run)
+
+
+def _no_checkpoint_yet(run: RunFolder) -> InputError:
+    return InputError(f"Run {run.record().id} has no checkpoint yet. Wait for one, or stop the run to get one.")
 
 
 def run_with_model(run: RunFolder) -> RunFolder:

@@ -1,7 +1,10 @@
 """Seed the global random generators, so that no draw depends on what the process did before."""
 
+import contextlib
 import hashlib
 import random
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,3 +21,29 @@ def seed_draws(device: torch.device, *key: int | str) -> None:
         torch.cuda.default_generators[device.index or 0].manual_seed(for_gpu)
     random.seed(for_python)
     np.random.seed(np.frombuffer(digest[24:], "<u4"))
+
+
+@contextlib.contextmanager
+def recomputing_the_same_draws() -> Iterator[None]:
+    """Make NumPy's and Python's generators rewind with torch's.
+
+    `torch.utils.checkpoint` rewinds only its own before it recomputes, and has no hook for others.
+    """
+    get_state, set_state = torch.get_rng_state, torch.set_rng_state
+
+    def get_all() -> torch.Tensor:
+        state = get_state()
+        vars(state)["others"] = np.random.get_state(), random.getstate()
+        return state
+
+    def set_all(new_state: Any) -> None:
+        set_state(new_state)
+        if others := getattr(new_state, "others", None):
+            np.random.set_state(others[0])
+            random.setstate(others[1])
+
+    torch.get_rng_state, torch.set_rng_state = get_all, set_all
+    try:
+        yield
+    finally:
+        torch.get_rng_state, torch.set_rng_state = get_state, set_state

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raykiln.engines.gradient.draws import seed_draws
+from raykiln.engines.gradient.draws import recomputing_the_same_draws, seed_draws
 from raykiln.engines.gradient.hardware import peak_flops, settle_compile, settle_precision
 from raykiln.engines.gradient.meter import Meter
 from raykiln.engines.gradient.saver import Saver, diverged
@@ -120,7 +120,8 @@ class _Loop:
             self.journal.set_progress(Progress(first - 1, last))
         for step in range(first, last + 1):
             started = time.perf_counter()
-            self._step(step)
+            with recomputing_the_same_draws() if self.settings.activation_checkpointing else contextlib.nullcontext():
+                self._step(step)
 
             # One exchange carries the leader's word on stopping, saving and reading, and who has written.
             now, checkpoint = time.monotonic(), self.attempt.job.checkpoint

@@ -36,6 +36,7 @@ from raykiln.spec.job import Job
 logger = logging.getLogger(__name__)
 
 _VALUES_FILE, _ARRAYS_FILE = _FILES = "model.json", WEIGHTS_FILE
+_HOLDS_MODEL = "holds_model"
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,13 @@ def whole_files(run: RunFolder) -> Store:
     damaged = damaged_files(folder) if sealed else [name for name in _FILES if not folder.exists(name)]
     if sealed and not damaged:
         return folder
+    checkpoint = final_checkpoint(run)
     # Attempt 0 is a fork's copy of another run's checkpoint.
-    if (checkpoint := final_checkpoint(run)) and checkpoint.attempt and set(damaged) <= set(_FILES):
+    if checkpoint and checkpoint.attempt and checkpoint.state.get(_HOLDS_MODEL, True) and set(damaged) <= set(_FILES):
         agreeing = _agreement(folder, Saved.read(checkpoint.store))
         if not damaged and agreeing == [True, True]:  # A run from before the checksums.
             return folder
-        # Some checkpoints hold only a method's progress. Those agree with neither file.
+        # One that agrees with neither file is an older run's, and holds only its method's progress.
         if any(agreeing) or not agreeing:
             return checkpoint.store
     if damaged:
@@ -109,7 +111,9 @@ def _agreement(folder: Store, checkpoint: Saved) -> list[bool]:
 class Saver:
     """Saves an attempt's checkpoints as its job asks. Inside `with`, they are written in the background."""
 
-    def __init__(self, attempt: Attempt[Job], journal: Journal) -> None:
+    def __init__(self, attempt: Attempt[Job], journal: Journal, *, holds_model: bool = True) -> None:
+        """Without `holds_model`, the checkpoints hold a method's progress, from which no model can be read."""
+        self._state = {} if holds_model else {_HOLDS_MODEL: False}
         self._attempt, self._journal = attempt, journal
         self._saved_at = time.monotonic()
         self._saved_step = attempt.checkpoint.step if attempt.checkpoint else -1
@@ -151,4 +155,4 @@ class Saver:
             checkpoints.folder(step, number).write(name, data)
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
         self._journal.flush()
-        checkpoints.commit(step, number, digests, {}, self._attempt.job.checkpoint.keep)
+        checkpoints.commit(step, number, digests, self._state, self._attempt.job.checkpoint.keep)

@@ -69,7 +69,7 @@ def train(attempt: Attempt[RobustJob], spread: Spread) -> dict[str, Any]:
 
 
 def _plan(attempt: Attempt[RobustJob], journal: Journal, spread: Spread) -> Learned:
-    saver, start, looked_at = Saver(attempt, journal), None, 0.0
+    saver, start, looked_at = Saver(attempt, journal, holds_model=False), None, 0.0
     if attempt.checkpoint:
         saved = Saved.read(attempt.checkpoint.store)
         start = Iterate(saved.arrays["values"], saved.values["discount"], attempt.checkpoint.step)
