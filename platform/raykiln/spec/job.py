@@ -15,6 +15,8 @@ from raykiln.spec.files import files_of
 from raykiln.spec.tune import Tune
 from raykiln.spec.values import Auto, Count, Duration, Label, Labels, OneOrMany, Settings, Text, seconds
 
+_YEAR = 365 * 86400
+
 
 def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -154,7 +156,8 @@ class Job(Settings):
         if self.hang_timeout == "auto":
             return 300, 1800
         # Workers do not start or compile at quite the same pace.
-        return seconds(self.hang_timeout), max(60, seconds(self.hang_timeout))
+        frozen = min(seconds(self.hang_timeout), _YEAR)  # A far longer time-out overflows in the collectives.
+        return frozen, max(60, frozen)
 
     def worker_counts(self) -> list[int]:
         """The worker counts that this job can run on, the preferred one first."""
