@@ -45,7 +45,7 @@ class Member:
         origin = {
             "code": _code(run),
             "raykiln": record.versions.get("raykiln"),
-            "forked_from": fork and f"{fork.run} at step {fork.step}",
+            "forked_from": f"{fork.run} at step {fork.step}" if fork else None,
         }
         settings = {key: value for key, value in values.items() if key not in _NOT_SETTINGS}
         return cls(

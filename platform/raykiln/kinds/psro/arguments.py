@@ -54,7 +54,7 @@ def require_in_space(name: str, value: Any, space: spaces.Space[Any]) -> None:
         finite_array(name, value, space.shape)
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             array, counts = np.asarray(value), space.n if isinstance(space, spaces.Discrete) else space.nvec
-            if array.dtype.kind not in "iub" or ((array < space.start) | (array >= space.start + counts)).any():
+            if array.dtype.kind not in "iub" or ((array < space.start) | (array - space.start >= counts)).any():
                 raise InputError(f"{name} is {value!r:.60}. Give whole numbers in {space}.")
 
 

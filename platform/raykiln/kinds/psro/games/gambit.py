@@ -98,14 +98,14 @@ class _Tree:
         self._tokens.end("the tree's last node")
         if all(player == _CHANCE for player, _ in self._sets):
             raise self._tokens.error("no player ever moves, so there is nothing to solve. Choose another game.")
-        heads = {}
+        places: dict[tuple[int, int], int] = {}
         for player in (_CHANCE, 1, 2):
             numbers = sorted(number for owner, number in self._sets if owner == player)
-            heads |= {(player, number): place for place, number in enumerate(numbers, start=1)}
+            places |= {(player, number): place for place, number in enumerate(numbers, start=1)}
         lines = ['EFG 2 R "" { "1" "2" } ""']
         for node in nodes:
             if isinstance(node, _Set):
-                place, mover = heads[node.player, node.number], f'p "" {node.player}' if node.player else 'c ""'
+                place, mover = places[node.player, node.number], f'p "" {node.player}' if node.player else 'c ""'
                 name = node.name or f"set {node.number}" * (place != node.number)
                 lines.append(f'{mover} {place} "{name}" {{ {node.actions} }} 0')
             else:

@@ -59,9 +59,8 @@ def reason_of(error: Exception) -> str:
 
 def unplayable(text: str, params: Mapping[str, Any], reason: str) -> InputError:
     name = text.partition("(")[0]
-    defaults = next(
-        (kind.parameter_specification for kind in pyspiel.registered_games() if kind.short_name == name), {}
-    )
+    kinds = [kind for kind in pyspiel.registered_games() if kind.short_name == name]
+    defaults = kinds[0].parameter_specification if kinds else {}
     given = ", ".join(f"{key}={str(value)[:200]}" for key, value in params.items())
     usual = ", ".join(f"{key}={value}" for key, value in defaults.items() if key in params or f"{key}=" in text)
     advice = f"Try values nearer its defaults: {usual}." if usual else "Check game.params, or choose another game."
