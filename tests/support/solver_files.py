@@ -240,7 +240,8 @@ def _foam_case(root, cells, times):
     put("system/controlDict", "dictionary", "startTime 0; endTime 3; deltaT 1; writeControl timeStep; writeInterval 1;")
     for time in times:
         inside = f"internalField nonuniform List<scalar> {listed(CENTRES[list(cells)] * time)};"
-        boundary = "boundaryField\n{\nwall { type fixedValue; value uniform 7; }\nbetween { type processor; value uniform 0; }\n}"
+        patches = "wall { type fixedValue; value uniform 7; }\nbetween { type processor; value uniform 0; }"
+        boundary = f"boundaryField\n{{\n{patches}\n}}"
         put(f"{time}/p", "volScalarField", f"dimensions [0 2 -2 0 0 0 0];\n{inside}\n{boundary}")
 
 

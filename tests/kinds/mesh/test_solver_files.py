@@ -15,7 +15,7 @@ import raykiln
 from raykiln import InputError
 from raykiln.kinds.mesh.data.cases import list_cases
 from raykiln.kinds.mesh.data.dataset import load_samples
-from raykiln.kinds.mesh.data.mesh import BadMesh
+from raykiln.kinds.mesh.data.formats import BadMesh
 from raykiln.kinds.mesh.data.reader_process import in_reader_process
 from raykiln.kinds.mesh.data.reading import inspect_file, read_meshes
 from raykiln.kinds.mesh.data.settings import DataSettings
@@ -185,6 +185,12 @@ def test_a_readers_crash_names_the_file_and_spares_the_next(tmp_path):
     with pytest.raises(BadMesh, match=r"crashed its reader \(Abort"):
         in_reader_process(os.abort)
     assert read(CASES / "plate.dat").cells == 1
+
+
+def test_a_decomposed_case_needs_no_whole_mesh(tmp_path):
+    path = WRITERS["decomposed openfoam"](tmp_path)
+    shutil.rmtree(tmp_path / "constant/polyMesh")
+    assert fields(read(path)) == {"p": [1.5, 4.5]}
 
 
 def test_a_marker_without_its_case_says_so():

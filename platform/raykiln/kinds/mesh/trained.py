@@ -10,7 +10,8 @@ import torch
 
 from raykiln.engines.gradient.trained import load_trained, read_weights, weights_in, write_weights
 from raykiln.kinds.mesh.data.dataset import Dataset, choose_conditions
-from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh, flat_axes
+from raykiln.kinds.mesh.data.formats import BadMesh
+from raykiln.kinds.mesh.data.mesh import Mesh, flat_axes
 from raykiln.kinds.mesh.data.ranges import Ranges
 from raykiln.kinds.mesh.data.reading import naming, read_meshes
 from raykiln.kinds.mesh.data.schema import Schema
@@ -24,7 +25,7 @@ from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.storage import PathLike
 from raykiln.runs.store import Store
-from raykiln.runs.trained import model_folder
+from raykiln.runs.trained import model_folder, read_description
 
 _DESCRIPTION_FILE = "model.json"
 
@@ -54,7 +55,7 @@ class Description:
 
     @classmethod
     def read(cls, folder: Store) -> "Description":
-        values = folder.read_json(_DESCRIPTION_FILE)
+        values = read_description(folder, _DESCRIPTION_FILE, dict)
         parts = {"shape": Shape, "schema": Schema, "forces": ForceSettings}
         values |= {name: part(**values[name]) for name, part in parts.items()}
         ranges = Ranges.from_json(values["ranges"]) if "ranges" in values else Ranges.estimated(values["schema"])

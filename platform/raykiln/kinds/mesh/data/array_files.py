@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh, as_columns, grid_points, in_3d, require
+from raykiln.kinds.mesh.data.formats import BadMesh
+from raykiln.kinds.mesh.data.mesh import Mesh, as_columns, grid_points, in_3d, require
 from raykiln.kinds.mesh.data.reader_process import TOO_LARGE, in_reader_process
 
 _COORDINATE_NAMES = ("points", "pos", "positions", "xyz", "vertices", "nodes")
@@ -35,6 +36,7 @@ def load_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def _npz_arrays(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        assert archive.zip
         _require_room(sum(each.file_size for each in archive.zip.infolist()))
         return _numeric(archive)
 

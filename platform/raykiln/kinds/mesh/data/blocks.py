@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from raykiln.kinds.mesh.data.mesh import BOOKKEEPING, BadMesh, require, weld
+from raykiln.kinds.mesh.data.formats import BadMesh
+from raykiln.kinds.mesh.data.mesh import BOOKKEEPING, require, weld
 from raykiln.kinds.mesh.data.packed_grid import cell_list
 
 _GHOSTS = "vtkGhostType"

@@ -1,6 +1,7 @@
 """The other files that a mesh file stands for: its pieces, its arrays, its times, or the case around it."""
 
 import glob
+import importlib
 import json
 import os
 import re
@@ -15,10 +16,12 @@ from raykiln.kinds.mesh.data.formats import (
     MULTI_BLOCK,
     PARTITIONED,
     SERIES,
+    BadMesh,
     ends_early,
     foam_file_ends_early,
     format_of,
 )
+from raykiln.kinds.mesh.data.reader_process import in_reader_process
 
 _NO_CASE = "marks an OpenFOAM case, and there is no constant/polyMesh beside it. Put it in the folder of a meshed case."
 
@@ -35,7 +38,7 @@ def members(path: Path) -> list[Member]:
     lister = _LISTERS.get(format_of(path))
     try:
         return list(lister(path)) if lister else []
-    except (OSError, ValueError, LookupError, TypeError, RuntimeError, ElementTree.ParseError):
+    except (OSError, ValueError, LookupError, TypeError, BadMesh, ElementTree.ParseError):
         return []  # The file's reader will say what is wrong with it.
 
 
@@ -66,7 +69,7 @@ def file_problem(path: Path) -> str | None:
         if not any(each.parent.name == "polyMesh" for each in others):
             return _NO_CASE
         cut = next(filter(foam_file_ends_early, others), None)
-        return cut and f"needs {cut}, which ends early. {CUT_OFF}"
+        return f"needs {cut}, which ends early. {CUT_OFF}" if cut else None
     for other in others:
         if not os.path.isfile(other):
             return f"needs {other}, which is missing. Put that file there."
@@ -142,13 +145,16 @@ def _exodus(path: Path) -> Iterator[Member]:
 
 
 def _hdf5_links(path: Path) -> list[Member]:
-    import h5py
+    return [Member(path.parent / name) for name in in_reader_process(_linked_names, path.absolute())]
 
-    found: list[Member] = []
+
+def _linked_names(path: Path) -> list[str]:
+    h5py = importlib.import_module("h5py")
+    found: list[str] = []
 
     def note(_name: str, link: object) -> None:
         if isinstance(link, h5py.ExternalLink):
-            found.append(Member(path.parent / link.filename))
+            found.append(link.filename)
 
     with h5py.File(path, "r") as file:
         file.visititems_links(note)
@@ -170,8 +176,8 @@ def _foam_times(root: Path) -> dict[float, Path]:
 
 def _openfoam(path: Path) -> Iterator[Member]:
     # VTK wants a folder `constant` in a decomposed case too.
-    files = [path.parent / name for name in ("system/controlDict", "constant/polyMesh/boundary")]
-    files += sorted(path.parent.glob("constant/*Properties"))
+    files = [path.parent / "system/controlDict"]
+    files += sorted([*path.parent.glob("constant/*Properties"), *path.parent.glob("constant/polyMesh/*")])
     for root in foam_roots(path.parent):
         times = _foam_times(root)
         for folder in (root / "constant", *sorted(times.values())):

@@ -14,8 +14,9 @@ from raykiln.kinds.mesh.data.cases import describe_copy
 from raykiln.kinds.mesh.data.conditions import ConditionsTable, read_conditions
 from raykiln.kinds.mesh.data.copies import copies_of
 from raykiln.kinds.mesh.data.entries import AREA_COLUMNS, Recipe, describe_entry, rows_file
+from raykiln.kinds.mesh.data.formats import BadMesh
 from raykiln.kinds.mesh.data.layouts import Case
-from raykiln.kinds.mesh.data.mesh import BadMesh, flat_axes
+from raykiln.kinds.mesh.data.mesh import flat_axes
 from raykiln.kinds.mesh.data.moments import Moments
 from raykiln.kinds.mesh.data.parallel import cache_cases
 from raykiln.kinds.mesh.data.ranges import Ranges

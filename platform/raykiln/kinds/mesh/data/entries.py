@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 
 from raykiln.kinds.mesh.data.copies import pairing
-from raykiln.kinds.mesh.data.formats import format_of
+from raykiln.kinds.mesh.data.formats import BadMesh, format_of
 from raykiln.kinds.mesh.data.layout_readers import read_case
 from raykiln.kinds.mesh.data.layouts import Case
-from raykiln.kinds.mesh.data.mesh import BadMesh
 from raykiln.kinds.mesh.data.moments import Moments
 from raykiln.kinds.mesh.data.reading import naming
 from raykiln.kinds.mesh.data.table import Location, tabulate

@@ -38,6 +38,10 @@ UNREADABLE = "If ParaView opens it, save it from there as .vtu."
 _HDF5_MARK = b"\x89HDF\r\n\x1a\n"
 
 
+class BadMesh(Exception):
+    """What is wrong with a file and how to mend it, worded to follow the file's name."""
+
+
 def format_of(path: Path) -> str:
     """The usual ending of the file's format."""
     suffix = path.suffix.lower()

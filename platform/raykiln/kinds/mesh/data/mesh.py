@@ -12,10 +12,6 @@ BOOKKEEPING = ("vtk", "CasePath", "ispatch", "issurface")
 """How the names start of arrays that a reader or a filter added."""
 
 
-class BadMesh(Exception):
-    """What is wrong with a file and how to mend it, worded to follow the file's name."""
-
-
 @dataclass(frozen=True)
 class BlockFacts:
     used: bool

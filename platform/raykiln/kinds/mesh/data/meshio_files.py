@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.formats import CUT_OFF
-from raykiln.kinds.mesh.data.mesh import BadMesh, in_3d, require
+from raykiln.kinds.mesh.data.formats import CUT_OFF, BadMesh
+from raykiln.kinds.mesh.data.mesh import in_3d, require
 
 _SECTION = re.compile(rb"^\$(\w+)[ \t]*\r?\n", re.MULTILINE)
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from raykiln.kinds.mesh.data.blocks import Block
 from raykiln.kinds.mesh.data.companions import foam_roots, last_members
-from raykiln.kinds.mesh.data.formats import CUT_OFF, PARTITIONED, SERIES, UNREADABLE, format_of
-from raykiln.kinds.mesh.data.mesh import BadMesh, require
+from raykiln.kinds.mesh.data.formats import CUT_OFF, PARTITIONED, SERIES, UNREADABLE, BadMesh, format_of
+from raykiln.kinds.mesh.data.mesh import require
 from raykiln.kinds.mesh.data.meshio_files import read_gmsh, read_su2
 from raykiln.kinds.mesh.data.tecplot import read_tecplot
 from raykiln.kinds.mesh.data.wholeness import (
@@ -128,7 +128,13 @@ def _openfoam(path: Path) -> Any:
     if foam_roots(path.parent)[0].name.startswith("processors") and _is_in_pieces(path):
         raise BadMesh("marks a case whose processors' files are collated, which VTK does not read. Run reconstructPar.")
     require_whole_archives(path)
-    reader = _open(path)
+    # pyvista first opens a case as reconstructed, and VTK complains if only the processors have a mesh.
+    everything = require("vtkmodules.vtkCommonCore").vtkObject
+    everything.GlobalWarningDisplayOff()
+    try:
+        reader = _open(path)
+    finally:
+        everything.GlobalWarningDisplayOn()
     reader.case_type = "decomposed" if _is_in_pieces(path) else "reconstructed"
     reader.cell_to_point_creation = False  # The solver's values are the cells'.
     reader.skip_zero_time = False

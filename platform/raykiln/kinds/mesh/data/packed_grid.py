@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.formats import UNREADABLE
-from raykiln.kinds.mesh.data.mesh import BadMesh, require
+from raykiln.kinds.mesh.data.formats import UNREADABLE, BadMesh
+from raykiln.kinds.mesh.data.mesh import require
 
 _SURFACE_LISTS = ("Verts", "Lines", "Polys", "Strips")
 _DATA = ("point_data", "cell_data", "field_data")

@@ -14,8 +14,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from raykiln.errors import InputError
-from raykiln.kinds.mesh.data.formats import UNREADABLE
-from raykiln.kinds.mesh.data.mesh import BadMesh
+from raykiln.kinds.mesh.data.formats import UNREADABLE, BadMesh
 
 Result = TypeVar("Result")
 
@@ -67,9 +66,10 @@ def serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # The readers print their remarks.
-    while sys.stdin.buffer.peek(1):
-        pickle.dump(_outcome(*pickle.load(sys.stdin.buffer)), answers, protocol=5)
-        answers.flush()
+    with contextlib.suppress(EOFError):
+        while True:
+            pickle.dump(_outcome(*pickle.load(sys.stdin.buffer)), answers, protocol=5)
+            answers.flush()
 
 
 def _outcome(read: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.array_files import read_array_file
 from raykiln.kinds.mesh.data.companions import file_problem
-from raykiln.kinds.mesh.data.formats import ARRAY_SUFFIXES, SOLVER_SUFFIXES, UNKNOWN_FORMAT, format_of
-from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh
+from raykiln.kinds.mesh.data.formats import ARRAY_SUFFIXES, SOLVER_SUFFIXES, UNKNOWN_FORMAT, BadMesh, format_of
+from raykiln.kinds.mesh.data.mesh import Mesh
 from raykiln.kinds.mesh.data.solver_files import read_solver_file
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from raykiln.kinds.mesh.data.blocks import Block, choose, join, with_explicit_cells
-from raykiln.kinds.mesh.data.formats import UNREADABLE
-from raykiln.kinds.mesh.data.mesh import BOOKKEEPING, BadMesh, BlockFacts, Mesh, as_columns
+from raykiln.kinds.mesh.data.formats import UNREADABLE, BadMesh
+from raykiln.kinds.mesh.data.mesh import BOOKKEEPING, BlockFacts, Mesh, as_columns
 from raykiln.kinds.mesh.data.native_readers import read_blocks
 from raykiln.kinds.mesh.data.packed_grid import PackedGrid, require_sound
 from raykiln.kinds.mesh.data.reader_process import in_reader_process

@@ -16,7 +16,7 @@ from raykiln.kinds.mesh.data.writing import write_vtu
 
 _LOW_AXES, _HIGH_AXES = (0.8, 0.4, 0.4), (1.6, 1.0, 1.0)
 _NAME = "ellipsoid-{:04}.vtu"
-_MEMORY_PER_POINT, _DISK_PER_POINT = 400, 60
+_MEMORY_PER_POINT, _DISK_PER_POINT = 400, 40
 """In bytes."""
 
 

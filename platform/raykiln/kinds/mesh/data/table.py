@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.mesh import BadMesh, Mesh, as_columns
+from raykiln.kinds.mesh.data.formats import BadMesh
+from raykiln.kinds.mesh.data.mesh import Mesh, as_columns
 from raykiln.kinds.mesh.data.surface import surface_areas, unit
 
 Location = Literal["point", "cell"]

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.formats import CUT_OFF, TECPLOT_AXIS, UNREADABLE
-from raykiln.kinds.mesh.data.mesh import BadMesh, require
+from raykiln.kinds.mesh.data.formats import CUT_OFF, TECPLOT_AXIS, UNREADABLE, BadMesh
+from raykiln.kinds.mesh.data.mesh import require
 
 _CORNERS = {"LINESEG": 2, "TRIANGLE": 3, "QUADRILATERAL": 4, "TETRAHEDRON": 4, "BRICK": 8}
 _SHARING = ("VARSHARELIST", "CONNECTIVITYSHAREZONE", "PASSIVEVARLIST", "D", "FACENEIGHBORCONNECTIONS")

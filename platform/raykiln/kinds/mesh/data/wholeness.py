@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.kinds.mesh.data.companions import companions, ensight_entries
-from raykiln.kinds.mesh.data.formats import CUT_OFF, format_of
-from raykiln.kinds.mesh.data.mesh import BadMesh
+from raykiln.kinds.mesh.data.formats import CUT_OFF, BadMesh, format_of
 
 _NETCDF_SIZES = (0, 1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8)
 _PLY_SIZES = {"char": 1, "int8": 1, "short": 2, "int16": 2, "double": 8, "float64": 8}
@@ -89,7 +88,8 @@ def _netcdf_is_whole(content: mmap.mmap) -> bool:
     def named_items() -> Iterator[None]:
         number(4)
         for _ in range(number()):
-            yield skip(number())
+            skip(number())
+            yield
 
     def skip_attributes() -> None:
         for _ in named_items():
