@@ -29,6 +29,8 @@ from raykiln.runs.store import Store
 logger = logging.getLogger(__name__)
 
 _BPE_SAMPLE_CHARACTERS = 100_000_000
+_BPE_SAMPLE_UNSPACED_BYTES = 20_000_000
+"""The trainer holds each distinct word once, at about 90 bytes a byte. In text without spaces no word repeats."""
 _CLUSTER_CHARACTERS = 8_000_000
 """Less is done before Ray's workers have started."""
 _DECODED_TOKENS = 1 << 16
@@ -134,6 +136,10 @@ def _learn_tokenizer(texts: list[SpooledText], name: str, *, whole_words: bool) 
     if name == "chars":
         return character_tokenizer(itertools.chain(strings(validation=False), strings(validation=True)))
     stride = 1 + sum(text.characters for text in texts) // _BPE_SAMPLE_CHARACTERS
+    if not whole_words:
+        sample = itertools.islice(strings(validation=False), 0, None, stride)
+        unspaced = sum(len(piece.encode()) for piece in sample if 50 * piece.count(" ") < len(piece))
+        stride *= 1 + unspaced // _BPE_SAMPLE_UNSPACED_BYTES
     sample = itertools.islice(strings(validation=False), 0, None, stride)
     return train_bpe(sample, int(name.removeprefix("bpe:")), whole_words=whole_words)
 
