@@ -17,7 +17,8 @@ from raykiln.engines.gradient.slices import SliceReader
 from raykiln.engines.gradient.trained import write_weights
 from raykiln.engines.rl.saving import Saved
 from raykiln.errors import InputError, StorageError
-from raykiln.kinds.llm.origin import Origin
+from raykiln.kinds.llm.commands import generate
+from raykiln.kinds.llm.origin import Origin, files_of_model
 from raykiln.kinds.llm.start import prepare_start
 from raykiln.kinds.llm.trained import load_origin
 from raykiln.runs.folder import RunFolder
@@ -110,6 +111,15 @@ def test_a_job_starts_from_the_weights_that_were_saved(tmp_path):
     flip(model_folder(run).path(WEIGHTS))
     second = prepare_start(str(run.store), Store(tmp_path / "two")).store
     assert (second.name, second.read(WEIGHTS)) == (first.name, first.read(WEIGHTS))
+
+
+def test_damaged_weights_are_not_sent_to_a_cluster_and_the_advice_mends_them(tmp_path):
+    run = finished(tmp_path, "llm")
+    flip(weights := model_folder(run).path(WEIGHTS))
+    with pytest.raises(InputError, match=f"{WEIGHTS} is damaged.*raykiln llm generate {run.store}"):
+        files_of_model(str(run.store))
+    generate(str(run.store), max_tokens=1)
+    assert weights in files_of_model(str(run.store))
 
 
 def test_a_failed_read_is_not_taken_for_a_missing_file(tmp_path, monkeypatch):

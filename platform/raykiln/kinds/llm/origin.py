@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from raykiln.errors import InputError
@@ -16,7 +16,14 @@ from raykiln.runs.exports import require_whole_export
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.storage import PathLike, find_run, open_storage
 from raykiln.runs.store import Store, open_store
-from raykiln.runs.trained import described_model, model_folder, pinned, require_checkpoint, run_with_model
+from raykiln.runs.trained import (
+    WEIGHTS_FILE,
+    damaged_files,
+    described_model,
+    model_folder,
+    require_checkpoint,
+    run_with_model,
+)
 from raykiln.spec.values import absolute_path
 
 
@@ -65,20 +72,15 @@ class Origin:
             raise InputError(f"Run {record.id} is of kind {record.kind}. Give a run whose kind starts with llm.")
         return cls(described_model(run, SHAPE_FILE, lambda values: Shape(**values)), model_folder(run), run)
 
-    def checked(self) -> "Origin":
-        """With its weights checked too, and an unfinished run held at one step."""
-        if self.run is None:
-            require_whole_export(self.files)
-            return self
-        from raykiln.engines.gradient.trained import whole_model  # It imports torch.
-
-        whole_model(self.run)
-        return replace(self, run=pinned(self.run))
-
 
 def files_of_model(folder: str) -> list[Path]:
-    """What it takes to open the model in this folder on another machine."""
-    origin = Origin.at(folder).checked()
+    """What it takes to open the model in this folder on another machine, which could not rebuild damaged weights."""
+    origin = Origin.at(folder)
+    if origin.run is None:
+        require_whole_export(origin.files)
+    elif damaged_files(origin.files):
+        advice = f"`raykiln llm generate {origin.run.store}` rebuilds it from the last checkpoint."
+        raise InputError(f"{origin.files / WEIGHTS_FILE} is damaged or gone. {advice}")
     ends = (".safetensors", ".json")
     names = {name for name in origin.files.names() if name.endswith(ends)} | set(convention_files(origin.files))
     files = [origin.files.path(name) for name in sorted(names)]

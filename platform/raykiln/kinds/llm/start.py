@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE
 from raykiln.kinds.llm.origin import Origin, blaming_init_from
 from raykiln.kinds.llm.shape import Shape
 from raykiln.runs.cache import cached
+from raykiln.runs.exports import require_whole_export
 from raykiln.runs.store import Store
-from raykiln.runs.trained import require_checkpoint
+from raykiln.runs.trained import pinned, require_checkpoint
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def prepare_start(location: str, cache: Store) -> Start:
             store.write(TOKENIZER_FILE, trained.tokenizer.to_str().encode())
 
     with blaming_init_from():
-        origin = Origin.at(location).checked()
+        origin = _checked(Origin.at(location))
         names = [name for name in origin.files.names() if name.endswith((".safetensors", TOKENIZER_FILE))]
         digests = {name: origin.files.digest(name) for name in names}
         if origin.run and not any(name.endswith(".safetensors") for name in names):
@@ -42,3 +43,14 @@ def prepare_start(location: str, cache: Store) -> Start:
         conventions = Conventions.read(origin.files)
         key = hashlib.sha256(json.dumps([asdict(origin.shape), asdict(conventions), digests]).encode()).hexdigest()[:32]
         return Start(origin.shape, cached(cache / "models", key, build), conventions)
+
+
+def _checked(origin: Origin) -> Origin:
+    """With its weights checked too, and an unfinished run held at one step."""
+    if origin.run is None:
+        require_whole_export(origin.files)
+        return origin
+    from raykiln.engines.gradient.trained import whole_model  # It imports torch.
+
+    whole_model(origin.run)
+    return replace(origin, run=pinned(origin.run))
