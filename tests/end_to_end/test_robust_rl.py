@@ -41,6 +41,10 @@ def test_model_based_beats_its_baseline_which_is_a_child_run(cluster, mlflow_cli
     assert mlflow_client.get_run(child["mlflow"]["run_id"]).data.tags["mlflow.parentRunId"] == parent_id
     for name in ("perturbed/gain", "perturbed/baseline_gain"):
         assert len(mlflow_client.get_metric_history(parent_id, name)) == 5
+    wider = "evaluation.perturb={radius: [0.6]}"
+    fork = cluster.json("run", f"{run['dir']}/job.yaml", wider, "baseline=false", "--from", run["id"])["result"]
+    assert (fork["policy"], fork["robust_gain"]) == (result["policy"], result["robust_gain"])
+    assert fork["worst_case_at"] == {"radius": 0.6} and fork["worst_case_gain"] < result["worst_case_gain"]
     Path(env["mdp"]).unlink()
     assert cluster.register_and_predict(run["id"], "controller", "numpy.arange(3)") == [0, 1, 1]
     assert scored_in_a_new_process(cluster, run["id"])["robust_gain"] == result["robust_gain"]

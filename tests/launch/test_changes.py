@@ -53,6 +53,18 @@ def test_a_fork_that_could_not_go_on_from_the_checkpoint_is_refused(stopped, pro
         Fork.of(stopped, step, load_job(tiny_job(prose), overrides))
 
 
+def test_a_fork_that_only_scores_again_needs_no_further_step(tmp_path):
+    job = {"kind": "robust-rl", "env": {"name": "inventory"}, "uncertainty": {"set": "contamination"}}
+    job["learner"] = {"name": "ppo", "steps": 4000}
+    folder = make_run(tmp_path, load_job(job).job, status="succeeded", run_id="abc")
+    (files := folder.checkpoints.folder(2, 1)).write("weights", b"2")
+    folder.checkpoints.commit(2, 1, {"weights": files.digest("weights")}, {}, keep=2)
+    assert Fork.of(folder, None, load_job(job, ["evaluation.perturb.demand=[9]"])).checkpoint.step == 2
+    for overrides in (["learner.lr=1e-4"], ["evaluation.perturb.demand=[9]", "learner.steps=2000"]):
+        with pytest.raises(InputError, match="make the job longer"):
+            Fork.of(folder, None, load_job(job, overrides))
+
+
 def test_a_fork_passes_over_a_damaged_checkpoint_and_outlives_its_source(stopped, prose, tmp_path):
     stopped.checkpoints.folder(20, 1).write("weights", b"xx")
     fork = Fork.of(stopped, None, load_job(tiny_job(prose), ["train.steps=99", "optimizer.blockwise=false"]))

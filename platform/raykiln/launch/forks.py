@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from raykiln.errors import InputError, Problem
-from raykiln.launch.changes import unforkable_keys
+from raykiln.kinds import is_under
+from raykiln.launch.changes import changed_keys, unforkable_keys
 from raykiln.launch.checking import LoadedJob, located, submitted_job
 from raykiln.launch.inputs import INPUTS_FILE
 from raykiln.runs.checkpoints import Checkpoint
@@ -23,16 +24,17 @@ class Fork:
         if job.tune or record.kind != job.kind:
             found = "this job is a sweep" if job.tune else f"run {record.id} is {record.kind}, and this job {job.kind}"
             raise InputError(f"--from starts one run from another of its kind, but {found}. Leave it out.")
-        checkpoint = _checkpoint(source, record, step)
+        checkpoint, before = _checkpoint(source, record, step), submitted_job(source)
         advice = "A run that starts from its checkpoint must keep that. Restore it, or leave out --from."
         problems = [
             Problem(f"is {new}, and {old} in run {record.id}. {advice}", key)
-            for key, (old, new) in unforkable_keys(submitted_job(source), job).items()
+            for key, (old, new) in unforkable_keys(before, job).items()
         ]
         with located(loaded.places):
             if problems:
                 raise InputError(*problems)
-        if (last := job.total_steps()) is not None and last <= checkpoint.step:
+        scores_again = any(is_under(key, *job.SCORING) for key in changed_keys(before, job, ()))
+        if (last := job.total_steps()) is not None and last < checkpoint.step + (not scores_again):
             raise InputError(
                 f"The job ends at step {last}, and run {record.id}'s checkpoint is at step {checkpoint.step}. "
                 "Steps go on counting from there, so make the job longer."

@@ -108,6 +108,8 @@ class Job(Settings):
     """Keys and sections that `resume` may change, as they leave the answer alone."""
     FORKABLE: ClassVar[tuple[str, ...] | None] = None
     """What else may differ in a run that starts from another's checkpoint. None allows any change."""
+    SCORING: ClassVar[tuple[str, ...]] = ()
+    """Those of them that only say how the model is scored. A fork that changes one need take no further step."""
     MEMORY_ADVICE: ClassVar[str] = "Lower the job's sizes, or give it larger nodes."
     """What to tell a user whose worker ran out of memory."""
 

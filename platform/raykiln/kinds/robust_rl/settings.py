@@ -111,7 +111,8 @@ class EveryMinute(Checkpointing):
 
 class RobustJob(RlJob):
     RESUMABLE = (*(key for key in RlJob.RESUMABLE if key != "env"), "env.vars", "env.secrets", "env.pip")
-    FORKABLE = ("evaluation", "baseline", *(f"learner.{key}" for key in _PPO_KEYS if key not in ("batch", "hidden")))
+    SCORING = ("evaluation", "baseline")
+    FORKABLE = (*SCORING, *(f"learner.{key}" for key in _PPO_KEYS if key not in ("batch", "hidden")))
     MEMORY_ADVICE = "Start a run with a lower learner.batch, learner.envs or learner.samples."
 
     checkpoint: EveryMinute = EveryMinute()

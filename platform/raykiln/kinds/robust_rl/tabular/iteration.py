@@ -155,7 +155,7 @@ def _leap(
     from scipy import sparse
     from scipy.sparse.linalg import splu
 
-    best, shape = last, (model.states, model.states)
+    best, shape, longest = last, (model.states, model.states), 1e20 * model.reward_range
     for _ in range(_LEAPS):
         rows, successors, probabilities = uncertainty.kernel(model.under(last.policy), last.values)
         # Just short of 1, so that a policy with parts that never meet gives a long step and not a singular matrix.
@@ -168,6 +168,8 @@ def _leap(
         # Solving would spread one state's rounding error, which may dwarf the gain, over all the others.
         excess, step = last.residual - last.gain, np.zeros(model.states)
         step[others] = factors.solve(excess * (np.abs(excess) > last.rounding))[1:]
+        if not np.abs(step).max() <= longest:  # The kernel is only near nature's, so the steps can run away.
+            break
         last = backup(last.values + step)
         if last.span < 0.99 * best.span:
             best = last

@@ -50,7 +50,8 @@ def solve_discounted(
         loss, discount = solution.most_gain - solution.least_gain, start.discount
         if solution.settled and (span is not None or loss <= epsilon or discount == 1):
             return solution
-        # Once the horizon passes the mixing time, each halving halves the loss.
-        if not solution.settled or ((1 - discount) * _LONG_HORIZON <= 1 and loss > 0.99 * earlier):
+        # Once the horizon passes the mixing time, each halving halves what discounting loses.
+        discounted = (1 - discount) * np.ptp(solution.iterate.values)
+        if not solution.settled or ((1 - discount) * _LONG_HORIZON <= 1 and discounted > 0.99 * earlier):
             raise Unsettled(solution)
-        start, earlier = replace(solution.iterate, discount=(1 + discount) / 2), loss
+        start, earlier = replace(solution.iterate, discount=(1 + discount) / 2), discounted

@@ -99,7 +99,7 @@ def _chi2(p: np.ndarray, v: np.ndarray, radius: float) -> np.ndarray:
     variance = np.maximum((p * v * v).cumsum(axis=1) / mass - mean * mean, 0)
     mass /= mass[:, -1:]
     room = mass * radius - (1 - mass)
-    peak = np.where(room > 0, mean + np.sqrt(variance / np.maximum(room, 1e-300)), np.inf)
+    peak = np.where(room > 0, mean + np.sqrt(variance) / np.sqrt(np.maximum(room, 1e-300)), np.inf)
     above = np.clip(peak, v, np.concatenate([v[:, 1:], np.full_like(least, np.inf)], axis=1)) - mean
     root = np.sqrt((1 + radius) * mass * (above * above + variance))
     # above - root, without the cancellation of a small radius.
