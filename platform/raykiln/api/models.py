@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from raykiln.api.model_code import modules_in, modules_of, using_modules
 from raykiln.api.runs import Run, open_run
 from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.rl.settings import RlJob
 from raykiln.errors import InputError
 from raykiln.kinds import Kind, find_kind, load_kind
 from raykiln.runs.exports import LABEL_FILE, read_label, require_whole_export, write_label
-from raykiln.runs.folder import RunFolder
+from raykiln.runs.folder import CODE_FILE, RunFolder
 from raykiln.runs.storage import PathLike
 from raykiln.runs.store import Store
 from raykiln.runs.trained import model_folder, pinned, require_whole, steps_of
@@ -29,7 +30,8 @@ def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
     if kind.load_model is None:
         raise InputError(f"Runs of kind {kind.name} have no model.")
     checked_files(kind, source := pinned(opened.folder))
-    return pkgutil.resolve_name(kind.load_model)(source)
+    with using_modules(modules_of(source)):
+        return pkgutil.resolve_name(kind.load_model)(source)
 
 
 def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = None) -> Path:
@@ -43,6 +45,8 @@ def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = 
     with _filling(target) as partial:
         checked_files(kind, source := pinned(opened.folder))
         pkgutil.resolve_name(kind.export)(source, partial)
+        if code := modules_of(source):
+            partial.write(CODE_FILE, code)
         steps = {"finished": opened.status == "succeeded", **steps_of(source)}
         write_label(partial, {"kind": kind.name, "run": opened.id, **steps, "result": opened.result})
     return target
@@ -108,4 +112,5 @@ def _load_export(folder: Store) -> Any:
     if kind.load_export is None:
         raise InputError(f"Raykiln does not read the exports of {kind.name} back. Load the run instead.")
     require_whole_export(folder)
-    return pkgutil.resolve_name(kind.load_export)(folder)
+    with using_modules(modules_in(folder)):
+        return pkgutil.resolve_name(kind.load_export)(folder)

@@ -10,6 +10,7 @@ from typing import Any
 
 import raykiln
 from raykiln.api.jobs import log_notice
+from raykiln.api.model_code import modules_of
 from raykiln.api.models import checked_files, load_model
 from raykiln.api.runs import Run, open_run
 from raykiln.errors import InputError, ServiceError
@@ -17,7 +18,7 @@ from raykiln.kinds import Served, load_kind
 from raykiln.launch.embedded import Embedded
 from raykiln.launch.submission import Notify
 from raykiln.launch.target import Target
-from raykiln.runs.folder import RECORD_FILE, RunFolder
+from raykiln.runs.folder import CODE_FILE, RECORD_FILE, RunFolder
 from raykiln.runs.storage import PathLike
 from raykiln.runs.store import Store
 from raykiln.runs.trained import model_folder, seal_model, step_words, steps_of
@@ -71,6 +72,8 @@ def copy_model(run: RunFolder, copy: RunFolder) -> None:
     model_folder(copy).copy_from(files)
     seal_model(copy)
     copy.store.copy_from(run.store, [RECORD_FILE])
+    if modules_of(run):
+        copy.control.copy_from(run.control, [CODE_FILE])
 
 
 def _add_version(run: Run, name: str, aliases: Sequence[str], served: Served, tracking_uri: str) -> int:

@@ -1,5 +1,7 @@
 """Settings that name the user's own Python code, as `module:name` or `file.py:name`."""
 
+import contextlib
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -9,10 +11,12 @@ import site
 import sys
 import sysconfig
 import types
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from raykiln.errors import InputError
 from raykiln.spec.scalars import written_text
@@ -21,6 +25,8 @@ from raykiln.spec.values import absolute_path
 _SHIPPED = Path(__file__).parents[2]
 _ROOT_MARK = "/./"
 """In a file's path, it ends the folder to import from. A package need not have an __init__.py to show that."""
+_COPIES: ContextVar[Path | None] = ContextVar("copies", default=None)
+_FOLDERS_OF_COPIES: set[Path] = set()
 
 
 def _settled(text: Any) -> Any:
@@ -42,7 +48,31 @@ def _settled(text: Any) -> Any:
     return str(text)
 
 
-ImportPath = Annotated[str, BeforeValidator(_settled)]
+@contextlib.contextmanager
+def naming_copies_in(folder: Path) -> Iterator[None]:
+    """An import path that is read inside this block names its module's copy in `folder`, if there is one."""
+    _FOLDERS_OF_COPIES.add(folder)
+    token = _COPIES.set(folder)
+    try:
+        yield
+    finally:
+        _COPIES.reset(token)
+
+
+def _copy_of(path: str) -> str:
+    if (folder := _COPIES.get()) is None:
+        return path
+    module, _, name = path.rpartition(":")
+    _look_last_in(_locate(path)[0])  # It may load others through importlib, and those have no copy.
+    if module.endswith(".py"):
+        file = Path(module.rpartition(_ROOT_MARK)[2])
+        places = [file.relative_to(root) for root in reversed(file.parents)]
+    else:
+        places = [Path(*module.split("."), "__init__.py"), Path(*module.split(".")).with_suffix(".py")]
+    return next((f"{folder}{_ROOT_MARK}{each}:{name}" for each in places if (folder / each).is_file()), path)
+
+
+ImportPath = Annotated[str, BeforeValidator(_settled), AfterValidator(_copy_of)]
 
 
 def _locate(path: str) -> tuple[Path | None, str]:
@@ -108,17 +138,42 @@ def require_findable(path: str, key: str, *, installed_later: bool = False) -> N
     raise InputError.at(key, f"there is no module {top!r}. Put it beside the job file, install it, or add to env.pip.")
 
 
+def _look_last_in(root: Path | None) -> None:
+    """Last, so that the copy that was shipped with the job wins."""
+    if root and str(root) not in sys.path:
+        sys.path.append(str(root))
+
+
 def import_named(path: str, key: str) -> Any:
     root, module = _locate(path)
-    if root and str(root) not in sys.path:
-        sys.path.append(str(root))  # Last, so that the copy that was shipped with the job wins.
-    if root and (own := own_code(path)) and (found := _found_at(module.partition(".")[0])) != own:
+    _look_last_in(root)
+    is_copy = root in _FOLDERS_OF_COPIES
+    if root and not is_copy and (own := own_code(path)) and (found := _found_at(module.partition(".")[0])) != own:
         shipped = found is not None and found.parent == _SHIPPED
         if not shipped:  # Another folder's module has taken the name, so this one goes into a package of its own.
             package = f"raykiln_user_{hashlib.sha256(os.fsencode(root)).hexdigest()[:12]}"
             sys.modules.setdefault(package, types.ModuleType(package)).__path__ = [str(root)]
             module = f"{package}.{module}"
     try:
-        return operator.attrgetter(path.rpartition(":")[2])(importlib.import_module(module))
+        loaded = _import_apart(root, module) if is_copy else importlib.import_module(module)
+        return operator.attrgetter(path.rpartition(":")[2])(loaded)
     except Exception as error:
         raise InputError.at(key, f"importing {path} raised {type(error).__name__}: {error}. Correct it.") from error
+
+
+@functools.cache
+def _import_apart(root: Path, module: str) -> types.ModuleType:
+    """The modules in `root` see each other, and neither see nor replace others of their names in this process."""
+    tops = {each.stem for each in root.iterdir()}
+
+    def take_out() -> dict[str, types.ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+
+    others = take_out()
+    sys.path.insert(0, str(root))
+    try:
+        return importlib.import_module(module)
+    finally:
+        sys.path.remove(str(root))
+        take_out()
+        sys.modules.update(others)

@@ -3,13 +3,13 @@
 import threading
 
 from raykiln.errors import InputError
+from raykiln.launch.inputs import differences, some_of
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.staged import Staged
 from raykiln.runs.store import remembered_digest
 from raykiln.spec.job import Job
 
 _FILE = "trial-files.json"
-_MOST_NAMED = 5
 
 
 class DataWatch:
@@ -25,8 +25,7 @@ class DataWatch:
             for text, paths in (staged.relocate(trial) if staged else trial).local_files().items():
                 now = {as_users(str(path)): remembered_digest(path) for path in paths}
                 before = self._seen.setdefault(as_users(text), now)
-                if changed := [name for name in before | now if before.get(name) != now.get(name)]:
-                    names = ", ".join(changed[:_MOST_NAMED]) + ", ..." * (len(changed) > _MOST_NAMED)
+                if changes := some_of(differences(before, now)):
                     advice = "Restore the data and resume, or start a new sweep."
-                    raise InputError(f"The data has changed since the sweep's earlier trials: {names}. {advice}")
+                    raise InputError(f"The data has changed since the sweep's earlier trials: {changes}. {advice}")
             self._control.write_json(_FILE, self._seen)

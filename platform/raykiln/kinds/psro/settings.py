@@ -17,7 +17,6 @@ Criterion = Literal["max-min", "max-welfare", "min-welfare", "uniform", "previou
 Decisions = Annotated[int, Field(ge=1, le=10**8)]
 Episodes = Annotated[int, Field(ge=2, le=10**7)]
 
-_MOST_UNITS = 16_384
 _MOST_ITERATIONS = {"alpha-rank": 200, "max-welfare-cce": 1000}
 """Their matrices grow with the fourth and the third power of the iterations, to about 16 GB at these."""
 
@@ -70,8 +69,6 @@ class OracleSettings(Settings):
         idle = {"ppo": ["critic_lr", "replay", "tau"], "sac": ["gae_lambda", "clip"]}
         keys = idle.get(self.name) or [key for key in type(self).model_fields if key != "name"]
         self.refuse_if_set("oracle", *keys, because=f"the {self.name} oracle has no use for it")
-        if (widest := max(self.hidden, default=0)) > _MOST_UNITS:
-            raise InputError.at("oracle.hidden", f"has a width of {widest:,}. Keep each to {_MOST_UNITS:,}.")
         return self
 
 
