@@ -91,10 +91,12 @@ def test_verify_a_fork_and_an_export_work_in_a_bucket(cluster, prose, bucket):
     assert raykiln.load_model(cluster.cwd / "forked").generate("The") == raykiln.load_model(fork["dir"]).generate("The")
 
 
-def test_a_worker_that_runs_out_of_memory_says_so_and_is_not_retried(cluster, prose):
-    job = cluster.job("huge", **tiny_job(prose))
-    # One of its matrices is larger than any address space.
-    run = cluster.json("run", job, "model.ffn=1e15", code=1)
+def test_a_worker_that_runs_out_of_memory_says_so_and_is_not_retried(cluster, prose, tmp_path):
+    # The job's processes get 32 GiB on any machine, and one of the model's matrices takes 64.
+    cap = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (32 << 30, 32 << 30))"
+    (tmp_path / "sitecustomize.py").write_text(cap)
+    job = cluster.job("huge", **tiny_job(prose), env={"vars": {"PYTHONPATH": str(tmp_path)}})
+    run = cluster.json("run", job, "model.width=131072", code=1)
     assert run["attempts"] == 1
     assert "ran out of memory" in run["reason"] and "train.micro_batch" in run["reason"]
 
