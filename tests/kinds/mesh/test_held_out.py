@@ -1,6 +1,7 @@
 """What is scored is not trained on, and each sample gets its own conditions."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,16 @@ def test_a_file_that_both_patterns_match_is_only_scored(tmp_path):
     assert names(prepare(tmp_path, train=paths, val=paths[1]).data.train) == ["0", "2"]
     with pytest.raises(InputError, match=r"data\.train: has only files that data\.val has too"):
         raykiln.check({"kind": "mesh.transolver", "data": {"train": paths, "val": paths, "targets": "cp"}})
+
+
+def test_a_released_run_that_trained_on_a_validation_mesh_still_knows_its_data(tmp_path):
+    paths = [save(body(number), tmp_path / f"{number}.vtu") for number in range(3)]
+    prepared = prepare(tmp_path, train=paths, val=paths[1])
+    # Release 0.1.0 kept all three for training, as today beside another validation mesh.
+    released = replace(
+        prepare(tmp_path, train=paths, val=save(body(9), tmp_path / "9.vtu")).data, val=prepared.data.val
+    )
+    assert prepared.former_fingerprint == released.fingerprint() != prepared.fingerprint
 
 
 def test_copies_do_not_straddle_the_automatic_split_and_lookalikes_stay(tmp_path):

@@ -12,6 +12,8 @@ import raykiln
 from raykiln import InputError
 from raykiln.kinds.mesh import commands
 from raykiln.kinds.mesh.data.array_files import polygons
+from raykiln.kinds.mesh.data.ranges import Ranges
+from raykiln.kinds.mesh.data.schema import Schema
 from raykiln.kinds.mesh.model.transolver import Transolver
 from raykiln.kinds.mesh.serving import serve
 from raykiln.kinds.mesh.trained import Description, Surrogate, load_model
@@ -101,6 +103,25 @@ def test_input_near_training_is_predicted_and_a_condition_that_never_varied_must
     assert served.predict(served.example, **served.params)["cp"].shape == (2, 1)
     with pytest.raises(InputError, match="heat has NaN"):
         served.predict(served.example | {"heat": np.full((2, 1), np.nan)})
+
+
+@pytest.mark.parametrize(("values", "near", "far"), [(np.linspace(0.1, 10, 9), 0.005, 600), ([1e6, 5e6], 3e5, 2)])
+def test_a_range_that_nearly_reaches_zero_takes_values_nearer_to_it(values, near, far):
+    mean, spread = [0, 0, 0, np.mean(values)], [0.5, 0.5, 0.5, np.std(values)]
+    schema, corners = Schema("point", 3, {}, {}, {"a": 1}, mean, spread), np.array([[-1.0] * 3, [1.0] * 3])
+    ends = np.stack([np.column_stack([corners, [value] * 2]) for value in values])
+    for ranges in (Ranges.measured(schema, ends), Ranges.estimated(schema)):
+        assert not any(list(ranges.excesses(corners, {"a": np.array([[each]])})) for each in (*values, near))
+        assert list(ranges.excesses(corners, {"a": np.array([[far]])}))
+
+
+def test_eval_scores_a_mesh_in_pieces_once(run_command, tmp_path):
+    halves = [save(body().extract_cells(range(58 * n, 58 * n + 58)), tmp_path / f"a_{n}.vtu") for n in (0, 1)]
+    whole = index(tmp_path / "a.pvtu", "PUnstructuredGrid", '<Piece Source="a_0.vtu"/><Piece Source="a_1.vtu"/>')
+    options = ("--condition", "mach=0.3", "--condition", "reynolds=2e6", "--json")
+    assert json.loads(run_command("eval", "run", whole, *halves, *options).stdout)["samples"] == 1
+    with pytest.raises(InputError, match="are pieces of one mesh"):
+        run_command("eval", "run", *halves, *options)
 
 
 def test_the_refusal_gives_both_ranges(run_command, tmp_path):

@@ -1,6 +1,7 @@
 """Solvers' formats: their times, blocks, pieces and companion files."""
 
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -72,6 +73,21 @@ def test_a_field_whose_series_ends_early_keeps_its_last_values(tmp_path):
     assert fields(read(edited("mesh-then-series.xdmf", tmp_path, step, step.replace("1", "7")))) == DOLFINX
 
 
+def test_a_series_without_times_gives_its_last_step(tmp_path):
+    text = re.sub("<Time .*/>", "", (CASES / "mesh-then-series.xdmf").read_text())
+    assert fields(read(write(tmp_path / "a.xdmf", text))) == DOLFINX
+
+
+def test_cgns_solutions_in_no_stated_order_are_refused(tmp_path):
+    with h5py.File(path := WRITERS["cgns"](tmp_path), "r+") as file:
+        del file["Base/fluid/ZoneIterativeData"]
+    with pytest.raises(InputError, match=r"'p' in both .*Solution1 and .*Solution3"):
+        inspect_file(path)
+    with h5py.File(path, "r+") as file:
+        del file["Base/fluid/Solution1"]
+    assert fields(read(path)) == {"p": [1.5, 4.5]}
+
+
 def test_a_series_from_meshio_finds_its_arrays_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with meshio.xdmf.TimeSeriesWriter("a.xdmf") as writer:
@@ -103,7 +119,7 @@ def test_a_folder_is_one_sample_whose_own_files_are_enough_to_read_it(tmp_path, 
     (folder := tmp_path / "set").mkdir()
     path = WRITERS[name](folder)
     write(folder / "history.dat", 'VARIABLES = "Iteration", "CFx", "CFy"\nZONE T="history"\n1 0 0\n')
-    [case] = list_cases(DataSettings(train=folder, targets="p"))
+    [case] = list_cases(DataSettings(train=path if name == "pvd" else folder, targets="p"))
     assert case.paths == (path,)
     job = {"kind": "mesh.transolver", "data": {"train": path, "targets": "p"}}
     [staged] = raykiln.kinds.load_kind("raykiln.kinds.mesh.kind:TRANSOLVER").job(**job).local_files().values()
@@ -111,6 +127,20 @@ def test_a_folder_is_one_sample_whose_own_files_are_enough_to_read_it(tmp_path, 
         (copy := tmp_path / "node" / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
     assert fields(read(tmp_path / "node" / path.name)) == fields(read(path))
+
+
+def test_a_series_in_a_folder_yields_to_its_times_unless_they_are_in_parts(tmp_path):
+    def samples():
+        return [case.paths[0].name for case in list_cases(DataSettings(train=tmp_path, targets="p"))]
+
+    WRITERS["pvd"](tmp_path)
+    assert samples() == ["bar1.pvtu", "bar3.pvtu"]
+    for path in tmp_path.glob("*.pvtu"):
+        path.unlink()
+    entry = '<DataSet timestep="{0}" part="{1}" file="bar{0}_{1}.vtu"/>'
+    parts = "".join(entry.format(time, part) for time in (1, 3) for part in (0, 1))
+    solver_files.index(tmp_path / "bar.pvd", "Collection", parts)
+    assert samples() == ["bar.pvd"]
 
 
 @pytest.mark.parametrize(("name", "file", "old"), [("openfoam", "3/p", "4.5"), ("ensight", "data/01/p", "4.50")])
@@ -168,7 +198,9 @@ def test_a_whole_file_of_something_else_is_not_called_cut_off(tmp_path, suffix):
         ("from-paraview.vtu", 'Cells="1"', 'Cells="2000000000"', "fewer values than it declares"),
         ("series-then-mesh.xdmf", "2 2 2 2 0 0 0 0", "2 2", "2 values whose Dimensions ask for 8"),
         ("plate.dat", "N=4", "N=4000000000", "20 values in the zone 'plate'"),
-        ("plate.dat", "N=4", "VARSHARELIST=([1-3]=1), N=4", "VARSHARELIST in the zone 'plate'"),
+        ("plate.dat", "N=4", "VARSHARELIST=([1-3]=1), N=4", "'plate' that shares values with no earlier zone"),
+        ("plate.dat", "N=4", "PASSIVEVARLIST=[4], N=4", "PASSIVEVARLIST in the zone 'plate'"),
+        ("plate.dat", "2 1 0 3", "2 1 0 ****", r"'\*+' in the zone 'plate', where a number belongs"),
         ("plate.dat", '"Y"', '"height"', "no coordinate Y"),
     ],
 )
@@ -203,6 +235,9 @@ def test_the_pieces_of_one_mesh_are_never_two_samples():
         raykiln.check(CASES / "pieces.yaml", deep=True)
     with pytest.raises(InputError, match=r"duct_1\.vtu are pieces of one mesh, .*duct\.pvtu"):
         raykiln.check(CASES / "pieces.yaml", {"data.train": CASES / "pieces/*.vtu"})
+    halves = {"data.train": CASES / "pieces/duct_0.vtu", "data.val": CASES / "pieces/duct_1.vtu"}
+    with pytest.raises(InputError, match="are pieces of one mesh"):
+        raykiln.check(CASES / "pieces.yaml", halves)
 
 
 @pytest.mark.parametrize(
@@ -269,6 +304,32 @@ def test_a_tecplot_contour_keeps_its_segments_and_its_fields_names(tmp_path):
     mesh = read(write(tmp_path / "a.dat", header + "0 0 1D2\n3 0 2\n0 4 3\n1 2\n2 3\n3 1\n"))
     assert fields(mesh) == {"p (Pa)": [100, 2, 3]}
     assert surface_areas(mesh.grid).of_cells[:, 3].tolist() == [3, 5, 4]
+
+
+def test_a_tecplot_ratio_is_no_coordinate_beside_a_true_one_and_tiny_values_are_zero(tmp_path):
+    header = 'VARIABLES="x/c","x [m]","y [m]","q"\nZONE I=2, J=2\n'
+    rows = "0 0 0 0.12-100\n1 4 0 -1.0E-045\n0 0 1 +2.5E-001\n1 4 1 1e-31\n"
+    mesh = read(write(tmp_path / "a.dat", header + rows))
+    assert mesh.points[:, 0].tolist() == [0, 4, 0, 4]
+    assert fields(mesh) == {"x/c": [0, 1, 0, 1], "q": pytest.approx([0, 0, 0.25, 1e-31], rel=1e-6, abs=0)}
+
+
+def test_a_later_tecplot_time_shares_the_mesh_of_the_first(tmp_path):
+    path, zone = WRITERS["tecplot"](tmp_path), "ZONE NODES={}, ELEMENTS=2, ZONETYPE=FEBRICK, STRANDID=1, SOLUTIONTIME=4"
+    sharing = "VARSHARELIST=([1-3]=1, [4]), CONNECTIVITYSHAREZONE=1, VARLOCATION=([5]=CELLCENTERED)"
+    text = f"{path.read_text()}{zone}\n{sharing}\n2*7.5\n"
+    mesh = read(write(path, text.format(12)))
+    assert fields(mesh) == {"h": (3 * solver_files.POINTS[:, 0]).tolist(), "p": [7.5, 7.5]}
+    assert mesh.grid.volume == pytest.approx(2)
+    with pytest.raises(InputError, match="one of another size"):
+        inspect_file(write(path, text.format(13)))
+
+
+def test_gmsh_elements_of_a_high_order_are_named(tmp_path):
+    nodes = "$Nodes\n4\n1 0 0 0\n2 3 0 0\n3 1 0 0\n4 2 0 0\n$EndNodes\n"
+    text = f"$MeshFormat\n2.2 0 8\n$EndMeshFormat\n{nodes}$Elements\n1\n1 21 2 1 1{' 1 2 3 4 1' * 2}\n$EndElements\n"
+    with pytest.raises(InputError, match=r"type 'triangle10'.*order 1 or 2"):
+        inspect_file(write(tmp_path / "a.msh", text))
 
 
 def test_polyhedra_come_through_whole(tmp_path):

@@ -128,8 +128,11 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a run on other meshes, as its validation does."""
+    from raykiln.kinds.mesh.data.cases import refuse_pieces, without_companions
     from raykiln.kinds.mesh.data.conditions import read_conditions
 
+    files = without_companions(files)
+    refuse_pieces(files)
     conditions, surrogate = _parse_conditions(condition), _load(run, storage)
     table = conditions_file and read_conditions(conditions_file, list(surrogate.description.schema.conditions))
     if table:

@@ -26,7 +26,8 @@ def preflight(job: TransolverJob, workers: int, cache: Store) -> Prepared:
         **size_facts(job, shape, largest, workers),
     }
     warnings = (left_out(data.copies),) if data.copies else ()
-    return Prepared(Plan(quick.facts | facts, warnings), data.fingerprint(), data, data.inputs())
+    plan = Plan(quick.facts | facts, warnings)
+    return Prepared(plan, data.fingerprint(), data, data.inputs(), former_fingerprint=data.former_fingerprint)
 
 
 def _check_forces(job: TransolverJob, data: Dataset) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.companions import companions, members
-from raykiln.kinds.mesh.data.formats import ARRAY_SUFFIXES, PARTITIONED, UNKNOWN_FORMAT, format_of, is_mesh
+from raykiln.kinds.mesh.data.formats import ARRAY_SUFFIXES, PARTITIONED, SERIES, UNKNOWN_FORMAT, format_of, is_mesh
 from raykiln.kinds.mesh.data.layouts import Case, Part, layout_cases, layout_files
 from raykiln.kinds.mesh.data.settings import DataSettings
 from raykiln.spec.files import files_of, match_files
@@ -15,7 +15,9 @@ from raykiln.spec.files import files_of, match_files
 def list_cases(data: DataSettings) -> list[Case]:
     if data.layout and data.root:
         return layout_cases(data.layout, Path(data.root))
-    return file_cases(data.train, "train") + file_cases(data.val, "val")
+    cases = file_cases(data.train, "train") + file_cases(data.val, "val")
+    refuse_pieces([case.paths[0] for case in cases], "data")
+    return cases
 
 
 def file_cases(patterns: Sequence[str], part: Part) -> list[Case]:
@@ -25,12 +27,13 @@ def file_cases(patterns: Sequence[str], part: Part) -> list[Case]:
     meshes = [path for path in paths if is_mesh(path)] or [path for path in paths if format_of(path) == ".dat"]
     if paths and not meshes:
         raise InputError.at(key, f"{paths[0]} {UNKNOWN_FORMAT}")
-    meshes = _without_companions(meshes)
-    _refuse_pieces(meshes, key)
-    return [Case((path,), part) for path in meshes]
+    return [Case((path,), part) for path in without_companions(meshes)]
 
 
-def _without_companions(paths: list[Path]) -> list[Path]:
+def without_companions(paths: list[Path]) -> list[Path]:
+    """One file for each mesh. A series yields to its times' own files, which are then a sample each."""
+    given = set(map(os.path.realpath, paths))
+    paths = [path for path in paths if not _only_lists(path, given)]
     described = {path.with_suffix("") for path in paths if format_of(path) == ".xdmf"}
     markers = {path.parent: path for path in reversed(paths) if format_of(path) == ".foam"}
     claimed: set[str] = set()
@@ -48,7 +51,14 @@ def _without_companions(paths: list[Path]) -> list[Path]:
     return [path for path in kept if os.path.realpath(path) not in claimed]
 
 
-def _refuse_pieces(paths: list[Path], key: str) -> None:
+def _only_lists(path: Path, given: set[str]) -> bool:
+    """Whether this is a series with one file for each time, and some of those are given too."""
+    times = members(path) if format_of(path) in SERIES else []
+    one_each = len({each.time for each in times}) == len(times)
+    return one_each and any(os.path.realpath(each.path) in given for each in times)
+
+
+def refuse_pieces(paths: list[Path], key: str = "") -> None:
     """A pattern such as *.vtu can match the pieces of a mesh, and miss their index."""
     given = {os.path.realpath(path) for path in paths}
     folders = {folder for path in paths if path.suffix.lower().startswith(".vt") for folder in path.parents[:2]}

@@ -38,7 +38,8 @@ class ConditionsTable:
             for name in (end.as_posix(), end.with_suffix("").as_posix()):
                 if name in self.rows:
                     return name
-        raise InputError.at(_KEY, f"{self.path} has no row for {mesh_path}. Add one that starts with {mesh_path.name}.")
+        advice = f"Add one that starts with {mesh_path.name}: the first column names the files."
+        raise InputError.at(_KEY, f"{self.path} has no row for {mesh_path}. {advice}")
 
 
 def read_conditions(path: Path, names: Sequence[str]) -> ConditionsTable:

@@ -68,16 +68,20 @@ class Dataset:
     ranges: Ranges
     copies: list[tuple[Path, Path]]
     """The file of each sample that is left out of training, and that of the validation sample which it repeats."""
+    former_fingerprint: str | None
+    """With those samples in training, as release 0.1.0 had them."""
 
     def fingerprint(self) -> str:
-        parts = [
-            [(each.digest, each.conditions, each.moments.tolist()) for each in part] for part in (self.train, self.val)
-        ]
-        return hashlib.sha256(json.dumps([parts, asdict(self.schema)]).encode()).hexdigest()
+        return _fingerprint(self.train, self.val, self.schema)
 
     def inputs(self) -> dict[str, str]:
         """What each file gave, by its path."""
         return {str(each.case.paths[0]): f"{each.digest} {each.conditions}" for each in self.train + self.val}
+
+
+def _fingerprint(train: list[Sample], val: list[Sample], schema: Schema) -> str:
+    parts = [[(each.digest, each.conditions, each.moments.tolist()) for each in part] for part in (train, val)]
+    return hashlib.sha256(json.dumps([parts, asdict(schema)]).encode()).hexdigest()
 
 
 def load_samples(cases: Sequence[Case], data: DataSettings, cache: Store) -> list[Sample]:
@@ -161,10 +165,16 @@ def load_dataset(cases: Sequence[Case], data: DataSettings, cache: Store) -> Dat
     # A benchmark's scores compare with others' only on its published split.
     repeated = {} if data.layout else copies_of(val, train)
     copies = [(train[index].case.paths[0], original.case.paths[0]) for index, original in sorted(repeated.items())]
+    former = _fingerprint(train, val, _schema(train, data)) if copies else None
     if not (train := [each for index, each in enumerate(train) if index not in repeated]):
         problem = f"has only samples that validation has too: {describe_copy(*copies[0])}."
         raise InputError.at("data.train", f"{problem} Add other meshes to train on.")
+    schema = _schema(train, data)
+    ends = np.stack([np.hstack([each.ends, np.tile(each.condition_values(), (2, 1))]) for each in train])
+    return Dataset(schema, train, val, Ranges.measured(schema, ends), copies, former)
 
+
+def _schema(train: list[Sample], data: DataSettings) -> Schema:
     of_rows = Moments(*np.stack([each.moments for each in train], axis=1))
     of_conditions = Moments.of([np.stack([each.condition_values() for each in train])])
     mean, spread = np.concatenate([of_rows.mean_and_spread(), of_conditions.mean_and_spread()], axis=1).tolist()
@@ -173,6 +183,4 @@ def load_dataset(cases: Sequence[Case], data: DataSettings, cache: Store) -> Dat
     inputs, targets, conditions = (
         {name: sizes[name] for name in names} for names in (data.inputs, data.targets, data.conditions)
     )
-    schema = Schema(train[0].form["location"], 3 if spread[2] else 2, inputs, targets, conditions, mean, spread)
-    ends = np.stack([np.hstack([each.ends, np.tile(each.condition_values(), (2, 1))]) for each in train])
-    return Dataset(schema, train, val, Ranges.measured(schema, ends), copies)
+    return Schema(train[0].form["location"], 3 if spread[2] else 2, inputs, targets, conditions, mean, spread)

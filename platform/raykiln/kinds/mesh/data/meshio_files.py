@@ -13,7 +13,7 @@ import numpy as np
 from raykiln.kinds.mesh.data.formats import CUT_OFF, BadMesh
 from raykiln.kinds.mesh.data.mesh import in_3d, require
 
-_SECTION = re.compile(rb"^\$(\w+)[ \t]*\r?\n", re.MULTILINE)
+_SECTION = re.compile(rb"^(?:\xef\xbb\xbf)?\$(\w+)[ \t]*\r?\n", re.MULTILINE)
 
 
 def read_su2(path: Path) -> Any:
@@ -24,7 +24,10 @@ def _grid(mesh: Any) -> Any:
     """Only the points and cells. pyvista would take the tags in meshio's sets for cell numbers."""
     if not mesh.cells:
         raise ValueError("its cells are missing")
-    return require("pyvista").from_meshio(require("meshio").Mesh(in_3d(mesh.points), mesh.cells))
+    try:
+        return require("pyvista").from_meshio(require("meshio").Mesh(in_3d(mesh.points), mesh.cells))
+    except KeyError as error:
+        raise BadMesh(f"has elements of the type {error}, which is not read. Save it with order 1 or 2.") from None
 
 
 def read_gmsh(path: Path) -> Any:

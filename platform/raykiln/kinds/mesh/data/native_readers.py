@@ -118,10 +118,33 @@ def _collection(path: Path) -> Any:
 
 
 def _cgns(path: Path) -> Any:
+    _require_one_solution(path)
     reader = _open(path)
     reader.enable_all_bases()
     reader.enable_all_families()
     return _at_last_time(reader.reader)
+
+
+def _require_one_solution(path: Path) -> None:
+    """Of several solutions that no pointers put in order, VTK reads the first, which may be the initial state."""
+    h5py = require("h5py")
+
+    def children(node: Any, label: str) -> list[Any]:
+        return [each for each in node.values() if each is not None and each.attrs.get("label") == label.encode()]
+
+    if not h5py.is_hdf5(path):
+        return
+    with h5py.File(path, "r") as file:
+        for zone in (zone for base in children(file, "CGNSBase_t") for zone in children(base, "Zone_t")):
+            if any("Pointers" in name for each in children(zone, "ZoneIterativeData_t") for name in each):
+                continue
+            owners: dict[tuple[str, bytes], str] = {}
+            for solution in children(zone, "FlowSolution_t"):
+                place = solution["GridLocation/ data"][()].tobytes() if "GridLocation" in solution else b"Vertex"
+                for name in (each.name.rpartition("/")[2] for each in children(solution, "DataArray_t")):
+                    if (first := owners.setdefault((name, place), solution.name)) != solution.name:
+                        problem = f"has {name!r} in both {first} and {solution.name}, and does not say which is later."
+                        raise BadMesh(f"{problem} Export one solution, or write FlowSolutionPointers.")
 
 
 def _openfoam(path: Path) -> Any:
@@ -182,8 +205,12 @@ def _xdmf(path: Path) -> Any:
         element.tag = re.sub(
             r"^\{https://www\.w3\.org/(200\d)/XInclude", r"{http://www.w3.org/\1/XInclude", element.tag
         )
-    # VTK leaves out a series that ends before the others, such as a field that was written once.
     series = [each for each in root.iter("Grid") if each.get("CollectionType", "").lower() == "temporal"]
+    for each in (each for each in series if each.find(".//Time") is None):
+        # Of steps that have no times, VTK would read the first.
+        for number, step in enumerate(each.findall("Grid")):
+            ElementTree.SubElement(step, "Time", Value=str(number))
+    # VTK leaves out a series that ends before the others, such as a field that was written once.
     steps = [times for each in series if (times := each.findall("Grid/Time[@Value]"))]
     end = max((time.attrib["Value"] for times in steps for time in times), key=float, default="")
     for times in steps:

@@ -12,7 +12,7 @@ from raykiln.kinds.mesh.data.schema import Schema
 _SIZE_FACTOR = 2
 """A mesh may be this much larger than the largest in training, or smaller than the smallest."""
 _SHRINK_FACTOR = 10
-"""A value may be this much nearer to zero than any in training."""
+"""A value may be this much nearer to zero than any in training, or by the ratio of their ends if that is more."""
 _SPREADS = 2
 """Where only means and spreads are known, a range is taken to reach this many spreads to each side."""
 
@@ -58,8 +58,9 @@ class Ranges:
         fields = {}
         for name, own in _given_columns(schema).items():
             size = np.abs([low[own], high[own]]).max()
-            crosses = name in schema.conditions and (np.abs(mean[own]) <= spread[own]).all()
-            fields[name] = Range(low[own].tolist(), high[own].tolist(), 0 if crosses else size / 10, size)
+            crosses = (np.abs(mean[own]) <= spread[own]).all()
+            least = 0 if crosses else max(size / 100, (np.abs(mean[own]) - _SPREADS * spread[own]).max())
+            fields[name] = Range(low[own].tolist(), high[own].tolist(), least, size)
         diagonal = float(np.linalg.norm((high - low)[:3]))
         return cls(Range(low[:3].tolist(), high[:3].tolist(), diagonal / 3, diagonal * 1.5), fields, exact=False)
 
@@ -87,7 +88,8 @@ class Ranges:
             low, high = self._ends(fields[name])
             margins = np.maximum(np.subtract(trained.high, trained.low), 1e-5 * trained.most)
             size = np.abs([low, high]).max()
-            if _beyond(low, high, trained, margins).any() or 0 < size < trained.least / _SHRINK_FACTOR:
+            smallest = trained.least and trained.least / max(_SHRINK_FACTOR, trained.most / trained.least)
+            if _beyond(low, high, trained, margins).any() or 0 < size < smallest:
                 labels = [""] * len(low)
                 yield f"{name!r} is {_spans(labels, low, high)}{self._trained(labels, trained)}"
 
