@@ -255,6 +255,14 @@ def test_a_patch_is_read_by_its_name(tmp_path, name, block, area):
         inspect_file(path, None, ["wing"])
 
 
+@pytest.mark.parametrize("name", ["openfoam", "decomposed openfoam"])
+def test_a_fluid_inside_an_openfoam_wall_pushes_it_outward(tmp_path, name):
+    table = tabulate(read(WRITERS[name](tmp_path), "wall"), ["normals"], ["p"])
+    end = table.positions[:, 0] == 2
+    assert -table.fields["p"][end, 0] @ table.areas[end, :3] == pytest.approx([7, 0, 0])
+    assert table.fields["normals"][end].tolist() == [[1, 0, 0]]
+
+
 def blocks_file(folder, **blocks):
     pyvista.MultiBlock(blocks).save(folder / "a.vtm")
     return folder / "a.vtm"

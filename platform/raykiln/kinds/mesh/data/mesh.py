@@ -37,6 +37,8 @@ class Mesh:
     """Arrays of the file, with their shapes, that fit neither its points nor its cells."""
     blocks: dict[str, BlockFacts] = field(default_factory=dict)
     """The file's named blocks, zones, parts or patches."""
+    faces_leave_fluid: bool = False
+    """The format winds each face so that its normal points out of the fluid."""
 
     @property
     def cells(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raykiln.kinds.mesh.data.blocks import Block, choose, join, with_explicit_cells
-from raykiln.kinds.mesh.data.formats import UNREADABLE, BadMesh
+from raykiln.kinds.mesh.data.formats import UNREADABLE, BadMesh, format_of
 from raykiln.kinds.mesh.data.mesh import BOOKKEEPING, BlockFacts, Mesh, as_columns
 from raykiln.kinds.mesh.data.native_readers import read_blocks
 from raykiln.kinds.mesh.data.packed_grid import PackedGrid, require_sound
@@ -26,7 +26,8 @@ def read_solver_file(path: Path, block_names: Sequence[str] = ()) -> Mesh:
         for arrays in packed.data.values()
     )
     conditions = {name: values.ravel() for name, values in numbers.items() if values.size <= 64}
-    return Mesh(packed.points, point_fields, cell_fields, conditions, packed.unpack(), blocks=blocks)
+    grid, is_foam = packed.unpack(), format_of(path) == ".foam"
+    return Mesh(packed.points, point_fields, cell_fields, conditions, grid, blocks=blocks, faces_leave_fluid=is_foam)
 
 
 def _read(path: Path, names: Sequence[str]) -> tuple[PackedGrid, dict[str, BlockFacts]]:

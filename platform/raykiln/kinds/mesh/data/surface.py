@@ -20,8 +20,11 @@ class Areas:
     of_cells: np.ndarray
 
 
-def surface_areas(grid: Any) -> Areas | None:
-    """None for what is no body's surface: a volume, a flat domain or a cloud of points."""
+def surface_areas(grid: Any, *, faces_leave_fluid: bool = False) -> Areas | None:
+    """None for what is no body's surface: a volume, a flat domain or a cloud of points.
+
+    With `faces_leave_fluid` the winding tells where the fluid is, which may be inside, as in a duct.
+    """
     if grid is None or not grid.n_cells or grid.GetMaxSpatialDimension() not in (1, 2):
         return None
     is_contour, flat = grid.GetMaxSpatialDimension() == 1, flat_axes(np.ptp(grid.points, axis=0))
@@ -45,11 +48,14 @@ def surface_areas(grid: Any) -> Areas | None:
         wound = _wind_segments_alike(welded[corners])
         vectors = np.cross(points[wound[1::2]] - points[wound[::2]], [0.0, 0.0, 1.0])
     else:
-        wound = _wind_polygons_alike(points, welded[corners], firsts)
+        wound = welded[corners] if faces_leave_fluid else _wind_polygons_alike(points, welded[corners], firsts)
         following = np.roll(wound, -1)
         following[firsts + sizes - 1] = wound[firsts]
         vectors = np.add.reduceat(np.cross(points[wound], points[following]), firsts) / 2
-    vectors *= _outward(vectors, points[wound[firsts]], _parts(wound, firsts, sizes, len(points)))[:, None]
+    if faces_leave_fluid:
+        vectors = -vectors
+    else:
+        vectors *= _outward(vectors, points[wound[firsts]], _parts(wound, firsts, sizes, len(points)))[:, None]
 
     vectors = np.column_stack([vectors, np.linalg.norm(vectors, axis=1)])
     shares = np.repeat(vectors / sizes[:, None], sizes, axis=0)

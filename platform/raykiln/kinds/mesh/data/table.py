@@ -53,6 +53,9 @@ def tabulate(mesh: Mesh, inputs: Sequence[str], targets: Sequence[str], location
         normals = fields[NORMALS]
         if normals.shape[1] in (2, 3) and (normals * areas[:, : normals.shape[1]]).sum() < 0:
             fields[NORMALS] = -normals
+    # Only the forces heed the fluid's side, so that a model gets the same normals from every format.
+    if mesh.faces_leave_fluid and (found := surface_areas(mesh.grid, faces_leave_fluid=True)):
+        areas = found.of_points if location == "point" else found.of_cells
     positions = mesh.points if location == "point" else np.asarray(mesh.grid.cell_centers().points)
     return Table(location, positions, fields, areas, computed_normals)
 
