@@ -16,6 +16,8 @@ from support.text import make_prose
 
 TEXT, OTHER = make_prose(4000), make_prose(100, seed=1)
 LINES = TEXT.splitlines(keepends=True)
+SYSTEM = make_prose(10, seed=3).replace("\n", " ")
+ROWS = [SYSTEM + "".join(LINES[row : row + 3]).replace("\n", " ") + "\n" for row in range(0, 1200, 3)]
 
 
 @pytest.fixture
@@ -75,6 +77,30 @@ def test_boilerplate_refuses_nothing_and_only_a_long_one_is_left_out(corpus_of):
     notice, licence = "This text is in the public domain, and anyone may copy it.\n", make_prose(30, seed=2)
     assert trained_on(corpus_of(notice + TEXT, f"{notice}#{OTHER}")) == notice + TEXT
     assert trained_on(corpus_of(licence + TEXT, f"{licence}#{OTHER}")) == TEXT
+
+
+def test_a_system_prompt_that_every_row_has_stays_in_training(corpus_of):
+    whole, train, val = "".join(ROWS), "".join(ROWS[:-20]), "".join(ROWS[-20:])
+    assert trained_on(corpus_of(whole)) == whole[: int(0.95 * len(whole))]
+    assert trained_on(corpus_of(train, val)) == train
+
+
+@pytest.mark.parametrize("cut", [ROWS[100:120], ROWS[::20]], ids=["slice", "drawn"])
+def test_and_it_hides_no_row_that_was_cut_from_training(corpus_of, cut):
+    kept = trained_on(corpus_of("".join(ROWS), "".join(cut)))
+    assert [row for row in ROWS if row.removeprefix(SYSTEM).strip() not in kept] == cut
+    assert kept.count(SYSTEM.strip()) >= len(ROWS) - 2 * len(cut)
+
+
+def test_a_short_line_that_every_row_has_stays_when_drawn_rows_are_left_out(corpus_of):
+    heading = "Below is an instruction that describes a task.\n"
+    rows = [heading + line for line in LINES if len(line) > 32]
+    assert trained_on(corpus_of("".join(rows), "".join(rows[::40]))).count(heading.strip()) == len(rows)
+
+
+def test_a_passage_that_was_cut_from_training_with_all_its_repeats_is_no_template(corpus_of):
+    cut = "".join(f"{SYSTEM}{line}" for line in OTHER.splitlines()[:5])
+    assert trained_on(corpus_of(TEXT + cut, cut)) == TEXT
 
 
 @pytest.mark.parametrize("val", [TEXT, OTHER + TEXT.replace("\n", " ")], ids=["copy", "inside"])

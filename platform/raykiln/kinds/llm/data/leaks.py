@@ -10,10 +10,10 @@ from raykiln.kinds.llm.data.overlap import (
     PASSAGE_TOKENS,
     Block,
     Lines,
-    Passages,
     Spans,
     id_blocks,
     merged,
+    shared_passages,
     text_blocks,
 )
 from raykiln.kinds.llm.data.spool import SpooledText
@@ -35,12 +35,12 @@ def drop_passages(texts: Sequence[SpooledText]) -> list[str]:
         return text_blocks((start, part) for start, _, part in text.placed(validation=validation))
 
     named = [text for text in texts if text.has_val_files]
-    passages = Passages(
+    found = shared_passages(
         lambda: (blocks(text, validation=True) for text in texts),
+        lambda: (blocks(text, validation=False) for text in texts),
         PASSAGE_CHARACTERS,
         whole_if_short=len(named) == len(texts),
     )
-    found = [passages.spans_in(blocks(text, validation=False)) for text in texts]
     for source in named:
         lines = Lines(part for _, part in source.pieces(validation=True))
         more = [lines.spans_in(blocks(text, validation=False), spans) for text, spans in zip(texts, found, strict=True)]
@@ -55,8 +55,13 @@ def drop_passages(texts: Sequence[SpooledText]) -> list[str]:
 def leaked_ids(arrays: list[np.ndarray], cut: int, *, named: bool) -> tuple[Spans, list[str]]:
     """Where the ids after the cut are found before it, and what to tell the user."""
     total = sum(map(len, arrays))
-    passages = Passages(lambda: [id_blocks(id_chunks(arrays, cut, total))], PASSAGE_TOKENS, whole_if_short=named)
-    return _settle(passages.spans_in(id_blocks(id_chunks(arrays, 0, cut))), cut, "tokens", named=named)
+    [spans] = shared_passages(
+        lambda: [id_blocks(id_chunks(arrays, cut, total))],
+        lambda: [id_blocks(id_chunks(arrays, 0, cut))],
+        PASSAGE_TOKENS,
+        whole_if_short=named,
+    )
+    return _settle(spans, cut, "tokens", named=named)
 
 
 def _settle(spans: Spans, size: int, unit: str, *, named: bool) -> tuple[Spans, list[str]]:

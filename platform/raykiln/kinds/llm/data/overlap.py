@@ -1,4 +1,4 @@
-"""Find the validation data in the training data, in one pass over each and in bounded memory.
+"""Find the validation data in the training data, in a few passes and in bounded memory.
 
 Both are streams of symbols: token ids, or a text's characters without its white space, so that other line breaks
 hide nothing. Stretches are compared by a rolling hash (Karp and Rabin, 1987).
@@ -6,8 +6,9 @@ hide nothing. Stretches are compared by a rolling hash (Karp and Rabin, 1987).
 
 import bisect
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +17,11 @@ PASSAGE_TOKENS = 64
 """Shorter stretches recur in any text."""
 _SHORTEST_LINE = 24
 _SHARE_OF_CUT_LINES = 1 / 3
+_TEMPLATE_REPEATS = 3
+_OWN_SHARE = 1 / 4
+"""Rows also agree by chance in the few words beside their template."""
+_THROUGHOUT = 0.99
+"""Data with this share of repeats has no rows that a template could frame."""
 _MOST_HASHES = 1 << 22
 _BLOCK = 1 << 16
 _BASE = 0x9E3779B97F4A7C15
@@ -30,6 +36,10 @@ class Block:
     symbols: np.ndarray
     places: np.ndarray
     """Where each symbol is in its source."""
+
+
+Streams = Callable[[], Iterable[Iterable[Block]]]
+"""Reads each source's blocks anew."""
 
 
 def text_blocks(pieces: Iterable[tuple[int, str]]) -> Iterator[Block]:
@@ -124,46 +134,92 @@ def merged(parts: Iterable[Spans]) -> Spans:
     return np.stack([starts[np.append(0, gaps + 1)], ends[np.append(gaps, -1)]], axis=1)
 
 
-class Passages:
-    """Every stretch of `length` symbols in the validation data, or of a large one every so many."""
+def shared_passages(validation: Streams, training: Streams, length: int, *, whole_if_short: bool) -> list[Spans]:
+    """For each training stream, where `length` symbols in a row are also in the validation data.
 
-    def __init__(self, streams: Callable[[], Iterable[Iterable[Block]]], length: int, *, whole_if_short: bool) -> None:
-        size = sum(len(block.symbols) for blocks in streams() for block in blocks)
-        self._length = min(length, max(size, _SHORTEST_LINE)) if whole_if_short else length
-        self._stride = 1 + size // _MOST_HASHES
-        self._set = _HashSet(
-            [
-                hashes.windows(self._length)[:: self._stride].copy()
-                for blocks in streams()
-                for hashes, _ in _overlapping(blocks, self._length)
-            ]
-        )
+    A template, such as the system prompt of every chat, is no leak, and the rows would be ruined without it.
+    """
+    size = sum(len(block.symbols) for blocks in validation() for block in blocks)
+    length = min(length, max(size, _SHORTEST_LINE)) if whole_if_short else length
+    passages = _Passages.of(validation(), length, stride=1 + size // _MOST_HASHES)
+    hashes, in_validation = np.unique(passages.hashes.sorted, return_counts=True)
+    repeated = in_validation >= _TEMPLATE_REPEATS
+    if not repeated.any() or in_validation[repeated].sum() > _THROUGHOUT * in_validation.sum():
+        return [passages.spans_in(blocks) for blocks in training()]
+
+    in_training, shares = np.zeros(len(hashes), np.int64), []
+    for blocks in training():
+        shared = total = 0
+        for block, _ in _overlapping(blocks, length):
+            found = (windows := block.windows(length))[passages.hashes.find(windows)]
+            np.add.at(in_training, hashes.searchsorted(found), 1)
+            shared, total = shared + len(found), total + len(windows)
+        shares.append(shared / max(1, total))
+    # What was cut from the training data with all its repeats is there no more often.
+    templates = replace(passages, hashes=_HashSet([hashes[repeated & (in_training > in_validation)]]))
+    others = _Passages.of(validation(), length, passages.stride, [templates.spans_in(each) for each in validation()])
+    return [
+        (passages if share > _THROUGHOUT else others).spans_in(blocks)
+        for blocks, share in zip(training(), shares, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class _Passages:
+    """Stretches of `length` symbols: all of some data's, or of a large one every `stride`-th."""
+
+    hashes: _HashSet
+    length: int
+    stride: int
+
+    @classmethod
+    def of(
+        cls, streams: Iterable[Iterable[Block]], length: int, stride: int, templates: Sequence[Spans] = ()
+    ) -> "_Passages":
+        """Without those that lie mostly in their stream's `templates`."""
+        parts = []
+        for index, blocks in enumerate(streams):
+            for hashes, places in _overlapping(blocks, length):
+                windows = hashes.windows(length)[::stride].copy()
+                if templates:
+                    own = np.append(0, np.cumsum(~_inside(templates[index], places[:-1])))
+                    windows = windows[(own[length:] - own[:-length])[::stride] >= _OWN_SHARE * length]
+                parts.append(windows)
+        return cls(_HashSet(parts), length, stride)
 
     def spans_in(self, blocks: Iterable[Block]) -> Spans:
         # A copy can reach this far beyond the first and the last of its stretches that were kept.
-        margin, parts = self._stride - 1, []
-        for hashes, places in _overlapping(blocks, self._length + 2 * margin):
-            found = self._set.find(hashes.windows(self._length))
-            spans = np.stack([found - margin, found + self._length + margin], axis=1)
+        margin, parts = self.stride - 1, []
+        for hashes, places in _overlapping(blocks, self.length + 2 * margin):
+            found = self.hashes.find(hashes.windows(self.length))
+            spans = np.stack([found - margin, found + self.length + margin], axis=1)
             if len(spans):
                 parts.append(merged([places.take(spans, mode="clip")]))
         return merged(parts)
 
 
+def _inside(spans: Spans, places: np.ndarray) -> np.ndarray:
+    inside: np.ndarray = spans.reshape(-1).searchsorted(places, side="right") % 2 == 1
+    return inside
+
+
 class Lines:
-    """The validation text's lines and documents that are too short to be passages."""
+    """The validation text's lines and documents that are too short to be passages, and are no template."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         sizes: dict[int, int] = {}
+        counts: Counter[int] = Counter()
         starts, self._characters = [], 0
         for block, lengths in _line_batches(texts):
             hashes, firsts = _Hashes(block.symbols), lengths.cumsum() - lengths
             short = lengths < PASSAGE_CHARACTERS
             starts.append(hashes.at(firsts[short], _SHORTEST_LINE))
-            sizes.update(zip(hashes.at(firsts[short], lengths[short]).tolist(), lengths[short].tolist(), strict=True))
+            counts.update(lines := hashes.at(firsts[short], lengths[short]).tolist())
+            sizes.update(zip(lines, lengths[short].tolist(), strict=True))
             self._characters += int(lengths[~short].sum())
             if sum(map(len, starts)) > _MOST_HASHES // 4:
                 break
+        sizes = {line: size for line, size in sizes.items() if counts[line] < _TEMPLATE_REPEATS}
         self._starts, self._whole = _HashSet(starts), _HashSet([np.array([*sizes], np.uint64)])
         self._characters += sum(sizes.values())
         self._lengths, self._sizes = sorted(set(sizes.values())), sizes
@@ -171,13 +227,13 @@ class Lines:
         self._in_passages: set[int] = set()
 
     def spans_in(self, blocks: Iterable[Block], passages: Spans) -> Spans:
-        parts, edges = [], passages.reshape(-1)
+        parts = []
         for hashes, places in _overlapping(blocks, PASSAGE_CHARACTERS):
             likely, spans = self._starts.find(hashes.windows(_SHORTEST_LINE)), []
             for length in self._lengths if len(likely) else ():
                 starts = likely[likely + length <= hashes.size]
                 if len(starts := starts[self._whole.find(hashes.at(starts, length))]):
-                    inside = edges.searchsorted(places[starts], side="right") % 2 == 1
+                    inside = _inside(passages, places[starts])
                     self._in_passages.update(hashes.at(starts[inside], length).tolist())
                     self._alone.update(hashes.at(starts[~inside], length).tolist())
                     spans.append(places[np.stack([starts, starts + length], axis=1)])
@@ -186,7 +242,7 @@ class Lines:
 
     @property
     def were_cut_from_training(self) -> bool:
-        """Some lines recur in any text. A line counts once here, so a template that every row has counts little."""
+        """Some lines recur in any text."""
         alone, in_passages = (
             sum(self._sizes[line] for line in lines) for lines in (self._alone - self._in_passages, self._in_passages)
         )
