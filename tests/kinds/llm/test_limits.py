@@ -11,10 +11,14 @@ from typer.testing import CliRunner
 import raykiln
 from raykiln import InputError
 from raykiln.kinds.llm.commands import app
+from raykiln.kinds.llm.data.cache import prepare_corpus
+from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.text import cut_into_pieces
 from raykiln.kinds.llm.data.tokenizer import train_bpe
 from raykiln.kinds.llm.origin import Origin
 from raykiln.kinds.llm.trained import load_origin
+from raykiln.runs.store import Store
+from support.text import make_prose
 
 MODEL = Path(__file__).parents[2] / "fixtures/cases/bos-model"
 JOB = {"kind": "llm.pretrain", "data": {"files": "stdlib:os.py"}}
@@ -66,6 +70,21 @@ def test_bpe_learns_from_words_of_bounded_length():
     tokenizer = train_bpe([text], 5000)
     assert max(map(len, tokenizer.get_vocab())) == 256
     assert tokenizer.decode(tokenizer.encode(text).ids) == text
+
+
+def test_bpe_learns_from_a_sample_of_text_without_spaces_and_from_all_other_text(tmp_path, monkeypatch):
+    prose, seen = make_prose(), []
+    (tmp_path / "a.txt").write_text(prose)
+    (tmp_path / "b.txt").write_text("".join(random.Random(0).choices("ACGT", k=1_000_000)))
+
+    def watched(texts, size):
+        seen.extend(texts)
+        return train_bpe([], size)
+
+    monkeypatch.setattr("raykiln.kinds.llm.data.build.train_bpe", watched)
+    prepare_corpus(DataSettings(files=str(tmp_path / "*.txt"), tokenizer="bpe:300"), Store(tmp_path / "cache"))
+    text = "".join(seen)
+    assert text.startswith(prose) and 150_000 < len(text) - len(prose) <= 300_000
 
 
 def test_text_without_spaces_is_encoded_in_pieces_of_bounded_length():

@@ -115,6 +115,16 @@ def test_eval_begins_each_document_with_the_start_token(tmp_path):
     assert scores["bits_per_byte"] == pytest.approx(loss * (ids.numel() - 1) / math.log(2) / 27, abs=1e-5)
 
 
+def test_a_tokenizer_that_throws_text_away_gets_no_bits_per_byte(tmp_path):
+    folder = edited(tmp_path, "bos-model", tokenizer={"normalizer": {"type": "Lowercase"}})
+    (loud := tmp_path / "loud.txt").write_text(PROSE.read_text().upper())
+    (quiet := tmp_path / "quiet.txt").write_text(PROSE.read_text().lower())
+    for file in (loud, quiet):
+        scores = scoring.evaluate(load(folder), DataSettings(files=str(file)))
+        corpus = preflight(job_of({"files": str(file)}, init_from=str(folder)), 1, Store(tmp_path / "cache")).data[0]
+        assert bool(scores["bits_per_byte"]) == bool(corpus.val_bytes) == (file == quiet)
+
+
 @pytest.mark.parametrize("through", ["init_from", "tokenizer"])
 def test_training_reads_documents_and_chats_as_the_models_tokenizer_does(tmp_path, through):
     def train_ids(name, rows):

@@ -116,6 +116,10 @@ def test_a_title_may_stand_above_the_header(read_as, title):
     assert read_as("a.csv", f"{title}id,text\n1,one\n") == ["one"]
 
 
+def test_a_title_may_hold_a_comma(read_as):
+    assert read_as("a.csv", "Saved on May 3, 2024\nid,text,label\n1,one,a\n") == ["one"]
+
+
 def test_an_exact_name_wins_and_a_repeated_one_is_refused(read_as):
     assert read_as("a.csv", "Text,text\nno,yes\n") == ["yes"]
     for header in ("text,text", "Text,TEXT"):
@@ -136,6 +140,8 @@ def test_json_whose_text_is_not_at_the_top_of_a_row():
         ({"data": [{"text": text} for text in TWO]}, "text"),
         ({"rows": [{"row": {"text": text}} for text in TWO]}, "row.text"),
         ({"data": [{"paragraphs": [{"context": text} for text in TWO]}]}, "data.paragraphs.context"),
+        (pandas.DataFrame({"id": [1, 2], "text": TWO}).to_json(), "text"),
+        (pandas.DataFrame({"text": TWO}, index=["a", "b"]).to_json(orient="index"), "text"),
         ([{"a.b": text, "a": {"b": "no"}} for text in TWO], "a.b"),
         ("".join(json.dumps({"text": text}, indent=2) + "\n" for text in TWO), "text"),
     ],

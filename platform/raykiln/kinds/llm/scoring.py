@@ -1,5 +1,6 @@
 """Use a trained model on the user's own text: its loss there, and its sharpness."""
 
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,9 +14,11 @@ from raykiln.kinds.llm.data.encoding import encode_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.data.text import text_pieces
-from raykiln.kinds.llm.data.tokenizer import unknown_characters
+from raykiln.kinds.llm.data.tokenizer import LARGEST_LOSS, loss_notes, lost_share, unknown_characters
 from raykiln.kinds.llm.sharpness import BLOCKS, PROBES, average, probe, probe_batches
 from raykiln.kinds.llm.trained import LanguageModel
+
+logger = logging.getLogger(__name__)
 
 _BATCH_TOKENS = 4096
 _SHARPNESS_TOKENS = 1 << 20
@@ -38,6 +41,10 @@ class _Text:
             self._trained.require_known(int(chunk.max(initial=0)))
             yield chunk
 
+    def lost_share(self) -> float:
+        pieces = text_pieces(self._sources, None, self._data, self._trained.conventions)
+        return lost_share(self._tokenizer, (piece for _, piece in pieces))
+
     def _pieces(self) -> Iterator[tuple[int, str]]:
         for document, piece in text_pieces(self._sources, None, self._data, self._trained.conventions):
             if unknown := unknown_characters(self._tokenizer, piece):
@@ -58,9 +65,11 @@ def evaluate(trained: LanguageModel, data: DataSettings, context: int | None = N
     if not scored:
         raise InputError("The text has fewer than two tokens. Give more.")
     loss, tokens_per_byte = total / scored, (scored + 1 - len(text.boundaries.start)) / text.bytes
+    for note in loss_notes(lost := text.lost_share(), "bits_per_byte"):
+        logger.warning(note)
     return {
         "loss": loss,
-        "bits_per_byte": loss * tokens_per_byte / math.log(2),
+        "bits_per_byte": loss * tokens_per_byte / math.log(2) if lost <= LARGEST_LOSS else None,
         "tokens": scored + 1,
         "bytes": text.bytes,
         "context": context,

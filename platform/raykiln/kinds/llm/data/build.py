@@ -22,7 +22,15 @@ from raykiln.kinds.llm.data.sources import Source
 from raykiln.kinds.llm.data.spool import SpooledText
 from raykiln.kinds.llm.data.text import Piece
 from raykiln.kinds.llm.data.token_files import id_chunks, open_token_file
-from raykiln.kinds.llm.data.tokenizer import character_tokenizer, lost_share, train_bpe, unknown_characters, vocab_size
+from raykiln.kinds.llm.data.tokenizer import (
+    LARGEST_LOSS,
+    character_tokenizer,
+    loss_notes,
+    lost_share,
+    train_bpe,
+    unknown_characters,
+    vocab_size,
+)
 from raykiln.runs.activity import Activity
 from raykiln.runs.store import Store
 
@@ -31,11 +39,11 @@ logger = logging.getLogger(__name__)
 _BPE_SAMPLE_CHARACTERS = 100_000_000
 _BPE_SAMPLE_UNSPACED_BYTES = 20_000_000
 """The trainer holds each distinct word once, at about 90 bytes a byte. In text without spaces no word repeats."""
+_UNSPACED_BYTES_PER_TOKEN = 1000
+"""On DNA, a larger sample only takes longer: the text gets no shorter."""
 _CLUSTER_CHARACTERS = 8_000_000
 """Less is done before Ray's workers have started."""
 _DECODED_TOKENS = 1 << 16
-_COMPARED_PIECES = 16
-_NOTICEABLE_LOSS, _LARGEST_LOSS = 0.005, 0.1
 
 
 @dataclass(frozen=True)
@@ -109,12 +117,8 @@ def build_from_mix(
 
     write_ids(store, "train", chunks("train"), vocab)
     write_ids(store, "val", chunks("val"), vocab)
-    samples = (itertools.islice(text.pieces(validation=True), _COMPARED_PIECES) for text in texts.values())
-    lost = max(lost_share(tokenizer, (piece for _, piece in sample)) for sample in samples)
-    if lost > _NOTICEABLE_LOSS:
-        # A model pays nothing for what its tokenizer throws away.
-        effect = "is not given" if lost > _LARGEST_LOSS else "is too low"
-        notes.append(f"The tokenizer loses {lost:.0%} of the text's characters, so val/bits_per_byte {effect}.")
+    lost = max(lost_share(tokenizer, (piece for _, piece in text.pieces(validation=True))) for text in texts.values())
+    notes += loss_notes(lost, "val/bits_per_byte")
     store.remove("scratch")
     if unknown:
         logger.warning("Left out the characters that the tokenizer lacks: %r", "".join(sorted(unknown))[:200])
@@ -122,7 +126,7 @@ def build_from_mix(
         with blaming(name):
             _require_validation(counts[name]["val_tokens"], each.data)
     totals = {key: sum(each[key] for each in counts.values()) for key in ("train_tokens", "val_tokens", "val_bytes")}
-    totals["val_bytes"] = totals["val_bytes"] if lost <= _LARGEST_LOSS else 0
+    totals["val_bytes"] = totals["val_bytes"] if lost <= LARGEST_LOSS else 0
     mix = counts if data.mix else {}
     finish_corpus(store, vocab, tokenizer, **totals, mix=mix, start_tokens=len(boundaries.start), notes=notes)
 
@@ -136,12 +140,21 @@ def _learn_tokenizer(texts: list[SpooledText], name: str, *, whole_words: bool) 
     if name == "chars":
         return character_tokenizer(itertools.chain(strings(validation=False), strings(validation=True)))
     stride = 1 + sum(text.characters for text in texts) // _BPE_SAMPLE_CHARACTERS
-    if not whole_words:
-        sample = itertools.islice(strings(validation=False), 0, None, stride)
-        unspaced = sum(len(piece.encode()) for piece in sample if 50 * piece.count(" ") < len(piece))
-        stride *= 1 + unspaced // _BPE_SAMPLE_UNSPACED_BYTES
-    sample = itertools.islice(strings(validation=False), 0, None, stride)
-    return train_bpe(sample, int(name.removeprefix("bpe:")), whole_words=whole_words)
+    size = int(name.removeprefix("bpe:"))
+
+    def sample() -> Iterator[str]:
+        return itertools.islice(strings(validation=False), 0, None, stride)
+
+    if whole_words:
+        return train_bpe(sample(), size, whole_words=True)
+    unspaced = sum(len(piece.encode()) for piece in sample() if _is_unspaced(piece))
+    every = 1 + unspaced // min(_BPE_SAMPLE_UNSPACED_BYTES, _UNSPACED_BYTES_PER_TOKEN * size)
+    turns = itertools.cycle(range(every))
+    return train_bpe((piece for piece in sample() if not _is_unspaced(piece) or next(turns) == 0), size)
+
+
+def _is_unspaced(piece: str) -> bool:
+    return 50 * (piece.count(" ") + 1) < len(piece)
 
 
 def build_from_ids(

@@ -96,7 +96,8 @@ def _is_title(lines: list[str], delimiter: str, width: int) -> bool:
     set_apart = not used_width(_names(lines[-1], delimiter))
     delimiters = delimiter if set_apart and width > 1 else _DELIMITERS
     widest = max(used_width(_names(line, each)) for line in lines for each in delimiters)
-    return widest < max(width, 2) if set_apart else widest == 1 < width
+    is_prose = not any(mark in line.replace(", ", " ") for line in lines for mark in _DELIMITERS)
+    return widest < max(width, 2) if set_apart else widest < width and (widest == 1 or is_prose)
 
 
 def _names(line: str, delimiter: str) -> list[str]:

@@ -28,6 +28,8 @@ def read_documents(source: Source, data: DataSettings) -> Iterator[Document]:
         yield from ([cell] for cell in column_cells(source, data))
     else:
         for line, value in _json_values(source, data.encoding):
+            if source.suffix == ".json" and _is_rows_by_id(value, data.text_field):
+                value = list(value.values())
             is_array = isinstance(value, list)
             field = _field_in_wrapper(source, value, data.text_field) if source.suffix == ".json" else data.text_field
             error = functools.partial(source.error, line=None if is_array else line)
@@ -55,6 +57,12 @@ def _json_values(source: Source, encoding: str) -> Iterator[tuple[int, Any]]:
                 advice = "Correct it there." if whole else "Each line must hold one object."
                 raise source.error(f"is not valid JSON: {found}. {advice}", place) from None
             yield place, value
+
+
+def _is_rows_by_id(value: Any, field: str) -> bool:
+    """Such as {"a": {"text": ...}, "b": {"text": ...}}."""
+    rows = value.values() if isinstance(value, dict) and field not in value else ()
+    return len(rows) > 1 and all(isinstance(row, dict) and field in row for row in rows)
 
 
 def _field_in_wrapper(source: Source, value: Any, field: str) -> str:

@@ -26,7 +26,9 @@ def row_documents(row: Any, field: str, error: Blame) -> Iterator[Document]:
     except KeyError:
         raise error(no_such_field(field, text_fields(row) or row)) from None
     for value in values:
-        yield cell_document(value, field, error)
+        # pandas' `to_json` writes a column as {"0": ..., "1": ...}.
+        is_column = isinstance(value, dict) and value and all(key.isdecimal() for key in value)
+        yield from (cell_document(cell, field, error) for cell in (value.values() if is_column else [value]))
 
 
 def _values(node: Any, path: str) -> Iterator[Any]:

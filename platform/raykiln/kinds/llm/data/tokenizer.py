@@ -15,6 +15,11 @@ from raykiln.runs.store import Store
 
 END_OF_TEXT = "<|endoftext|>"
 
+LARGEST_LOSS = 0.1
+"""With more of the characters lost, bits per byte are not given."""
+
+_NOTICEABLE_LOSS = 0.005
+_COMPARED_CHARACTERS = 1 << 19
 _LONGEST_WORD_BYTES = 256
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -113,12 +118,21 @@ def vocab_size(tokenizer: Tokenizer) -> int:
 
 
 def lost_share(tokenizer: Tokenizer, texts: Iterable[str]) -> float:
-    """The share of the characters that do not come back from their ids, such as capitals or unknown words."""
+    """The share of the first characters that do not come back from their ids, such as capitals or unknown words."""
     lost = total = 0
     for text in texts:
         back = tokenizer.decode(tokenizer.encode(text, add_special_tokens=False).ids, skip_special_tokens=False)
         lost, total = lost + (Counter(text.strip()) - Counter(back)).total(), total + len(text)
+        if total >= _COMPARED_CHARACTERS:
+            break
     return lost / max(1, total)
+
+
+def loss_notes(lost: float, metric: str) -> list[str]:
+    """A model pays nothing for what its tokenizer throws away."""
+    effect = "is not given" if lost > LARGEST_LOSS else "is too low"
+    note = f"The tokenizer loses {lost:.0%} of the text's characters, so {metric} {effect}."
+    return [note] if lost > _NOTICEABLE_LOSS else []
 
 
 def unknown_characters(tokenizer: Tokenizer, text: str) -> str:
