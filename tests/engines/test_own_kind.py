@@ -104,7 +104,7 @@ def test_a_resume_is_exact(runs, workers, stage):
 def test_a_resume_on_another_stage_stays_on_the_curve_and_moves_no_frozen_or_unused_parameter(runs, workers, stage):
     name = f"moved-{workers}-{stage}"
     assert runs.losses(name) == pytest.approx(plain_loop(job(), workers)[0][HALF:], abs=1e-4)
-    weights, untrained = runs.weights(name), ("frozen_group", "left_out", "unused", "ids", "tied.bias")
+    weights, untrained = runs.weights(name), ("frozen_group", "left_out", "unused", "ids", "tied.bias", "transposed")
     for key, first in Net(job()).named_parameters():
         assert torch.equal(weights[key], first) == key.startswith(untrained), key
 

@@ -76,14 +76,16 @@ class Net(nn.Module):
         self.unused = nn.Linear(3, 3)
         self.ids = nn.Parameter(torch.tensor([2**40 + 1, 3, 5]), requires_grad=False)
         self.head = nn.Linear(9, 3)
+        self.temperature = nn.Parameter(torch.tensor(1.5))
+        self.transposed = nn.Parameter(torch.randn(5, 5).T / 2, requires_grad=False)
 
     def middle(self, hidden):
         scale = 1 + np.random.random() + random.random() if self.job.noisy and self.training else 1
         return self.tied_too(self.dropout(self.tied(hidden).tanh()) * scale).tanh()
 
     def forward(self, inputs):
-        hidden = self.left_out(self.kept_in_eval(self.frozen_group(inputs)))
-        hidden = self.odd(self.norm(self.first(hidden)))
+        hidden = self.left_out(self.kept_in_eval(self.frozen_group(inputs @ self.transposed)))
+        hidden = self.odd(self.norm(self.first(hidden))) / self.temperature
         if self.job.train.activation_checkpointing and self.training:
             return self.head(checkpoint(self.middle, hidden, use_reentrant=True))
         return self.head(self.middle(hidden))

@@ -97,6 +97,8 @@ class _Loop:
         task, team, settings, checkpoint = self.task, self.team, self.settings, self.attempt.checkpoint
         if not task.model.training:  # Else the modes of its parts stay as the task set them.
             task.model.train()
+        for tensor in task.model.parameters():
+            tensor.data = tensor.data.contiguous()  # Shards and checkpoints are runs of elements in row-major order.
         if checkpoint:
             load_weights(task.model, checkpoint)
         accumulation, bf16 = len(self.micro_batches), self.bf16

@@ -1,6 +1,7 @@
 """The DeepSpeed engine. All that depends on its private layout of shards is in this file."""
 
 import contextlib
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -55,7 +56,7 @@ class ZeroEngine:
         bf16: bool,
     ) -> None:
         self.buffers = Buffers(model)
-        self._stage, self._team, self._accumulation = train.zero, team, accumulation
+        self._stage, self._clip, self._team, self._accumulation = train.zero, train.clip, team, accumulation
         self._parameters = dict(model.named_parameters())
         self._names = {id(tensor): name for name, tensor in self._parameters.items()}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
@@ -71,7 +72,7 @@ class ZeroEngine:
             # The loop cuts the batches, so only the accumulation matters here.
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": accumulation,
-            "gradient_clipping": train.clip,
+            "gradient_clipping": train.clip if train.zero else 0.0,
             "zero_optimization": zero,
             # With no module listed as safe, gradients are reduced in fp32.
             "torch_autocast": {"enabled": bf16, "dtype": "bfloat16", "lower_precision_safe_modules": []},
@@ -123,9 +124,8 @@ class ZeroEngine:
             self._frozen.require_unchanged()
             # From stage 2 on, all workers must use the same parameters.
             self._unused.find(self._team if self._stage < 2 else None)
-            if self._stage == 0:  # It clips without keeping the norm.
-                gradients = [tensor.grad for tensor in self._trained.values() if tensor.grad is not None]
-                self._unsharded_norm = torch.nn.utils.get_total_norm(gradients)
+            if self._stage == 0:  # DeepSpeed's own clipping keeps no norm, and fails on a parameter that is a scalar.
+                self._unsharded_norm = torch.nn.utils.clip_grad_norm_(self._trained.values(), self._clip or math.inf)
         self._engine.step()
 
     def gradient_norm(self) -> float:
@@ -180,7 +180,7 @@ class ZeroEngine:
         for name, tensor in self._frozen.parameters.items():
             if self._stage < 3:
                 if part := self._team.share(tensor.numel()):
-                    yield Shard(name, part.start, len(part), tensor.contiguous(), part.start)
+                    yield Shard(name, part.start, len(part), tensor, part.start)
             elif part := self._stage_3_part(tensor):
                 yield Shard(name, part.start, len(part), tensor.ds_tensor, 0)  # type: ignore[attr-defined]
 
