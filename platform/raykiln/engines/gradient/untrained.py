@@ -54,7 +54,7 @@ class Unused:
         self._unused: set[str] = set()
         self._before: list[tuple[Shard, torch.Tensor, dict[str, torch.Tensor]]] = []
         for tensor in trained.values():
-            tensor.register_post_accumulate_grad_hook(lambda tensor: self._used.add(id(tensor)))  # type: ignore[no-untyped-call]
+            tensor.register_post_accumulate_grad_hook(lambda tensor: self._used.add(id(tensor)))
         optimizer.register_step_pre_hook(lambda *_: self._remember())
         optimizer.register_step_post_hook(lambda *_: self._restore())
 
@@ -76,7 +76,7 @@ class Unused:
             shard, weights, state = self._before.pop()
             shard.of(shard.flat).copy_(weights)
             for field, values in self._state(shard).items():
-                values.copy_(state.get(field, 0))
+                values.copy_(state[field] if field in state else torch.zeros_like(values))
 
     def _state(self, shard: Shard) -> dict[str, torch.Tensor]:
         state = self._optimizer.state.get(shard.flat, {})

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from raykiln.engines.gradient.trained import write_weights
 from raykiln.kinds.llm.data.boundaries import end_of_text, first_known, start_tokens
-from raykiln.kinds.llm.data.conventions import CONFIG_FILE, GENERATION_FILE, TOKENIZER_CONFIG_FILE, Conventions
+from raykiln.kinds.llm.data.conventions import CONFIG_FILE, GENERATION_FILE, TOKENIZER_CONFIG_FILE, Conventions, as_ids
 from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE
 from raykiln.kinds.llm.data.tokenizer import vocab_size
 from raykiln.kinds.llm.hf_config import config_of
@@ -26,7 +26,7 @@ def write_folder(target: Store, model: Transformer, tokenizer: Tokenizer | None,
     generation = ids | _given(conventions.generation)
     # The rows that pad the vocabulary stand for no text.
     if tokenizer and (padding := range(vocab_size(tokenizer), shape.vocab)):
-        generation["suppress_tokens"] = sorted({*generation.get("suppress_tokens", ()), *padding})
+        generation["suppress_tokens"] = sorted({*as_ids(generation.get("suppress_tokens")), *padding})
     target.write_json(GENERATION_FILE, generation)
     if tokenizer is None:
         return

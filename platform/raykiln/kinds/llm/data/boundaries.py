@@ -27,8 +27,8 @@ class Boundaries:
         return cls(
             list(tokenizer.encode("\n", add_special_tokens=False).ids) if end is None else [end],
             start,
-            "".join(map(tokenizer.id_to_token, start)),
-            tokenizer.id_to_token(end) if end is not None and conventions.chat_template else "",
+            "".join(tokenizer.id_to_token(each) or "" for each in start),
+            (tokenizer.id_to_token(end) or "") if end is not None and conventions.chat_template else "",
         )
 
     def before(self, text: str, previous: str | None = None) -> list[int]:

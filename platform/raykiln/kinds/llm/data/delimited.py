@@ -44,8 +44,8 @@ def column_cells(source: Source, data: DataSettings) -> Iterator[str]:
 
 
 def _rows(source: Source, lines: Iterator[str], first: int, delimiter: str, quotes: Quotes) -> Iterator[_Row]:
-    quoting = csv.QUOTE_MINIMAL if quotes == "csv" else csv.QUOTE_NONE
-    reader, line = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True), first
+    reader = csv.reader(lines, delimiter=delimiter, quotechar='"' if quotes == "csv" else None, strict=True)
+    line = first
     try:
         for row in reader:
             yield line, row
