@@ -55,11 +55,15 @@ class Description:
 
     @classmethod
     def read(cls, folder: Store) -> "Description":
-        values = read_description(folder, _DESCRIPTION_FILE, dict)
+        return read_description(folder, _DESCRIPTION_FILE, cls._from_json)
+
+    @classmethod
+    def _from_json(cls, values: dict[str, Any]) -> "Description":
         parts = {"shape": Shape, "schema": Schema, "forces": ForceSettings}
         values |= {name: part(**values[name]) for name, part in parts.items()}
-        ranges = Ranges.from_json(values["ranges"]) if "ranges" in values else Ranges.estimated(values["schema"])
-        return cls(**values | {"ranges": ranges})
+        ranges = values.get("ranges")
+        values["ranges"] = Ranges.from_json(ranges) if ranges else Ranges.estimated(values["schema"])
+        return cls(**values)
 
 
 @dataclass(frozen=True)
