@@ -81,7 +81,7 @@ def final_checkpoint(run: RunFolder) -> Checkpoint | None:
     """That of the job's last step, if it is whole."""
     progress = run.progress()
     if progress and not has_finished(run):
-        last = progress.total_steps
+        last: int | None = progress.total_steps
     else:
         last = progress.step if progress else run.checkpoints.last_step()
     final = (each for each in run.checkpoints.committed() if last is not None and each.step >= last)

@@ -46,7 +46,7 @@ def _lowest_usual(model: Mdp, gap: float) -> float:
 def _can_keep_to(model: Mdp, actions: np.ndarray) -> bool:
     """Whether from some state a policy can go on with these actions alone."""
     for _ in range(_STEPS_AHEAD):
-        stays = np.logical_and.reduceat(actions.any(axis=1)[model.successors], model.starts[:-1])
+        stays = np.logical_and.reduceat(actions.max(axis=1)[model.successors], model.starts[:-1])
         before, actions = actions, actions & stays.reshape(actions.shape)
         if np.array_equal(before, actions):
             break
