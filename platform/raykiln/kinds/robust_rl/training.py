@@ -49,7 +49,7 @@ def train(attempt: Attempt[RobustJob], spread: Spread) -> dict[str, Any]:
         scores = evaluate(job, problem, learned.policy, spread)
         curve = scores.pop("curve")
         attempt.folder.artifacts.write_json(_CURVE_FILE, curve)
-        result = scores | learned.report | _shortfall(job, problem, scores)
+        result = scores | learned.report | _shortfall(job, problem, learned, scores)
         if reason := why_missed(job, result, learned.enough_samples):
             result["epsilon_missed"] = reason
             logger.warning("The run missed its epsilon: %s", reason)
@@ -100,7 +100,7 @@ def _plan(attempt: Attempt[RobustJob], journal: Journal, spread: Spread) -> Lear
         return learned
 
 
-def _shortfall(job: RobustJob, problem: Problem, scores: dict[str, Any]) -> dict[str, float]:
+def _shortfall(job: RobustJob, problem: Problem, learned: Learned, scores: dict[str, Any]) -> dict[str, float]:
     """What the policy really loses, where the true model is there to say."""
     if problem.model is None:
         return {}
@@ -115,7 +115,7 @@ def _shortfall(job: RobustJob, problem: Problem, scores: dict[str, Any]) -> dict
     if not best.exact:
         logger.warning("The best gain is only known to be from %.9g to %.9g.", best.least_gain, best.most_gain)
         return {}
-    loss = best.least_gain - gain
+    loss = 0.0 if np.array_equal(best.policy, np.asarray(learned.policy)) else best.least_gain - gain
     return {"best_gain": best.least_gain, "loss": loss if loss > _ROUNDING * abs(gain) else 0.0}
 
 
