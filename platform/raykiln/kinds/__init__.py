@@ -82,6 +82,9 @@ class Kind:
     """The quick check, `check(job, workers)`: paths and sizes, in well under a second."""
     preflight: str | None = None
     """`preflight(job, workers, cache) -> Prepared`, which may read all the data."""
+    preflight_as_begun: str | None = None
+    """Stands in for it once a run has worked on the data, and also gets that run's fingerprint. With it a kind can
+    prepare the data as an earlier version of it did."""
     metrics: Callable[[Any], Sequence[Objective]] = lambda job: ()
     """What else a sweep of this job may rank by."""
     redefines: Callable[[Any, str, str], str | None] = lambda job, key, metric: None

@@ -14,7 +14,7 @@ from raykiln.launch.admission import Ticket
 from raykiln.launch.checking import preflight
 from raykiln.launch.children import Child
 from raykiln.launch.cluster import Admission, cluster_nodes, live_nodes
-from raykiln.launch.inputs import require_same_inputs
+from raykiln.launch.inputs import begun_on, require_same_inputs
 from raykiln.launch.keeper import Keeper
 from raykiln.launch.liveness import HangWatch
 from raykiln.launch.node_watch import NodeWatch
@@ -97,7 +97,8 @@ class Attempts:
             require_packages(self._kind)
         activity.logger.addHandler(shown := _AsReason(keeper))
         try:
-            prepared = preflight(self._kind, self._located, placement.workers, self._cache)
+            earlier = begun_on(self._folder, keeper.record)
+            prepared = preflight(self._kind, self._located, placement.workers, self._cache, earlier)
         finally:
             activity.logger.removeHandler(shown)
         if self._staged:

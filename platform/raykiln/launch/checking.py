@@ -69,10 +69,16 @@ def submitted_job(folder: RunFolder) -> Job:
     return load_document(Document(values) if values else folder.job_document()).job
 
 
-def preflight(kind: Kind, job: Job, workers: int, cache: Store) -> Prepared:
-    """The quick check, on this machine's view of the files, and then the kind's own preflight."""
-    plan = kind.check(job, workers)
-    prepared = pkgutil.resolve_name(kind.preflight)(job, workers, cache) if kind.preflight else Prepared(plan)
+def preflight(kind: Kind, job: Job, workers: int, cache: Store, begun_on: str | None = None) -> Prepared:
+    """The quick check, on this machine's view of the files, and then the kind's own preflight.
+
+    `begun_on` is the fingerprint of the data that the run has worked on so far.
+    """
+    prepared = Prepared(kind.check(job, workers))
+    if begun_on and kind.preflight_as_begun:
+        prepared = pkgutil.resolve_name(kind.preflight_as_begun)(job, workers, cache, begun_on)
+    elif kind.preflight:
+        prepared = pkgutil.resolve_name(kind.preflight)(job, workers, cache)
     if prepared.fingerprint is None and (files := job.local_files()):
         # A kind that says nothing of its data is held to the files that its settings name.
         parts = {str(path): remembered_digest(path) for paths in files.values() for path in paths}

@@ -15,10 +15,14 @@ INPUTS_FILE = "inputs.json"
 _MOST_NAMED = 5
 
 
+def begun_on(folder: RunFolder, record: Record) -> str | None:
+    """The fingerprint of the data that the run's work rests on. None while it has no work to keep."""
+    return record.data_fingerprint if folder.checkpoints.ever_saved() or folder.control.exists("children") else None
+
+
 def require_same_inputs(folder: RunFolder, record: Record, prepared: Prepared) -> None:
     """And note them for the next time."""
-    built_on = folder.checkpoints.ever_saved() or folder.control.exists("children")
-    if record.data_fingerprint not in (None, prepared.fingerprint, prepared.former_fingerprint) and built_on:
+    if begun_on(folder, record) not in (None, prepared.fingerprint, prepared.former_fingerprint):
         since = f"run {record.forked_from.run} began" if record.forked_from else "the run began"
         raise _changed(since, _detail(folder, prepared.parts))
     folder.control.write_json(INPUTS_FILE, dict(prepared.parts))
@@ -36,7 +40,8 @@ def data_changes(run: RunFolder, kind: Kind, cache: Store, staged: Staged | None
     for fingerprint, folder in {each.record().data_fingerprint: each for each in folders}.items():
         if fingerprint is not None:
             job = validate(folder.job_document(), kind.job)
-            prepared = preflight(kind, staged.relocate(job) if staged else job, job.worker_counts()[-1], cache)
+            located = staged.relocate(job) if staged else job
+            prepared = preflight(kind, located, job.worker_counts()[-1], cache, fingerprint)
             if fingerprint not in (prepared.fingerprint, prepared.former_fingerprint):
                 parts = {staged.as_users(name) if staged else name: each for name, each in prepared.parts.items()}
                 return _detail(folder, parts)

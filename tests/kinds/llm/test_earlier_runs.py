@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from raykiln.kinds.llm.pretrain import preflight
-from raykiln.launch.checking import load_job
+from raykiln.launch.checking import load_job, preflight
+from raykiln.launch.inputs import data_changes
 from raykiln.runs.store import Store
+from support.runs import make_run
 from support.text import make_prose
 
 CASES = Path(__file__).parents[2] / "fixtures/cases"
@@ -42,7 +43,8 @@ def test_it_gets_the_tokens_of_the_release(tmp_path, monkeypatch, fingerprint):
         Path(name).write_text(text, encoding="utf-8")
     data = {"files": "a.txt", **JOBS[fingerprint]}
     model = {"context": 8, "init_from": None if "tokenizer" in data else str(CASES / "chat-model")}
-    job = load_job({"kind": "llm.pretrain", "data": data, "model": model}).job
-    prepared = preflight(job, 1, Store(tmp_path / "cache"), begun_on=fingerprint)
+    loaded, cache = load_job({"kind": "llm.pretrain", "data": data, "model": model}), Store(tmp_path / "cache")
+    assert data_changes(make_run(tmp_path, loaded.job, data_fingerprint=fingerprint), loaded.kind, cache) is None
+    prepared = preflight(loaded.kind, loaded.job, 1, cache, fingerprint)
     assert prepared.fingerprint == fingerprint
     assert "an earlier Raykiln" in prepared.plan.warnings[-1]

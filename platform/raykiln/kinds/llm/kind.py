@@ -35,6 +35,7 @@ PRETRAIN = Kind(
     early_stopping_warnings=_early_stopping_warnings,
     check=check,
     preflight="raykiln.kinds.llm.pretrain:preflight",
+    preflight_as_begun="raykiln.kinds.llm.pretrain:preflight",
     run="raykiln.kinds.llm.pretrain:run",
     load_model="raykiln.kinds.llm.trained:load_model",
     export="raykiln.kinds.llm.trained:export",
