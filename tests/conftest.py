@@ -34,9 +34,9 @@ os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:1"
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs two processes: one for the tests that share a cluster, and one for all the others."""
+    """`make test` runs two processes, and each takes the next folder whole, as a folder's tests share fixtures."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("cluster" if item.path.parent.name == "end_to_end" else "others"))
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
 @pytest.fixture(autouse=True)
