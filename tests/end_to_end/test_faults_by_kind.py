@@ -3,7 +3,7 @@
 import pytest
 
 import raykiln
-from support.faults import at_step, fill_disk
+from support.faults import at_step, fill_disk, little_memory
 from support.meshes import write_mixed_set
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(400)]
@@ -46,12 +46,12 @@ def test_a_frozen_worker_is_restarted_and_a_full_disk_then_fails_clearly(cluster
 @pytest.mark.parametrize(
     ("kind", "changes", "setting"),
     [
-        ("mesh", {"model.slices": 10**14, "train.shards": 1}, "train.tile"),
-        ("psro", {"oracle.hidden": [10**14]}, "oracle.batch"),
-        ("robust-rl", {"learner.hidden": [10**14]}, "learner.batch"),
+        ("mesh", ["model.width=6144", "model.mlp_ratio=64", "model.layers=1", "train.shards=1"], "train.tile"),
+        ("psro", ["oracle={hidden: [65536], steps: 3e4, batch: 3e4, minibatch: 3e4}"], "oracle.batch"),
+        ("robust-rl", ["learner={name: ppo, hidden: [65536], batch: 3e4, minibatch: 3e4}"], "learner.batch"),
     ],
 )
-def test_a_lack_of_memory_names_the_kinds_settings_and_is_not_retried(job, changes, setting):
+def test_a_lack_of_memory_names_the_kinds_settings_and_is_not_retried(job, changes, setting, tmp_path):
     with pytest.raises(raykiln.RunFailed, match=f"ran out of memory.*{setting}") as caught:
-        raykiln.run(job, changes)
+        raykiln.run(job, [*changes, little_memory(tmp_path)])
     assert len(caught.value.run.record.attempts) == 1

@@ -8,7 +8,7 @@ import pytest
 
 import raykiln
 from support.cli import eventually
-from support.faults import at_step
+from support.faults import at_step, little_memory
 from support.nodes import ExtraNode
 from support.pretraining import reference, tiny_job
 
@@ -92,11 +92,8 @@ def test_verify_a_fork_and_an_export_work_in_a_bucket(cluster, prose, bucket):
 
 
 def test_a_worker_that_runs_out_of_memory_says_so_and_is_not_retried(cluster, prose, tmp_path):
-    # The job's processes get 32 GiB on any machine, and one of the model's matrices takes 64.
-    cap = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (32 << 30, 32 << 30))"
-    (tmp_path / "sitecustomize.py").write_text(cap)
-    job = cluster.job("huge", **tiny_job(prose), env={"vars": {"PYTHONPATH": str(tmp_path)}})
-    run = cluster.json("run", job, "model.width=131072", code=1)
+    job = cluster.job("huge", **tiny_job(prose))
+    run = cluster.json("run", job, "model.width=131072", little_memory(tmp_path), code=1)
     assert run["attempts"] == 1
     assert "ran out of memory" in run["reason"] and "train.micro_batch" in run["reason"]
 

@@ -1,4 +1,4 @@
-"""Wait for the moment of a fault, and cause a full disk."""
+"""Wait for the moment of a fault, and cause a full disk or a lack of memory."""
 
 import time
 
@@ -12,6 +12,13 @@ def at_step(run, step, attempt=1):
 
     eventually(reached)
     return run
+
+
+def little_memory(folder):
+    """An override that gives each of a job's processes 6 GiB, so that a larger allocation fails on any machine."""
+    cap = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (6 << 30, 6 << 30))"
+    (folder / "sitecustomize.py").write_text(cap)
+    return f"env.vars.PYTHONPATH={folder}"
 
 
 def fill_disk(file, run):
