@@ -10,17 +10,14 @@ from raykiln.errors import Problem
 from raykiln.launch.hook import PACKED_VARIABLE, hook_variables
 from raykiln.launch.profiles import NODES_S3_VARIABLE
 from raykiln.offline import SWITCHES
+from raykiln.runs import aws_variables
 from raykiln.runs.home import home
 from raykiln.spec.job import Job
+from raykiln.tracking import variables as mlflow_variables
 from raykiln.tracking.follower import TRACKING_URI_VARIABLE
 from raykiln.tracking.links import passwords_in
 
-_MLFLOW_SECRETS = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "DATABRICKS_TOKEN")
-_MLFLOW_SETTINGS = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_INSECURE_TLS", "DATABRICKS_HOST")
-_S3_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_S3_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_MAX_ATTEMPTS")
-_S3_OF_THIS_MACHINE = ("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE")
-_KNOWN_SECRETS = (*_MLFLOW_SECRETS, *_S3_SECRETS, "RAY_AUTH_TOKEN")
+_KNOWN_SECRETS = (*mlflow_variables.SECRETS, *aws_variables.SECRETS, "RAY_AUTH_TOKEN")
 _SECRET_ENDINGS = ("_TOKEN", "_PASSWORD", "_SECRET", "_API_KEY")
 _SHORTEST_MASKED = 4
 
@@ -47,16 +44,16 @@ def exposed_secrets(job: Job) -> list[Problem]:
 
 
 def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool, s3: bool = False) -> dict[str, Any]:
-    usual = [*_MLFLOW_SECRETS, *_MLFLOW_SETTINGS]
-    if s3:
-        usual += [*_S3_SECRETS, *_S3_SETTINGS, "AWS_EC2_METADATA_DISABLED", *(_S3_OF_THIS_MACHINE if embedded else ())]
-    passed = [*job.env.secrets, *(name for name in usual if name in os.environ)]
+    passed = mlflow_variables.for_nodes(embedded=embedded)
+    if s3 or mlflow_variables.needs_aws():
+        passed |= aws_variables.for_nodes(embedded=embedded)
+    passed |= {name: os.environ[name] for name in job.env.secrets}
     # The embedded head has a HOME of its own. Jobs get the user's back, with its logins and caches.
     variables = {"HOME": os.path.expanduser("~"), "RAYKILN_HOME": str(home())} if embedded else {}
     variables |= job.env.vars
     verbatim = {
         **variables,
-        **{name: os.environ[name] for name in passed},
+        **passed,
         TRACKING_URI_VARIABLE: tracking_uri,
     }
     if s3 and not embedded and (endpoint := os.environ.get(NODES_S3_VARIABLE)):
