@@ -9,7 +9,6 @@ import raykiln
 from raykiln.api.jobs import log_notice
 from raykiln.errors import InputError, StorageError, suggest
 from raykiln.launch.checking import JobSource, LoadedJob, load_job, located
-from raykiln.launch.environment import exposed_secrets
 from raykiln.launch.luggage import Luggage, check_here
 from raykiln.launch.machine import is_loopback
 from raykiln.launch.profiles import NODES_S3_VARIABLE, NODES_TRACKING_VARIABLE
@@ -20,7 +19,6 @@ from raykiln.runs.store import Store
 from raykiln.schedulers.kuberay import SECRET, ray_job
 from raykiln.schedulers.nodes import Nodes, plain_name
 from raykiln.schedulers.slurm import batch_script
-from raykiln.spec.document import locate
 from raykiln.spec.overrides import Overrides
 from raykiln.tracking.links import passwords_in, without_password
 from raykiln.tuning.checks import require_comparable
@@ -53,8 +51,6 @@ def emit(
     with located(loaded.places):
         check_here(loaded, loaded.job.worker_counts()[0])
         require_comparable(loaded.kind, loaded.job)
-    for problem in locate(InputError(*exposed_secrets(loaded.job)), loaded.places).problems:
-        notify(f"warning: {problem}")
     if scheduler == "slurm":
         return batch_script(loaded.job, nodes, run_id, variables)
 
