@@ -1,11 +1,15 @@
 """A job as the text of a job file."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from raykiln.spec.job import Job, flatten
+from raykiln.spec.secrets import shareable
+
+if TYPE_CHECKING:
+    from raykiln.runs.folder import RunFolder
 
 
 class _JobDumper(yaml.SafeDumper):
@@ -20,10 +24,19 @@ class _JobDumper(yaml.SafeDumper):
         return super().represent_data(data)
 
 
+def _as_yaml(values: dict[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_JobDumper, allow_unicode=True, width=1 << 20)
+
+
+def shareable_text(folder: "RunFolder") -> str:
+    """A run's job for others to see: every setting, but of the variables only the names."""
+    return _as_yaml(shareable(folder.job_document().values))
+
+
 def job_text(job: Job) -> str:
     """Defaults that depend on other keys are only comments, so that they follow when those keys are changed."""
     stored = job.stored_values()
-    text, kept = yaml.dump(stored, Dumper=_JobDumper, allow_unicode=True, width=1 << 20), dict(flatten(stored))
+    text, kept = _as_yaml(stored), dict(flatten(stored))
     implied = {key: value for key, value in flatten(job.values()) if key not in kept and value is not None}
     if job.tune or not implied:
         return text

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field, model_validator
 from raykiln.errors import InputError
 from raykiln.spec.document import KeyPath
 from raykiln.spec.files import files_of
+from raykiln.spec.secrets import shareable
 from raykiln.spec.tune import Tune
 from raykiln.spec.values import Auto, Count, Duration, Label, Labels, OneOrMany, Settings, Text, seconds
 
@@ -77,11 +78,11 @@ class Environment(Settings):
     """What the driver and the workers find in their environment."""
 
     vars: dict[VariableName, Text] = Field(default_factory=dict)
-    """Environment variables. They are saved with the job, so put no secret here."""
+    """Environment variables. They are saved in the run's folder, so what looks like a secret is refused."""
     secrets: Annotated[list[VariableName], OneOrMany] = Field(default_factory=list)
     """Names of variables whose values are taken from your shell at submit and resume, and never saved."""
     pip: Labels = Field(default_factory=list)
-    """Extra packages, as pip requirements."""
+    """Extra packages, as pip requirements. ${NAME} in one stands for a secret."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +183,10 @@ class Job(Settings):
     def values(self) -> dict[str, Any]:
         """Every setting, with the defaults filled in."""
         return self.model_dump(mode="json")
+
+    def shareable_values(self) -> dict[str, Any]:
+        """As `values`, for MLflow and exports: of the variables it has only the names."""
+        return shareable(self.values())
 
     def stored_values(self) -> dict[str, Any]:
         """As `values`, without the defaults that may depend on other keys: filled in, they would overrule a change.

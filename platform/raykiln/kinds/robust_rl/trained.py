@@ -59,8 +59,7 @@ class Controller:
         arrays = self.policy.arrays("policy") if isinstance(self.policy, Network) else {"policy": self.policy}
         arrays |= self.problem.model.arrays() if self.problem.model else {}
         arrays |= {} if self.problem.cost is None else {"cost": self.problem.cost}
-        job = self.job.model_copy(update={"env": self.job.env.model_copy(update={"vars": {}})})
-        return Saved({"job": job.values()}, arrays)
+        return Saved({"job": self.job.shareable_values()}, arrays)
 
 
 def _controller(saved: Saved) -> Controller:
