@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import os
 import pkgutil
 import signal
@@ -15,9 +16,10 @@ from dataclasses import replace
 from typing import Any
 
 import ray
+import ray.exceptions
 
 import raykiln
-from raykiln.errors import Diverged, InputError, RaykilnError, Stopped, StorageError
+from raykiln.errors import Diverged, InputError, RaykilnError, ServiceError, Stopped, StorageError, WorkerLost
 from raykiln.kinds import Kind, load_kind
 from raykiln.launch.attempts import Attempts
 from raykiln.launch.capture import captured_output
@@ -29,7 +31,7 @@ from raykiln.launch.liveness import forget_own_workers
 from raykiln.launch.monitor import Monitor
 from raykiln.launch.requirements import require_packages
 from raykiln.launch.versions import installed_versions
-from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
+from raykiln.runs.folder import RECORD_FILE, SCHEDULER_JOB_VARIABLE, RunFolder, StopRequest
 from raykiln.runs.logs import LogWriter, log_to_stderr
 from raykiln.runs.record import Status
 from raykiln.runs.store import open_store
@@ -54,7 +56,7 @@ class Driver:
     def __init__(self, folder: RunFolder, is_child: bool = False) -> None:
         self._folder, self._keeper = folder, Keeper(folder)
         self._admission = Admission(None if is_child else self._keeper.record.submission.job_id)
-        self._time_limit: float | None = None
+        self._seconds_allowed = math.inf
         self._monitor: Monitor | None = None
         self._running_since: float | None = None
         self._terminated, self._parent_process = False, os.getppid() if is_child else None
@@ -107,10 +109,17 @@ class Driver:
             diverged = isinstance(error, Diverged) or self._all_trials_diverged()
             if self._monitor:
                 self._monitor.diverged = diverged
-            keeper.end("failed", str(error), diverged=diverged)
+            keeper.end("failed", str(error), diverged=diverged, own_fault=self._is_own_fault(error))
         except BaseException as error:
             logger.exception("The job raised an exception.")
-            keeper.end("failed", f"{type(error).__name__}: {error}")
+            keeper.end("failed", f"{type(error).__name__}: {error}", own_fault=self._is_own_fault(error))
+
+    def _is_own_fault(self, error: BaseException) -> bool:
+        """While its machines are being taken away, a job may fail in any way."""
+        request = self._folder.stop_request()
+        in_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
+        taken_away = self._terminated or (request is not None and request.interruption)
+        return not (taken_away or in_ray or isinstance(error, WorkerLost | ServiceError))
 
     def _all_trials_diverged(self) -> bool:
         with contextlib.suppress(InputError, OSError):
@@ -146,8 +155,8 @@ class Driver:
             if self._parent_process not in (None, os.getppid()):
                 os._exit(1)  # The parent's driver died. Its resume takes this run up again.
             if self._terminated:
-                self._folder.request_stop(StopRequest("its Ray job was stopped"))
-            if self._time_limit and self._running_since and time.monotonic() - self._running_since > self._time_limit:
+                self._folder.request_stop(StopRequest("its Ray job was stopped", interruption=True))
+            if self._running_since and time.monotonic() - self._running_since > self._seconds_allowed:
                 self._folder.request_stop(StopRequest("it reached its time limit"))
             # Before the kind runs, there is nothing to save.
             if (request := self._folder.stop_request()) and (request.now or self._keeper.record.status == "queued"):
@@ -170,7 +179,8 @@ class Driver:
         kind = load_kind(self._keeper.record.entry)
         job = validate(self._folder.job_document(), kind.job)
         self._monitor = Monitor(self._keeper, job.priority, kind.objective.metric)
-        self._time_limit = seconds(job.time_limit) if job.time_limit else None
+        if job.time_limit:
+            self._seconds_allowed = seconds(job.time_limit) - self._seconds_in_earlier_tries()
         if self._keeper.staged:
             self._keeper.set(reason="fetching the data")
             self._keeper.staged.require()
@@ -178,6 +188,12 @@ class Driver:
         if job.tune:
             return self._run_sweep(kind, job)
         return Attempts(kind, job, self._keeper, self._admission, self._start_the_clock).run()
+
+    def _seconds_in_earlier_tries(self) -> float:
+        """The tries of one scheduler's job share a time limit, which they might otherwise never reach."""
+        scheduler_job = os.environ.get(SCHEDULER_JOB_VARIABLE)
+        first = self._folder.first_attempt_of(scheduler_job) if scheduler_job else None
+        return self._keeper.record.seconds_run_since(first) if first else 0.0
 
     def _run_sweep(self, kind: Kind, job: Job) -> dict[str, Any]:
         """A sweep holds no workers. Its trials ask for theirs."""

@@ -70,7 +70,7 @@ class NodeWatch:
         if self._elastic and not with_driver and self._choices():
             self._restart(PREEMPTED)
         else:
-            self._attempt.folder.request_stop(StopRequest(PREEMPTED))
+            self._attempt.folder.request_stop(StopRequest(PREEMPTED, interruption=True))
         return True
 
     def _grow(self) -> bool:

@@ -23,6 +23,8 @@ STOP_FILE = "control/stop.json"
 MIRROR_FILE = "mlflow.json"
 DRIVER_DIED = "the driver died, or its cluster did"
 PREEMPTED = "a node got a preemption notice"
+SCHEDULER_JOB_VARIABLE = "RAYKILN_SCHEDULER_JOB"
+"""On the nodes of a RayJob or a Slurm job. It is the same in each of that job's tries."""
 _RESOLVED_FILE = "resolved.json"
 _MIRRORED_FILE = "mirrored.json"
 _SETTLED_FILE = "settled.json"
@@ -37,6 +39,8 @@ class StopRequest:
     reason: str
     now: bool = False
     """End at once, with no checkpoint."""
+    interruption: bool = False
+    """The machines are being taken away, and nobody chose to end the run."""
 
 
 @dataclass(frozen=True)
@@ -179,17 +183,38 @@ class RunFolder:
 
     def request_stop(self, request: StopRequest) -> None:
         earlier = self.stop_request()
-        if earlier is None or (request.now and not earlier.now):
-            self.store.write_json(STOP_FILE, asdict(request))
+        if earlier is None or (request.now, not request.interruption) > (earlier.now, not earlier.interruption):
+            # Without the defaults, as the run's driver may be of a release that lacks a key.
+            self.store.write_json(
+                STOP_FILE, {key: value for key, value in asdict(request).items() if value is not False}
+            )
 
     def stop_request(self) -> StopRequest | None:
         """This is polled, so a short outage of the storage counts as no request, and does not end the run."""
         with contextlib.suppress(StorageError):
-            try:
-                return self.store.read_as(STOP_FILE, lambda values: StopRequest(**values))
-            except DamagedFile:
-                return StopRequest("it was asked to stop")
+            return self._read_stop_request()
         return None
+
+    def _read_stop_request(self) -> StopRequest | None:
+        try:
+            return self.store.read_as(STOP_FILE, lambda values: StopRequest(**values))
+        except DamagedFile:
+            return StopRequest("it was asked to stop")
+
+    def interrupted(self) -> bool:
+        """Whether the run has ended for a fault of the infrastructure, and nobody has asked it to stop."""
+        state, request = self.state(), self._read_stop_request()
+        if state.status == "stopped":
+            return request is not None and request.interruption
+        not_its_fault = state.status == "failed" and not (state.own_fault or state.diverged or state.problems)
+        return not_its_fault and (request is None or request.interruption)
+
+    def note_scheduler_job(self, name: str, first_attempt: int) -> None:
+        self.control.write_json(f"scheduler-jobs/{name}.json", first_attempt)
+
+    def first_attempt_of(self, scheduler_job: str) -> int | None:
+        """None if that job has not had the run yet."""
+        return self.control.read_as(f"scheduler-jobs/{scheduler_job}.json", int)
 
     def clear_stop_request(self) -> None:
         self.store.remove(STOP_FILE)

@@ -49,6 +49,10 @@ class Submission(BaseModel):
     cache: str
     cluster: str | None = None
     """The name of the submitter's profile."""
+    workspace: str | None = None
+    """MLflow's, if not its default one."""
+    registry_uri: str | None = None
+    """Without its password. None if the shell named no registry."""
 
 
 class Origin(BaseModel):
@@ -77,6 +81,8 @@ class Record(BaseModel):
     """The mistakes in the input, if those are why the run failed."""
     diverged: bool = False
     """Whether it failed as its numbers were no longer finite, which a resume would only repeat."""
+    own_fault: bool = False
+    """Whether the job itself failed, and not the machines or the storage under it."""
     user: str | None = None
     parent: str | None = None
     """The id of the run that started this one. Both lie in one storage."""
@@ -102,6 +108,11 @@ class Record(BaseModel):
     def active(self) -> bool:
         return self.status in ACTIVE
 
+    def seconds_run_since(self, number: int) -> float:
+        """By the attempts that have ended, from the one of this number on."""
+        ended = [(each.started_at, each.ended_at) for each in self.attempts if each.number >= number]
+        return sum(max(0.0, end - start) for start, end in ended if start and end)
+
     def but(self, **changes: Any) -> "Record":
         return self.model_copy(update=changes)
 
@@ -113,7 +124,7 @@ class Record(BaseModel):
         """The record of a run that has ended, with a new attempt in the queue."""
         closed = self.with_attempt(outcome=self.attempts[-1].outcome or self.reason)
         attempts = [*closed.attempts, AttemptRecord(number=number, queued_at=now, cause="resumed")]
-        cleared = {"problems": [], "diverged": False, "ended_at": None}
+        cleared = {"problems": [], "diverged": False, "own_fault": False, "ended_at": None}
         return self.but(status="queued", reason=reason, submission=submission, attempts=attempts, **cleared)
 
     def ended(self, status: Status, reason: str | None, now: float, **changes: Any) -> "Record":
