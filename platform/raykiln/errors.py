@@ -52,7 +52,11 @@ class ServiceError(RaykilnError):
 
 
 class StorageError(RaykilnError, OSError):
-    """The run storage or the cache refused a request, or is full. Never retried."""
+    """The run storage or the cache refused a request, or is full. Only `StorageUnavailable` is retried."""
+
+
+class StorageUnavailable(StorageError):
+    """The storage's server did not answer, or asked for another try. The driver waits, and starts a new attempt."""
 
 
 class TrainingError(RaykilnError):

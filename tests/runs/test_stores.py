@@ -158,13 +158,14 @@ def test_runs_in_a_bucket_are_found_by_name_and_address(bucket):
         ("s3://nowhere/x", {}, "Create the bucket"),
         ("s3://runs/x", {"AWS_SECRET_ACCESS_KEY": "hunter2"}, "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"),
         ("s3://runs/x", {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "no credentials"),
-        ("s3://runs/x", {"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "AWS_MAX_ATTEMPTS": "1"}, "Check AWS_ENDPOINT_URL"),
+        ("s3://runs/x", {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}, "Check AWS_ENDPOINT_URL"),
         ("s3://runs/x", {"AWS_ENDPOINT_URL": "no address"}, "AWS_ENDPOINT_URL is not an address"),
         ("s3://me:hunter2@runs/x", {}, "Keys go in AWS_ACCESS_KEY_ID"),
         ("s3://runs/x?secret_key=hunter2", {}, "Keys go in AWS_ACCESS_KEY_ID"),
         ("ftp://me:hunter2@runs/x", {}, "Give s3://BUCKET/PREFIX"),
     ],
 )
+@pytest.mark.usefixtures("clock")
 def test_a_wrong_bucket_is_refused_with_the_fix_and_without_the_key(bucket, monkeypatch, address, variables, words):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)

@@ -8,7 +8,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from raykiln.errors import Diverged, InputError, Stopped, TrainingError, WorkerLost, WorkersNotPlaced
+from raykiln.errors import (
+    Diverged,
+    InputError,
+    Stopped,
+    StorageUnavailable,
+    TrainingError,
+    WorkerLost,
+    WorkersNotPlaced,
+)
 from raykiln.kinds import Kind, Plan, Prepared
 from raykiln.launch.admission import Ticket
 from raykiln.launch.checking import preflight
@@ -20,7 +28,7 @@ from raykiln.launch.liveness import HangWatch
 from raykiln.launch.node_watch import NodeWatch
 from raykiln.launch.requirements import require_packages
 from raykiln.launch.scaling import Demand, may_scale
-from raykiln.runs import activity
+from raykiln.runs import activity, aws_credentials
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
@@ -58,12 +66,28 @@ class Attempts:
         self._hangs = HangWatch(job.hang_seconds()[0])
         self._last_placement: Placement | None = None
         self._resized: Placement | None = None
-        self._scales = may_scale()
+        self._scales, self._losses = may_scale(), 0
 
     def run(self) -> dict[str, Any]:
-        job, keeper, prepared = self._job, self._keeper, self._prepare()
-        children = {name: self._finish_child(name, child) for name, child in self._kind.children(job).items()}
-        losses = 0
+        ready, cause = None, None
+        while True:
+            try:
+                if cause:
+                    self._keeper.open_next_attempt(cause)
+                if ready is None:
+                    prepared, jobs = self._prepare(), self._kind.children(self._job)
+                    ready = prepared, {name: self._finish_child(name, job) for name, job in jobs.items()}
+                if isinstance(outcome := self._attempt(*ready), dict):
+                    return outcome
+                cause = outcome
+            except StorageUnavailable as outage:
+                logger.warning("%s", outage)
+                self._outlast(outage)
+                cause = "the storage did not answer"
+
+    def _attempt(self, prepared: Prepared, children: dict[str, RunFolder]) -> dict[str, Any] | str:
+        """The result, or the cause for which another attempt follows."""
+        job = self._job
         while True:
             attempt = self._begin(prepared, children)
             nodes, watch = live_nodes(), NodeWatch(attempt, self._admission)
@@ -75,19 +99,30 @@ class Attempts:
             except WorkersNotPlaced:
                 logger.warning("Ray found no room for the workers in time. Waiting again.")
                 if watch.cause:
-                    keeper.open_next_attempt(watch.cause)
-                keeper.set(status="queued", reason="waiting for free nodes")
+                    return watch.cause
+                self._keeper.set(status="queued", reason="waiting for free nodes")
             except Stopped:
                 if not watch.cause:
                     raise
-                keeper.open_next_attempt(watch.cause)
+                return watch.cause
             except WorkerLost as loss:
                 gone = not nodes.keys() <= live_nodes(asking=True).keys()
                 cause = self._hangs.take_cause() or ("a node left" if gone else str(loss))
-                if (losses := losses + 1) > job.retries:
+                if not self._use_a_retry():
                     hint = f". If the system killed it, it ran out of memory. {job.MEMORY_ADVICE}" * ("died" in cause)
                     raise WorkerLost(f"{cause}, and the job's {job.retries} retries are used up{hint}") from None
-                keeper.open_next_attempt(cause)
+                return cause
+
+    def _outlast(self, outage: StorageUnavailable) -> None:
+        """Each further long wait takes a retry."""
+        while self._use_a_retry():
+            if self._keeper.await_storage():
+                return
+        raise StorageUnavailable(f"{outage} The job's {self._job.retries} retries are used up.") from None
+
+    def _use_a_retry(self) -> bool:
+        self._losses += 1
+        return self._losses <= self._job.retries
 
     def _prepare(self) -> Prepared:
         keeper, job, nodes = self._keeper, self._job, cluster_nodes()
@@ -104,7 +139,8 @@ class Attempts:
         if self._staged:
             prepared = _as_users(prepared, self._staged)
         require_same_inputs(self._folder, keeper.record, prepared)
-        warnings, left_open = list(prepared.plan.warnings), job.resources.gpus_per_worker == "auto"
+        warnings = [*prepared.plan.warnings, *aws_credentials.warnings()]
+        left_open = job.resources.gpus_per_worker == "auto"
         if self._scales and left_open and job.gpu_workers() != 0 and not placement.gpus_per_worker:
             warnings.append(_NO_GPU_NODE)
         for warning in warnings:

@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from raykiln.errors import Stopped
+from raykiln.errors import Stopped, StorageUnavailable
 from raykiln.launch.environment import mask, secret_values
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.outages import LONG_SECONDS, waiting_up_to
 from raykiln.runs.record import AttemptRecord, Record, Status
 from raykiln.runs.staged import Staged
 
@@ -52,14 +53,22 @@ class Keeper:
         with self._changing:
             # The job's thread may still be going when the main thread has ended the run.
             if self.record.active and (changed := change(self.record)) != self.record:
-                self._hold_lease()
-                self.folder.write_record(changed)
+                # Another driver may take the run during an outage, so a write that has waited looks again.
+                self.folder.store.retry_together(lambda: self._write(changed))
                 self.record = changed
+
+    def await_storage(self) -> bool:
+        """Whether it answers, within the time of another long wait."""
+        with contextlib.suppress(StorageUnavailable), waiting_up_to(LONG_SECONDS):
+            self.folder.leases.newest()
+            return True
+        return False
 
     def open_next_attempt(self, cause: str) -> None:
         logger.warning("Attempt %d ended: %s.", self.number, cause)
         with self._changing:
             now, following = time.time(), self.number + 1
+            self._hold_lease()  # This waits for the storage, where a look for a stop request would not.
             if self.folder.stop_request() or not self.folder.leases.claim(following):
                 raise Stopped
             ended = self.record.with_attempt(ended_at=now, outcome=cause).attempts
@@ -84,6 +93,10 @@ class Keeper:
             self._released = True
             if not self.record.active:
                 self.folder.leases.release(self.number)
+
+    def _write(self, record: Record) -> None:
+        self._hold_lease()
+        self.folder.write_record(record)
 
     def _hold_lease(self) -> None:
         if not self.folder.leases.renew(self.number):

@@ -14,6 +14,7 @@ from raykiln.launch.cluster import nodes_of_own_actors
 from raykiln.launch.jobs import JobsClient, users_token
 from raykiln.launch.keeper import Keeper
 from raykiln.runs.journal import Journal
+from raykiln.runs.outages import waiting_up_to
 from raykiln.tracking.gauges import GAUGES, LABELS, Readings
 from raykiln.tracking.system import system_metrics
 
@@ -21,6 +22,8 @@ logger = logging.getLogger("raykiln.driver")
 
 _SECONDS = 5.0
 _SAMPLE_SECONDS = 10.0
+_REMOTE_SAMPLES = 6
+"""A bucket charges for each write, so it gets this many at a time."""
 
 
 class Monitor:
@@ -31,6 +34,7 @@ class Monitor:
         self._gauges = {name: Gauge(f"raykiln_{name}", text, LABELS) for name, text in GAUGES.items()}
         self._journal: Journal | None = None
         self._sampled = -1
+        self._written: int | None = None
         self.diverged = False
         threading.Thread(target=self._keep_going, daemon=True).start()
 
@@ -38,7 +42,8 @@ class Monitor:
         while True:
             for work in (self._export, self._sample):
                 try:
-                    work()
+                    with waiting_up_to(0):
+                        work()
                 except Exception:
                     logger.debug("A reading failed.", exc_info=True)
             time.sleep(_SECONDS)
@@ -64,5 +69,7 @@ class Monitor:
             self._journal = self._journal or Journal(folder.system, folder.system, folder.system, self._keeper.number)
             self._journal.log(step, metrics)
             self._sampled = step
-            with contextlib.suppress(OSError):
-                self._journal.flush()
+            if not folder.store.remote or self._written is None or step - self._written >= _REMOTE_SAMPLES:
+                with contextlib.suppress(OSError):
+                    self._journal.flush()
+                    self._written = step

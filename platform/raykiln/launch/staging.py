@@ -47,7 +47,7 @@ def stage(files: Files, cache: Store, notify: Callable[[str], None]) -> Manifest
         if new:
             size = sum(os.path.getsize(by_digest[digest]) for digest in new) / (1 << 20)
             notify(f"Staging {len(new):,} of {len(paths):,} data files ({size:,.1f} MiB) to {blobs}.")
-        list(pool.map(lambda digest: blobs.write_chunks(digest, _unchanged(by_digest[digest], digest)), new))
+        list(pool.map(lambda digest: _send(by_digest[digest], digest, blobs), new))
     return Manifest(str(cache), list(files), digests, links)
 
 
@@ -56,6 +56,10 @@ def _digest(path: str) -> str:
         return file_digest(Path(path))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Mend that, or leave it out.") from None
+
+
+def _send(path: str, digest: str, blobs: Store) -> None:
+    blobs.write_chunks(digest, _unchanged(path, digest), os.path.getsize(path))
 
 
 def _unchanged(path: str, digest: str) -> Iterator[bytes]:

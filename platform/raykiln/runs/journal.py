@@ -17,11 +17,12 @@ from typing import NamedTuple, Self
 
 from raykiln.runs.clock import Clock
 from raykiln.runs.lease import numbered_files
+from raykiln.runs.outages import BRIEF_SECONDS, waiting_up_to
 from raykiln.runs.store import Store
 
 logger = logging.getLogger(__name__)
 
-_FLUSH_SECONDS = 0.5
+_REMOTE_CLOCK_TURNS = 6
 _MERGE_COUNT = 16
 _SEGMENT_NAME = re.compile(r"(\d{6})\.(\d{10})-(\d{10})\.jsonl")
 
@@ -88,8 +89,11 @@ class Journal:
         self._closed.set()
         self._thread.join()
         # The fault that ends the block says more than a failure to write after it.
-        with contextlib.suppress(*[OSError] * (error is not None)):
+        if error is None:
             self.flush()
+        else:
+            with contextlib.suppress(OSError), waiting_up_to(BRIEF_SECONDS):
+                self.flush()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._pending.append(Entry(step, time.time(), {name: float(value) for name, value in metrics.items()}))
@@ -117,6 +121,9 @@ class Journal:
 
     def flush(self) -> None:
         """Write all that was logged. Call this before a checkpoint, as a resume never redoes those steps."""
+        self._flush(with_clock=True)
+
+    def _flush(self, *, with_clock: bool) -> None:
         with self._writing:
             if entries := self._pending[:]:
                 segment = _Segment(self._attempt, self._count, self._count + len(entries))
@@ -132,7 +139,7 @@ class Journal:
                 values = asdict(replace(progress, attempt=self._attempt, entries=self._count))
                 self._progress_store.write_json(f"{self._attempt:06}.json", values)
                 self._written_progress = progress
-            if self._clock:
+            if self._clock and with_clock:
                 self._clock.write()
 
     def _keep(self, segment: _Segment, level: int) -> None:
@@ -149,9 +156,13 @@ class Journal:
             self._keep(merged, level + 1)
 
     def _flush_until_closed(self) -> None:
-        while not self._closed.wait(_FLUSH_SECONDS):
+        remote = self._segments.remote
+        for turn, pause in enumerate(self._segments.write_pauses()):
+            if self._closed.wait(pause):
+                return
             try:
-                self.flush()
+                with waiting_up_to(BRIEF_SECONDS):
+                    self._flush(with_clock=not remote or turn % _REMOTE_CLOCK_TURNS == 0)
             except OSError:
                 continue  # The entries stay pending. If the fault lasts, the caller's next flush raises it.
 

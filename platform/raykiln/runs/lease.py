@@ -12,6 +12,8 @@ RENEWED_SECONDS = 60.0
 """How long a driver may go without renewing. It also covers the clock difference between machines."""
 UNSTARTED_SECONDS = 1800.0
 """How long Ray may take to start a driver, the install of the job's packages included."""
+_REMOTE_WRITE_SECONDS = 15.0
+"""A bucket charges for each write, so there a lease that is younger than this is only read."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,13 @@ class Leases:
     store: Store
 
     def newest(self) -> Lease | None:
+        lease, (began, ended) = self._stored(), self.store.last_outage() or (0.0, 0.0)
+        if lease and lease.started and began < lease.expires_at < time.time() < ended + RENEWED_SECONDS:
+            # Its driver could not renew it during the outage, and gets the time to do so.
+            return replace(lease, expires_at=ended + RENEWED_SECONDS)
+        return lease
+
+    def _stored(self) -> Lease | None:
         if not (names := numbered_files(self.store)):
             return None
         lease = self.store.read_note(names[-1], lambda values: Lease(**values))
@@ -81,11 +90,16 @@ class Leases:
 
     def renew(self, attempt: int) -> bool:
         """Hold the run for this process. False if a later attempt has taken it."""
-        newest = self.newest()
+        return self.store.retry_together(lambda: self._renew(attempt))
+
+    def _renew(self, attempt: int) -> bool:
+        newest = self._stored()
         if newest is None or newest.attempt != attempt or not newest.expires_at:
             return False
-        pid = os.getpid()
-        self._write(Lease(attempt, time.time() + RENEWED_SECONDS, machine_id(), pid, process_start(pid)))
+        lease = Lease(attempt, time.time() + RENEWED_SECONDS, machine_id(), pid := os.getpid(), process_start(pid))
+        is_own = replace(lease, expires_at=newest.expires_at, place=newest.place) == newest
+        if not (self.store.remote and is_own and lease.expires_at - newest.expires_at < _REMOTE_WRITE_SECONDS):
+            self._write(lease)
         return True
 
     def release(self, attempt: int) -> None:

@@ -4,11 +4,11 @@ import codecs
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from raykiln.runs.outages import BRIEF_SECONDS, waiting_up_to
 from raykiln.runs.store import Store
 
-_FLUSH_SECONDS = 1.0
 _PART_BYTES = 1 << 18
 
 
@@ -41,13 +41,16 @@ class LogWriter:
 
     def close(self) -> None:
         self._closed.set()
-        self._flush()
+        self.flush()
 
     def _keep_flushing(self) -> None:
-        while not self._closed.wait(_FLUSH_SECONDS):
-            self._flush()
+        for pause in self._logs.write_pauses():
+            if self._closed.wait(pause):
+                return
+            with waiting_up_to(BRIEF_SECONDS):
+                self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         with self._flushing, contextlib.suppress(OSError):  # What was not written stays pending.
             while pending := self._pending[:]:
                 lines = [data for attempt, data in pending if attempt == pending[0][0]]
@@ -68,8 +71,23 @@ class LogReader:
     def new_text(self) -> Iterator[str]:
         """What was logged since the last call, attempt by attempt."""
         sizes = self._logs.files()
-        for name in sorted(sizes, key=lambda name: (len(name.partition(".")[0]), name)):
+        for name in _in_order(sizes):
             offset = self._offsets.get(name, 0)
             if sizes[name] > offset and (data := self._logs.read(name, offset)):
                 self._offsets[name] = offset + len(data)
                 yield self._decoder.decode(data)
+
+
+def read_tail(logs: Store, size: int) -> str:
+    """The whole lines among the log's last `size` bytes."""
+    sizes, data = logs.files(), b""
+    for name in reversed(_in_order(sizes)):
+        if sizes[name]:
+            data = logs.read(name, max(0, sizes[name] - (size + 1 - len(data)))) + data
+        if len(data) > size:
+            return data.partition(b"\n")[2].decode(errors="replace")
+    return data.decode(errors="replace")
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (len(name.partition(".")[0]), name))

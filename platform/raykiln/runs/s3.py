@@ -1,37 +1,25 @@
 """A store in an S3 bucket. It uses boto3, as `pyarrow.fs` has no conditional write, which a lease needs."""
 
 import contextlib
-import errno
 import fcntl
 import functools
 import hashlib
-import io
-import os
+import itertools
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
-import boto3
-from boto3.s3.transfer import TransferConfig
-from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, PartialCredentialsError
-
-from raykiln.errors import InputError, StorageError
+from raykiln.errors import InputError
 from raykiln.runs.home import home
-from raykiln.runs.store import CHUNK_BYTES, Chunk, Store, file_chunks, naming_refusals, remembered_digest
+from raykiln.runs.s3_client import Refused, one_try, server
+from raykiln.runs.s3_transfer import Replaced, S3Object
+from raykiln.runs.store import Chunk, Store, file_chunks, naming_refusals, remembered_digest
 
-_TRANSFER = TransferConfig(multipart_chunksize=32 << 20, max_concurrency=4)
+T = TypeVar("T")
+
 _DIGEST_FILE = ".digest.json"
-_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-_ADVICE = {
-    "NoSuchBucket": "Create the bucket, or correct its name.",
-    "InvalidAccessKeyId": _KEYS,
-    "SignatureDoesNotMatch": _KEYS,
-    "ExpiredToken": "Renew the credentials.",
-    "AccessDenied": "The credentials must be allowed to list, get, put and delete there.",
-}
 
 
 class S3Store(Store):
@@ -63,35 +51,33 @@ class S3Store(Store):
                 with folder.path(".lock").open("w") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX)
                     if not _is_whole(copy):
-                        self._download(name, partial := folder.path(".partial"))
+                        self._object(name).download(partial := folder.path(".partial"))
                         partial.rename(copy)
                         folder.write_json(_DIGEST_FILE, remembered_digest(copy))
         return copy
 
     def version(self, name: str) -> str:
-        with self._calling(name) as client:
-            return str(client.head_object(**self._object(name))["ETag"])
+        return str(self._object(name).call("head_object")["ETag"])
 
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="raykiln-") as scratch:
-            self._download(name, path := Path(scratch, Path(name).name))
+            self._object(name).download(path := Path(scratch, Path(name).name))
             yield path
 
     def exists(self, name: str) -> bool:
         try:
-            with self._calling(name) as client:
-                client.head_object(**self._object(name))
+            self._object(name).call("head_object")
         except FileNotFoundError:
             return self._has_files(name)
-        except StorageError:
+        except Refused:
             self._has_files(name)  # The answer to a HEAD has no body, and this one may say what is wrong.
             raise
         return True
 
     def names(self) -> list[str]:
         start, keys = len(self._prefix), []
-        for page in self._pages(delimiter="/"):
+        for page in self._pages(Delimiter="/"):
             keys += [each["Key"] for each in page.get("Contents", ())]
             keys += [each["Prefix"] for each in page.get("CommonPrefixes", ())]
         return sorted(name for name in {key[start:].rstrip("/") for key in keys} if name and not name.startswith("."))
@@ -101,16 +87,12 @@ class S3Store(Store):
         return {each["Key"][len(self._prefix) :]: each["Size"] for each in found}
 
     def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
-        if length == 0:
-            return b""
-        span = {"Range": f"bytes={offset}-{offset + length - 1 if length else ''}"} if offset or length else {}
-        with self._calling(name, tolerate="InvalidRange") as client:
-            return bytes(client.get_object(**self._object(name), **span)["Body"].read())
-        return b""
+        while True:
+            with contextlib.suppress(Replaced):
+                return b"".join(self._object(name).chunks(offset, length))
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        with self._calling(name) as client:
-            yield from client.get_object(**self._object(name))["Body"].iter_chunks(CHUNK_BYTES)
+        return self._object(name).chunks()
 
     @contextlib.contextmanager
     def writing(self, name: str, *, durable: bool = True, exclusive: bool = False) -> Iterator[Path]:
@@ -120,21 +102,16 @@ class S3Store(Store):
             if exclusive:
                 self.write(name, path.read_bytes(), exclusive=True)
             else:
-                self.write_chunks(name, file_chunks(path))
+                self.write_chunks(name, file_chunks(path), path.stat().st_size)
 
     def write(self, name: str, data: bytes, *, durable: bool = True, exclusive: bool = False) -> None:
-        try:
-            with self._calling(name) as client:
-                client.put_object(**self._object(name), Body=data, **({"IfNoneMatch": "*"} if exclusive else {}))
-        except FileExistsError as error:
-            # If an answer was lost, the client's second try has met its own first.
-            tries = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("RetryAttempts")
-            if not tries or self.read(name) != data:
-                raise
+        if exclusive:
+            self._object(name).create(data)
+        else:
+            self.write_chunks(name, [data], len(data))
 
-    def write_chunks(self, name: str, chunks: Iterable[Chunk]) -> None:
-        with self._calling(name) as client:
-            client.upload_fileobj(io.BufferedReader(_Joined(chunks)), **self._object(name), Config=_TRANSFER)
+    def write_chunks(self, name: str, chunks: Iterable[Chunk], size: int | None = None) -> None:
+        self._object(name).upload(chunks, size)
 
     def append(self, name: str, data: bytes) -> None:
         """Writes the whole object again, so it suits one writer and a small file."""
@@ -143,91 +120,51 @@ class S3Store(Store):
     def copy_from(self, source: Store, names: Iterable[str] | None = None, *, link: bool = False) -> None:
         for name in source.files() if names is None else names:
             if isinstance(source, S3Store):
-                with self._calling(name) as client:
-                    client.copy(source._object(name), **self._object(name), Config=_TRANSFER)
+                self._object(name).copy(source._object(name))
             else:
-                self.write_chunks(name, source.chunks(name))
+                self.write_chunks(name, source.chunks(name), source.path(name).stat().st_size)
+
+    def write_pauses(self) -> Iterator[float]:
+        """A bucket charges for each write. The first come soon, as someone is watching then."""
+        return itertools.chain((1.0, 2.0, 4.0, 8.0), itertools.repeat(12.0))
+
+    def retry_together(self, calls: Callable[[], T]) -> T:
+        return server().call(calls)
+
+    def last_outage(self) -> tuple[float, float] | None:
+        return server().last_outage
 
     def settle(self) -> None:
         """An object is durable once it is written."""
 
     def remove(self, name: str) -> None:
         for each in (name, *(f"{name}/{inner}" for inner in self._under(name).files())):
-            with self._calling(each) as client:
-                client.delete_object(**self._object(each))
+            self._object(each).call("delete_object")
 
     @property
     def _prefix(self) -> str:
         return "".join(f"{part}/" for part in self.root.parts[2:])
 
     def _has_files(self, name: str) -> bool:
-        return any(page["KeyCount"] for page in self._under(name)._pages(MaxItems=1))
+        return any(page["KeyCount"] for page in self._under(name)._pages(MaxKeys=1))
 
     def _under(self, name: str) -> "S3Store":
         return S3Store(self.root / name)
 
-    def _object(self, name: str) -> dict[str, str]:
-        return {"Bucket": self.root.parts[1], "Key": self._prefix + name}
+    def _object(self, name: str) -> S3Object:
+        return S3Object(self.root.parts[1], self._prefix + name)
 
-    def _pages(self, delimiter: str = "", **limits: int) -> Iterator[dict[str, Any]]:
-        wanted = {"Bucket": self.root.parts[1], "Prefix": self._prefix, "Delimiter": delimiter}
-        with self._calling("") as client:
-            yield from client.get_paginator("list_objects_v2").paginate(**wanted, PaginationConfig=limits)
+    def _pages(self, **options: str | int) -> Iterator[dict[str, Any]]:
+        while True:
+            yield (page := server().call(functools.partial(self._page, options)))
+            if not page["IsTruncated"]:
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
 
-    def _download(self, name: str, path: Path) -> None:
-        with self._calling(name) as client, path.open("wb") as file:
-            client.download_fileobj(**self._object(name), Fileobj=file, Config=_TRANSFER)
-
-    @contextlib.contextmanager
-    def _calling(self, name: str, tolerate: str = "") -> Iterator[Any]:
-        """The client, with its errors turned into those that a folder would raise."""
-        place = self / name
-        try:
-            yield _client(os.getpid(), tuple(each for each in os.environ.items() if each[0].startswith("AWS_")))
-        except ClientError as error:
-            code, message = (error.response["Error"].get(key, "") for key in ("Code", "Message"))
-            if code in ("NoSuchKey", "404"):
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(place)) from None
-            if code in ("PreconditionFailed", "ConditionalRequestConflict"):
-                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(place)) from error
-            if code != tolerate:
-                advice = _ADVICE.get(code, "Check the bucket's quota and its policy.")
-                raise StorageError(f"{place} was refused: {message.rstrip('.')} ({code}). {advice}") from None
-        except (NoCredentialsError, PartialCredentialsError):
-            raise StorageError(f"There are no credentials for {place}. {_KEYS}") from None
-        except BotoCoreError as error:
-            advice = "Check AWS_ENDPOINT_URL, AWS_PROFILE and the network."
-            raise StorageError(f"{place} cannot be reached ({type(error).__name__}). {advice}") from None
+    def _page(self, options: dict[str, str | int]) -> Any:
+        with one_try(self) as client:
+            return client.list_objects_v2(Bucket=self.root.parts[1], Prefix=self._prefix, **options)
 
 
 def _is_whole(download: Path) -> bool:
     return download.exists() and Store(download.parent).read_note(_DIGEST_FILE, str) == remembered_digest(download)
-
-
-@functools.lru_cache(maxsize=4)
-def _client(process: int, variables: tuple[tuple[str, str], ...]) -> Any:
-    """One for each process and each set of AWS variables."""
-    # Checkpoints have their own checksums, and many servers refuse the ones that boto3 would add.
-    checksums = {"request_checksum_calculation": "when_required", "response_checksum_validation": "when_required"}
-    retries = {"mode": "standard", "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS") or 4)}
-    config = Config(connect_timeout=5, retries=retries, max_pool_connections=32, **checksums)
-    try:
-        return boto3.Session().client("s3", config=config)
-    except ValueError:
-        raise InputError("AWS_ENDPOINT_URL is not an address. Write it as in http://storage:9000.") from None
-
-
-class _Joined(io.RawIOBase):
-    """Chunks as one file, so that they are uploaded without a copy on disk."""
-
-    def __init__(self, chunks: Iterable[Chunk]) -> None:
-        self._chunks, self._rest = filter(len, chunks), memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import hashlib
+import itertools
 import json
 import os
 import secrets
@@ -156,7 +157,8 @@ class Store:
         with self.writing(name, durable=durable, exclusive=exclusive) as path:
             path.write_bytes(data)
 
-    def write_chunks(self, name: str, chunks: Iterable[Chunk]) -> None:
+    def write_chunks(self, name: str, chunks: Iterable[Chunk], size: int | None = None) -> None:
+        """`size` is their sum, if it is known. A bucket chooses the size of its parts by that."""
         with self.writing(name) as path, path.open("wb") as file:
             file.writelines(chunks)
 
@@ -176,6 +178,18 @@ class Store:
                     os.link(source.path(name), path)
             if not (link and self.exists(name)):
                 self.write_chunks(name, source.chunks(name))
+
+    def write_pauses(self) -> Iterator[float]:
+        """The seconds between the writes of something that grows all the time, such as a log."""
+        return itertools.repeat(0.5)
+
+    def retry_together(self, calls: Callable[[], T]) -> T:
+        """Make several calls to the store. After an outage they start again, so that none acts on an old reading."""
+        return calls()
+
+    def last_outage(self) -> tuple[float, float] | None:
+        """When the last one that this process saw began and ended."""
+        return None
 
     def settle(self) -> None:
         """Make the names in the root survive a power cut, as their files do."""

@@ -5,7 +5,8 @@ import secrets
 import socket
 from dataclasses import dataclass
 
-from raykiln.errors import InputError, StorageError
+from raykiln.errors import InputError, StorageError, StorageUnavailable
+from raykiln.runs.outages import START_SECONDS, waiting_up_to
 from raykiln.runs.store import Store
 
 STORAGE_SETTING = "--storage"
@@ -28,12 +29,14 @@ class Witness:
                 with contextlib.suppress(FileExistsError):
                     store.write(_FILE, secrets.token_hex(8).encode(), exclusive=True)
             return cls(store, store.read(_FILE), setting)
+        except StorageUnavailable:
+            raise
         except (StorageError, PermissionError):
             return cls(store, None, setting)
 
     def require(self) -> None:
         """Call this on the worker, before it writes anything."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError), waiting_up_to(START_SECONDS):
             if self.store.read(_FILE) == self.token if self.token else self.store.names():
                 return
         if self.store.remote:

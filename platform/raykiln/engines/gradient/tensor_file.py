@@ -55,7 +55,7 @@ def write_tensors(store: Store, name: str, tensors: Mapping[str, torch.Tensor]) 
                 digest.update(chunk := view[first : first + CHUNK_BYTES])
                 yield chunk
 
-    store.write_chunks(name, chunks())
+    store.write_chunks(name, chunks(), 8 + len(text) + end)
     return digest.hexdigest()
 
 
