@@ -48,7 +48,7 @@ class DamagedFile(InputError, ValueError):
 
 
 class ServiceError(RaykilnError):
-    """Ray or MLflow did not start, or did not answer as it should."""
+    """Ray, MLflow or the hub did not start, or did not answer as it should."""
 
 
 class StorageError(RaykilnError, OSError):

@@ -39,6 +39,7 @@ def outage(proxy, clock, minutes, faults=(DROP,), at_its_end=lambda: None):
             return next(turns)
         proxy.fault = lambda request: None
         at_its_end()
+        return None
 
     proxy.fault = fault
 
@@ -178,6 +179,7 @@ def test_a_record_that_has_waited_does_not_overwrite_that_of_a_second_driver(hel
         if request.method == "PUT" and request.path.endswith("run.json"):
             outage(proxy, clock, 1, at_its_end=lambda: held.folder.leases.claim(2))
             return DROP
+        return None
 
     monkeypatch.setattr(os, "_exit", exit_now)
     proxy.fault = down_from_the_write_on

@@ -85,6 +85,9 @@ class Kind:
     preflight_as_begun: str | None = None
     """Stands in for it once a run has worked on the data, and also gets that run's fingerprint. With it a kind can
     prepare the data as an earlier version of it did."""
+    pins: Callable[[Any], Mapping[str, Callable[[], str]]] = lambda job: {}
+    """The settings that name something that moves, such as a hub's branch: by dotted key, a function that gives the
+    value held to today's version. A run keeps the first that it gets, and gives its preflight the job with that."""
     metrics: Callable[[Any], Sequence[Objective]] = lambda job: ()
     """What else a sweep of this job may rank by."""
     redefines: Callable[[Any, str, str], str | None] = lambda job, key, metric: None

@@ -26,12 +26,13 @@ from raykiln.launch.inputs import begun_on, require_same_inputs
 from raykiln.launch.keeper import Keeper
 from raykiln.launch.liveness import HangWatch
 from raykiln.launch.node_watch import NodeWatch
-from raykiln.launch.requirements import require_packages
+from raykiln.launch.requirements import install_packages, require_packages
 from raykiln.launch.scaling import Demand, may_scale
 from raykiln.runs import activity, aws_credentials
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.pins import choose_pins, with_pins
 from raykiln.runs.staged import Staged
 from raykiln.runs.store import open_store
 from raykiln.runs.trained import seal_model
@@ -133,12 +134,15 @@ class Attempts:
         activity.logger.addHandler(shown := _AsReason(keeper))
         try:
             earlier = begun_on(self._folder, keeper.record)
-            prepared = preflight(self._kind, self._located, placement.workers, self._cache, earlier)
+            pins = choose_pins(self._folder, job, self._kind.pins(job))
+            prepared = preflight(self._kind, with_pins(self._located, pins), placement.workers, self._cache, earlier)
         finally:
             activity.logger.removeHandler(shown)
         if self._staged:
             prepared = _as_users(prepared, self._staged)
         require_same_inputs(self._folder, keeper.record, prepared)
+        for key, value in pins.items():
+            self._folder.settle(key, value)
         warnings = [*prepared.plan.warnings, *aws_credentials.warnings()]
         left_open = job.resources.gpus_per_worker == "auto"
         if self._scales and left_open and job.gpu_workers() != 0 and not placement.gpus_per_worker:
@@ -169,6 +173,7 @@ class Attempts:
             # It goes on with what is free now, and does not wait for other jobs, or for an autoscaler's nodes.
             self._take_what_is_there(self._last_placement)
         placement = self._wait_for_room()
+        install_packages()
         self._last_placement, started_at, checkpoint = placement, time.time(), self._choose_checkpoint()
         step = checkpoint.step if checkpoint else 0
         started = {"started_at": started_at, "from_step": step, "placement": placement}

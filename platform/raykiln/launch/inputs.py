@@ -6,6 +6,7 @@ from raykiln.errors import InputError
 from raykiln.kinds import Kind, Prepared
 from raykiln.launch.checking import preflight
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.pins import as_pinned
 from raykiln.runs.record import Record
 from raykiln.runs.staged import Staged
 from raykiln.runs.store import Store
@@ -40,7 +41,7 @@ def data_changes(run: RunFolder, kind: Kind, cache: Store, staged: Staged | None
     for fingerprint, folder in {each.record().data_fingerprint: each for each in folders}.items():
         if fingerprint is not None:
             job = validate(folder.job_document(), kind.job)
-            located = staged.relocate(job) if staged else job
+            located = as_pinned(folder, staged.relocate(job) if staged else job, kind.pins(job))
             prepared = preflight(kind, located, job.worker_counts()[-1], cache, fingerprint)
             if fingerprint not in (prepared.fingerprint, prepared.former_fingerprint):
                 parts = {staged.as_users(name) if staged else name: each for name, each in prepared.parts.items()}

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from raykiln.errors import Stopped, StorageUnavailable
-from raykiln.launch.environment import mask, secret_values
+from raykiln.launch.environment import secret_values
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.outages import LONG_SECONDS, waiting_up_to
 from raykiln.runs.record import AttemptRecord, Record, Status
 from raykiln.runs.staged import Staged
+from raykiln.spec.secrets import mask
 
 logger = logging.getLogger("raykiln.driver")
 

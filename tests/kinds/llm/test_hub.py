@@ -1,87 +1,167 @@
-"""Data sets and tokenizers by hub id, through the real clients and a small hub on loopback."""
+"""Models, tokenizers and data sets by hub id, through the real clients and a small hub on loopback."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+import multiprocessing
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from raykiln.errors import InputError, ServiceError
 from raykiln.kinds.llm.data.tokenizer import train_bpe
+from raykiln.kinds.llm.pretrain import validation_tokens
+from raykiln.launch.checking import load_job
+from raykiln.launch.forks import Fork
+from raykiln.runs.store import Store
+from support.hub import Hub, changes_of_data, point_the_clients, prepare
+from support.runs import make_run
+from support.s3_proxy import serving
 from support.text import make_prose
 
-COMMIT = "0123456789" * 4
-DOCUMENTS = [make_prose(5, seed) for seed in range(50)]
-FILES = {
-    "datasets/acme/prose": {"train.jsonl": "".join(json.dumps({"body": text}) + "\n" for text in DOCUMENTS).encode()},
-    "acme/words": {"tokenizer.json": train_bpe(DOCUMENTS, 300).to_str().encode()},
-}
+CASES = Path(__file__).parents[2] / "fixtures/cases"
+DATA = {"dataset": "acme/prose", "text_field": "body"}
 
 
-class Hub(BaseHTTPRequestHandler):
-    def answer(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        path = unquote(urlsplit(self.path).path)
-        for repository, files in FILES.items():
-            listing = [{"type": "file", "path": name, "size": len(data), "oid": COMMIT} for name, data in files.items()]
-            if (
-                path.startswith(f"/{repository}/resolve/")
-                and (name := path.split("/resolve/")[1].split("/", 1)[1]) in files
-            ):
-                return self.reply(200, files[name])
-            if path.startswith((f"/{repository}/resolve/", f"/api/{repository}/tree/{COMMIT}/")):
-                return self.reply(404, b"", "EntryNotFound")
-            if path.startswith((f"/api/{repository}/tree", f"/api/{repository}/paths-info")):
-                return self.reply(200, json.dumps(listing).encode())
-            if path.startswith(f"/api/{repository}"):
-                siblings = [{"rfilename": name} for name in files]
-                return self.reply(200, json.dumps({"id": "acme/prose", "sha": COMMIT, "siblings": siblings}).encode())
-        return self.reply(404, b"", "RepoNotFound")
+def rows(count):
+    return {"train.jsonl": "".join(json.dumps({"body": make_prose(5, seed)}) + "\n" for seed in range(count)).encode()}
 
-    do_GET = do_HEAD = do_POST = answer
 
-    def reply(self, status, body, error=""):
-        self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}
-        for name, value in (headers | {"X-Error-Code": error}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
+def words(size):
+    return {"tokenizer.json": train_bpe([make_prose(200)], size).to_str().encode()}
 
-    def log_message(self, *arguments):
-        pass
+
+def model(name):
+    return {path.name: path.read_bytes() for path in (CASES / name).iterdir()}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    with serving(Hub()) as hub:
+        hub.downloads = tmp_path_factory.mktemp("hf")
+        variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(hub.downloads), "HF_HUB_OFFLINE": "0"}
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), point_the_clients, (variables,)) as node:
+            hub.call = lambda function, *arguments: node.submit(function, *arguments).result()
+            yield hub
 
 
 @pytest.fixture
-def hub(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        # `datasets` asks a second host for a data set's viewer files, which no variable moves.
-        (tmp_path / "sitecustomize.py").write_text(
-            "import datasets.config\ndatasets.config.USE_PARQUET_EXPORT = False\n"
+def hub(served):
+    served.revisions, served.fault = {}, lambda path: None
+    shutil.rmtree(served.downloads, ignore_errors=True)
+    served.first = {
+        "data.dataset": f"acme/prose@{served.push('datasets/acme/prose', rows(50), 'v1')}",
+        "data.tokenizer": f"acme/words@{served.push('acme/words', words(300), 'v1')}",
+        "model.init_from": f"acme/model@{served.push('acme/model', model('chat-model'), 'refs/pr/1')}",
+    }
+    return served
+
+
+def move_on(hub):
+    hub.push("datasets/acme/prose", rows(60))
+    hub.push("acme/words", words(310))
+    hub.push("acme/model", model("bos-model"))
+
+
+def loaded(data, init_from=None):
+    return load_job({"kind": "llm.pretrain", "data": data, "model": {"context": 8, "init_from": init_from}})
+
+
+def start(hub, storage, job, **record):
+    """A run that has prepared its data and has a checkpoint, and what it prepared."""
+    run = make_run(storage, job.job, **record)
+    prepared = hub.call(prepare, run)
+    run.checkpoints.commit(1, 1, {}, {}, keep=1)
+    return run, prepared
+
+
+def test_a_data_set_gives_the_tokens_of_the_same_rows_in_a_file_and_a_revision_chooses_them(hub, tmp_path):
+    (file := tmp_path / "same.jsonl").write_bytes(rows(50)["train.jsonl"])
+    (tokenizer := tmp_path / "tokenizer.json").write_bytes(words(300)["tokenizer.json"])
+    move_on(hub)
+    local, tagged, newest = (
+        start(hub, tmp_path, loaded(DATA | data))[1]
+        for data in (
+            {"dataset": None, "files": str(file), "tokenizer": str(tokenizer)},
+            {"dataset": "acme/prose@v1", "tokenizer": "acme/words@v1"},
+            {"tokenizer": "acme/words"},
         )
-        yield {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0", "PYTHONPATH": str(tmp_path)}
-        server.shutdown()
-
-
-def test_a_data_set_and_a_tokenizer_come_from_the_hub(cli, hub):
-    data = {"dataset": "acme/prose", "text_field": "body", "tokenizer": "acme/words"}
-    job = cli.job("hub", kind="llm.pretrain", data=data)
-    from_hub = cli.json("check", job, "--deep", env=hub)["plan"]
-    (cli.cwd / "same.jsonl").write_bytes(FILES["datasets/acme/prose"]["train.jsonl"])
-    local = cli.json("check", job, "data.dataset=null", "data.files=same.jsonl", "--deep", env=hub)["plan"]
-    assert from_hub == local
-    assert from_hub["vocabulary"] == 300
-
-    cli("check", job, "--deep", env=hub)
-    assert len(list(cli.home.glob("cache/tokens/[!.]*"))) == 2
-    assert (
-        "data.dataset: acme/gone cannot be"
-        in cli("check", job, "data.dataset=acme/gone", "--deep", code=2, env=hub).stderr
     )
-    assert (
-        "data.tokenizer: acme/gone" in cli("check", job, "data.tokenizer=acme/gone", "--deep", code=2, env=hub).stderr
-    )
+    assert (tagged.plan, tagged.fingerprint) == (local.plan, local.fingerprint)
+    assert (tagged.plan.facts["vocabulary"], newest.plan.facts["vocabulary"]) == (300, 310)
+    assert newest.plan.facts["train_tokens"] > tagged.plan.facts["train_tokens"]
+
+
+@pytest.mark.parametrize("key", ["data.tokenizer", "model.init_from"])
+def test_a_resume_a_fork_and_a_loaded_model_keep_to_the_first_commits_and_need_no_hub(hub, tmp_path, key):
+    job = loaded(DATA | {"tokenizer": "acme/words"}) if key == "data.tokenizer" else loaded(DATA, "acme/model")
+    run, first = start(hub, tmp_path, job)
+    fork = make_run(tmp_path, job.job)
+    fork.write_record(Fork.of(run, None, job).copy_into(fork, fork.record()))
+    move_on(hub)
+    shutil.rmtree(hub.downloads)
+    hub.paths.clear()
+    assert hub.call(prepare, run) == hub.call(prepare, fork) == first
+    assert len(hub.call(validation_tokens, run, Store(tmp_path))) == first.plan.facts["val_tokens"]
+    assert hub.call(changes_of_data, run) is None
+    assert hub.paths == []
+    assert run.settled() == {each: hub.first[each] for each in ("data.dataset", key)}
+
+    for name in ("tokens", "tokenizers", "models"):
+        Store(tmp_path).remove(name)
+    assert hub.call(prepare, run) == first
+    assert start(hub, tmp_path, job)[1].fingerprint != first.fingerprint
+
+
+def test_a_sweeps_trials_share_a_commit_also_in_a_mix(hub, tmp_path):
+    job = loaded({"mix": {"prose": DATA}, "tokenizer": "acme/words"})
+    sweep = make_run(tmp_path, job.job).record().id
+    _, first = start(hub, tmp_path, job, parent=sweep)
+    move_on(hub)
+    trial, second = start(hub, tmp_path, job, parent=sweep)
+    assert second.fingerprint == first.fingerprint
+    assert trial.settled()["data.mix.prose.dataset"] == hub.first["data.dataset"]
+
+
+def test_a_run_from_before_the_commits_were_kept_gets_them_only_while_its_data_is_the_same(hub, tmp_path):
+    run, first = start(hub, tmp_path, loaded(DATA))
+    run.control.remove("settled.json")
+    move_on(hub)
+    with pytest.raises(InputError, match="the data set acme/prose differs"):
+        hub.call(prepare, run)
+    assert run.settled() == {}
+    hub.push("datasets/acme/prose", rows(50))
+    assert (hub.call(prepare, run), run.settled()) == (first, {"data.dataset": hub.first["data.dataset"]})
+
+
+@pytest.mark.parametrize(
+    ("data", "init_from", "message"),
+    [
+        ({"dataset": "acme/gone"}, None, "data.dataset: acme/gone is no data set that the hub shows"),
+        ({"dataset": "acme/prose@v9"}, None, "data.dataset: acme/prose has no revision v9"),
+        ({"split": "test"}, None, "data.dataset: acme/prose cannot be loaded: Unknown split"),
+        ({"tokenizer": "acme/gone"}, None, "data.tokenizer: acme/gone is nothing on this machine, and no model"),
+        ({"tokenizer": "acme/bare"}, None, r"data.tokenizer: acme/bare@\w+ has no tokenizer.json"),
+        ({}, "acme/bare", r"model.init_from: acme/bare@\w+ has no .*Give a model in safetensors"),
+    ],
+)
+def test_what_the_hub_lacks_is_named(hub, tmp_path, data, init_from, message):
+    hub.push("acme/bare", {"config.json": model("chat-model")["config.json"]})
+    with pytest.raises(InputError, match=message):
+        start(hub, tmp_path, loaded(DATA | data, init_from))
+
+
+@pytest.mark.parametrize("fault", ["drop", 503])
+@pytest.mark.parametrize("where", ["/", "tokenizer.json", "chat_template.jinja", "train.jsonl"])
+def test_a_network_fault_is_not_taken_for_a_missing_file(hub, tmp_path, where, fault):
+    hub.fault = lambda path: where in path and fault
+    with pytest.raises(ServiceError, match=r"did not answer .* Check the network"):
+        start(hub, tmp_path, loaded(DATA, "acme/model@refs/pr/1"))
+
+
+def test_another_commits_download_does_not_stand_in_when_the_hub_is_down(hub, tmp_path):
+    start(hub, tmp_path, loaded(DATA))
+    commit, hub.fault = hub.push("datasets/acme/prose", rows(60)), lambda path: "drop"
+    with pytest.raises(ServiceError, match="did not answer"):
+        start(hub, tmp_path, loaded(DATA | {"dataset": f"acme/prose@{commit}"}))
+    assert start(hub, tmp_path / "new cache", loaded(DATA))[0].settled() == {"data.dataset": hub.first["data.dataset"]}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from raykiln.kinds import Kind, Objective
 from raykiln.kinds.llm.comparability import redefines
+from raykiln.kinds.llm.pins import hub_pins
 from raykiln.kinds.llm.plan import check
 from raykiln.kinds.llm.settings import PretrainJob
 
@@ -36,6 +37,7 @@ PRETRAIN = Kind(
     check=check,
     preflight="raykiln.kinds.llm.pretrain:preflight",
     preflight_as_begun="raykiln.kinds.llm.pretrain:preflight",
+    pins=hub_pins,
     run="raykiln.kinds.llm.pretrain:run",
     load_model="raykiln.kinds.llm.trained:load_model",
     export="raykiln.kinds.llm.trained:export",

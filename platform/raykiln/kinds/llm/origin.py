@@ -8,10 +8,10 @@ from pathlib import Path
 
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.conventions import CONFIG_FILE, HUB_FILES, convention_files
+from raykiln.kinds.llm.data.hub import HubRepo
 from raykiln.kinds.llm.data.settings import HUB_ID
 from raykiln.kinds.llm.hf_config import read_shape
 from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
-from raykiln.offline import silence_telemetry
 from raykiln.runs.exports import require_whole_export
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.storage import PathLike, find_run, open_storage
@@ -25,6 +25,8 @@ from raykiln.runs.trained import (
     run_with_model,
 )
 from raykiln.spec.values import absolute_path
+
+_INDEX_FILE = "model.safetensors.index.json"
 
 
 def locate_model(text: str, storage: PathLike | None = None) -> str:
@@ -92,27 +94,13 @@ def files_of_model(folder: str) -> list[Path]:
 
 
 def _download(hub_id: str) -> Store:
-    silence_telemetry()
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        folder = Store(Path(hf_hub_download(hub_id, CONFIG_FILE)).parent)
-        read_shape(folder)  # Before the large files.
-        for name in ("tokenizer.json", *HUB_FILES):
-            with contextlib.suppress(EntryNotFoundError):
-                hf_hub_download(hub_id, name)
-        try:
-            hf_hub_download(hub_id, "model.safetensors")
-        except EntryNotFoundError:
-            index = Path(hf_hub_download(hub_id, "model.safetensors.index.json")).name
-            for name in sorted(set(folder.read_json(index)["weight_map"].values())):
-                hf_hub_download(hub_id, name)
-    except InputError:
-        raise
-    except Exception as error:  # The hub's client lets through the errors of its HTTP library.
-        raise InputError(
-            f"{hub_id} is no run and no folder, and the hub gave no safetensors model for it ({type(error).__name__}). "
-            "Check the name and the network. A private model needs HF_TOKEN."
-        ) from None
+    repo = HubRepo.at(hub_id, "model")
+    read_shape(folder := repo.require(CONFIG_FILE, "Give a model for `transformers`."))  # Before the large files.
+    repo.fetch("tokenizer.json")
+    for name in HUB_FILES:
+        repo.fetch_extra(name)
+    if not repo.fetch_extra(WEIGHTS_FILE):
+        repo.require(_INDEX_FILE, f"It has no {WEIGHTS_FILE} either. Give a model in safetensors.")
+        for name in folder.read_as(_INDEX_FILE, lambda index: sorted(set(index["weight_map"].values()))) or ():
+            repo.require(name, "Its index names that file. Give another revision.")
     return folder

@@ -15,11 +15,13 @@ from raykiln.kinds.llm.data.quick import too_short
 from raykiln.kinds.llm.data.settings import blaming
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.data.tokenizer import fixed_tokenizer
+from raykiln.kinds.llm.pins import hub_pins
 from raykiln.kinds.llm.plan import exact_plan
 from raykiln.kinds.llm.settings import PretrainJob
 from raykiln.kinds.llm.start import Start, prepare_start
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.pins import as_pinned
 from raykiln.runs.store import Store
 from raykiln.spec.validation import validate
 
@@ -75,7 +77,7 @@ def _prepare(job: PretrainJob, cache: Store, *, first_rules: bool = False) -> tu
     own = start.tokenizer_path()
     if own and data.tokenizer == "auto":
         data = data.model_copy(update={"tokenizer": own, "vocab_size": None})
-    elif own and fixed_tokenizer(own)[0].get_vocab() != fixed_tokenizer(data.tokenizer)[0].get_vocab():
+    elif own and fixed_tokenizer(own)[0].get_vocab() != fixed_tokenizer(data.tokenizer, cache)[0].get_vocab():
         raise InputError.at("data.tokenizer", f"is not the tokenizer of {job.model.init_from}. Remove it, to use that.")
     elif data.learns_tokenizer and not any(each.format == "tokens" for each in list_sources(data)[0]):
         raise InputError.at("data.tokenizer", f"is needed, as {job.model.init_from} has none. Name the one it used.")
@@ -91,6 +93,7 @@ def _prepare(job: PretrainJob, cache: Store, *, first_rules: bool = False) -> tu
 def validation_tokens(run: RunFolder, cache: Store) -> np.ndarray:
     try:
         job = validate(run.job_document(), PretrainJob)
+        job = as_pinned(run, job, hub_pins(job))
         return _prepare_as_begun(job, cache, run.record().data_fingerprint)[0].tokens("val")
     except InputError as error:
         raise InputError(f"The run's own text cannot be read, so name some files. {error}") from None

@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass, replace
 
 from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE
-from raykiln.kinds.llm.origin import Origin, blaming_init_from
-from raykiln.kinds.llm.shape import Shape
+from raykiln.kinds.llm.data.hub import HubRepo
+from raykiln.kinds.llm.origin import Origin, blaming_init_from, is_hub_id
+from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
 from raykiln.runs.cache import cached
 from raykiln.runs.exports import require_whole_export
 from raykiln.runs.store import Store
@@ -25,16 +26,9 @@ class Start:
 
 
 def prepare_start(location: str, cache: Store) -> Start:
-    def build(store: Store) -> None:
-        from raykiln.engines.gradient.trained import write_weights  # They import torch.
-        from raykiln.kinds.llm.trained import load_origin
-
-        trained = load_origin(origin)
-        write_weights(store, dict(trained.model.named_parameters()))
-        if trained.tokenizer:
-            store.write(TOKENIZER_FILE, trained.tokenizer.to_str().encode())
-
     with blaming_init_from():
+        if is_hub_id(location):
+            return _from_the_hub(HubRepo.at(location, "model"), cache)
         origin = _checked(Origin.at(location))
         names = [name for name in origin.files.names() if name.endswith((".safetensors", TOKENIZER_FILE))]
         digests = {name: origin.files.digest(name) for name in names}
@@ -42,7 +36,29 @@ def prepare_start(location: str, cache: Store) -> Start:
             digests |= require_checkpoint(origin.run).files
         conventions = Conventions.read(origin.files)
         key = hashlib.sha256(json.dumps([asdict(origin.shape), asdict(conventions), digests]).encode()).hexdigest()[:32]
-        return Start(origin.shape, cached(cache / "models", key, build), conventions)
+        return Start(origin.shape, cached(cache / "models", key, lambda store: _convert(origin, store)), conventions)
+
+
+def _from_the_hub(repo: HubRepo, cache: Store) -> Start:
+    """A commit never changes, so the cache's copy is found without the hub."""
+
+    def build(store: Store) -> None:
+        _convert(origin := _checked(Origin.at(str(repo))), store)
+        store.write_json(SHAPE_FILE, asdict(origin.shape))
+        Conventions.read(origin.files).write(store)
+
+    store = cached(cache / "models", repo.cache_key, build)
+    return Start(Shape(**store.read_json(SHAPE_FILE)), store, Conventions.read(store))
+
+
+def _convert(origin: Origin, store: Store) -> None:
+    from raykiln.engines.gradient.trained import write_weights  # They import torch.
+    from raykiln.kinds.llm.trained import load_origin
+
+    trained = load_origin(origin)
+    write_weights(store, dict(trained.model.named_parameters()))
+    if trained.tokenizer:
+        store.write(TOKENIZER_FILE, trained.tokenizer.to_str().encode())
 
 
 def _checked(origin: Origin) -> Origin:

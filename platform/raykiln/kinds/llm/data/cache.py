@@ -10,6 +10,7 @@ from raykiln.kinds.llm.data.boundaries import Boundaries
 from raykiln.kinds.llm.data.build import Text, build_from_ids, build_from_mix
 from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.corpus import Corpus
+from raykiln.kinds.llm.data.hub import HubRepo, without_revision
 from raykiln.kinds.llm.data.settings import DataSettings, blaming
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.data.text import load_hub_dataset
@@ -32,7 +33,7 @@ def prepare_corpus(
     `first_rules` gives the ids of version 1, which a run that began on them needs in order to resume: all quotes are
     CSV's, only whole documents are kept out of training, BPE learns from whole words, and no start token is added.
     """
-    tokenizer, conventions = (None, Conventions()) if data.learns_tokenizer else fixed_tokenizer(data.tokenizer)
+    tokenizer, conventions = (None, Conventions()) if data.learns_tokenizer else fixed_tokenizer(data.tokenizer, cache)
     conventions = conventions.over(usual or Conventions())
     sources, recipes = {}, {}
     inputs: dict[str, str] = {}
@@ -56,19 +57,21 @@ def prepare_corpus(
         if (only := sources.get("")) and any(source.format == "tokens" for source in only.train + only.val):
             build_from_ids(store, only.train, only.val, data, tokenizer, first_rules=first_rules)
         else:
-            build_from_mix(store, sources, data, tokenizer, conventions, first_rules=first_rules)
+            texts = {name: _downloaded(name, text) for name, text in sources.items()}
+            build_from_mix(store, texts, data, tokenizer, conventions, first_rules=first_rules)
 
     corpus = Corpus.open(cached(cache / "tokens", key, build))
     logger.info("%d training and %d validation tokens in %s.", corpus.train_tokens, corpus.val_tokens, corpus.store)
     if tokenizer:
-        inputs[f"the tokenizer {data.tokenizer}"] = hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
+        label = without_revision(data.tokenizer) if data.has_hub_tokenizer else data.tokenizer
+        inputs[f"the tokenizer {label}"] = hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
     return replace(corpus, conventions=conventions, inputs=inputs)
 
 
 def _find(data: DataSettings) -> tuple[Text, dict[str, Any], dict[str, str]]:
-    """A source, all that its ids depend on but the tokenizer, and the digest of each of its inputs."""
+    """A source, all that its ids depend on but the tokenizer, and the digest of each input. It downloads nothing."""
     train, val = list_sources(data)
-    hub_dataset = load_hub_dataset(data) if data.dataset else None
+    repo = HubRepo.at(data.dataset, "dataset", "data.dataset") if data.dataset else None
     digests = {source: file_digest(source.path) for source in train + val}
     if any(source.format == "tokens" for source in train):
         # A second copy of a file could put the same ids on both sides. Text is compared by document, later.
@@ -78,10 +81,19 @@ def _find(data: DataSettings) -> tuple[Text, dict[str, Any], dict[str, str]]:
         train, val = ([source for source in part if source in first_copies] for part in (train, val))
     recipe = {
         "files": [[(digests[source], source.suffix, source.compression) for source in part] for part in (train, val)],
-        "dataset": hub_dataset._fingerprint if hub_dataset is not None else None,
+        "dataset": [str(repo), data.subset, data.split] if repo else None,
         **data.model_dump(include={"val_fraction", "text_field", "encoding", "quotes", "vocab_size", "token_dtype"}),
     }
     inputs = {str(source.path): digest for source, digest in digests.items()}
-    if hub_dataset is not None:
-        inputs[f"the data set {data.dataset}"] = hub_dataset._fingerprint
-    return Text(data, train, val, hub_dataset), recipe, inputs
+    if repo:
+        inputs[f"the data set {repo.name}"] = hashlib.sha256(json.dumps(recipe["dataset"]).encode()).hexdigest()
+        data = data.model_copy(update={"dataset": str(repo)})
+    return Text(data, train, val, None), recipe, inputs
+
+
+def _downloaded(name: str, text: Text) -> Text:
+    if not text.data.dataset:
+        return text
+    with blaming(name):
+        repo = HubRepo.at(text.data.dataset, "dataset", "data.dataset")
+        return replace(text, hub_dataset=load_hub_dataset(repo, text.data))

@@ -30,7 +30,8 @@ STDLIB = "stdlib:"
 """A pattern that starts with this is matched in the folder of Python's standard library."""
 FEWEST_BPE_TOKENS = 257
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.-]*(/\w[\w.-]*)*)?", re.ASCII)
+"""owner/name, and after an @ a branch, a tag or a commit."""
 _OWN_TOKENIZERS = ("auto", "bytes", "chars")
 
 
@@ -60,7 +61,9 @@ def _tokenizer(value: Any) -> Any:
 
 def _hub_id(text: str) -> str:
     if not HUB_ID.fullmatch(text):
-        raise ValueError(f"expected a hub id such as owner/name, got {text!r}. Local files go in data.files.")
+        raise ValueError(
+            f"expected a hub id such as owner/name or owner/name@v1, got {text!r}. Local files go in data.files."
+        )
     return text
 
 
@@ -129,7 +132,7 @@ class DataSettings(Settings):
     files: TextPatterns = Field(default_factory=list)
     """Files, folders or patterns: text, .jsonl, .csv or .parquet, or token ids in .bin or .npy."""
     dataset: HubId | None = None
-    """A Hugging Face data set, in place of files."""
+    """A Hugging Face data set, in place of files: owner/name, or owner/name@revision."""
     subset: Label | None = None
     """The data set's configuration, if it has several."""
     split: Label = "train"
@@ -179,6 +182,10 @@ class DataSettings(Settings):
     @property
     def text_tokenizer(self) -> str:
         return "bpe:4096" if self.tokenizer == "auto" else self.tokenizer
+
+    @property
+    def has_hub_tokenizer(self) -> bool:
+        return self.tokenizer not in _OWN_TOKENIZERS and bool(HUB_ID.fullmatch(self.tokenizer))
 
     @property
     def learns_tokenizer(self) -> bool:

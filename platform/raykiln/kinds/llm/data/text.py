@@ -17,6 +17,7 @@ from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.decoding import read_bytes
 from raykiln.kinds.llm.data.documents import read_documents
 from raykiln.kinds.llm.data.fields import Blame, Document, no_such_field, row_documents
+from raykiln.kinds.llm.data.hub import HubRepo
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import Source
 from raykiln.offline import silence_telemetry
@@ -38,13 +39,17 @@ def _datasets() -> Any:
     return datasets
 
 
-def load_hub_dataset(data: DataSettings) -> Any:
-    try:
-        return _datasets().load_dataset(data.dataset, data.subset, split=data.split)
-    except Exception as error:  # `datasets` lets through the errors of the hub's client and of Arrow.
-        found = " ".join(str(error).split())[:300].rstrip(".")
-        advice = "Check the id, data.subset and data.split. A private one needs `env: {secrets: [HF_TOKEN]}`."
-        raise InputError.at("data.dataset", f"{data.dataset} cannot be loaded: {found}. {advice}") from None
+def load_hub_dataset(repo: HubRepo, data: DataSettings) -> Any:
+    datasets = _datasets()
+    from datasets.packaged_modules.cache.cache import Cache
+
+    with repo.explaining("Check data.subset and data.split."):
+        builder = datasets.load_dataset_builder(repo.name, data.subset, revision=repo.revision)
+        # When the hub fails, `datasets` turns to the version that it downloaded last, whichever commit that is.
+        if isinstance(builder, Cache) and Path(builder.cache_dir).name != repo.revision:
+            raise repo.unreachable("only another commit is on this machine")
+        builder.download_and_prepare()
+        return builder.as_dataset(split=data.split)
 
 
 def _column(table: Any, field: str, error: Blame) -> Iterator[Document]:

@@ -1,6 +1,5 @@
 """Every tokenizer is one of Hugging Face's `tokenizers`, so that one file describes it."""
 
-import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -9,8 +8,9 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.conventions import HUB_FILES, Conventions
-from raykiln.offline import silence_telemetry
+from raykiln.kinds.llm.data.conventions import HUB_FILES, Conventions, convention_files
+from raykiln.kinds.llm.data.hub import HubRepo
+from raykiln.runs.cache import cached
 from raykiln.runs.store import Store
 
 END_OF_TEXT = "<|endoftext|>"
@@ -24,18 +24,19 @@ _LONGEST_WORD_BYTES = 256
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def fixed_tokenizer(name: str) -> tuple[Tokenizer, Conventions]:
+def fixed_tokenizer(name: str, cache: Store | None = None) -> tuple[Tokenizer, Conventions]:
     """`bytes`, a file or a hub id, and what the files beside a tokenizer.json say."""
     if name == "bytes":
         return _byte_tokenizer(), Conventions()
-    path = Path(name if os.path.isabs(name) else _download(name))
+    folder = Store(Path(name).parent) if os.path.isabs(name) else _hub_files(name, cache)
+    path = Path(name) if os.path.isabs(name) else folder.path("tokenizer.json")
     try:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises the bare class.
         advice = "Give a tokenizer.json of Hugging Face's `tokenizers`."
         raise InputError.at("data.tokenizer", f"{path} is not a tokenizer ({error}). {advice}") from None
     try:
-        conventions = Conventions.read(Store(path.parent)) if path.name == "tokenizer.json" else Conventions()
+        conventions = Conventions.read(folder) if path.name == "tokenizer.json" else Conventions()
     except InputError as error:
         raise InputError.at("data.tokenizer", str(error)) from None
     return made_ready(tokenizer, conventions), conventions
@@ -57,23 +58,19 @@ def made_ready(tokenizer: Tokenizer, conventions: Conventions) -> Tokenizer:
     return tokenizer
 
 
-def _download(hub_id: str) -> str:
-    silence_telemetry()
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+def _hub_files(hub_id: str, cache: Store | None) -> Store:
+    repo = HubRepo.at(hub_id, "model", "data.tokenizer")
 
-    try:
-        path = hf_hub_download(hub_id, "tokenizer.json")
+    def download() -> Store:
+        folder = repo.require("tokenizer.json", "Give a model that has one, or the path of a tokenizer.json.")
         for name in HUB_FILES:
-            with contextlib.suppress(EntryNotFoundError):
-                hf_hub_download(hub_id, name)
-    except Exception as error:  # The hub's client lets through the errors of its HTTP library.
-        raise InputError.at(
-            "data.tokenizer",
-            f"{hub_id} is no local file, and the hub gave no tokenizer.json for it ({type(error).__name__}). "
-            "Check the name and the network. A private model needs `env: {secrets: [HF_TOKEN]}`.",
-        ) from None
-    return path
+            repo.fetch_extra(name)
+        return folder
+
+    def keep(store: Store) -> None:
+        store.copy_from(folder := download(), ["tokenizer.json", *convention_files(folder)])
+
+    return cached(cache / "tokenizers", repo.cache_key, keep) if cache else download()
 
 
 def _byte_tokenizer() -> Tokenizer:

@@ -1,0 +1,123 @@
+"""One commit of a model or a data set on the Hugging Face hub. Importing this imports nothing heavy."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from raykiln.errors import InputError, RaykilnError, ServiceError
+from raykiln.offline import silence_telemetry
+from raykiln.runs.store import Store
+
+RepoType = Literal["model", "dataset"]
+
+_PRIVATE = "A private one needs HF_TOKEN, and in a job `env: {secrets: [HF_TOKEN]}`."
+
+
+def without_revision(text: str) -> str:
+    return text.partition("@")[0]
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    name: str
+    revision: str
+    """A commit, once `at` has returned."""
+    type: RepoType
+    setting: str
+    """The job's key that its errors name, if any."""
+
+    @classmethod
+    def at(cls, text: str, type: RepoType, setting: str = "") -> "HubRepo":
+        """`text` is `name` or `name@revision`. With a whole commit id, the hub is not asked."""
+        silence_telemetry()
+        from huggingface_hub import HfApi
+
+        name, _, revision = text.partition("@")
+        repo = cls(name, revision or "main", type, setting)
+        with repo.explaining():
+            commit = HfApi().resolve_revision(name, repo_type=type, revision=repo.revision).resolved
+        return replace(repo, revision=commit)
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.revision}"
+
+    @property
+    def cache_key(self) -> str:
+        return hashlib.sha256(f"{self.type} {self}".encode()).hexdigest()[:32]
+
+    def fetch(self, file: str) -> Store | None:
+        """The folder on this machine that now has the file, or None if the commit has no such file."""
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        known = try_to_load_from_cache(self.name, file, repo_type=self.type, revision=self.revision)
+        if not isinstance(known, str | None):
+            return None  # The hub has said so before.
+        with self.explaining(), contextlib.suppress(RemoteEntryNotFoundError):
+            return Store(Path(hf_hub_download(self.name, file, repo_type=self.type, revision=self.revision)).parent)
+        return None
+
+    def fetch_extra(self, file: str) -> Store | None:
+        """For a file that many repositories lack. In offline mode, what was downloaded is taken to be all of it."""
+        from huggingface_hub import is_offline_mode
+
+        with contextlib.suppress(*[ServiceError] * is_offline_mode()):
+            return self.fetch(file)
+        return None
+
+    def require(self, file: str, advice: str) -> Store:
+        if (folder := self.fetch(file)) is None:
+            raise InputError.at(self.setting, f"{self} has no {file}. {advice}")
+        return folder
+
+    @contextlib.contextmanager
+    def explaining(self, advice: str = "Check the name.") -> Iterator[None]:
+        """A hub that does not answer is a ServiceError. One that says no is an InputError."""
+        try:
+            yield
+        except RaykilnError:
+            raise
+        except Exception as error:  # The clients let through the errors of their HTTP library and of Arrow.
+            raise self._explained(error, advice) from None
+
+    def unreachable(self, cause: str) -> ServiceError:
+        from huggingface_hub import constants, is_offline_mode
+
+        if is_offline_mode():
+            return ServiceError(f"{self} is not downloaded, and HF_HUB_OFFLINE is set. Unset it, or download it first.")
+        host = constants.ENDPOINT.rpartition("@")[2]
+        advice = "Check the network, any proxy and HF_ENDPOINT, and then try again."
+        return ServiceError(f"{self} is not downloaded, and the hub at {host} did not answer ({cause}). {advice}")
+
+    def _explained(self, error: Exception, advice: str) -> RaykilnError:
+        import httpx2
+        from huggingface_hub import errors
+
+        what = "data set" if self.type == "dataset" else "model"
+        for cause in _causes(error):
+            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else 0
+            if isinstance(cause, errors.GatedRepoError):
+                found = f"{self.name} is gated. Ask for access on its page on the hub. {_PRIVATE}"
+            elif isinstance(cause, errors.RevisionNotFoundError):
+                found = f"{self.name} has no revision {self.revision}. Give a branch, a tag or a commit after the @."
+            elif isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403):
+                local = "" if self.type == "dataset" else " nothing on this machine, and"
+                found = f"{self.name} is{local} no {what} that the hub shows. Check the name. {_PRIVATE}"
+            elif status in (408, 429) or status >= 500:
+                return self.unreachable(f"HTTP {status}")
+            elif isinstance(cause, httpx2.TransportError | errors.FileMetadataError | ConnectionError | TimeoutError):
+                return self.unreachable(type(cause).__name__)
+            else:
+                continue
+            return InputError.at(self.setting, found)
+        words = " ".join(str(error).split())[:300].rstrip(".")
+        return InputError.at(self.setting, f"{self.name} cannot be loaded: {words}. {advice}")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
