@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from raykiln.engines.gradient.plain_data import as_tensor, from_bytes, to_bytes
+
 
 def _part(count: int, index: int, parts: int) -> range:
     return range(count * index // parts, count * (index + 1) // parts)
@@ -57,21 +59,34 @@ class Team:
         """For each of `values`, every worker's value of it."""
         if self.size == 1:
             return [[float(value)] for value in values]
-        own = torch.tensor(values, dtype=torch.float64, device="cpu" if self.host_group else self.device)
+        own = torch.tensor(values, dtype=torch.float64, device=self._host_device)
         parts = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(parts, own, self.host_group)
         return torch.stack(parts, dim=1).tolist()  # [value, worker]
 
     def gather_objects(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self.host_group)
-        return values
+        """Every worker's `value`, which must be plain data."""
+        own = as_tensor(to_bytes(value))
+        lengths = [int(length) for length in self.gather([len(own)])[0]]
+        parts = [torch.zeros(max(lengths), dtype=torch.uint8, device=self._host_device) for _ in lengths]
+        parts[self.rank][: len(own)] = own
+        if self.size > 1:
+            dist.all_gather(parts, parts[self.rank].clone(), self.host_group)
+        return [from_bytes(part[:length].cpu().numpy().tobytes()) for part, length in zip(parts, lengths, strict=True)]
 
     def from_leader(self, value: Any) -> Any:
-        values = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(values, 0, self.host_group)
-        return values[0]
+        """The leader's `value`, which must be plain data."""
+        if self.size == 1:
+            return value
+        own = as_tensor(to_bytes(value if self.leads else None))
+        length = int(self.gather([len(own)])[0][0])
+        data = (own if self.leads else torch.empty(length, dtype=torch.uint8)).to(self._host_device)
+        dist.broadcast(data, 0, self.host_group)
+        return from_bytes(data.cpu().numpy().tobytes())
+
+    @property
+    def _host_device(self) -> torch.device:
+        return torch.device("cpu") if self.host_group else self.device
 
     def add_up(self, tensor: torch.Tensor) -> None:
         """Replace the tensor by its sum over the workers. An offloaded optimiser's are not on the worker's device."""
