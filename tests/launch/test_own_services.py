@@ -74,6 +74,21 @@ def test_a_plain_cluster_runs_shipped_code_and_survives_down(cli, plain_ray):
     assert requests.get(page["mlflow_url"], timeout=10).ok
 
 
+@pytest.mark.faults
+def test_a_head_that_went_down_says_why_and_its_log_is_kept(cli):
+    cli("up")
+    run = raykiln.open_run(cli("submit", cli.job("cut", kind="counter", steps=100_000, pause=0.1)).stdout.strip())
+    eventually(lambda: run.refresh().step)
+    head = Service(**json.loads((cli.home / "services/state.json").read_text())["services"]["ray"])
+    next(each for each in head.members() if each.name() == "raylet").kill()
+    eventually(lambda: not head.alive())
+    cause = "went down: its raylet was killed"
+    assert cause in cli("wait", run.id, code=1).stderr
+    assert cause in (said := cli("up").stderr) and "ray.log.1" in said
+    assert "The end of raylet.out" in (cli.home / "services/ray.log.1").read_text()
+    assert "went down" not in cli("down").stderr + cli("ui").stderr
+
+
 def test_down_spares_a_process_that_has_taken_a_recorded_id(tmp_path):
     stranger = Service.spawn(["sleep", "60"], {"PATH": os.defpath}, tmp_path, tmp_path / "log", mark=str(tmp_path))
     end_services([Service(stranger.pid, stranger.start - 5, stranger.machine, mark="another")])

@@ -19,6 +19,7 @@ from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.launch.jobs import JobsClient, answers
 from raykiln.launch.machine import this_machine
 from raykiln.launch.processes import Service, end_services, free_ports
+from raykiln.launch.service_logs import cause_in, keep_rays_logs, rotate
 from raykiln.offline import LOOPBACK, SWITCHES
 from raykiln.runs.storage import home
 from raykiln.runs.store import Store
@@ -28,6 +29,7 @@ Name = Literal["ray", "mlflow"]
 BOTH: tuple[Name, ...] = ("ray", "mlflow")
 
 _PORTS: dict[Name, tuple[str, ...]] = {"ray": ("gcs", "dashboard", "client"), "mlflow": ("mlflow",)}
+_TITLES: dict[Name, str] = {"ray": "Ray", "mlflow": "MLflow"}
 _START_SECONDS = 180
 _STATE_FILE = "state.json"
 
@@ -40,6 +42,7 @@ class _State(BaseModel):
     """Those that stay until `down`. The others go with the last `run` that needs them."""
     cpus: int = 0
     ray_temp: str | None = None
+    """A private folder around Ray's own, which Ray opens to every account."""
 
 
 class Embedded:
@@ -74,7 +77,17 @@ class Embedded:
         return self.running("mlflow") and uri.rstrip("/").replace("localhost", "127.0.0.1") == self.tracking_uri
 
     def jobs(self) -> JobsClient:
-        return JobsClient(self.ray_address, self.token_path.read_text().strip())
+        return JobsClient(self.ray_address, self.token_path.read_text().strip(), lambda: self.why_down("ray"))
+
+    def why_down(self, name: Name) -> str | None:
+        """If it was started, and is gone though Raykiln did not end it."""
+        if name not in (state := self._state()).services or self.running(name):
+            return None
+        cause = cause_in(self._log(name), _session_logs(state) if name == "ray" else None)
+        return f"The embedded {_TITLES[name]} went down: {cause}. See {self._log(name)}."
+
+    def _log(self, name: Name) -> Path:
+        return self._store.path(f"{name}.log")
 
     def node(self) -> Node:
         """What the head has, or would have if it were started."""
@@ -89,9 +102,11 @@ class Embedded:
             if "ray" in names and self.running("ray") and cpus not in (None, state.cpus):
                 raise InputError(f"Ray is already up with {state.cpus} CPUs. Run `raykiln down` first.")
             missing = [name for name in names if not self.running(name)]
+            for words in filter(None, map(self.why_down, missing)):
+                notify(f"warning: {words.removesuffix('.')}.1.")  # That is the log's name after this start.
             self._end(state, missing)
             if missing:
-                notify(f"Starting {' and '.join({'ray': 'Ray', 'mlflow': 'MLflow'}[name] for name in missing)}.")
+                notify(f"Starting {' and '.join(map(_TITLES.__getitem__, missing))}.")
             state.ports |= free_ports({port: state.ports.get(port, 0) for name in missing for port in _PORTS[name]})
             try:
                 for name in missing:
@@ -148,6 +163,9 @@ class Embedded:
         self._store.write_json(_STATE_FILE, state.model_dump(mode="json"))
 
     def _end(self, state: _State, names: Collection[Name]) -> None:
+        if "ray" in names and self.why_down("ray") and (logs := _session_logs(state)):
+            with contextlib.suppress(OSError):
+                keep_rays_logs(self._log("ray"), logs)
         end_services(state.services[name] for name in names if name in state.services)
         state.services = {name: service for name, service in state.services.items() if name not in names}
         state.kept -= set(names)
@@ -163,7 +181,7 @@ class Embedded:
                 path.write_text(secrets.token_hex(32))
         state.cpus = cpus or int(this_machine().cpus)
         # Ray puts sockets here, whose paths may have 107 bytes at most.
-        state.ray_temp = tempfile.mkdtemp(prefix="raykiln-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
+        state.ray_temp = tempfile.mkdtemp(prefix="raykiln-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp")
         env = {
             **_environment(),
             **LOOPBACK,
@@ -182,7 +200,7 @@ class Embedded:
             "max-worker-port": 0,
             "num-cpus": state.cpus,
             "resources": '{"TPU": 0}',  # Skips TPU detection, which asks Google's metadata server.
-            "temp-dir": state.ray_temp,
+            "temp-dir": f"{state.ray_temp}/ray",
         }
         return self._spawn("ray", ["ray.scripts.scripts", "start", "--head", "--block"], options, env, store.root)
 
@@ -195,6 +213,7 @@ class Embedded:
             "workers": 1,
             "backend-store-uri": "sqlite:///mlflow.db",
             "artifacts-destination": "artifacts",
+            "uvicorn-opts": "--http=raykiln.launch.owner_only:OwnerOnly",
         }
         # Job execution serves MLflow's GenAI features, at the cost of nine more processes.
         env = {**_environment(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
@@ -209,7 +228,8 @@ class Embedded:
             *words,
             *(f"--{option}={value}" for option, value in options.items()),
         ]
-        return Service.spawn(command, env, folder, self._store.path(f"{name}.log"), secrets.token_hex(8))
+        rotate(self._log(name))
+        return Service.spawn(command, env, folder, self._log(name), secrets.token_hex(8))
 
     def _wait_until_ready(self, name: Name) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -218,9 +238,14 @@ class Embedded:
                 if self.jobs().nodes() if name == "ray" else answers(f"{self.tracking_uri}/health"):
                     return
             time.sleep(0.2)
-        log = self._store.path(f"{name}.log")
-        tail = "\n".join(log.read_text(errors="replace").splitlines()[-12:])
-        raise ServiceError(f"The embedded {name} did not start. {log} ends:\n{tail}")
+        raise ServiceError(
+            self.why_down(name)
+            or f"The embedded {_TITLES[name]} did not answer in {_START_SECONDS} s. See {self._log(name)}."
+        )
+
+
+def _session_logs(state: _State) -> Path | None:
+    return Path(state.ray_temp, "ray/session_latest/logs") if state.ray_temp else None
 
 
 def private_home(folder: Store) -> dict[str, str]:
@@ -238,9 +263,10 @@ def private_home(folder: Store) -> dict[str, str]:
 
 
 def _environment() -> dict[str, str]:
-    """The user's environment, without what points at another cluster or server."""
-    elsewhere = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_", "MLFLOW_")
+    """The user's environment, without what points at another cluster, server or bucket. Each job brings its own."""
+    elsewhere = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_", "MLFLOW_", "AWS_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(elsewhere)}
+    env |= {name: os.environ[name] for name in ("AWS_EC2_METADATA_DISABLED",) if name in os.environ}
     path = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
     no_proxy = ",".join(filter(None, ["127.0.0.1", "localhost", env.get("no_proxy") or env.get("NO_PROXY")]))
     return {**env, **SWITCHES, "PATH": path, "no_proxy": no_proxy, "NO_PROXY": no_proxy}

@@ -1,6 +1,7 @@
 """Start a service so that it outlives the command, and later end it and nothing else."""
 
 import contextlib
+import random
 import socket
 import subprocess
 import time
@@ -14,6 +15,8 @@ from raykiln.runs.lease import machine_id, process_start
 
 _MARK = "RAYKILN_SERVICE"
 _GRACE_SECONDS = 3
+_QUIET_PORTS = range(20000, 32768)
+"""A service binds its port seconds after it was found free. From 32768 up, the kernel may give it away meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -84,9 +87,11 @@ def free_ports(preferred: Mapping[str, int]) -> dict[str, int]:
     ports = {}
     with contextlib.ExitStack() as held:
         for name, port in sorted(preferred.items(), key=lambda item: -item[1]):
-            try:
-                listener = socket.create_server(("127.0.0.1", port))
-            except OSError:
+            for choice in [port] * bool(port) + random.SystemRandom().sample(_QUIET_PORTS, 100):
+                with contextlib.suppress(OSError):
+                    listener = socket.create_server(("127.0.0.1", choice))
+                    break
+            else:
                 listener = socket.create_server(("127.0.0.1", 0))
             ports[name] = held.enter_context(listener).getsockname()[1]
     return ports

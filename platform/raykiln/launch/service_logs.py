@@ -1,0 +1,67 @@
+"""The logs of an embedded service's last few starts, and what they say of its end."""
+
+import contextlib
+import itertools
+import os
+import re
+from pathlib import Path
+
+_EARLIER_LOGS = 4
+_TAIL_BYTES = 32 << 10
+_DIED = re.compile(r"(\w+) \[exit code=(-?\d+)\]")
+_FAULT = re.compile(r"^\[[^\]]* [CE] \d+ \d+\]|^\w[\w.]*(Error|Exception): ")
+"""An error in a log of Ray's C++, or the end of a traceback."""
+_CAUSE = "Cause: "
+_RAYS_LOGS = {
+    "gcs_server": ("gcs_server.out", "gcs_server.err"),
+    "raylet": ("dashboard_agent.log", "runtime_env_agent.log", "raylet.out", "raylet.err"),
+    "dashboard": ("dashboard.log", "dashboard.err"),
+    "ray_client_server": ("ray_client_server.err",),
+    "monitor": ("monitor.log", "monitor.err"),
+    "log_monitor": ("log_monitor.log", "log_monitor.err"),
+}
+"""By the name that Ray gives a process. The raylet ends when one of its agents does."""
+
+
+def rotate(log: Path) -> None:
+    """ray.log becomes ray.log.1, and so on."""
+    names = [log, *(log.with_name(f"{log.name}.{age}") for age in range(1, _EARLIER_LOGS + 1))]
+    for newer, older in reversed(list(itertools.pairwise(names))):
+        with contextlib.suppress(FileNotFoundError):
+            newer.replace(older)
+
+
+def keep_rays_logs(log: Path, session_logs: Path) -> None:
+    """For a head that went down, before its session's folder is removed."""
+    cause = cause_in(log, session_logs)
+    with log.open("a") as file:
+        for name in (name for names in _RAYS_LOGS.values() for name in names):
+            if text := _tail(session_logs / name):
+                file.write(f"\n===== The end of {name} =====\n{text}")
+        file.write(f"\n{_CAUSE}{cause}\n")
+
+
+def cause_in(log: Path, session_logs: Path | None = None) -> str:
+    """Why the service that wrote this log is gone, in one sentence."""
+    text = _tail(log)
+    if (last := text.rstrip().rpartition("\n")[2]).startswith(_CAUSE):
+        return last.removeprefix(_CAUSE)
+    if not (died := _DIED.search(text)):
+        return _last_fault(text) or "it was ended from outside, or the machine was restarted"
+    process, code = died[1], int(died[2])
+    if code == -9:
+        return f"its {process} was killed, as the system does when memory runs out"
+    own = "\n".join(_tail(session_logs / name) for name in _RAYS_LOGS.get(process, ())) if session_logs else ""
+    return f"its {process} ended with code {code}" + (f" ({fault})" if (fault := _last_fault(own)) else "")
+
+
+def _last_fault(text: str) -> str | None:
+    faults = [line.strip() for line in text.splitlines() if _FAULT.search(line)]
+    return faults[-1][:300].rstrip(".") if faults else None
+
+
+def _tail(path: Path) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        return re.sub(r"\x1b\[[0-9;]*m", "", file.read().decode(errors="replace"))
+    return ""
