@@ -19,7 +19,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 # The tests' S3 server, and Compose to read its file. Without micromamba the tests look on the PATH.
 $(TOOLS): | $(INSTALLED)
-	if command -v micromamba >/dev/null; then micromamba create -q -y -p $(CURDIR)/.venv/tools -c conda-forge minio-server docker-compose; fi
+	if command -v micromamba >/dev/null; then micromamba create -q -y -p $(CURDIR)/.venv/tools -c conda-forge minio-server minio-client docker-compose; fi
 
 demo: setup
 	$(BIN)/raykiln run jobs/llm/demo.yaml

@@ -11,7 +11,6 @@ from support.cli import Cli
 from support.s3 import minio
 from support.text import write_prose
 
-silence_telemetry()
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
 # A script's background job ignores SIGINT, and so would the commands that the tests interrupt.
@@ -21,12 +20,12 @@ for name in list(os.environ):
     if name in (
         "RAY_ADDRESS",
         "RAY_API_SERVER_ADDRESS",
-        "MLFLOW_TRACKING_URI",
         "RAYKILN_STORAGE",
         "RAYKILN_CACHE",
         "RAYKILN_CLUSTER",
-    ) or name.startswith("AWS_"):
+    ) or name.startswith(("AWS_", "MLFLOW_")):
         del os.environ[name]
+silence_telemetry()
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 # A test that gives no server of its own must not reach Amazon's.
 os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:1"

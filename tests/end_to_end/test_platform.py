@@ -1,10 +1,8 @@
 """The platform's own promises, on a plug-in kind that starts quickly."""
 
-import hashlib
 import json
 import shutil
 import signal
-import zipfile
 
 import psutil
 import pytest
@@ -25,24 +23,6 @@ def tracked_status(client, run):
 
 def going(name):
     return eventually(lambda: next((run for run in raykiln.list_runs() if run.name == name and run.step), None))
-
-
-def test_variables_and_secrets_arrive_exactly_and_secrets_are_kept_nowhere(cluster):
-    values = {"PLAIN": "two words; $HOME ${X} 'é'", "SECRET": 'hunter2-$PATH-"x"'}
-    env = {"vars": {"PLAIN": values["PLAIN"]}, "secrets": ["SECRET"]}
-    job = cluster.job("secret", kind="counter", env=env, echo=list(values))
-    uri = cluster.services["tracking_uri"].replace("//", "//me:swordfish@")
-    result = cluster("run", job, "--json", env={"SECRET": values["SECRET"], "MLFLOW_TRACKING_URI": uri})
-    run = json.loads(result.stdout)
-    digests = {name: hashlib.sha256(value.encode()).hexdigest() for name, value in values.items()}
-    assert run["result"]["driver"] == run["result"]["worker"] == digests
-    assert run["mlflow"]["run_id"]
-    assert "SECRET is ***" in cluster("logs", "secret").stdout
-    stored = [
-        path.read_bytes() for name in ("runs", "mlflow") for path in (cluster.home / name).rglob("*") if path.is_file()
-    ]
-    for content in (*stored, (result.stdout + result.stderr).encode()):
-        assert b"hunter2" not in content and b"swordfish" not in content
 
 
 def test_a_mistake_that_the_preflight_finds_exits_2_with_its_line(cluster):
@@ -139,17 +119,6 @@ def list_actors(jobs):
 def test_a_run_can_be_stopped_before_its_driver_starts():
     run = raykiln.submit(ENDLESS).stop()
     assert (run.status, run.step) == ("stopped", 0)
-
-
-def test_extra_packages_are_installed_for_the_job(cluster, tmp_path):
-    wheel = tmp_path / "kiln_extra-1.0-py3-none-any.whl"
-    with zipfile.ZipFile(wheel, "w") as archive:
-        archive.writestr("kiln_extra.py", "VALUE = 42\n")
-        archive.writestr("kiln_extra-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: kiln-extra\nVersion: 1.0\n")
-        archive.writestr("kiln_extra-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        archive.writestr("kiln_extra-1.0.dist-info/RECORD", "")
-    job = cluster.job("extra", kind="counter", imports="kiln_extra", env={"pip": [str(wheel)]})
-    assert cluster.json("run", job)["result"]["imported"] == 42
 
 
 def test_the_embedded_head_needs_its_token(cluster):

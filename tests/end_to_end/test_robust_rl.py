@@ -1,6 +1,7 @@
 """`robust-rl` through the command line, Ray, RLlib and MLflow."""
 
 import json
+import secrets
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 import raykiln
 from support.cli import eventually
 from support.controlling import MDP_B, mdp_file
+from support.leaks import files_that_hold
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -21,8 +23,10 @@ def scored_in_a_new_process(cluster, run_id):
     return json.loads(subprocess.check_output([sys.executable, "-c", script, cluster.cwd / f"{run_id}-export"]))
 
 
-def test_model_based_beats_its_baseline_which_is_a_child_run(cluster, mlflow_client):
+def test_model_based_beats_its_baseline_which_is_a_child_run(cluster, mlflow_client, monkeypatch):
     uncertainty, env = {"set": "contamination", "radius": 0.2}, mdp_file(cluster.cwd, MDP_B)
+    monkeypatch.setenv("SECRET", mark := f"mark{secrets.token_hex(12)}")
+    env |= {"secrets": ["SECRET"], "vars": {"PLAIN": (plain := f"plain{secrets.token_hex(12)}")}}
     run = cluster.json(
         "run",
         cluster.job("b", kind="robust-rl", env=env, uncertainty=uncertainty, baseline=True),
@@ -48,6 +52,10 @@ def test_model_based_beats_its_baseline_which_is_a_child_run(cluster, mlflow_cli
     Path(env["mdp"]).unlink()
     assert cluster.register_and_predict(run["id"], "controller", "numpy.arange(3)") == [0, 1, 1]
     assert scored_in_a_new_process(cluster, run["id"])["robust_gain"] == result["robust_gain"]
+    # The cluster's folder has the home, with the runs and MLflow, and the export.
+    assert not files_that_hold(mark, cluster.cwd)
+    assert not files_that_hold(plain, cluster.home / "mlflow", cluster.cwd / f"{run['id']}-export")
+    assert files_that_hold(plain, run["dir"])
 
 
 def test_ppo_learns_the_users_environment_across_a_kill(cluster):

@@ -3,6 +3,10 @@ import json
 from ray.dashboard.modules.job.common import JobInfo, JobStatus
 
 from raykiln.launch.arrivals import holds_its_place
+from raykiln.launch.environment import runtime_env
+from raykiln.spec.job import Job
+
+WITH_PIP = {"env_vars": runtime_env(Job(kind="any", env={"pip": ["wheel"]}), "", "", embedded=False).env_vars}
 
 
 def job(status, **runtime_env):
@@ -18,9 +22,9 @@ def test_a_job_keeps_its_place_while_a_busy_head_starts_its_driver():
 
 
 def test_a_job_that_installs_packages_for_long_lets_others_pass():
-    assert holds_its_place(job("PENDING", pip=["wheel"]), None, now=170)
-    assert not holds_its_place(job("PENDING", pip=["wheel"]), None, now=190)
-    assert holds_its_place(job("RUNNING", pip=["wheel"]), None, now=190)
+    assert holds_its_place(job("PENDING", **WITH_PIP), None, now=170)
+    assert not holds_its_place(job("PENDING", **WITH_PIP), None, now=190)
+    assert holds_its_place(job("RUNNING", **WITH_PIP), None, now=190)
 
 
 def test_a_driver_that_is_up_says_how_long_its_place_is_held():

@@ -4,12 +4,13 @@ import pytest
 
 import raykiln
 from raykiln import InputError
-from raykiln.launch.checking import load_job
-from raykiln.launch.environment import secret_values
+from raykiln.launch.checking import load_document, load_job
+from raykiln.launch.environment import runtime_env, secret_values
 from raykiln.launch.forks import Fork
 from raykiln.launch.inputs import require_same_inputs
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.store import Store
+from raykiln.spec.document import Document
 from raykiln.tracking.links import without_password
 from support.pretraining import tiny_job
 from support.runs import make_run
@@ -108,10 +109,14 @@ def test_every_kind_of_secret_is_known_to_the_mask(tmp_path):
     assert without_password(uri) == "postgresql://db/mlflow?sslmode=require"
 
 
-def test_check_warns_of_a_secret_that_the_job_would_save(prose):
-    env = {
-        "vars": {"AWS_SECRET_ACCESS_KEY": "hunter2", "PLAIN": "x"},
-        "pip": ["a @ https://me:hunter2@a.invalid/a.whl"],
-    }
-    warnings = raykiln.check(tiny_job(prose), {"env": env}).warnings
-    assert [each.partition(":")[0] for each in warnings] == ["env.vars.AWS_SECRET_ACCESS_KEY", "env.pip.0"]
+def test_a_resume_takes_no_new_secret_and_keeps_a_stored_one_off_command_lines(tmp_path, prose):
+    stored = load_document(Document(tiny_job(prose)), {"env.vars.PGPASSWORD": "hunter2hunter2"}).job
+    folder = make_run(tmp_path, stored, status="stopped", run_id="abc")
+    with pytest.raises(InputError) as caught:
+        raykiln.resume(folder.store.root, ["env.vars.HF_TOKEN=swordfish"])
+    assert [problem.key for problem in caught.value.problems] == ["env.vars.HF_TOKEN"]
+    with pytest.raises(InputError, match=r"env.vars.PGPASSWORD: looks like a secret"):
+        raykiln.resume(folder.store.root, ["env.vars.PGPASSWORD=swordfish"])
+    environment = runtime_env(stored, "code", "uri", embedded=False)
+    assert "hunter2" not in str(environment.env_vars)
+    assert environment.private["variables"]["PGPASSWORD"] in environment.private["hidden"]

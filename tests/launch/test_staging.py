@@ -14,7 +14,7 @@ from raykiln.kinds.mesh.data.cases import list_cases
 from raykiln.launch import staging
 from raykiln.launch.checking import load_job
 from raykiln.launch.luggage import Luggage
-from raykiln.launch.shipping import pack_code, pack_own_code
+from raykiln.launch.shipping import find_own_code, pack_code, zip_files
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.staged import Staged
 from raykiln.runs.store import Store, open_store
@@ -137,7 +137,8 @@ def test_a_users_package_imports_on_a_node_with_the_modules_beside_it(tmp_path, 
     write(user, modules | {"plant/size.py": "", "physics.py": "from units import G", "units.py": "G = 9.8"})
     write(user, {"unrelated.py": "", "json.py": "raise SystemExit"})
     path = f"{user}/plant/envs.py:make"
-    with zipfile.ZipFile(io.BytesIO(pack_code("raykiln", pack_own_code("raykiln", [path])))) as archive:
+    own = zip_files(find_own_code("raykiln", [path]).files)
+    with zipfile.ZipFile(io.BytesIO(pack_code("raykiln", own))) as archive:
         archive.extractall(node := tmp_path / "node")
     shutil.rmtree(user)
     assert sorted(each.name for each in node.iterdir()) == ["physics.py", "plant", "raykiln", "units.py"]

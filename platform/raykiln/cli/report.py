@@ -16,10 +16,26 @@ from raykiln.terminal import columns, command, note, say, say_json, show, show_d
 
 _EXIT_CODES = {"succeeded": 0, "failed": 1}
 _BAD_INPUT, _INTERRUPTED = 2, 130
+_TRAVELS = {
+    "code": ("sends code", "", 30),
+    "left_out": ("leaves out", " (ignored by git)", 30),
+    "data": ("sends data", " (if the nodes may lack it)", 3),
+    "secrets": ("sends secrets", " (never saved)", 30),
+}
 
 
 def fact_rows(facts: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [(name.replace("_mib", " (MiB)").replace("_", " "), show(value)) for name, value in facts.items()]
+
+
+def travel_rows(travels: Mapping[str, list[str]]) -> list[tuple[str, str]]:
+    """What `check` says goes to the cluster with a job."""
+    rows = []
+    for key, (label, remark, most) in _TRAVELS.items():
+        if names := travels[key]:
+            more = f" and {len(names) - most:,} more, which --json lists" * (len(names) > most)
+            rows.append((label, f"{', '.join(names[:most])}{more}{remark}"))
+    return rows
 
 
 def steps_done(run: Run) -> str:
@@ -38,6 +54,8 @@ def exit_with(run: Run, as_json: bool) -> NoReturn:
 def print_run(run: Run, as_json: bool, *, with_attempts: bool = False, with_texts: bool = False) -> None:
     if run.mirror.error:
         note(f"warning: MLflow is behind the run folder: {run.mirror.error}")
+    if run.reason == DRIVER_DIED and run.record.submission.embedded_ray and (words := Embedded().why_down("ray")):
+        note(f"warning: {words}")
     if as_json:
         say_json(run.to_json())
         return

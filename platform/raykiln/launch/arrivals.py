@@ -12,6 +12,7 @@ from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_list, _i
 
 from raykiln.launch.admission import Ticket
 from raykiln.launch.jobs import TICKET_KEY
+from raykiln.launch.packages import PACKAGES_VARIABLE
 
 HELD_SECONDS = 180.0
 """A job that installs packages, or prepares data, for longer lets others pass until it is ready."""
@@ -37,7 +38,7 @@ def holds_its_place(job: dict[str, Any], mark: bytes | None, now: float) -> bool
         return False
     if mark is not None:
         return now < float(mark)
-    installing = job["status"] == "PENDING" and "pip" in json.loads(job["runtime_env_json"])
+    installing = job["status"] == "PENDING" and PACKAGES_VARIABLE in json.loads(job["runtime_env_json"])["env_vars"]
     return now - float(job["start_time"]) / 1000 < (HELD_SECONDS if installing else _START_SECONDS)
 
 

@@ -17,6 +17,7 @@ from raykiln.runs.store import Store, open_store, remembered_digest
 from raykiln.spec.document import MAX_BYTES, Document, locate, parse_document, read_document
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, apply_overrides
+from raykiln.spec.secrets import written_secrets
 from raykiln.spec.validation import validate
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -46,7 +47,10 @@ def load_job(source: JobSource, overrides: Overrides = ()) -> LoadedJob:
     else:
         document = _read_stored(open_store(source)) if "://" in os.fspath(source) else read_document(Path(source))
         document.values.setdefault("name", Path(source).stem[:200])
-    return load_document(document, overrides)
+    loaded = load_document(document, overrides)
+    if problems := written_secrets(loaded.job.values()):
+        raise locate(InputError(*problems), loaded.places)
+    return loaded
 
 
 def _read_stored(file: Store) -> Document:

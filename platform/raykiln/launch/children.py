@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from raykiln.errors import StorageError
 from raykiln.launch.luggage import Luggage
-from raykiln.runs.folder import PREEMPTED, RECORD_FILE, RunFolder, StopRequest
+from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
 from raykiln.runs.record import AttemptRecord, Record
 from raykiln.spec.job import Job, flatten
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.1, 1.0
 _STARTING = "starting the driver"
 
 
@@ -51,23 +51,25 @@ class Child:
         return self._drive(job, stop_request)
 
     def _drive(self, job: Job, stop_request: Callable[[], StopRequest | None]) -> Record:
+        pause = _BUCKET_POLL_SECONDS if self.folder.store.remote else _POLL_SECONDS
         while (number := self._open(job)) is None:
             if (state := self.state()) and state.status == "succeeded":
                 return state
             if request := stop_request():
                 self.folder.request_stop(request)
-            time.sleep(_POLL_SECONDS)
+            time.sleep(pause)
         command = [sys.executable, "-m", "raykiln.launch.driver", str(self.folder.store), str(number), "--child"]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as driver:
             while driver.poll() is None:
                 if request := stop_request():
                     with contextlib.suppress(StorageError):
                         self.folder.request_stop(request)
-                time.sleep(_POLL_SECONDS)
+                time.sleep(pause)
         self.folder.leases.release(number)
-        if (state := self.folder.state()).reason == PREEMPTED:
+        state, request = self.folder.state(), self.folder.stop_request()
+        if request and request.interruption and state.status == "stopped":
             # Else a sweep would take the trial for one that was cut short, and never run it again.
-            self.parent_folder.request_stop(StopRequest(PREEMPTED))
+            self.parent_folder.request_stop(request)
         return state
 
     def _open(self, job: Job) -> int | None:

@@ -41,9 +41,9 @@ def cluster_nodes(*, asking: bool = False) -> list[Node]:
     return list(live_nodes(asking=asking).values())
 
 
-def on_each_node(function: Callable[..., Any], *arguments: Any, seconds: float) -> dict[str, Any]:
-    """By node id, what `function` returned or raised there."""
-    task = ray.remote(num_cpus=0, max_retries=0)(function)
+def on_each_node(function: Callable[..., Any], *arguments: Any, seconds: float | None) -> dict[str, Any]:
+    """By node id, what `function` returned or raised there, in a process that nothing uses afterwards."""
+    task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(function)
     calls = {
         node_id: task.options(label_selector={"ray.io/node-id": node_id}).remote(*arguments)
         for node_id in live_nodes(asking=True)

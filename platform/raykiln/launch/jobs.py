@@ -6,13 +6,17 @@ process, drops git-ignored files from an upload, and takes a second to import.
 
 import contextlib
 import hashlib
+import json
 import os
+import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from raykiln.errors import InputError, ServiceError, StorageError
+from raykiln.launch.hook import hook_variables
 from raykiln.launch.machine import is_loopback
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.store import open_store
@@ -57,6 +61,17 @@ class RayJob:
         return self.active
 
 
+@dataclass(frozen=True, repr=False)
+class JobEnvironment:
+    code_uri: str
+    modules: list[bytes]
+    """Zip files to put on the path after the code."""
+    env_vars: dict[str, str]
+    """Any account on a node can read these, on the command line of a worker that is starting."""
+    private: dict[str, Any]
+    """For the hook that prepares each process. It is only in the head's memory, and in no record of the job."""
+
+
 def _session(url: str) -> "requests.Session":
     import requests
 
@@ -88,6 +103,8 @@ def token_path() -> Path:
 class JobsClient:
     address: str
     token: str | None
+    why_down: Callable[[], str | None] | None = None
+    """For a head that is Raykiln's own, and whose log can be read."""
 
     def nodes(self) -> list[ClusterNode]:
         listing = self._json("GET", "/api/v0/nodes?detail=1&limit=10000")["data"]["result"]["result"]
@@ -118,11 +135,16 @@ class JobsClient:
             self._checked(self._call("PUT", f"/api/packages/gcs/{name}", data=archive))
         return f"gcs://{name}"
 
-    def submit(self, job_id: str, entrypoint: str, runtime_env: dict[str, Any], metadata: dict[str, str]) -> None:
+    def submit(self, job_id: str, entrypoint: str, environment: JobEnvironment, metadata: dict[str, str]) -> None:
+        # An upload is the one way into Ray's key-value store over HTTP. No runtime environment names this one as a
+        # package, so no node writes it to a disk.
+        name = f"raykiln-variables-{secrets.token_hex(8)}.zip"
+        modules = [environment.code_uri, *map(self.upload, environment.modules)]
+        self._checked(self._call("PUT", f"/api/packages/gcs/{name}", data=json.dumps(environment.private).encode()))
         body = {
             "submission_id": job_id,
             "entrypoint": entrypoint,
-            "runtime_env": runtime_env,
+            "runtime_env": {"py_modules": modules, "env_vars": environment.env_vars | hook_variables(f"gcs://{name}")},
             "metadata": metadata,
         }
         self._json("POST", "/api/jobs/", json=body)
@@ -163,6 +185,8 @@ class JobsClient:
                 timeout = (min(seconds, 5), seconds)
                 response = session.request(method, self.address + path, headers=headers, timeout=timeout, **options)
         except (OSError, ValueError):
+            if self.why_down and (words := self.why_down()):
+                raise Unreachable(words) from None
             if name := os.environ.get(CLUSTER_VARIABLE):
                 raise Unreachable(
                     f"No Ray dashboard answers at {self._shown}. Check that the cluster and any tunnel to it are "

@@ -3,6 +3,7 @@
 The run folder keeps track of both, so that a machine without them can resume the run.
 """
 
+import contextlib
 import os
 import pkgutil
 from collections.abc import Callable
@@ -12,7 +13,8 @@ from pathlib import Path
 from raykiln.errors import InputError
 from raykiln.kinds import Plan
 from raykiln.launch.checking import LoadedJob
-from raykiln.launch.shipping import pack_own_code
+from raykiln.launch.inputs import some_of
+from raykiln.launch.shipping import NOT_A_ZIP, Code, find_own_code, unzip, zip_files
 from raykiln.launch.staging import stage, unshared
 from raykiln.runs.folder import CODE_FILE, RunFolder
 from raykiln.runs.staged import MANIFEST_FILE, Manifest
@@ -41,7 +43,10 @@ class Luggage:
         if wanted is True or (wanted and elsewhere):
             files = {text: paths for job in jobs for text, paths in job.local_files().items()}
         staged = files if wanted is True else files and unshared(files, storage)
-        return cls(stage(staged, cache_for(storage), notify) if staged else None, own_code_of(loaded))
+        code = _code_of(loaded)
+        if code.left_out:
+            notify(f"Not sent with the job, as git ignores them: {some_of(code.left_out)}.")
+        return cls(stage(staged, cache_for(storage), notify) if staged else None, _zipped(code.files))
 
     def is_needed(self, loaded: LoadedJob, workers: int) -> bool:
         """The quick check, which a machine may fail for lack of what this luggage has."""
@@ -65,9 +70,32 @@ class Luggage:
             folder.control.write(CODE_FILE, self.code)
 
 
-def own_code_of(loaded: LoadedJob) -> bytes | None:
-    """The user's modules as they are on this machine now."""
-    return pack_own_code(loaded.entry, (path for job in _jobs_in(loaded) for path in job.import_paths()))
+def own_code_of(loaded: LoadedJob, stored: bytes | None = None) -> bytes | None:
+    """The user's modules as they are on this machine now. A file that git ignores stays only if the run has it."""
+    code, kept = _code_of(loaded), {}
+    with contextlib.suppress(*NOT_A_ZIP):
+        kept = {name: content for name, content in unzip(stored).items() if name in code.left_out}
+    return _zipped(code.files | kept)
+
+
+def what_travels(loaded: LoadedJob) -> dict[str, list[str]]:
+    """For `check`. The data is copied only if the nodes may lack it."""
+    code, jobs = _code_of(loaded), _jobs_in(loaded)
+    data = {str(path) for job in jobs if job.stage_files for paths in job.local_files().values() for path in paths}
+    return {
+        "code": sorted(code.files),
+        "left_out": sorted(code.left_out),
+        "data": sorted(data),
+        "secrets": list(loaded.job.env.secrets),
+    }
+
+
+def _code_of(loaded: LoadedJob) -> Code:
+    return find_own_code(loaded.entry, (path for job in _jobs_in(loaded) for path in job.import_paths()))
+
+
+def _zipped(files: dict[str, bytes]) -> bytes | None:
+    return zip_files(files) if files else None
 
 
 def check_here(loaded: LoadedJob, workers: int) -> None:

@@ -3,22 +3,18 @@
 import contextlib
 import hashlib
 import logging
-import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from raykiln.errors import InputError
 from raykiln.launch.inputs import differences, some_of
-from raykiln.launch.shipping import top_names, unzip, zip_files
+from raykiln.launch.shipping import NOT_A_ZIP, top_names, unzip, zip_files
 from raykiln.runs.folder import CODE_FILE, RunFolder
 from raykiln.runs.record import Record
 from raykiln.runs.storage import name_in_commands, open_storage
 from raykiln.terminal import command
 
 logger = logging.getLogger(__name__)
-
-_NOT_A_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
 
 
 def code_digest(code: bytes | None) -> str | None:
@@ -72,7 +68,7 @@ def code_to_resume(
 
 
 def is_intact(stored: bytes | None, record: Record) -> bool:
-    with contextlib.suppress(*_NOT_A_ZIP):
+    with contextlib.suppress(*NOT_A_ZIP):
         return stored != b"" and record.code_digest in (None, code_digest(stored))
     return False
 

@@ -37,7 +37,7 @@ def require_same_origin(folder: RunFolder, source: RunFolder | None, step: int |
 def require_same_data_and_code(folder: RunFolder, loaded: LoadedJob) -> None:
     """Before a run's result is handed over as this job's. A run that is resumed checks its data itself."""
     record, stored = folder.record(), Luggage.kept_in(folder).code
-    if is_intact(stored, record) and (changes := code_changes(stored, own_code_of(loaded))):
+    if is_intact(stored, record) and (changes := code_changes(stored, own_code_of(loaded, stored))):
         raise InputError(f"Your code has changed since run {record.id} began: {some_of(changes)}. {_ADVICE}")
     with located(loaded.places):
         try:

@@ -1,17 +1,31 @@
 """Find a node that lacks a package before a worker on it does."""
 
 import importlib.util
+import os
 import socket
 from collections.abc import Sequence
 
 from raykiln.errors import InputError
 from raykiln.kinds import Kind
 from raykiln.launch.cluster import on_each_node
+from raykiln.launch.packages import PACKAGES_VARIABLE, pip_failure_in
 
 _SECONDS = 60.0
 
 
+def install_packages() -> None:
+    """A process installs `env.pip` as it starts, and keeps the modules that Ray has imported by then.
+
+    So this has each node do so in a process of no other use, before any worker's time to start is running.
+    """
+    if PACKAGES_VARIABLE in os.environ:
+        for answer in on_each_node(lacking, (), seconds=None).values():
+            if failure := pip_failure_in(str(answer)):
+                raise InputError.at("env.pip", f"on another node than the head, {failure}")
+
+
 def require_packages(kind: Kind) -> None:
+    install_packages()
     answers = [lacking(kind.packages), *on_each_node(lacking, kind.packages, seconds=_SECONDS).values()]
     # A node that does not answer is left to the checks for lost workers.
     short: dict[str, list[str]] = dict(each for each in answers if isinstance(each, tuple) and each[1])

@@ -4,27 +4,41 @@ import ast
 import contextlib
 import importlib.util
 import io
+import re
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykiln.errors import InputError
+from raykiln.launch.git_ignored import ignored_files
 from raykiln.spec.imports import is_installed, is_taken, own_code
 
+NOT_A_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
+
 _LARGEST_UPLOAD = 100 << 20
+_BUILT = re.compile(r".*\.so(\.\d+)*|_version\.py|.*_pb2(_grpc)?\.py")
+"""Parts of a package that its build makes, and that git ignores for that reason."""
 
 
-def pack_own_code(kind_path: str, import_paths: Iterable[str]) -> bytes | None:
-    """A zip of the user's modules that a job names, and of the kind's package if that is not Raykiln."""
-    files = _contents([*filter(None, map(own_code, dict.fromkeys(import_paths))), *_plug_in(kind_path)])
-    return zip_files(files) if files else None
+@dataclass(frozen=True)
+class Code:
+    files: dict[str, bytes] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    """The files beside them that git ignores."""
+
+
+def find_own_code(kind_path: str, import_paths: Iterable[str]) -> Code:
+    """The user's modules that a job names, and the kind's package if that is not Raykiln."""
+    return _contents([*filter(None, map(own_code, dict.fromkeys(import_paths))), *_plug_in(kind_path)])
 
 
 def pack_code(kind_path: str, own: bytes | None) -> bytes:
     """A zip of Raykiln and of `own`. The same code gives the same bytes, which Ray keeps."""
     files = unzip(own)
     plug_in = [place for place in _plug_in(kind_path) if place.name not in top_names(files)]
-    return zip_files(_contents(plug_in) | files | _contents(_places("raykiln")))
+    return zip_files(_contents(plug_in).files | files | _contents(_places("raykiln")).files)
 
 
 def unzip(code: bytes | None) -> dict[str, bytes]:
@@ -64,18 +78,34 @@ def _places(package: str) -> list[Path]:
     return [Path(each) for each in spec.submodule_search_locations or [spec.origin or ""]]
 
 
-def _contents(places: Iterable[Path]) -> dict[str, bytes]:
+def _contents(places: Iterable[Path]) -> Code:
     """The files of these modules and packages, and of those beside them that they import."""
-    files: dict[str, bytes] = {}
-    queue = list(dict.fromkeys(places))
+    code, named = Code(), list(dict.fromkeys(places))
+    queue, in_scratch = list(named), set[Path]()
     for place in queue:
-        follow = place.name != "raykiln" and not is_installed(place)
-        for name, path in _files(place):
-            content = files.setdefault(name, path.read_bytes())
-            for module in _imports(content) if follow and name.endswith(".py") else ():
+        is_users = place.name != "raykiln" and not is_installed(place)
+        files = dict(_files(place))
+        ignored = _ignored(place, files.values()) if is_users else set()
+        # Where git ignores even the code that the job names, as in a scratch folder, its rules say nothing of code.
+        if place in named and ignored >= {path for path in files.values() if path.suffix == ".py"}:
+            in_scratch.add(place.parent)
+        for name, path in files.items():
+            is_code = _BUILT.fullmatch(path.name) or (path.suffix == ".py" and place.parent in in_scratch)
+            if path in ignored and not is_code:
+                code.left_out.append(name)
+                continue
+            content = code.files.setdefault(name, path.read_bytes())
+            for module in imports_of(content) if is_users and name.endswith(".py") else ():
                 if (found := _beside(place, module)) and found not in queue:
                     queue.append(found)
-    return files
+    return code
+
+
+def _ignored(place: Path, files: Iterable[Path]) -> set[Path]:
+    try:
+        return ignored_files(place)
+    except OSError:  # There is no git here, or it refuses the repository. Any file may be one that it would ignore.
+        return set(files)
 
 
 def _beside(place: Path, module: str) -> Path | None:
@@ -85,7 +115,7 @@ def _beside(place: Path, module: str) -> Path | None:
     return None if found is None or is_taken(module) else found
 
 
-def _imports(source: bytes) -> Iterator[str]:
+def imports_of(source: bytes) -> Iterator[str]:
     with contextlib.suppress(SyntaxError, ValueError):  # Importing it will say so.
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):

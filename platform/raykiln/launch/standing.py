@@ -7,12 +7,15 @@ import time
 
 from raykiln.errors import Problem, RaykilnError
 from raykiln.launch.embedded import Embedded
-from raykiln.launch.environment import mask, secret_values
+from raykiln.launch.environment import secret_values
 from raykiln.launch.jobs import Unreachable
 from raykiln.launch.keeper import UNRECORDED
+from raykiln.launch.packages import pip_failure_in
 from raykiln.launch.target import jobs_of
 from raykiln.runs.folder import DRIVER_DIED, RunFolder
+from raykiln.runs.lease import machine_id
 from raykiln.runs.record import Record
+from raykiln.spec.secrets import mask
 
 _HANDOVER_SECONDS = 90
 
@@ -27,6 +30,12 @@ def current_state(folder: RunFolder) -> Record:
     """The run's state. Until its driver has started, only Ray knows whether it ever will."""
     # The lease is read first: once its driver has let go, it looks like one that has not started.
     lease, state = folder.leases.newest(), folder.state()
+    if lease and state.reason == DRIVER_DIED and folder.store.remote and lease.machine != machine_id():
+        # Its lease also lapses while only the cluster is cut off from the bucket.
+        with contextlib.suppress(RaykilnError):
+            job = jobs_of(state.submission).job(state.submission.job_id)
+            if job and job.active and (record := folder.record()).active and not record.parent:
+                return record.but(reason="its driver does not reach the storage, and keeps trying")
     if not state.active or lease is None or lease.started or lease.attempt != state.attempts[-1].number:
         return state
     handed_over = time.time() - state.attempts[-1].queued_at > _HANDOVER_SECONDS
@@ -40,7 +49,7 @@ def current_state(folder: RunFolder) -> Record:
         own_head = state.submission.embedded_ray and state.submission.address == Embedded().ray_address
         if not own_head or Embedded().running("ray"):
             return state
-        message = "the embedded cluster went down"
+        message = Embedded().why_down("ray") or "the embedded cluster was taken down"
     except RaykilnError:
         return state
     if folder.leases.newest() != lease:
@@ -50,12 +59,8 @@ def current_state(folder: RunFolder) -> Record:
     message = mask(message, secret_values(document.values["env"]["secrets"], os.environ))
     folder.append_log(lease.attempt, f"{message}\n".encode())
     lines = [line.strip() for line in message.splitlines() if line.strip()]
-    if pip_errors := [line for line in lines if line.startswith("ERROR:")]:
-        problem = Problem(
-            f"pip failed. {pip_errors[-1]}. Correct the requirement.",
-            "env.pip",
-            state.places.get("env.pip", ""),
-        )
+    if failure := pip_failure_in(message):
+        problem = Problem(failure, "env.pip", state.places.get("env.pip", ""))
         state = state.ended("failed", str(problem), time.time(), problems=[problem])
     elif missing := re.search(r"ModuleNotFoundError: No module named '(\w+)", message):
         problem = Problem(f"The cluster's head lacks {missing[1]}. Install Raykiln on every node, or in their image.")

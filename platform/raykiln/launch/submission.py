@@ -13,10 +13,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from raykiln.errors import InputError, Problem
+from raykiln.kinds import is_under
 from raykiln.launch.admission import Ticket
 from raykiln.launch.changes import changed_keys, unforkable_keys
 from raykiln.launch.checking import LoadedJob, load_document, located, submitted_job
-from raykiln.launch.environment import exposed_secrets, missing_secrets, runtime_env
+from raykiln.launch.environment import missing_secrets, runtime_env
 from raykiln.launch.forks import Fork
 from raykiln.launch.hook import python_command
 from raykiln.launch.jobs import RUN_FOLDER_KEY, TICKET_KEY
@@ -32,10 +33,11 @@ from raykiln.runs.record import AttemptRecord, Record, Submission
 from raykiln.runs.staged import MANIFEST_FILE
 from raykiln.runs.storage import cache_for, name_in_commands, open_storage, require_writable
 from raykiln.runs.store import Store, open_store
-from raykiln.spec.document import locate
 from raykiln.spec.overrides import Overrides
 from raykiln.spec.placement import Placement
+from raykiln.spec.secrets import written_secrets
 from raykiln.terminal import CLUSTER_VARIABLE, command
+from raykiln.tracking import variables as mlflow_variables
 from raykiln.tracking.links import without_password
 
 Notify = Callable[[str], None]
@@ -151,7 +153,7 @@ def submit_again(
     _require_own_trials(folder, record)
     folder.checkpoints.require_usable()
     carried = Luggage.kept_in(folder)
-    resumed = code_to_resume(folder, record, carried.code, own_code_of(loaded), new=new_code)
+    resumed = code_to_resume(folder, record, carried.code, own_code_of(loaded, carried.code), new=new_code)
     target, storage = Target.choose(address, record.submission), folder.store.parent
     luggage, placement = _make_ready(loaded, target, storage, carried, keep_services, notify)
 
@@ -159,7 +161,7 @@ def submit_again(
     if not folder.leases.claim(number):
         raise _busy(folder, record)
     folder.clear_stop_request()
-    submission = _submission(target, f"{record.id}-{number}", cache_for(storage))
+    submission = _submission(target, f"{record.id}-{number}", cache_for(storage), record.submission)
     record = resumed.noted_in(record.reopened(number, submission, _STARTING, time.time()))
     luggage = replace(luggage, code=resumed.code)
     _hand_over(folder, record, loaded, target, luggage, placement)
@@ -184,6 +186,14 @@ def _with_changes(folder: RunFolder, overrides: Overrides, job: LoadedJob | None
         for key, (old, new) in changed_keys(before, loaded.job, loaded.job.RESUMABLE).items()
         for advice in [anew if key in fixed or loaded.job.tune else forking]
     ]
+    # What an earlier release has stored stays: refusing it now would hide nothing.
+    stored = {problem.key for problem in written_secrets(before.values())}
+    changed = changed_keys(before, loaded.job, ())
+    problems += [
+        problem
+        for problem in written_secrets(loaded.job.values())
+        if problem.key not in stored or any(is_under(problem.key, key) for key in changed)
+    ]
     with located(loaded.places):
         if problems:
             raise InputError(*problems)
@@ -205,8 +215,6 @@ def _make_ready(
             raise InputError(*problems)
         placement = target.place(loaded.job)
         needed = carried.is_needed(loaded, placement.workers)
-    for problem in locate(InputError(*exposed_secrets(loaded.job)), loaded.places).problems:
-        notify(f"warning: {problem}")
     target.require_reach(storage)
     for warning in target.require_versions():
         notify(f"warning: {warning}")
@@ -217,7 +225,7 @@ def _make_ready(
     return luggage, placement
 
 
-def _submission(target: Target, job_id: str, cache: Store) -> Submission:
+def _submission(target: Target, job_id: str, cache: Store, earlier: Submission | None = None) -> Submission:
     return Submission(
         address=without_password(target.jobs().address),
         # Runs on two storages may have the same --id, and a copy's id is its folder's name.
@@ -226,6 +234,8 @@ def _submission(target: Target, job_id: str, cache: Store) -> Submission:
         tracking_uri=without_password(target.tracking()),
         embedded_mlflow=target.tracking_uri is None,
         cache=str(cache),
+        workspace=earlier.workspace if earlier else target.tracking_uri and mlflow_variables.workspace(),
+        registry_uri=earlier.registry_uri if earlier else mlflow_variables.registry(),
         cluster=os.environ.get(CLUSTER_VARIABLE) or None,
     )
 

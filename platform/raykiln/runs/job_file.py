@@ -1,15 +1,19 @@
 """A job as the text of a job file."""
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from raykiln.spec.document import parse_document
 from raykiln.spec.job import Job, flatten
 from raykiln.spec.secrets import shareable
 
 if TYPE_CHECKING:
     from raykiln.runs.folder import RunFolder
+
+JOB_FILE = "job.yaml"
 
 
 class _JobDumper(yaml.SafeDumper):
@@ -29,8 +33,12 @@ def _as_yaml(values: dict[str, Any]) -> str:
 
 
 def shareable_text(folder: "RunFolder") -> str:
-    """A run's job for others to see: every setting, but of the variables only the names."""
-    return _as_yaml(shareable(folder.job_document().values))
+    """A run's job file for others to see: of the variables it has only the names."""
+    raw = folder.store.read(JOB_FILE)
+    # Through JSON, as the numbers of a document are of classes that remember how they were written.
+    values = json.loads(json.dumps(parse_document(raw, JOB_FILE, Path.cwd()).values))
+    shown = shareable(values)
+    return raw.decode(errors="replace") if shown == values else _as_yaml(shown)
 
 
 def job_text(job: Job) -> str:

@@ -1,7 +1,7 @@
 """Tell a secret from a setting. A job is saved with its run, so it may name secrets but not hold them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,8 +12,8 @@ WITHHELD = "(withheld)"
 
 _ADDRESS = re.compile(r"(?<![\w+.-])(?P<scheme>[\w+.-]+)://(?P<login>[^/\s]*)@")
 _OPTION = re.compile(
-    r"(?:^|(?<=[\s?&;]))-{0,2}(?:\w{0,20}password|passwd|pwd|(?:access_|private_)?token|api[_-]?key|accountkey|sig"
-    r"|(?:x-amz-|x-goog-)?signature)=([^&;\s]+)",
+    r"(?<![^\s?&;])-{0,2}(?:[\w.]{0,30}password|passwd|pwd|(?:access_|private_)?token|api[_-]?key|accountkey|sig"
+    r"|(?:x-amz-|x-goog-)?signature)=(?P<secret>[^&;\s]+)",
     re.IGNORECASE,
 )
 _ISSUED = re.compile(
@@ -24,6 +24,10 @@ _ISSUED = re.compile(
 """The shapes that services give their tokens."""
 _REFERENCE = re.compile(r"\$\{\w+\}")
 _PASSWORD_NAME = re.compile(r"(PASSWORD|PASSWD|PASSPHRASE|_PWD|API_?KEY)$")
+_LONG_KEY = re.compile(r"(?=.*\d)[\w+/=-]{12,}")
+"""A value that makes a secret of a name that only may be one, such as OPENAI_KEY or TOKEN_2."""
+_POSSIBLE_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)(_|$)")
+_POINTING_NAME = re.compile(r"_(FILE|PATH|DIR|NAME|ID|ARN)$|(CACHE|SORT|PARTITION|PRIMARY|PUBLIC)_KEY$")
 _SECRET_NAME = re.compile(
     r"(SECRET|(^|_)(PASS|PAT|AUTH|CREDENTIALS?)|TOKEN"
     r"|(SECRET|ACCESS|PRIVATE|ACCOUNT|SIGNING|ENCRYPTION|LICENSE|MASTER|AUTH|APP|CLIENT|SERVICE)_?KEY(_ID|_BASE)?)$"
@@ -35,16 +39,22 @@ _PATH = re.compile(r"~?/(.*\.\w{1,5}|(run|etc|var|home|mnt|opt)/.*)")
 
 def secrets_in(text: str) -> list[str]:
     """The passwords and tokens that a text holds, as they are written and as they are meant."""
-    written = [*map(_secret_of_login, _ADDRESS.finditer(text)), *_OPTION.findall(text), *_ISSUED.findall(text)]
-    return [form for each in written if _is_value(each) for form in dict.fromkeys((each, unquote(each)))]
+    written = (text[start:end] for start, end in _spans(text))
+    return [form for each in written for form in dict.fromkeys((each, unquote(each)))]
 
 
-def _secret_of_login(address: re.Match[str]) -> str:
-    user, _, password = address["login"].partition(":")
+def _spans(text: str) -> list[tuple[int, int]]:
+    spans = [*map(_span_in_login, _ADDRESS.finditer(text)), *(each.span("secret") for each in _OPTION.finditer(text))]
+    spans += [each.span() for each in _ISSUED.finditer(text)]
+    return sorted((start, end) for start, end in spans if _is_value(text[start:end]))
+
+
+def _span_in_login(address: re.Match[str]) -> tuple[int, int]:
+    (start, end), (user, _, password) = address.span("login"), address["login"].partition(":")
     if password and password != "x-oauth-basic":
-        return password
+        return end - len(password), end
     # Over HTTP a login with no password is a token. Elsewhere, as in ssh://git@host, it is a name.
-    return user if address["scheme"].lower().endswith(("http", "https")) else ""
+    return start, start + len(user) * address["scheme"].lower().endswith(("http", "https"))
 
 
 def _is_value(text: str) -> bool:
@@ -60,12 +70,23 @@ def is_secret_throughout(name: str, value: str) -> bool:
     name = name.upper()
     if _SWITCH.fullmatch(value) or _NOT_SECRET_NAME.search(name):
         return False
-    return bool(_PASSWORD_NAME.search(name) or (_SECRET_NAME.search(name) and not _PATH.fullmatch(value)))
+    is_likely = _POSSIBLE_NAME.search(name) and _LONG_KEY.fullmatch(value) and not _POINTING_NAME.search(name)
+    return bool(
+        _PASSWORD_NAME.search(name) or ((_SECRET_NAME.search(name) or is_likely) and not _PATH.fullmatch(value))
+    )
 
 
 def without_secrets(text: str, instead: str = WITHHELD) -> str:
-    for secret in sorted(secrets_in(text), key=len, reverse=True):
-        text = text.replace(secret, instead)
+    parts, done = [], 0
+    for start, end in _spans(text):
+        parts += [text[done:start], instead] if start >= done else []
+        done = max(done, end)
+    return "".join([*parts, text[done:]])
+
+
+def mask(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "***")
     return text
 
 

@@ -1,11 +1,14 @@
 """The base class of settings, and the value types that kinds build theirs from."""
 
+import contextlib
 import enum
 import glob
 import json
 import os
 import re
 import unicodedata
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -23,6 +26,18 @@ from pydantic import (
 
 from raykiln.errors import InputError
 from raykiln.spec.scalars import WrittenFloat, WrittenInt
+
+_unused_keys: ContextVar[set[str]] = ContextVar("unused_keys")
+
+
+@contextlib.contextmanager
+def noting_unused_keys() -> Iterator[set[str]]:
+    """Collects the dotted keys that the settings validated in this block have no use for."""
+    token = _unused_keys.set(keys := set[str]())
+    try:
+        yield keys
+    finally:
+        _unused_keys.reset(token)
 
 
 class Settings(BaseModel):
@@ -58,6 +73,7 @@ class Settings(BaseModel):
         for key in keys:
             if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
                 raise InputError.at(f"{section}.{key}", f"{because}. Remove it.")
+        _unused_keys.get(set()).update(f"{section}.{key}" for key in keys)
 
 
 def _mentions(annotation: Any, wanted: type) -> bool:

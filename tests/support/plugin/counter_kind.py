@@ -33,6 +33,8 @@ class CounterJob(Job):
 def preflight(job, workers, cache):
     if job.fault == "input":
         raise InputError.at("fault", "the preflight found it. Remove it.")
+    if job.fault == "slow input":
+        time.sleep(1000)
     return Prepared(Plan({"steps": job.steps}))
 
 
