@@ -1,3 +1,4 @@
+import os
 import shlex
 import subprocess
 
@@ -5,6 +6,7 @@ import pytest
 import yaml
 
 import raykiln
+from raykiln.errors import InputError
 from raykiln.launch.checking import load_job
 from raykiln.launch.luggage import Luggage
 from raykiln.runs.folder import RunFolder
@@ -41,20 +43,39 @@ def test_a_rayjob_fits_the_schema_carries_the_job_and_holds_no_secret(cli, job, 
     cluster = manifest["spec"]["rayClusterSpec"]
     head, [group] = cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"]
     assert load_job(yaml.safe_load(head["metadata"]["annotations"]["raykiln/job"])).job == load_job(job).job
-    assert head["spec"]["containers"][0]["env"] == [{"name": "RAYKILN_STORAGE", "value": "/mnt/$$(HOME)"}]
+    variables = {each["name"]: each["value"] for each in head["spec"]["containers"][0]["env"]}
+    assert variables.pop("RAYKILN_SCHEDULER_JOB") and variables == {"RAYKILN_STORAGE": "/mnt/$$(HOME)"}
     assert (
         group["replicas"] * int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
         == 12
     )
-    assert shlex.split(manifest["spec"]["entrypoint"])[3:5] == ["--id", manifest["metadata"]["name"]]
+    assert shlex.split(manifest["spec"]["entrypoint"])[4:6] == ["--id", manifest["metadata"]["name"]]
     assert not (cli.home / "runs").exists()
 
 
-def test_a_rayjob_names_no_loopback_server_and_warns_of_a_written_secret(cli, job):
-    env = {"MLFLOW_TRACKING_URI": "http://localhost:5000"}
-    result = cli("submit", job, "env.vars.HF_TOKEN=abcdefgh", "--emit", "kuberay", env=env)
-    assert "localhost" not in result.stdout and "No pod reaches http://localhost:5000" in result.stderr
-    assert "env.secrets" in result.stderr
+def test_a_rayjob_names_no_loopback_server(job, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://localhost:5000")
+    assert "localhost" not in raykiln.emit(job, scheduler="kuberay", notify=(notes := []).append)
+    assert "No pod reaches http://localhost:5000" in "\n".join(notes)
+
+
+@pytest.mark.parametrize("scheduler", ["kuberay", "slurm"])
+def test_nothing_emitted_holds_a_secret(job, bucket, monkeypatch, scheduler):
+    with pytest.raises(InputError, match=r"secrets: \[HF_TOKEN\]"):
+        raykiln.emit(job, ["env.vars.HF_TOKEN=hunter2"], scheduler=scheduler)
+    with pytest.raises(InputError, match="AWS_SECRET_ACCESS_KEY"):
+        raykiln.emit(job, scheduler=scheduler, storage="s3://me:hunter2@runs/x")
+    addresses = {
+        "MLFLOW_TRACKING_URI": "https://mlflow/?api_key=hunter2",
+        "MLFLOW_REGISTRY_URI": "postgresql://me:hunter2@db/mlflow",
+        "MLFLOW_S3_ENDPOINT_URL": "https://hunter2@s3",
+        "RAYKILN_NODES_S3_ENDPOINT": "https://me:hunter2@s3",
+    }
+    for name, value in (addresses | {"MLFLOW_TRACKING_PASSWORD": "hunter2", "PASSED": "hunter2"}).items():
+        monkeypatch.setenv(name, value)
+    text = raykiln.emit(job, ["env.secrets=[PASSED]"], scheduler=scheduler, storage=bucket, notify=(notes := []).append)
+    assert "hunter2" not in text + "".join(notes) and os.environ["AWS_SECRET_ACCESS_KEY"] not in text
+    assert sum("holds a secret" in note for note in notes) == len(addresses)
 
 
 def test_a_rayjobs_files_wait_for_it_in_the_bucket(job, prose, bucket):
@@ -66,7 +87,8 @@ def test_a_rayjobs_files_wait_for_it_in_the_bucket(job, prose, bucket):
 def test_a_batch_script_gives_the_job_back_unchanged(job, tmp_path):
     script = raykiln.emit(job, scheduler="slurm", gpus_per_node=4)
     assert "#SBATCH --nodes=3\n" in script and "#SBATCH --gpus-per-node=4\n" in script
-    start = script.partition("\nunset ")[0] + '\nprintf %s "$job"'
+    assert "#SBATCH --mem=136G\n" in script
+    start = script.partition("\nexec ")[0] + '\nprintf %s "$job"'
     text = subprocess.check_output(["bash", "-c", start], env={"SLURM_JOB_ID": "7"}, cwd=tmp_path)
     assert load_job(yaml.safe_load(text)).job == load_job(job).job
     assert not (tmp_path / "x").exists()

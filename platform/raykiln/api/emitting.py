@@ -20,7 +20,9 @@ from raykiln.schedulers.kuberay import SECRET, ray_job
 from raykiln.schedulers.nodes import Nodes, plain_name
 from raykiln.schedulers.slurm import batch_script
 from raykiln.spec.overrides import Overrides
-from raykiln.tracking.links import passwords_in, without_password
+from raykiln.spec.secrets import secrets_in
+from raykiln.tracking import variables as mlflow_variables
+from raykiln.tracking.links import without_password
 from raykiln.tuning.checks import require_comparable
 
 Scheduler = Literal["kuberay", "slurm"]
@@ -51,18 +53,21 @@ def emit(
     with located(loaded.places):
         check_here(loaded, loaded.job.worker_counts()[0])
         require_comparable(loaded.kind, loaded.job)
+    private = [name for name, value in variables.items() if secrets_in(value)]
     if scheduler == "slurm":
-        return batch_script(loaded.job, nodes, run_id, variables)
+        for name in private:
+            notify(f"{name} holds a secret, which the script leaves out. Export it in the shell that calls sbatch.")
+        return batch_script(loaded.job, nodes, run_id, _without_secrets(variables), {"MLFLOW_TRACKING_URI", *private})
 
     run_id = run_id or f"{plain_name(loaded.job.name)}-{new_run_id()[:6]}"
     if store == default_storage():
         del variables["RAYKILN_STORAGE"]
         notify(f"With no --storage, the Secret {SECRET} must have RAYKILN_STORAGE.")
-    if passwords_in(os.environ.get(NODES_TRACKING_VARIABLE) or os.environ.get("MLFLOW_TRACKING_URI", "")):
-        del variables["MLFLOW_TRACKING_URI"]
-        notify(f"The tracking URI holds a password, so the Secret {SECRET} must have MLFLOW_TRACKING_URI.")
-    for name in ("MLFLOW_TRACKING_URI", "AWS_ENDPOINT_URL"):
-        if name in variables and is_loopback(urlsplit(variables[name]).hostname):
+    for name, value in list(variables.items()):
+        if name in private:
+            del variables[name]
+            notify(f"{name} holds a secret, so the Secret {SECRET} must have it.")
+        elif "://" in value and is_loopback(urlsplit(value).hostname):
             notify(f"No pod reaches {variables.pop(name)}, so the Secret {SECRET} must have {name}.")
     _pack(loaded, store, run_id, notify)
     image = image or f"raykiln:{raykiln.__version__}-{'cuda' if nodes.gpus else 'cpu'}"
@@ -70,15 +75,22 @@ def emit(
 
 
 def _variables(storage: Store) -> dict[str, str]:
+    """As the shell has them, so an address may hold a password."""
     given = os.environ.get
     variables = {
         "RAYKILN_STORAGE": str(storage),
         "RAYKILN_CACHE": given("RAYKILN_CACHE"),
-        "MLFLOW_TRACKING_URI": without_password(given(NODES_TRACKING_VARIABLE) or given("MLFLOW_TRACKING_URI", "")),
-        "AWS_ENDPOINT_URL": storage.remote
-        and without_password(given(NODES_S3_VARIABLE) or given("AWS_ENDPOINT_URL", "")),
+        "MLFLOW_TRACKING_URI": given(NODES_TRACKING_VARIABLE) or given("MLFLOW_TRACKING_URI"),
+        "AWS_ENDPOINT_URL": storage.remote and (given(NODES_S3_VARIABLE) or given("AWS_ENDPOINT_URL")),
+        **{name: given(name) for name in mlflow_variables.shareable()},
     }
     return {name: value for name, value in variables.items() if isinstance(value, str) and value}
+
+
+def _without_secrets(variables: dict[str, str]) -> dict[str, str]:
+    """An address loses its login. One that holds a secret in another place is left out."""
+    bare = {name: without_password(value) if secrets_in(value) else value for name, value in variables.items()}
+    return {name: value for name, value in bare.items() if not secrets_in(value)}
 
 
 def _pack(loaded: LoadedJob, storage: Store, run_id: str, notify: Notify) -> None:

@@ -11,8 +11,9 @@ from raykiln.errors import InputError
 from raykiln.kinds import Plan
 from raykiln.launch.checking import JobSource, LoadedJob, load_job, located, preflight
 from raykiln.launch.embedded import Embedded
-from raykiln.launch.environment import exposed_secrets, missing_secrets
+from raykiln.launch.environment import missing_secrets
 from raykiln.launch.forks import Fork
+from raykiln.launch.luggage import what_travels
 from raykiln.launch.repeats import require_same_data_and_code, require_same_job, require_same_origin
 from raykiln.launch.submission import Notify, require_valid_id, submit_again, submit_new
 from raykiln.launch.target import Target, given_address
@@ -34,6 +35,8 @@ class Report:
     plan: dict[str, Any]
     placement: Placement
     warnings: tuple[str, ...]
+    travels: dict[str, list[str]]
+    """The files that go to the cluster with the job, and those that are left out."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -42,6 +45,7 @@ class Report:
             "plan": self.plan,
             "placement": asdict(self.placement),
             "warnings": list(self.warnings),
+            "travels": self.travels,
             "job": self.job.values(),
         }
 
@@ -66,10 +70,12 @@ def check(
             placement = Target.choose(address).place(checked)
             require_writable(cache := cache_for(open_storage(storage)))
             plan = preflight(loaded.kind, checked, placement.workers, cache).plan
-            return Report(checked, sweep.facts | plan.facts, placement, (*sweep.warnings, *plan.warnings))
+            return Report(
+                checked, sweep.facts | plan.facts, placement, (*sweep.warnings, *plan.warnings), what_travels(loaded)
+            )
 
         # A job for a cluster can be checked on a laptop, so what this machine lacks is only a warning.
-        warnings = [str(problem) for problem in (*unset, *exposed_secrets(checked))]
+        warnings = [str(problem) for problem in unset]
         placement = requested(checked, [])[0]
         if not given_address(address):
             try:
@@ -77,7 +83,13 @@ def check(
             except InputError as error:
                 warnings.append(f"It cannot run on this machine. {error}")
         quick: Plan = loaded.kind.check(checked, placement.workers)
-        return Report(checked, sweep.facts | quick.facts, placement, (*sweep.warnings, *quick.warnings, *warnings))
+        return Report(
+            checked,
+            sweep.facts | quick.facts,
+            placement,
+            (*sweep.warnings, *quick.warnings, *warnings),
+            what_travels(loaded),
+        )
 
 
 def submit(

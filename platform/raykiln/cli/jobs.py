@@ -7,7 +7,7 @@ import typer
 
 from raykiln import api
 from raykiln.cli.progress import ProgressView
-from raykiln.cli.report import exit_with, fact_rows, print_next_commands, print_run
+from raykiln.cli.report import exit_with, fact_rows, print_next_commands, print_run, travel_rows
 from raykiln.errors import InputError
 from raykiln.terminal import AsJson, RunName, StorageOption, columns, command, note, say, say_json
 
@@ -44,7 +44,12 @@ def check(
         say_json(report.to_json())
     else:
         say(f"{report.job.name} ({report.job.kind}) is valid.")
-        say(columns([*fact_rows(report.plan), ("placement", str(report.placement))], indent="  "))
+        say(
+            columns(
+                [*fact_rows(report.plan), ("placement", str(report.placement)), *travel_rows(report.travels)],
+                indent="  ",
+            )
+        )
     for warning in report.warnings:
         note(f"warning: {warning}")
     if not as_json:

@@ -1,9 +1,14 @@
 """`node`."""
 
-from typing import Annotated
+import signal
+import sys
+from typing import Annotated, NoReturn
 
 import typer
 
+from raykiln.api import scheduled
+from raykiln.cli.progress import ProgressView
+from raykiln.cli.report import exit_with, print_run
 from raykiln.launch import node
 from raykiln.launch.dashboard_address import dashboard_url
 from raykiln.launch.jobs import JobsClient, users_token
@@ -15,6 +20,7 @@ Ip = Annotated[str | None, typer.Option(metavar="ADDRESS", help="This machine's 
 Cpus = Annotated[int | None, typer.Option(min=0, help="CPUs to offer to jobs. Default: all.")]
 Gpus = Annotated[int | None, typer.Option(min=0, help="GPUs to offer to jobs. Default: all.")]
 Timeout = Annotated[float, typer.Option(min=0, help="Give up after this many seconds.")]
+RunId = Annotated[str, typer.Option("--id", metavar="ID")]
 RayOptions = Annotated[list[str] | None, typer.Argument(metavar="[-- OPTION...]", help="Go to `ray start`.")]
 
 
@@ -31,7 +37,7 @@ def head(
     """Be the cluster's head, until interrupted."""
     if path := node.ensure_token():
         note(f"Made a token in {path}. Every node and every user needs a copy.")
-    node.become_head(ip, port, listen, dashboard_port, [*_offer(cpus, gpus), *(ray_options or ())])
+    _become(node.head_start(ip, port, listen, dashboard_port, [*_offer(cpus, gpus), *(ray_options or ())]))
 
 
 @app.command()
@@ -44,7 +50,7 @@ def join(
     timeout: Timeout = 300,
 ) -> None:
     """Be a worker node, until interrupted."""
-    node.become_worker(head, ip, timeout, [*_offer(cpus, gpus), *(ray_options or ())])
+    _become(node.worker_start(head, ip, timeout, [*_offer(cpus, gpus), *(ray_options or ())]))
 
 
 @app.command()
@@ -55,6 +61,33 @@ def wait(
 ) -> None:
     """Return once the cluster has this many nodes."""
     node.wait_for_nodes(JobsClient(dashboard_url(address), users_token()), nodes, timeout)
+
+
+@app.command(hidden=True)
+def kuberay(job: str, run_id: RunId, address: Annotated[str, typer.Option(metavar="URL")]) -> None:
+    """The entry point of a RayJob from `submit --emit kuberay`."""
+    with ProgressView() as view:
+        run = scheduled.try_on_kuberay(job, run_id, address, view.notify, view.watch)
+    # KubeRay answers every exit code but 0 with a new cluster.
+    if run.status == "stopped" and not run.folder.interrupted():
+        print_run(run, as_json=False)
+    else:
+        exit_with(run, as_json=False)
+
+
+@app.command(hidden=True)
+def slurm(run_id: RunId, gpus: Annotated[int, typer.Option(min=0)] = 0) -> None:
+    """The batch step of a script from `submit --emit slurm`. The job file comes on standard input."""
+    with ProgressView() as view:
+        run = scheduled.try_on_slurm(sys.stdin.buffer.read(), run_id, gpus, view.notify, view.watch)
+    if run is None:
+        raise typer.Exit(128 + signal.SIGINT)
+    exit_with(run, as_json=False)
+
+
+def _become(start: node.RayStart) -> NoReturn:
+    note(f"Ray's logs will be in {start.folder / 'ray/session_latest/logs'}.")
+    start.become()
 
 
 def _offer(cpus: int | None, gpus: int | None) -> list[str]:

@@ -24,7 +24,7 @@ from raykiln.kinds import Kind, load_kind
 from raykiln.launch.attempts import Attempts
 from raykiln.launch.capture import captured_output
 from raykiln.launch.cluster import Admission, end_idle_coordinator, end_own_actors
-from raykiln.launch.hook import collect_garbage_less_often
+from raykiln.launch.hook import collect_garbage_less_often, forget_variables
 from raykiln.launch.inputs import require_same_trial_data
 from raykiln.launch.keeper import Keeper
 from raykiln.launch.liveness import forget_own_workers
@@ -33,6 +33,7 @@ from raykiln.launch.requirements import require_packages
 from raykiln.launch.versions import installed_versions
 from raykiln.runs.folder import RECORD_FILE, SCHEDULER_JOB_VARIABLE, RunFolder, StopRequest
 from raykiln.runs.logs import LogWriter, log_to_stderr
+from raykiln.runs.outages import LONG_SECONDS, START_SECONDS, waiting_up_to
 from raykiln.runs.record import Status
 from raykiln.runs.store import open_store
 from raykiln.spec.document import locate
@@ -43,7 +44,7 @@ from raykiln.tracking.follower import start_follower
 
 logger = logging.getLogger("raykiln.driver")
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.2, 1.0
 _MLFLOW_SECONDS = 40.0
 _CHILDREN_SECONDS = 15.0
 _SCRAPE_SECONDS = 25.0
@@ -68,9 +69,12 @@ class Driver:
             # One follower mirrors a run and all its children, which spares each of those an import of MLflow.
             follower = None if self._parent_process else start_follower(self._folder)
             self._run_and_record()
+            log.flush()  # The follower uploads the log's end.
             self._admission.leave()
             if ray.is_initialized():
                 forget_own_workers()
+                if not self._parent_process:
+                    forget_variables()
             if follower and not keeper.record.active:
                 # Elsewhere, programs that are not Ray jobs may be using it.
                 if keeper.record.submission.embedded_ray and ray.is_initialized():
@@ -96,7 +100,9 @@ class Driver:
             result = json.loads(json.dumps(self._watch(), default=float))
             keeper.end("succeeded", None, result=self._masked(result))
         except Stopped:
-            keeper.end("stopped", (self._folder.stop_request() or StopRequest("the job stopped itself")).reason)
+            with waiting_up_to(LONG_SECONDS):
+                request = self._folder.stop_request() or StopRequest("the job stopped itself")
+            keeper.end("stopped", request.reason)
         except InputError as error:
             problems = locate(error, keeper.record.places).problems
             masked = [replace(problem, message=keeper.mask(problem.message)) for problem in problems]
@@ -151,7 +157,7 @@ class Driver:
                 outcome.set_exception(error)
 
         threading.Thread(target=work, daemon=True).start()
-        while not wait([outcome], _POLL_SECONDS).done:
+        while not wait([outcome], _BUCKET_POLL_SECONDS if self._folder.store.remote else _POLL_SECONDS).done:
             if self._parent_process not in (None, os.getppid()):
                 os._exit(1)  # The parent's driver died. Its resume takes this run up again.
             if self._terminated:
@@ -216,11 +222,12 @@ def main(path: str, attempt: str, *flags: str) -> None:
     collect_garbage_less_often()
     folder = RunFolder(open_store(path))
     try:
-        if not folder.store.exists(RECORD_FILE):
-            advice = "Set --storage to an s3:// address, or to a folder that every node mounts."
-            sys.exit(f"the cluster's head cannot read {path}. {advice}")
-        if not folder.leases.renew(int(attempt)):
-            sys.exit("the run was stopped, or resumed by another driver, before this one started.")
+        with waiting_up_to(START_SECONDS):
+            if not folder.store.exists(RECORD_FILE):
+                advice = "Set --storage to an s3:// address, or to a folder that every node mounts."
+                sys.exit(f"the cluster's head cannot read {path}. {advice}")
+            if not folder.leases.renew(int(attempt)):
+                sys.exit("the run was stopped, or resumed by another driver, before this one started.")
     except StorageError as error:
         sys.exit(f"on the cluster's head, {error}")
     status = Driver(folder, "--child" in flags).drive()

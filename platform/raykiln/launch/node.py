@@ -1,12 +1,15 @@
 """Start Ray on one machine of a team's cluster, with a token and without its outside contacts."""
 
+import argparse
 import contextlib
 import os
 import secrets
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,6 +24,25 @@ from raykiln.runs.home import home
 from raykiln.runs.store import Store
 
 
+@dataclass(frozen=True, repr=False)
+class RayStart:
+    """A `ray start` that stays in the foreground."""
+
+    command: list[str]
+    env: dict[str, str]
+    folder: Path
+    """A private one around Ray's own, which holds the code that jobs import and which Ray opens to every account."""
+
+    def become(self) -> NoReturn:
+        os.execve(self.command[0], self.command, self.env)
+
+    def head_address(self) -> str | None:
+        """Where nodes join, once this head is up."""
+        with contextlib.suppress(FileNotFoundError):
+            return (self.folder / "ray/ray_current_cluster").read_text() or None
+        return None
+
+
 def ensure_token() -> Path | None:
     """The file of the token that this made, if there was none."""
     if users_token():
@@ -31,16 +53,19 @@ def ensure_token() -> Path | None:
     return token_path()
 
 
-def become_head(ip: str | None, port: int, host: str, dashboard_port: int, ray_options: Sequence[str]) -> NoReturn:
+def head_start(ip: str | None, port: int, host: str, dashboard_port: int, ray_options: Sequence[str]) -> RayStart:
+    """With port 0, Ray takes any free one."""
     for name, number in {"--port": port, "--dashboard-port": dashboard_port}.items():
-        if free_ports({name: number})[name] != number:
+        if number and free_ports({name: number})[name] != number:
             raise InputError(f"Port {number} is taken. End what listens there, or give another {name}.")
     options = [f"--port={port}", f"--dashboard-host={host}", f"--dashboard-port={dashboard_port}"]
     options.append(f"--ray-client-server-port={free_ports({'client': 0})['client']}")
-    _become(ip or _own_address(), ["--head", *options, *ray_options], private_home(Store(home() / "services/node")))
+    variables = private_home(Store(home() / "services/node"))
+    return _ray_start(ip or _own_address(), ["--head", *options, *ray_options], variables)
 
 
-def become_worker(head: str, ip: str | None, seconds: float, ray_options: Sequence[str]) -> NoReturn:
+def worker_start(head: str, ip: str | None, seconds: float, ray_options: Sequence[str]) -> RayStart:
+    """It waits up to `seconds` for the head to answer."""
     if not users_token():
         raise InputError(f"This machine has no Ray token. Copy the head's to {token_path()}, or set RAY_AUTH_TOKEN.")
     host, _, port = head.rpartition(":") if ":" in head else (head, "", "6379")
@@ -54,7 +79,7 @@ def become_worker(head: str, ip: str | None, seconds: float, ray_options: Sequen
         if time.monotonic() > deadline:
             raise Unreachable(f"No head answers at {host}:{port}. Run `raykiln node head` there, and open the port.")
         time.sleep(0.5)
-    _become(ip or (None if is_loopback(own) else own), [f"--address={host}:{port}", *ray_options], {})
+    return _ray_start(ip or (None if is_loopback(own) else own), [f"--address={host}:{port}", *ray_options], {})
 
 
 def wait_for_nodes(jobs: JobsClient, count: int, seconds: float) -> None:
@@ -74,7 +99,14 @@ def _own_address() -> str | None:
     return None
 
 
-def _become(ip: str | None, options: list[str], variables: dict[str, str]) -> NoReturn:
+def _new_private_folder(inside: str | None) -> Path:
+    # Ray puts sockets below it, whose paths may have 107 bytes at most.
+    usual = os.environ.get("RAY_TMPDIR") or (tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp")
+    os.makedirs(inside or usual, mode=0o700, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix="raykiln-", dir=inside or usual)).absolute()
+
+
+def _ray_start(ip: str | None, options: list[str], variables: dict[str, str]) -> RayStart:
     env = {name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")}
     env |= {**SWITCHES, "RAY_AUTH_MODE": "token", "RAYKILN_HOME": str(home()), HOME_VARIABLE: os.path.expanduser("~")}
     env |= {} if env.get("RAY_AUTH_TOKEN") else {"RAY_AUTH_TOKEN_PATH": str(token_path().absolute())}
@@ -82,5 +114,9 @@ def _become(ip: str | None, options: list[str], variables: dict[str, str]) -> No
     # Free ports, so that several clusters can share a machine. TPU detection would ask Google's metadata server.
     usual = ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0", '--resources={"TPU": 0}']
     usual += [f"--node-ip-address={ip}"] if ip else []
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *usual, *options]
-    os.execve(sys.executable, command, env | variables)
+    parser = argparse.ArgumentParser("raykiln node", add_help=False, allow_abbrev=False)
+    parser.add_argument("--temp-dir")
+    given, options = parser.parse_known_args(options)
+    folder = _new_private_folder(given.temp_dir)
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--temp-dir={folder / 'ray'}"]
+    return RayStart([*command, *usual, *options], env | variables, folder)

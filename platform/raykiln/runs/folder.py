@@ -5,12 +5,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from raykiln.errors import DamagedFile, InputError, StorageError
+from raykiln.errors import DamagedFile, InputError
 from raykiln.runs.checkpoints import Checkpoints
 from raykiln.runs.clock import Clock
 from raykiln.runs.job_file import job_text
 from raykiln.runs.journal import Journal, Progress, missing_and_stray, read_progress
 from raykiln.runs.lease import Leases, numbered_files
+from raykiln.runs.outages import polling
 from raykiln.runs.record import FORMAT, Record
 from raykiln.runs.store import Store, open_store
 from raykiln.spec.document import Document, parse_document
@@ -41,6 +42,12 @@ class StopRequest:
     """End at once, with no checkpoint."""
     interruption: bool = False
     """The machines are being taken away, and nobody chose to end the run."""
+    cleanup: bool = False
+    """The run is failing, and this only ends its children."""
+
+    @property
+    def chosen(self) -> bool:
+        return not (self.interruption or self.cleanup)
 
 
 @dataclass(frozen=True)
@@ -183,7 +190,7 @@ class RunFolder:
 
     def request_stop(self, request: StopRequest) -> None:
         earlier = self.stop_request()
-        if earlier is None or (request.now, not request.interruption) > (earlier.now, not earlier.interruption):
+        if earlier is None or (request.now, request.chosen) > (earlier.now, earlier.chosen):
             # Without the defaults, as the run's driver may be of a release that lacks a key.
             self.store.write_json(
                 STOP_FILE, {key: value for key, value in asdict(request).items() if value is not False}
@@ -191,7 +198,7 @@ class RunFolder:
 
     def stop_request(self) -> StopRequest | None:
         """This is polled, so a short outage of the storage counts as no request, and does not end the run."""
-        with contextlib.suppress(StorageError):
+        with polling():
             return self._read_stop_request()
         return None
 
@@ -207,7 +214,7 @@ class RunFolder:
         if state.status == "stopped":
             return request is not None and request.interruption
         not_its_fault = state.status == "failed" and not (state.own_fault or state.diverged or state.problems)
-        return not_its_fault and (request is None or request.interruption)
+        return not_its_fault and not (request and request.chosen)
 
     def note_scheduler_job(self, name: str, first_attempt: int) -> None:
         self.control.write_json(f"scheduler-jobs/{name}.json", first_attempt)
@@ -224,8 +231,9 @@ class RunFolder:
         self.control.write(f"restart/{attempt:06}", b"")
 
     def restart_requested(self, attempt: int) -> bool:
-        with contextlib.suppress(StorageError):
-            return f"{attempt:06}" in (self.control / "restart").names()
+        with polling(), contextlib.suppress(FileNotFoundError):
+            self.control.read(f"restart/{attempt:06}")
+            return True
         return False
 
     def settled(self) -> dict[str, Any]:

@@ -1,20 +1,21 @@
-"""A RayJob that starts a cluster for the job. Each retry builds a new one, on which the run resumes."""
+"""A RayJob that starts a cluster for the job. Each retry builds a new one, on which an interrupted run resumes."""
 
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
 from raykiln.launch.versions import installed_versions
+from raykiln.runs.folder import SCHEDULER_JOB_VARIABLE
 from raykiln.runs.job_file import job_text
-from raykiln.schedulers.nodes import Nodes
+from raykiln.schedulers.nodes import HEAD_GIB, Nodes
 from raykiln.spec.job import Job
 
 SECRET = "raykiln"
 """Its keys become variables on every node: the storage, its keys, the tracking URI, and a job's `env.secrets`."""
 
 _ANNOTATION = "raykiln/job"
-_HEAD_GIB, _GIB_PER_CPU, _GIB_PER_GPU = 8, 4, 32
 
 
 class _Dumper(yaml.SafeDumper):
@@ -26,22 +27,23 @@ class _Dumper(yaml.SafeDumper):
 
 
 def ray_job(job: Job, nodes: Nodes, run_id: str, variables: Mapping[str, str], image: str) -> str:
-    head = _pod("ray-head", image, {"cpu": "2", "memory": f"{_HEAD_GIB}Gi"}, variables)
+    # KubeRay does not tell a retry from a first try, so the run's folder remembers this name.
+    named = {**variables, SCHEDULER_JOB_VARIABLE: f"kuberay-{secrets.token_hex(4)}"}
+    head = _pod("ray-head", image, {"cpu": "2", "memory": f"{HEAD_GIB}Gi"}, named)
     # The job is a file in the head's pod. In the entry point it would pass through two shells.
     head["metadata"] = {"annotations": {_ANNOTATION: job_text(job)}}
     source = {"path": "job.yaml", "fieldRef": {"fieldPath": f"metadata.annotations['{_ANNOTATION}']"}}
     head["spec"]["volumes"] = [{"name": "job", "downwardAPI": {"items": [source]}}]
     head["spec"]["containers"][0]["volumeMounts"] = [{"name": "job", "mountPath": "/raykiln"}]
 
-    size = {"cpu": str(nodes.cpus), "memory": f"{max(nodes.cpus * _GIB_PER_CPU, nodes.gpus * _GIB_PER_GPU)}Gi"}
+    size = {"cpu": str(nodes.cpus), "memory": f"{nodes.memory_gib}Gi"}
     workers = _pod("ray-worker", image, size | ({"nvidia.com/gpu": str(nodes.gpus)} if nodes.gpus else {}), variables)
     if nodes.gpus:
         workers["spec"]["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
     counts = dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), nodes.count)
     spec = {
-        "entrypoint": f"raykiln run /raykiln/job.yaml --id {run_id} --address http://127.0.0.1:8265",
-        # A retry would resume a run that has stopped at its time limit.
-        "backoffLimit": 0 if job.time_limit else job.retries,
+        "entrypoint": f"raykiln node kuberay /raykiln/job.yaml --id {run_id} --address http://127.0.0.1:8265",
+        "backoffLimit": job.retries,
         "shutdownAfterJobFinishes": True,
         "rayClusterSpec": {
             "rayVersion": installed_versions(["ray"])["ray"],

@@ -8,7 +8,10 @@ from raykiln.errors import InputError
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Node, requested
 
+HEAD_GIB = 8
+"""For Ray's own processes and the driver, which prepares the data."""
 _CPU_WORKERS_ON_A_NODE = 4
+_GIB_PER_CPU, _GIB_PER_GPU = 4, 32
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,11 @@ class Nodes:
     cpus: int
     gpus: int
     """Like `cpus`, of each node."""
+
+    @property
+    def memory_gib(self) -> int:
+        """For the workers of one node."""
+        return max(self.cpus * _GIB_PER_CPU, self.gpus * _GIB_PER_GPU)
 
     @classmethod
     def of(cls, job: Job, gpus_per_node: int | None) -> "Nodes":

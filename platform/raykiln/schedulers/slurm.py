@@ -3,20 +3,22 @@
 import re
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from raykiln.runs.job_file import job_text
-from raykiln.schedulers.nodes import Nodes, plain_name
+from raykiln.schedulers.nodes import HEAD_GIB, Nodes, plain_name
 from raykiln.spec.job import Job
 
 
-def batch_script(job: Job, nodes: Nodes, run_id: str | None, variables: Mapping[str, str]) -> str:
-    """`variables` say where the runs and the tracking are. The shell that calls sbatch may add a password."""
+def batch_script(
+    job: Job, nodes: Nodes, run_id: str | None, variables: Mapping[str, str], shells_own: Collection[str]
+) -> str:
+    """The shell that calls sbatch overrules the `shells_own` of `variables`, as it may add a password to them."""
     name = plain_name(job.name)
     exports = [
         f"[[ -n ${{{key}:-}} ]] || export {key}={shlex.quote(value)}"
-        if key == "MLFLOW_TRACKING_URI"
+        if key in shells_own
         else f"export {key}={shlex.quote(value)}"
         for key, value in variables.items()
     ]
@@ -24,6 +26,8 @@ def batch_script(job: Job, nodes: Nodes, run_id: str | None, variables: Mapping[
         "NAME": name,
         "NODES": str(nodes.count),
         "CPUS": str(nodes.cpus),
+        # Slurm gives every node the same, and the first is the head too.
+        "MEMORY": str(nodes.memory_gib + HEAD_GIB),
         "GPUS": str(nodes.gpus),
         "GPU_LINE": f"#SBATCH --gpus-per-node={nodes.gpus}\n" * bool(nodes.gpus),
         "ID": run_id or f"{name}-$SLURM_JOB_ID",

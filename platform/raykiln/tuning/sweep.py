@@ -32,6 +32,7 @@ _MOST_AT_ONCE = 32
 _AT_ONCE_ON_DEMAND = 4
 """Each trial's driver is a process on the head."""
 _CUT = StopRequest("ASHA stopped it, as it was behind the other trials")
+_FAILED = StopRequest("its sweep failed", cleanup=True)
 
 
 def run(kind: Kind, job: Job, folder: RunFolder, record: Record) -> dict[str, Any]:
@@ -48,7 +49,7 @@ def run(kind: Kind, job: Job, folder: RunFolder, record: Record) -> dict[str, An
             try:
                 schedule(sweep, folder, objective, at_once, grace if tune.scheduler == "asha" else None)
             except BaseException:
-                folder.request_stop(StopRequest("its sweep failed"))
+                folder.request_stop(_FAILED)
                 raise
         sweep.raise_faults()
         if sum(trial.outcome is not None for trial in sweep.trials) < tune.points * tune.seeds:
@@ -128,7 +129,7 @@ class _Sweep:
         try:
             self._finish(trial)
         except BaseException:
-            self._folder.request_stop(StopRequest("its sweep failed"))
+            self._folder.request_stop(_FAILED)
             raise
 
     def _finish(self, trial: Trial) -> None:
