@@ -1,18 +1,18 @@
 from raykiln.api.findings import judge
 from raykiln.kinds.mesh.kind import TRANSOLVER
 
-PLACES = {"storage": "s3://bucket", "tracking": "http://mlflow"}
+PLACES = {"storage": "s3://bucket"}
 
 
 def node(host, **changes):
-    seen = {"host": host, "head": False, "cpus": 8, "gpus": 1, "gpus_present": 1, "gpus_usable": 1, "missing": []}
+    seen = {"host": host, "cpus": 8, "gpus": 1, "gpus_present": 1, "gpus_usable": 1, "missing": []}
     seen |= {"versions": {"torch": "2.13.0+cu130"}, "compiler": True, "free_disk_gib": 99, "stores": {"storage": None}}
-    return seen | {"tracking": "Only the head's view counts."} | changes
+    return seen | changes
 
 
 def test_each_fault_names_its_nodes_and_a_fix():
     nodes = [
-        node("head", head=True, tracking=None, versions={"torch": "2.13.0+cpu"}),
+        node("head", versions={"torch": "2.13.0+cpu"}),
         node("old", versions={"torch": "2.12.0"}),
         node("blind", gpus_usable=0),
         node("idle", gpus=0),

@@ -12,14 +12,10 @@ from raykiln.runs.folder import RunFolder
 from raykiln.runs.store import Store
 from raykiln.tracking.links import without_password
 from raykiln.tracking.mirror import Mirror, sync_once
+from raykiln.tracking.server import Server
 from support.runs import make_run
 
 pytestmark = pytest.mark.timeout(300)
-
-
-@pytest.fixture
-def uri(cluster):
-    return cluster.services["tracking_uri"]
 
 
 def log(folder, attempt, steps):
@@ -61,7 +57,7 @@ def test_points_that_were_read_during_an_outage_are_sent_after_it(uri, tmp_path,
     mirror.sync(folder.record())
     log(folder, 1, range(1, 4))
     with monkeypatch.context() as outage:
-        outage.setattr(mirror, "_client", MlflowClient(f"http://127.0.0.1:{free_ports({'port': 0})['port']}"))
+        outage.setattr(mirror, "server", Server(f"http://127.0.0.1:{free_ports({'port': 0})['port']}"))
         assert sync_once(mirror, folder, folder.record()) == "the server does not answer"
     assert sync_once(mirror, folder, folder.record()) is None
     assert history(uri, folder) == [(1, 1), (2, 1), (3, 1)]

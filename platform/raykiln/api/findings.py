@@ -21,7 +21,7 @@ class Finding:
 
 
 def judge(nodes: Sequence[Seen], kinds: Sequence[Kind], places: Mapping[str, str]) -> Iterator[Finding]:
-    """`places` has the storage, the cache and the tracking, as the user knows them."""
+    """`places` has the storage and the cache, as the user knows them."""
     for node in nodes:
         if "error" in node:
             message = f"{node['host']} could not run a task: {node['error']}"
@@ -31,8 +31,6 @@ def judge(nodes: Sequence[Seen], kinds: Sequence[Kind], places: Mapping[str, str
         yield from _packages(seen, kinds)
         yield from _devices(seen)
         yield from _storage(seen, places)
-        for head in (node for node in seen if node["head"]):
-            yield _tracking(head["tracking"], places["tracking"])
 
 
 def _hosts(nodes: Sequence[Seen]) -> str:
@@ -99,10 +97,10 @@ def _storage(nodes: Sequence[Seen], places: Mapping[str, str]) -> Iterator[Findi
         yield Finding("storage", "warning", message, "Make room, or set TMPDIR. RAYKILN_HOME/cache can be deleted.")
 
 
-def _tracking(problem: str | None, uri: str) -> Finding:
+def judge_tracking(problem: Seen | None, uri: str) -> Finding:
     if not problem:
-        return Finding("tracking", "ok", f"The head reaches MLflow at {uri}.")
-    fix = "Set MLFLOW_TRACKING_URI, or a profile's --nodes-tracking-uri, to an address that the head reaches."
-    if "Host header" in problem:
+        return Finding("tracking", "ok", f"The head writes metrics and artifacts to MLflow at {uri}.")
+    fix = problem["fix"]
+    if "Host header" in problem["cause"]:  # The server gives this refusal no code of its own.
         fix = "Add its name to the server's --allowed-hosts, both as NAME and as NAME:*."
-    return Finding("tracking", "error", f"MLflow at {uri}, from the head: {problem}", fix)
+    return Finding("tracking", "error", f"MLflow at {uri}, from the head: {problem['cause'].rstrip('.')}.", fix)

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from raykiln.api.findings import Finding, judge
+from raykiln.api.findings import Finding, judge, judge_tracking
 from raykiln.api.jobs import log_notice
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.kinds import Kind, installed_kinds, load_kind
@@ -21,6 +22,7 @@ from raykiln.launch.target import Target
 from raykiln.runs.storage import PathLike, cache_for, open_storage, require_writable
 from raykiln.runs.store import Store
 from raykiln.spec.job import Job
+from raykiln.tracking import variables
 from raykiln.tracking.links import without_password
 
 _SECONDS = 180.0
@@ -48,9 +50,8 @@ def _examine(target: Target, storage: Store, notify: Notify) -> Iterator[Finding
         yield from (_finding("versions", warning, "warning") for warning in target.require_versions())
     except InputError as error:
         yield from (_finding("versions", problem.message) for problem in error.problems)
-    if problem := examination.tracking_problem(target.tracking()):
-        message = f"MLflow at {without_password(target.tracking())}, from this machine: {problem}"
-        yield Finding("tracking", "warning", message, "To open its pages here, check the address and any tunnel.")
+    server = {"workspace": target.tracking_uri and variables.workspace(), "embedded": target.tracking_uri is None}
+    yield from _from_this_machine(target.tracking(), server)
 
     stores, probe = {"storage": storage, "cache": cache_for(storage)}, f".doctor-{secrets.token_hex(4)}"
     with contextlib.ExitStack() as written:
@@ -65,8 +66,25 @@ def _examine(target: Target, storage: Store, notify: Notify) -> Iterator[Finding
         notify("Asking each node.")
         kinds, places = list(_kinds()), {name: str(store) for name, store in stores.items()}
         order = {"stores": places, "probe": probe, "modules": [each for kind in kinds for each in kind.packages]}
-        nodes = _ask_nodes(target, order, s3=any(store.remote for store in stores.values()))
-    yield from judge(nodes, kinds, places | {"tracking": without_password(target.tracking_for_nodes())})
+        seen = _ask_nodes(target, order | {"mlflow": server}, s3=any(store.remote for store in stores.values()))
+    yield from judge(seen["nodes"], kinds, places)
+    yield judge_tracking(seen["tracking"], without_password(target.tracking_for_nodes()))
+
+
+def _from_this_machine(uri: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
+    """`sync` and `register` run here."""
+    from raykiln.tracking.probe import try_reading, try_registry
+    from raykiln.tracking.server import Server
+
+    server = Server(uri, registry_uri=os.environ.get(variables.REGISTRY) or None, **settings)
+    if fault := try_reading(server):
+        message = f"MLflow at {without_password(uri)}, from this machine: {fault.cause}"
+        yield Finding(
+            "tracking", "warning", message, fault.fix or "To open its pages here, check the address and any tunnel."
+        )
+    if not server.is_its_own_registry and (fault := try_registry(server)):
+        message = f"The registry at {variables.registry()}, from this machine: {fault.cause}"
+        yield Finding("tracking", "warning", message, fault.fix or f"Correct {variables.REGISTRY}, or unset it.")
 
 
 def _kinds() -> Iterator[Kind]:
@@ -75,12 +93,12 @@ def _kinds() -> Iterator[Kind]:
             yield load_kind(entry.value)
 
 
-def _ask_nodes(target: Target, order: Mapping[str, Any], *, s3: bool) -> list[dict[str, Any]]:
+def _ask_nodes(target: Target, order: Mapping[str, Any], *, s3: bool) -> dict[str, Any]:
     jobs, job_id = target.jobs(), f"raykiln-doctor-{secrets.token_hex(4)}"
     # Ray hides the GPUs from a task that reserves none. A dead S3 server is not worth a second try here.
-    variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "AWS_MAX_ATTEMPTS": "1"}
+    settings = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "AWS_MAX_ATTEMPTS": "1"}
     job, code = (
-        Job.model_validate({"kind": "doctor", "env": {"vars": variables}}),
+        Job.model_validate({"kind": "doctor", "env": {"vars": settings}}),
         jobs.upload(pack_code("raykiln", None)),
     )
     env = runtime_env(job, code, target.tracking_for_nodes(), embedded=target.address is None, s3=s3)
@@ -95,7 +113,7 @@ def _ask_nodes(target: Target, order: Mapping[str, Any], *, s3: bool) -> list[di
     if not found:
         last = (state.message if state else "").strip().rpartition("\n")[2].rstrip(".")
         raise ServiceError(f"The head cannot run a job: {last}. Install Raykiln on every node, or in their image.")
-    return list(json.loads(answer.splitlines()[0]))
+    return dict(json.loads(answer.splitlines()[0]))
 
 
 def _finding(topic: Any, text: str, level: Any = "error") -> Finding:

@@ -1,14 +1,14 @@
 """Put a run's model in MLflow's registry."""
 
-import importlib.metadata
+import hashlib
+import json
 import pkgutil
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import raykiln
 from raykiln.api.jobs import log_notice
 from raykiln.api.model_code import modules_of
 from raykiln.api.models import checked_files, load_model
@@ -18,11 +18,16 @@ from raykiln.kinds import Served, load_kind
 from raykiln.launch.embedded import Embedded
 from raykiln.launch.submission import Notify
 from raykiln.launch.target import Target
-from raykiln.runs.folder import CODE_FILE, RECORD_FILE, RunFolder
+from raykiln.runs.folder import CODE_FILE, JOB_FILE, RunFolder
 from raykiln.runs.storage import PathLike
 from raykiln.runs.store import Store
-from raykiln.runs.trained import model_folder, seal_model, step_words, steps_of
-from raykiln.tracking.links import without_password, without_passwords
+from raykiln.runs.trained import model_folder, read_checksums, seal_model, step_words, steps_of
+from raykiln.tracking.links import without_password
+from raykiln.tracking.withheld import Withheld
+
+if TYPE_CHECKING:
+    from raykiln.tracking.registry import Model
+    from raykiln.tracking.server import Server
 
 
 def register(
@@ -33,7 +38,7 @@ def register(
     storage: PathLike | None = None,
     notify: Notify = log_notice,
 ) -> dict[str, Any]:
-    """Add a version to the model `name`, in the MLflow that tracked the run. The embedded one stays up."""
+    """Add the run's model to the model `name`, unless a version holds it already. The embedded MLflow stays up."""
     aliases = [aliases] if isinstance(aliases, str) else list(aliases)
     if not re.fullmatch(r"\w[\w\-. ]{0,199}", name):
         raise InputError(f"{name!r} cannot name a model. Use letters, digits, spaces and _ - .")
@@ -52,17 +57,30 @@ def register(
     target = Target.choose("local", opened.record.submission)
     if target.tracking_uri is None:
         Embedded().start(["mlflow"], keep=True, notify=notify)
-    if opened.mirror.error or not opened.mirror.run_id:
-        opened.sync()
-    version = _add_version(opened, name, aliases, served, target.tracking())
+    # These import MLflow.
+    from raykiln.tracking.faults import Fault
+    from raykiln.tracking.registry import add_version
+    from raykiln.tracking.server import Server
+
+    server = Server.of(opened.folder, target.tracking())
+    try:
+        run_id = _tracked_id(opened, server, notify)
+        with tempfile.TemporaryDirectory(prefix="raykiln-register-") as scratch:
+            version, new = add_version(server, run_id, name, aliases, _model(opened, served, Path(scratch)))
+    except Fault as fault:
+        places = dict.fromkeys(without_password(uri) for uri in (server.uri, server.registry_uri) if uri)
+        raise ServiceError(f"MLflow at {' and '.join(places)} did not take the model: {fault}") from None
     return {
         "name": name,
         "version": version,
+        "new": new,
         "aliases": aliases,
         "uri": f"models:/{name}@{aliases[0]}" if aliases else f"models:/{name}/{version}",
         "run": opened.id,
         **steps_of(opened.folder),
-        "tracking_uri": without_password(target.tracking()),
+        "tracking_uri": without_password(server.uri),
+        "registry_uri": without_password(server.registry_uri or server.uri),
+        "workspace": server.workspace,
     }
 
 
@@ -71,34 +89,41 @@ def copy_model(run: RunFolder, copy: RunFolder) -> None:
     files = checked_files(load_kind(run.record().entry), run)
     model_folder(copy).copy_from(files)
     seal_model(copy)
-    copy.store.copy_from(run.store, [RECORD_FILE])
+    withheld = Withheld.of(run) if run.store.exists(JOB_FILE) else Withheld({})
+    copy.write_record(withheld.from_record(run.record()))
     if modules_of(run):
         copy.control.copy_from(run.control, [CODE_FILE])
 
 
-def _add_version(run: Run, name: str, aliases: Sequence[str], served: Served, tracking_uri: str) -> int:
-    from raykiln.tracking.registry import MlflowException, add_version
+def _tracked_id(run: Run, server: "Server", notify: Notify) -> str:
+    """A version needs a run in MLflow, but not all of that run's metrics and artifacts."""
+    from raykiln.tracking.faults import Fault
+    from raykiln.tracking.mirror import Mirror, sync_once
+    from raykiln.tracking.registry import is_tracked
 
-    extra = f"[{served.extra}]" if served.extra else ""
-    requirements = [f"raykiln{extra}=={raykiln.__version__}", f"mlflow=={importlib.metadata.version('mlflow')}"]
-    with tempfile.TemporaryDirectory(prefix="raykiln-register-") as scratch:
-        copy = Path(scratch, "run")
-        copy_model(run.folder, RunFolder(Store(copy)))
-        output = served.predict(served.example, **served.params)
-        script = Path(__file__).with_name("registered_model.py")
-        tags = {"raykiln.run_id": run.id, "raykiln.kind": run.kind}
-        try:
-            return add_version(
-                tracking_uri,
-                run.mirror.run_id or "",
-                name,
-                aliases,
-                tags,
-                example=(served.example, output, served.params),
-                script=script,
-                artifacts={"run": str(copy)},
-                requirements=requirements,
-            )
-        except MlflowException as error:
-            cause = without_passwords(str(error))[:300]
-            raise ServiceError(f"MLflow at {without_password(tracking_uri)} did not take the model: {cause}") from None
+    if not is_tracked(server, run.mirror.run_id) or run.mirror.error:
+        error = sync_once(Mirror(run.folder, server.uri), run.folder, run.record)
+        if error and not is_tracked(server, run.refresh().mirror.run_id):
+            raise Fault(error)
+        if error:
+            notify(f"warning: MLflow is behind the run folder: {error}")
+    return run.refresh().mirror.run_id or ""
+
+
+def _model(run: Run, served: Served, scratch: Path) -> "Model":
+    from raykiln.api.model_packages import packages_of
+    from raykiln.tracking.registry import Model
+
+    copy_model(run.folder, copy := RunFolder(Store(scratch / "run")))
+    output = served.predict(served.example, **served.params)
+    packages = packages_of(run.folder, served.extra, scratch)
+    contents = [read_checksums(model_folder(copy)), run.record.code_digest, [each.name for each in packages.wheels]]
+    return Model(
+        digest=hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest(),
+        example=(served.example, output, served.params),
+        script=Path(__file__).with_name("registered_model.py"),
+        artifacts={"run": str(copy.store)},
+        wheels=packages.wheels,
+        pins=packages.pins,
+        tags={"raykiln.run_id": run.id, "raykiln.kind": run.kind},
+    )

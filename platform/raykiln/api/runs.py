@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from raykiln.errors import DamagedFile, InputError, RaykilnError, ServiceError
+from raykiln.errors import DamagedFile, InputError, RaykilnError
 from raykiln.launch.embedded import Embedded
 from raykiln.launch.standing import current_state, end_unstarted, with_last_words
 from raykiln.launch.target import Target, jobs_of
@@ -228,6 +228,8 @@ class Run:
     def stop(self, *, now: bool = False, wait: bool = True, reason: str = "the user stopped it") -> "Run":
         """Checkpoint at the next step and stop; with `now`, stop at once. A run that has ended is left alone."""
         if not self.refresh().record.active:
+            if self.folder.interrupted():  # A scheduler would take it up again.
+                self.folder.request_stop(StopRequest(reason))
             return self
         self.folder.request_stop(StopRequest(reason, now))
         lease = self.folder.leases.newest()
@@ -246,15 +248,13 @@ class Run:
         """Send MLflow what it missed. A run that is still going does that by itself."""
         if self.refresh().record.active:
             return self
-        from raykiln.tracking.mirror import Mirror, sync_once
+        from raykiln.tracking.family import sync_family
 
         target, embedded = Target.choose("local", self.record.submission), Embedded()
         with embedded.in_use():
             if target.tracking_uri is None:
                 embedded.start(["mlflow"], keep=False, notify=lambda message: None)
-            for folder in (self.folder, *self.folder.children()):
-                if error := sync_once(Mirror(folder, target.tracking()), folder, folder.state()):
-                    raise ServiceError(f"MLflow at {self.record.submission.tracking_uri} was not updated: {error}")
+            sync_family(self.folder, target.tracking())
         return self.refresh()
 
     def raise_if_failed(self) -> "Run":

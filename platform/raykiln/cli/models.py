@@ -45,6 +45,14 @@ def register(
     if as_json:
         say_json(registered)
     else:
-        say(f"Run {registered['run']} is version {registered['version']} of {name}.")
-        uri, server = registered["uri"], registered["tracking_uri"]
-        note(f"\nNext, in Python:\n  mlflow.set_tracking_uri({server!r})\n  mlflow.pyfunc.load_model({uri!r})")
+        version = f"version {registered['version']} of {name}"
+        say(
+            f"Run {registered['run']} is {version}."
+            if registered["new"]
+            else f"Run {registered['run']} is {version} already."
+        )
+        calls = {"set_tracking_uri": registered["tracking_uri"], "set_workspace": registered["workspace"]}
+        if registered["registry_uri"] != registered["tracking_uri"]:
+            calls["set_registry_uri"] = registered["registry_uri"]
+        calls["pyfunc.load_model"] = registered["uri"]
+        note("\n  ".join(["\nNext, in Python:", *(f"mlflow.{call}({word!r})" for call, word in calls.items() if word)]))

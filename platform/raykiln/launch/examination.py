@@ -4,7 +4,6 @@ import importlib.util
 import json
 import logging
 import os
-import re
 import shutil
 import socket
 import sys
@@ -12,13 +11,14 @@ import tempfile
 from typing import Any
 
 from raykiln.errors import RaykilnError
-from raykiln.launch.environment import mask, secret_values
+from raykiln.launch.environment import secret_values
+from raykiln.launch.hook import forget_variables
 from raykiln.launch.machine import this_machine
 from raykiln.launch.versions import installed_versions
 from raykiln.runs.storage import require_writable
 from raykiln.runs.store import open_store
+from raykiln.spec.secrets import mask
 from raykiln.tracking.follower import TRACKING_URI_VARIABLE
-from raykiln.tracking.links import without_passwords
 
 MARK = "Raykiln saw: "
 _SECONDS = 120.0
@@ -34,7 +34,6 @@ def look_around(order: dict[str, Any]) -> dict[str, Any]:
         "compiler": any(map(shutil.which, (os.environ.get("CXX", "g++"), "c++"))),
         "free_disk_gib": shutil.disk_usage(tempfile.gettempdir()).free / (1 << 30),
         "stores": {name: _store_problem(place, order["probe"]) for name, place in order["stores"].items()},
-        "tracking": tracking_problem(os.environ[TRACKING_URI_VARIABLE]),
     }
 
 
@@ -56,16 +55,20 @@ def _store_problem(place: str, probe: str) -> str | None:
     return None
 
 
-def tracking_problem(uri: str) -> str | None:
+def _tracking_problem(order: dict[str, Any]) -> dict[str, str] | None:
+    """From the driver's node, as a run's mirror is started there."""
     try:
-        from raykiln.tracking.mirror import MlflowClient  # type: ignore[attr-defined]
-
-        MlflowClient(uri).search_experiments(max_results=1)
-    except Exception as error:  # MLflow lets through the errors of requests, SQLAlchemy and the OS.
-        if re.search("NewConnectionError|NameResolutionError|Timeout", str(error)):
-            return "It does not answer."
-        return without_passwords(" ".join(str(error).split()))[:200]
-    return None
+        from raykiln.tracking.faults import NoAnswer
+        from raykiln.tracking.probe import try_writing
+        from raykiln.tracking.server import Server
+    except ImportError as error:
+        return {"cause": str(error), "fix": "Install Raykiln there, with its dependencies."}
+    fault = try_writing(Server(os.environ[TRACKING_URI_VARIABLE], **order["mlflow"]))
+    if fault is None:
+        return None
+    elsewhere = "Set MLFLOW_TRACKING_URI, or a profile's --nodes-tracking-uri, to an address that the head reaches."
+    usual = elsewhere if isinstance(fault, NoAnswer) else "Look for the cause in the server's log."
+    return {"cause": fault.cause, "fix": fault.fix or usual}
 
 
 def main(order: str) -> None:
@@ -74,11 +77,13 @@ def main(order: str) -> None:
     from raykiln.launch.cluster import on_each_node
 
     ray.init(address="auto", logging_level=logging.ERROR, log_to_driver=False)
-    seen = on_each_node(look_around, json.loads(order), seconds=_SECONDS)
+    try:
+        seen = on_each_node(look_around, json.loads(order), seconds=_SECONDS)
+    finally:
+        forget_variables()
     nodes = [
         {
             "host": node["NodeManagerHostname"],
-            "head": "node:__internal_head__" in node["Resources"],
             "cpus": node["Resources"].get("CPU", 0),
             "gpus": node["Resources"].get("GPU", 0),
             **(each if isinstance(each, dict) else {"error": str(each).strip().rpartition("\n")[2]}),
@@ -86,7 +91,8 @@ def main(order: str) -> None:
         for node in ray.nodes()
         if (each := seen.get(node["NodeID"])) is not None
     ]
-    print(MARK + mask(json.dumps(nodes), secret_values((), os.environ)), flush=True)
+    report = {"nodes": nodes, "tracking": _tracking_problem(json.loads(order))}
+    print(MARK + mask(json.dumps(report), secret_values((), os.environ)), flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ import time
 from raykiln.errors import StorageError
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.home import home
-from raykiln.runs.record import Record
 from raykiln.runs.store import open_store
 
 TRACKING_URI_VARIABLE = "RAYKILN_TRACKING_URI"
@@ -22,8 +21,8 @@ TRACKING_URI_VARIABLE = "RAYKILN_TRACKING_URI"
 
 _SYNC_SECONDS = 3.0
 _POLL_SECONDS = 0.2
-_REMOTE_POLL_SECONDS = 1.0
-_TRIES_AFTER_THE_END = 3
+_REMOTE_SYNC_SECONDS, _REMOTE_POLL_SECONDS = 12.0, 1.0
+"""A bucket charges for each listing, and gets the journal no more often than this."""
 
 
 def start_follower(folder: RunFolder) -> subprocess.Popen[bytes]:
@@ -39,49 +38,24 @@ def start_follower(folder: RunFolder) -> subprocess.Popen[bytes]:
 
 
 def follow(folder: RunFolder) -> None:
-    submission = folder.record().submission
-    from raykiln.tracking.mirror import Mirror, sync_once
+    submission, driver = folder.record().submission, os.getppid()
+    from raykiln.tracking.family import Family, true_record
 
-    uri = os.environ.get(TRACKING_URI_VARIABLE) or submission.tracking_uri
-    mirrors: dict[RunFolder, Mirror] = {}
-    sent: dict[RunFolder, Record] = {}
-
-    def sync(run: RunFolder) -> bool:
-        record = _true_record(run)
-        # A child that was resumed on its own has a follower of its own.
-        if record.submission != submission if record.active else sent.get(run) == record:
-            return True
-        began = time.time()
-        if sync_once(mirrors.setdefault(run, mirrors.get(run) or Mirror(run, uri)), run, record):
-            return False
-        sent[run] = record
-        if record.active:
-            run.note_mirrored(began)
-        else:
-            del mirrors[run]
-        return True
-
-    next_sync, tries_left = 0.0, _TRIES_AFTER_THE_END
-    while tries_left:
-        record = _true_record(folder)
-        if record.submission != submission:
-            return  # The run was resumed, and has a new follower.
-        if not record.active or time.monotonic() >= next_sync:
-            # A child is nested by its parent's id in MLflow, so the parent goes first.
-            synced = sync(folder) and all([sync(child) for child in folder.children()])  # noqa: C419
-            next_sync = time.monotonic() + _SYNC_SECONDS
+    family = Family(folder, submission, os.environ.get(TRACKING_URI_VARIABLE) or submission.tracking_uri)
+    with family.uploading():
+        next_sync = 0.0
+        while True:
+            due = time.monotonic() >= next_sync
+            record = true_record(folder) if due or os.getppid() != driver else folder.record()
+            if record.submission != submission:
+                return  # The run was resumed, and has a new follower.
             if not record.active:
-                if synced and not any(_true_record(child).active for child in folder.children()):
-                    return
-                tries_left -= 1
-                time.sleep(1)
-        time.sleep(_REMOTE_POLL_SECONDS if folder.store.remote else _POLL_SECONDS)
-
-
-def _true_record(folder: RunFolder) -> Record:
-    """With a dead driver noticed, but without a live one's `finishing`, which waits for this process."""
-    state, record = folder.state(), folder.record()
-    return state if record.active else record
+                family.finish()
+                return
+            if due:
+                family.send()
+                next_sync = time.monotonic() + (_REMOTE_SYNC_SECONDS if folder.store.remote else _SYNC_SECONDS)
+            time.sleep(_REMOTE_POLL_SECONDS if folder.store.remote else _POLL_SECONDS)
 
 
 if __name__ == "__main__":

@@ -1,57 +1,103 @@
 """The calls that add a version to MLflow's model registry."""
 
+import contextlib
 import logging
-import os
+import shutil
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raykiln.offline import silence_telemetry
+from raykiln.tracking.server import MlflowException, Server
 
-silence_telemetry()
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")
-
-import mlflow  # noqa: E402
-from mlflow.exceptions import MlflowException  # noqa: E402
-
-__all__ = ["MlflowException", "add_version"]
+_DIGEST_TAG = "raykiln.digest"
 
 
-def add_version(
-    tracking_uri: str,
-    run_id: str,
-    name: str,
-    aliases: Sequence[str],
-    tags: Mapping[str, str],
-    *,
-    example: tuple[Any, Any, Mapping[str, Any]],
-    script: Path,
-    artifacts: Mapping[str, str],
-    requirements: Sequence[str],
-) -> int:
-    """`example` is an input, its output and the parameters. `script` defines the model."""
-    client = mlflow.MlflowClient(tracking_uri, tracking_uri)
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
-    run = client.get_run(run_id)
-    with tempfile.TemporaryDirectory(prefix="raykiln-model-") as scratch, warnings.catch_warnings(action="ignore"):
-        folder, signature = (
-            os.path.join(scratch, "model"),
-            mlflow.models.infer_signature(*example[:2], example[2] or None),
-        )
+@dataclass(frozen=True)
+class Model:
+    digest: str
+    """Of its weights and its code. Two models with one digest are the same."""
+    example: tuple[Any, Any, Mapping[str, Any]]
+    """An input, its output and the parameters."""
+    script: Path
+    """Defines the model."""
+    artifacts: Mapping[str, str]
+    wheels: Sequence[Path]
+    pins: Sequence[str]
+    tags: Mapping[str, str]
+
+
+def is_tracked(server: Server, run_id: str | None) -> bool:
+    """Raises `Deleted` for a run that is in MLflow's bin."""
+    with server.client() as client:
+        if run := server.find_run(client, run_id):
+            server.require_undeleted(client, run)
+        return run is not None
+
+
+def add_version(server: Server, run_id: str, name: str, aliases: Sequence[str], model: Model) -> tuple[int, bool]:
+    """The number of the version that holds `model`, and whether it is new."""
+    tags = {**model.tags, _DIGEST_TAG: model.digest}
+    with server.client(seconds=120, retries=1) as client, _quietly():
+        versions = client.search_model_versions(f"name = '{name}'")
+        same = [
+            int(each.version)
+            for each in versions
+            if each.run_id == run_id and each.tags.get(_DIGEST_TAG) == model.digest
+        ]
+        if same:
+            version = max(same)
+        else:
+            source = _upload(server, client, run_id, model)
+            _create_name(client, name)
+            version = int(client.create_model_version(name, source, run_id, tags=tags).version)
+        for alias in aliases:
+            client.set_registered_model_alias(name, alias, str(version))
+    return version, not same
+
+
+def _upload(server: Server, client: Any, run_id: str, model: Model) -> str:
+    """Each model has a folder of its own, so that a later one changes no version that is in use."""
+    import mlflow.pyfunc
+
+    path = f"models/{model.digest[:12]}"
+    with tempfile.TemporaryDirectory(prefix="raykiln-model-") as scratch:
+        folder = Path(scratch, "model")
         mlflow.pyfunc.save_model(
-            folder, python_model=str(script), artifacts=artifacts, signature=signature, pip_requirements=requirements
+            str(folder),
+            python_model=str(model.script),
+            artifacts=model.artifacts,
+            signature=mlflow.models.infer_signature(*model.example[:2], model.example[2] or None),
+            # MLflow runs pip in the model's folder.
+            pip_requirements=[*(f"wheels/{wheel.name}" for wheel in model.wheels), *model.pins],
         )
-        client.log_artifacts(run_id, folder, "model")
+        (folder / "wheels").mkdir()
+        for wheel in model.wheels:
+            shutil.copy(wheel, folder / "wheels")
+        client.log_artifacts(run_id, str(folder), path)
+    # Another server refuses a path among artifacts that it does not keep.
+    root = client.get_run(run_id).info.artifact_uri if server.is_its_own_registry else f"runs:/{run_id}"
+    return f"{root}/{path}"
+
+
+def _create_name(client: Any, name: str) -> None:
     try:
         client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    version = client.create_model_version(name, f"{run.info.artifact_uri}/model", run_id, tags=tags).version
-    for alias in aliases:
-        client.set_registered_model_alias(name, alias, version)
-    return int(version)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """MLflow's advice is for those who write a model's class."""
+    logger = logging.getLogger("mlflow")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(record=True):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -78,7 +78,7 @@ class Learner(Settings):
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
         idle = {"ppo": ("samples",), "model-based": _PPO_KEYS, "exact": ("samples", *_PPO_KEYS)}[self.name]
-        idle = tuple(key for key in idle if getattr(self, key) != "auto")
+        idle = tuple(key for key in idle if key != "samples" or self.samples != "auto")
         self.refuse_if_set("learner", *idle, because=f"the {self.name} learner has no use for it")
         if self.minibatch > self.batch:
             raise InputError.at(
