@@ -5,7 +5,8 @@ ARG CUDA_IMAGE=nvidia/cuda:13.0.0-devel-ubuntu22.04
 
 # MinIO's makers publish no current image, so the Compose stack takes conda-forge's build.
 FROM mambaorg/micromamba:2 AS s3
-RUN micromamba install --yes --name base --channel conda-forge minio-server && micromamba clean --all --yes
+RUN micromamba install --yes --name base --channel conda-forge minio-server minio-client \
+    && micromamba clean --all --yes
 USER root
 RUN install -d -o "$MAMBA_USER" /data
 USER $MAMBA_USER
@@ -24,7 +25,7 @@ ARG TORCH_INDEX=
 RUN pip install --no-cache-dir -c constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY pyproject.toml README.md ./
 COPY platform platform
-RUN pip install --no-cache-dir -c constraints.txt '.[mesh,mujoco]' psycopg2-binary
+RUN pip install --no-cache-dir -c constraints.txt '.[mesh,mujoco]' 'mlflow[auth]' psycopg2-binary
 
 # As in platform/raykiln/offline.py, for the Ray that KubeRay or the cluster launcher starts.
 ENV RAY_USAGE_STATS_ENABLED=0 \

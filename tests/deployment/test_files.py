@@ -17,6 +17,7 @@ from support.kuberay import require_valid
 from support.stack import ROOT, compose, copy_of_compose
 
 DOCKERFILE = (ROOT / "cluster/Dockerfile").read_text()
+MLFLOW = {each["kind"]: each for each in yaml.safe_load_all((ROOT / "cluster/kuberay/mlflow.yaml").read_text())}
 
 
 def test_the_image_has_every_switch_and_copies_only_what_is_there():
@@ -40,13 +41,21 @@ def test_compose_has_no_default_password_and_listens_on_loopback_unless_told(tmp
     assert "run ./new-secrets" in compose(folder, "config").stderr
     subprocess.run([folder / "new-secrets"], check=True)
     secrets = (folder / ".env").read_text()
-    assert subprocess.run([folder / "new-secrets"]).returncode == 2 and (folder / ".env").read_text() == secrets
-    assert (folder / ".env").stat().st_mode & 0o077 == 0
+    # A stack from before MLflow had a login keeps its passwords, and gets the new ones.
+    (folder / ".env").write_text(earlier := secrets[: secrets.index("\nMLFLOW_")])
+    assert "run ./new-secrets" in compose(folder, "config").stderr
+    subprocess.run([folder / "new-secrets"], check=True)
+    secrets = (folder / ".env").read_text()
+    assert secrets.startswith(f"{earlier}\n")
+    assert f"RAY_TOKEN={(folder / 'token').read_text()}\n" in secrets
+    assert [(folder / name).stat().st_mode & 0o077 for name in (".env", "token")] == [0, 0]
 
     for variables, listens in (({}, "127.0.0.1"), ({"LISTEN": "0.0.0.0"}, "0.0.0.0")):
         config = compose(folder, "-f", "compose.yaml", "-f", "gpu.yaml", "config", "--format=json", **variables)
-        services = json.loads(config.stdout)["services"].values()
+        services = (by_name := json.loads(config.stdout)["services"]).values()
         assert {port["host_ip"] for each in services for port in each.get("ports", ())} == {listens}
+    assert {name for name, each in by_name.items() if "database" in each["networks"]} == {"mlflow", "postgres"}
+    assert by_name["postgres"]["networks"].keys() == {"database"}
     for service in services:
         for name, value in service.get("environment", {}).items():
             assert not re.search("PASSWORD|SECRET|TOKEN|KEY", name) or f"={value}\n" in secrets
@@ -64,13 +73,32 @@ def test_the_raycluster_fits_kuberays_schema(test_data):
 def test_mlflow_on_kubernetes_allows_its_own_names_and_no_others(test_data):
     from mlflow.server.security_utils import is_allowed_host_header
 
-    deployment, _ = yaml.safe_load_all((ROOT / "cluster/kuberay/mlflow.yaml").read_text())
-    pod = deployment["spec"]["template"]
+    pod = MLFLOW["Deployment"]["spec"]["template"]
     require_valid({"kind": "RayCluster", "spec": {"headGroupSpec": {"template": pod}}}, test_data)
     allowed = pod["spec"]["containers"][0]["command"][-1].partition("=")[2].replace("$(NAMESPACE)", "ml").split(",")
     for host in ("mlflow", "mlflow:5000", "mlflow.ml:5000", "mlflow.ml.svc.cluster.local:5000", "localhost:5001"):
         assert is_allowed_host_header(allowed, host)
     assert not is_allowed_host_header(allowed, "mlflow.example.com:5000")
+
+
+def test_mlflow_on_kubernetes_is_shut_to_other_pods_and_has_nothing_of_the_runs(test_data):
+    server, login, policy = (MLFLOW[kind]["spec"] for kind in ("Deployment", "Job", "NetworkPolicy"))
+    # KubeRay's schema has Kubernetes' own types for a pod and for a policy's rules.
+    cluster = {"headGroupSpec": {"template": login["template"]}}
+    cluster["networkPolicy"] = {"head": {"ingressRules": policy["ingress"]}}
+    require_valid({"kind": "RayCluster", "spec": cluster}, test_data)
+
+    [rule] = policy["ingress"]
+    assert policy["podSelector"] == server["selector"] and "Ingress" in policy["policyTypes"]
+
+    def admits(labels):
+        return any(peer["podSelector"]["matchLabels"].items() <= labels.items() for peer in rule["from"])
+
+    assert admits(login["template"]["metadata"]["labels"]) and admits({"ray.io/is-ray-node": "yes"})
+    assert not admits({"app": "another"})
+    pod = server["template"]["spec"]
+    assert pod["serviceAccountName"] == MLFLOW["ServiceAccount"]["metadata"]["name"]
+    assert pod["containers"][0]["envFrom"] == [{"secretRef": {"name": "raykiln-mlflow"}}]
 
 
 @pytest.mark.parametrize("cloud", ["aws", "gcp"])

@@ -46,6 +46,8 @@ def team(stack, client, monkeypatch):
     monkeypatch.setenv("RAYKILN_HOME", str(client.home))
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", stack.secrets["S3_KEY"])
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", stack.secrets["S3_SECRET"])
+    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "jobs")
+    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", stack.secrets["MLFLOW_JOBS_PASSWORD"])
     monkeypatch.syspath_prepend(PLUGIN)
     raykiln.use_cluster("team")
     yield client

@@ -23,11 +23,12 @@ def query(stack, expression):
 
 
 @pytest.fixture
-def page():
+def page(stack):
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        login = {"username": "jobs", "password": stack.secrets["MLFLOW_JOBS_PASSWORD"]}
+        page = browser.new_page(viewport={"width": 1400, "height": 900}, http_credentials=login)
         page.set_default_timeout(90_000)
         expect.set_options(timeout=90_000)
         yield page

@@ -24,9 +24,7 @@ def compose(folder, *words, **variables):
 
 def copy_of_compose(folder):
     """Without the secrets of a stack that the checkout may have."""
-    shutil.copytree(
-        ROOT / "cluster/compose", folder / "cluster/compose", ignore=shutil.ignore_patterns(".env", "token")
-    )
+    shutil.copytree(ROOT / "cluster", folder / "cluster", ignore=shutil.ignore_patterns(".env", "token"))
     return folder / "cluster/compose"
 
 
@@ -37,17 +35,30 @@ class Stack:
         self.secrets = dict(line.split("=") for line in (self.folder / ".env").read_text().splitlines())
         self.server = Host(network, "server", "postgres", "s3", "mlflow", "prometheus")
         config = compose(self.folder, "config", "--format=json", PUBLIC_HOST=self.server.ip)
-        self.services = json.loads(config.stdout)["services"]
+        self.services = self._with_configs(json.loads(config.stdout.replace("$$", "$")))
         self.head = self.start(Host(network, "head"), "head")
         self.workers = [self.add_worker(name) for name in ("node1", "node2")]
         self._start_postgres()
         self.start(self.server, "s3", change={"/data": "data"}, env={"MINIO_CI_CD": "on"})
         eventually(lambda: answers(f"{self.url(9000)}/minio/health/cluster"))
-        self.server.run(*self.services["bucket"]["command"], env=self.services["bucket"]["environment"])
+        self.run_to_its_end("bucket")
         self.start(self.server, "mlflow", change={"--workers=2": "--workers=1"})
         self._start_prometheus()
         eventually(lambda: answers(f"{self.url(5000)}/health"), seconds=300)
+        self.run_to_its_end("mlflow-login")
         self.wait_for_nodes(3)
+
+    def _with_configs(self, config):
+        """The services. What Compose would mount in /etc/mlflow is on the server's disk."""
+        for service in config["services"].values():
+            for mount in service.get("configs", ()):
+                source = config["configs"][mount["source"]]
+                text = source.get("content") or Path(source["file"]).read_text()
+                (self.server.disk / Path(mount["target"]).name).write_text(text)
+        return json.loads(json.dumps(config["services"]).replace("/etc/mlflow", str(self.server.inside)))
+
+    def run_to_its_end(self, name):
+        self.server.run(*self.services[name]["command"], env=SWITCHES | self.services[name]["environment"])
 
     def url(self, port):
         return f"http://{(self.head if port == 8265 else self.server).ip}:{port}"
@@ -77,11 +88,13 @@ class Stack:
         with (self.server.disk / "pg/pg_hba.conf").open("a") as rules:
             print("host all all all scram-sha-256", file=rules)
         self.server.start("postgres", *as_a_user, f"{programs}/postgres", "-D", "pg", "-h", "*", "-k", "", "-F")
-        create, login = (
-            [f"{programs}/createdb", "-h", "postgres", "-U", user, user],
-            {"PGPASSWORD": settings["POSTGRES_PASSWORD"]},
-        )
-        eventually(lambda: self.server.run(*create, env=login, check=False).returncode == 0)
+        self.create_database(user)
+
+    def create_database(self, name):
+        """The variables that lead to it."""
+        env = {"PGHOST": "postgres", "PGUSER": "mlflow", "PGPASSWORD": self.secrets["POSTGRES_PASSWORD"]}
+        eventually(lambda: self.server.run("createdb", name, env=env, check=False).returncode == 0)
+        return env | {"PGDATABASE": name}
 
     def _start_prometheus(self):
         shutil.copytree(ROOT / "dashboards/prometheus", self.server.disk / "prometheus")
