@@ -4,10 +4,12 @@ import json
 import os
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import boto3
 import botocore.handlers
 import pytest
+from botocore.credentials import Credentials, InstanceMetadataProvider
 from botocore.exceptions import ClientError
 
 from raykiln.errors import StorageError
@@ -83,6 +85,13 @@ def test_the_shells_keys_serve_where_the_bucket_refuses_the_nodes(start_job, rol
         boto3.Session("given", "secret").client("s3").list_objects_v2(Bucket="runs")
 
 
+@pytest.mark.parametrize("temporary", [True, False])
+def test_the_machines_role_is_not_sought_for_another_servers_lasting_keys(start_job, good, monkeypatch, temporary):
+    load = mock.Mock(return_value=Credentials(good[KEY_ID], good[SECRET], method="iam-role"))
+    monkeypatch.setattr(InstanceMetadataProvider, "load", load)
+    assert (start_job(EXPIRED if temporary else good, {}), load.called) == ([good[KEY_ID]] * 3, temporary)
+
+
 def test_keys_that_have_expired_are_named_and_were_warned_of(start_job):
     with pytest.raises(StorageError, match=r"ExpiredToken.*give the nodes a role"):
         start_job(EXPIRED, {})
@@ -95,13 +104,16 @@ def test_keys_that_a_node_inherited_give_way_to_its_role_once_they_expire(start_
     assert start_job(inherited, inherited | role(good)) == ["expired", *[good[KEY_ID]] * 3]
 
 
-@pytest.mark.parametrize("shell", ["no keys", "temporary keys", "lasting keys"])
-def test_the_embedded_head_does_not_keep_the_keys_of_the_shell_that_started_it(start_job, good, tmp_path, shell):
-    profile = {KEY_ID: "another", SECRET: "secret"} if shell == "lasting keys" else good
+@pytest.mark.parametrize("shell", ["role", "profile and temporary keys", "profile and lasting keys"])
+def test_on_the_embedded_cluster_only_keys_that_last_come_before_what_renews_itself(
+    start_job, role, good, tmp_path, shell
+):
+    profile, keys = ({KEY_ID: "another", SECRET: "secret"}, good) if "lasting" in shell else (good, EXPIRED)
     (file := tmp_path / "credentials").write_text("[me]\n" + "".join(f"{k.lower()}={v}\n" for k, v in profile.items()))
-    keys = {"no keys": {}, "temporary keys": EXPIRED, "lasting keys": good}[shell]
-    now = keys | {"AWS_PROFILE": "me", "AWS_SHARED_CREDENTIALS_FILE": str(file)}
-    assert start_job(now, EXPIRED, embedded=True) == [good[KEY_ID]] * 3
+    variables = (
+        role(good) if shell == "role" else keys | {"AWS_PROFILE": "me", "AWS_SHARED_CREDENTIALS_FILE": str(file)}
+    )
+    assert start_job(variables, {}, embedded=True) == [good[KEY_ID]] * 3
 
 
 def test_a_command_with_keys_past_their_time_says_so(bucket, monkeypatch):

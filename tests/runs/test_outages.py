@@ -136,6 +136,17 @@ def test_parts_follow_the_size_and_an_upload_leaves_none_behind(store, proxy, mo
     assert "Uploads" not in boto3.client("s3").list_multipart_uploads(**place)
 
 
+def test_ctrl_c_ends_an_upload_that_waits(store, proxy):
+    def chunks():
+        yield bytes(10 * MIB)
+        raise KeyboardInterrupt
+
+    proxy.fault = lambda request: DROP if "partNumber" in request.path else None
+    with pytest.raises(KeyboardInterrupt):
+        store.write_chunks("a", chunks())
+    assert len(proxy.requests) < 50
+
+
 @pytest.mark.parametrize("size", [None, 313 << 30, 5 << 40])
 def test_ten_thousand_parts_hold_five_tebibytes(size):
     parts = list(itertools.islice(s3_transfer.part_sizes(size), 10_000))

@@ -3,13 +3,13 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
 from raykiln.errors import InputError
 from raykiln.runs.checkpoints import file_digest
+from raykiln.runs.outages import side_by_side
 from raykiln.runs.staged import AT_ONCE, BLOBS, Manifest
 from raykiln.runs.store import Store, file_chunks
 
@@ -40,14 +40,13 @@ def stage(files: Files, cache: Store, notify: Callable[[str], None]) -> Manifest
         if (first := firsts.setdefault(os.path.realpath(path), path)) != path:
             links[path] = first
     blobs, paths = cache / BLOBS, list(firsts.values())
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        digests = dict(zip(paths, pool.map(_digest, paths), strict=True))
-        by_digest = {digest: path for path, digest in digests.items()}
-        new = [each for each, there in zip(by_digest, pool.map(blobs.exists, by_digest), strict=True) if not there]
-        if new:
-            size = sum(os.path.getsize(by_digest[digest]) for digest in new) / (1 << 20)
-            notify(f"Staging {len(new):,} of {len(paths):,} data files ({size:,.1f} MiB) to {blobs}.")
-        list(pool.map(lambda digest: _send(by_digest[digest], digest, blobs), new))
+    digests = dict(zip(paths, side_by_side(_digest, paths, AT_ONCE), strict=True))
+    by_digest = {digest: path for path, digest in digests.items()}
+    there = side_by_side(blobs.exists, by_digest, AT_ONCE)
+    if new := [digest for digest, found in zip(by_digest, there, strict=True) if not found]:
+        size = sum(os.path.getsize(by_digest[digest]) for digest in new) / (1 << 20)
+        notify(f"Staging {len(new):,} of {len(paths):,} data files ({size:,.1f} MiB) to {blobs}.")
+    side_by_side(lambda digest: _send(by_digest[digest], digest, blobs), new, AT_ONCE)
     return Manifest(str(cache), list(files), digests, links)
 
 

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from raykiln.runs.aws_variables import EXPIRY, KEYS, SHELL_KEYS
 
@@ -33,7 +34,8 @@ def prefer_the_nodes() -> None:
         # Past that time botocore would raise before it sends a request, and no other credentials would be tried.
         os.environ.pop(EXPIRY, None)
         fallback = _Fallback()
-        BUILTIN_HANDLERS.extend([("before-sign.s3", fallback.choose), ("needs-retry.s3", fallback.try_others)])
+        BUILTIN_HANDLERS.append(("before-sign.s3", fallback.choose))
+        BUILTIN_HANDLERS.append(("needs-retry.s3", fallback.try_others))
         _chosen = True
 
 
@@ -56,10 +58,19 @@ def _renewing_credentials() -> Any:
     with contextlib.suppress(BotoCoreError, ClientError, OSError, RuntimeError):
         resolver = Session().get_component("credential_provider")
         resolver.remove("env")
+        if _needs_no_machine_role():
+            resolver.remove("iam-role")
         if credentials := resolver.load_credentials():
             credentials.get_frozen_credentials()  # Some are fetched only when they are first used.
             return credentials
     return None
+
+
+def _needs_no_machine_role() -> bool:
+    """With keys that last for a server other than Amazon's, no node should call, and wait for, EC2's address."""
+    host = urlsplit(os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")).hostname
+    other_server = host is not None and ".amazonaws." not in host
+    return other_server and not (os.environ.get(SHELL_KEYS[2]) or os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT"))
 
 
 @dataclass

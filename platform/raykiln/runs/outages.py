@@ -7,15 +7,18 @@ fails in seconds.
 import contextlib
 import logging
 import random
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import TypeVar
 
 from raykiln.errors import StorageError, StorageUnavailable
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +31,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
 _NOTICE_SECONDS = 10.0
 
 _limit: ContextVar[float | None] = ContextVar("limit", default=None)
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
 @contextlib.contextmanager
@@ -45,6 +49,25 @@ def polling() -> Iterator[None]:
     """For a call that is soon made again: one try, unless the caller has set a wait. A fault ends the block."""
     with contextlib.suppress(StorageError), waiting_up_to(_limit.get() or 0):
         yield
+
+
+def side_by_side(work: Callable[[Item], T], items: Iterable[Item], at_once: int) -> list[T]:
+    """The results in order. An item is taken only when a thread is free. A fault or Ctrl-C ends the threads' waits."""
+    abandoned, futures, going = _abandoned.get() or threading.Event(), [], set[Future[T]]()
+    with ThreadPoolExecutor(at_once) as pool:
+        try:
+            for item in items:
+                if len(going) == at_once:
+                    done, going = wait(going, return_when=FIRST_COMPLETED)
+                    for each in done:
+                        each.result()
+                (context := copy_context()).run(_abandoned.set, abandoned)
+                futures.append(pool.submit(context.run, work, item))
+                going.add(futures[-1])
+            return [each.result() for each in futures]
+        except BaseException:
+            abandoned.set()
+            raise
 
 
 @dataclass
@@ -73,6 +96,8 @@ class Server:
                 # Where packets vanish, each try takes a time-out, which a training loop must not pay at every step.
                 self._no_polls_until = now + 10 * (now - tried_at)
                 allowed = (LONG_SECONDS if self.answered else BRIEF_SECONDS) if limit is None else limit
+                if (abandoned := _abandoned.get()) and abandoned.is_set():
+                    raise
                 if now - began >= allowed:
                     if allowed < LONG_SECONDS:
                         raise

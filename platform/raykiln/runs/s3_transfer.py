@@ -4,24 +4,21 @@ boto3's own transfers end at the first part that runs out of tries, and cannot w
 """
 
 import contextlib
-import contextvars
 import errno
+import io
 import itertools
 import os
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from raykiln.errors import StorageError, StorageUnavailable
-from raykiln.runs.outages import BRIEF_SECONDS, waiting_up_to
+from raykiln.runs.outages import BRIEF_SECONDS, side_by_side, waiting_up_to
 from raykiln.runs.s3_client import Refused, one_try, server
 from raykiln.runs.store import CHUNK_BYTES, Chunk
-
-T = TypeVar("T")
 
 PART_BYTES = 32 << 20
 MOST_PARTS, LARGEST_PART_BYTES = 10_000, 5 << 30
@@ -76,7 +73,7 @@ class S3Object:
                 file.seek(first)
                 file.writelines(self.chunks(first, PART_BYTES, head["ETag"]))
 
-        _side_by_side(fetch, range(0, head["ContentLength"], PART_BYTES))
+        side_by_side(fetch, range(0, head["ContentLength"], PART_BYTES), _AT_ONCE)
 
     def create(self, data: bytes) -> None:
         """Raises FileExistsError if another writer was first."""
@@ -117,7 +114,8 @@ class S3Object:
             return {"PartNumber": part["PartNumber"], "ETag": answer.get("CopyPartResult", answer)["ETag"]}
 
         try:
-            sent = _side_by_side(send, (part | {"PartNumber": number} for number, part in enumerate(parts, start=1)))
+            numbered = (part | {"PartNumber": number} for number, part in enumerate(parts, start=1))
+            sent = side_by_side(send, numbered, _AT_ONCE)
             self.call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": sent})
         except BaseException as error:
             if isinstance(error, Refused) and error.code == "NoSuchUpload" and self._has(mark):
@@ -174,25 +172,13 @@ class _Reader:
 
 
 def _regrouped(chunks: Iterable[Chunk], sizes: Iterator[int]) -> Iterator[bytes]:
-    pieces: list[memoryview] = []
-    room = next(sizes)
-    for rest in map(memoryview, chunks):
+    part, size = io.BytesIO(), next(sizes)
+    for chunk in chunks:
+        rest = memoryview(chunk)
         while rest:
-            pieces.append(piece := rest[:room])
-            rest, room = rest[room:], room - len(piece)
-            if not room:
-                yield b"".join(pieces)
-                pieces, room = [], next(sizes)
-    if pieces:
-        yield b"".join(pieces)
-
-
-def _side_by_side(work: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """The results in order. Unlike `Executor.map`, it takes an item only when a thread is free for it."""
-    results, going = [], deque[Future[T]]()
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        for item in items:
-            if len(going) == _AT_ONCE:
-                results.append(going.popleft().result())
-            going.append(pool.submit(contextvars.copy_context().run, work, item))
-        return [*results, *(each.result() for each in going)]
+            rest = rest[part.write(rest[: size - part.tell()]) :]
+            if part.tell() == size:
+                yield part.getvalue()
+                part, size = io.BytesIO(), next(sizes)
+    if part.tell():
+        yield part.getvalue()

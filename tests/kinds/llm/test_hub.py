@@ -159,6 +159,11 @@ def test_a_network_fault_is_not_taken_for_a_missing_file(hub, tmp_path, where, f
         start(hub, tmp_path, loaded(DATA, "acme/model@refs/pr/1"))
 
 
+def test_a_mirrors_plain_404_is_a_missing_file(hub, tmp_path):
+    hub.fault = lambda path: path.endswith("special_tokens_map.json") and 404
+    assert start(hub, tmp_path, loaded(DATA | {"tokenizer": "acme/words"}))[1].plan.facts["vocabulary"] == 300
+
+
 def test_another_commits_download_does_not_stand_in_when_the_hub_is_down(hub, tmp_path):
     start(hub, tmp_path, loaded(DATA))
     commit, hub.fault = hub.push("datasets/acme/prose", rows(60)), lambda path: "drop"

@@ -51,14 +51,19 @@ class HubRepo:
     def fetch(self, file: str) -> Store | None:
         """The folder on this machine that now has the file, or None if the commit has no such file."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.errors import RemoteEntryNotFoundError
+        from huggingface_hub.errors import EntryNotFoundError
 
         known = try_to_load_from_cache(self.name, file, repo_type=self.type, revision=self.revision)
         if not isinstance(known, str | None):
             return None  # The hub has said so before.
-        with self.explaining(), contextlib.suppress(RemoteEntryNotFoundError):
-            return Store(Path(hf_hub_download(self.name, file, repo_type=self.type, revision=self.revision)).parent)
-        return None
+        with self.explaining():
+            try:
+                return Store(Path(hf_hub_download(self.name, file, repo_type=self.type, revision=self.revision)).parent)
+            except EntryNotFoundError as error:
+                # The client has this class for a dead network too, and a mirror's 404 lacks the hub's own header.
+                if 404 in map(_status, _causes(error)):
+                    return None
+                raise
 
     def fetch_extra(self, file: str) -> Store | None:
         """For a file that many repositories lack. In offline mode, what was downloaded is taken to be all of it."""
@@ -98,12 +103,12 @@ class HubRepo:
 
         what = "data set" if self.type == "dataset" else "model"
         for cause in _causes(error):
-            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else 0
+            status = _status(cause)
             if isinstance(cause, errors.GatedRepoError):
                 found = f"{self.name} is gated. Ask for access on its page on the hub. {_PRIVATE}"
             elif isinstance(cause, errors.RevisionNotFoundError):
                 found = f"{self.name} has no revision {self.revision}. Give a branch, a tag or a commit after the @."
-            elif isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403):
+            elif isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403, 404):
                 local = "" if self.type == "dataset" else " nothing on this machine, and"
                 found = f"{self.name} is{local} no {what} that the hub shows. Check the name. {_PRIVATE}"
             elif status in (408, 429) or status >= 500:
@@ -121,3 +126,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
+
+
+def _status(error: BaseException) -> int:
+    from huggingface_hub.errors import HfHubHTTPError
+
+    return error.response.status_code if isinstance(error, HfHubHTTPError) else 0
