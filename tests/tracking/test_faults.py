@@ -1,6 +1,7 @@
 """What MLflow refuses or has deleted holds up nothing else."""
 
 import contextlib
+import re
 import shlex
 import threading
 
@@ -47,15 +48,16 @@ def following(folder, monkeypatch):
         thread.join()
 
 
-def test_a_refused_artifact_holds_up_no_metric_no_status_and_no_other_artifact(uri, proxy, tmp_path):
+@pytest.mark.parametrize("status", [413, 500])
+def test_a_refused_artifact_holds_up_no_metric_no_status_and_no_other_artifact(uri, proxy, tmp_path, status):
     folder = make_run(tmp_path, status="failed", reason="a bug")
     for step in (1, 2, 3):
         log(folder, step)
-    proxy.refuse = lambda request: 413 * request.path.endswith("step-0000002.txt")
+    proxy.refuse = lambda request: status * request.path.endswith("step-0000002.txt")
     mirror = Mirror(folder, proxy.uri)
     error, page = sync_once(mirror, folder, folder.record()), page_of(uri, folder)
     assert (page.info.status, page.data.metrics) == ("FAILED", {"loss": 3})
-    assert "sample/step-0000002.txt was not uploaded: the server answered 413" in error
+    assert re.search(f"sample/step-0000002.txt was not uploaded: the server .*{status}", error)
     others = {"job.yaml", "run.json", "sample/step-0000001.txt", "sample/step-0000003.txt"}
     assert artifacts_of(uri, page.info.run_id).keys() == others
 
@@ -107,9 +109,9 @@ def test_a_lasting_fault_does_not_fetch_the_history_again(uri, proxy, tmp_path):
     log(folder, 2)
 
     def lose_the_answer(request):
-        if request.path.endswith("log-batch"):
+        if lost := request.path.endswith("log-batch"):
             requests.post(uri + request.path, request.body, headers={"Content-Type": "application/json"})
-            return 502
+        return 502 * lost
 
     proxy.refuse = lose_the_answer
     assert all(sync_once(mirror, folder, folder.record()) for _ in range(3))

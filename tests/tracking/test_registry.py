@@ -12,6 +12,7 @@ from pathlib import Path
 
 import mlflow
 import numpy as np
+import pandas
 import pytest
 from mlflow import MlflowClient
 from mlflow.utils.workspace_context import WorkspaceContext
@@ -84,13 +85,17 @@ def requirements_of(model):
     return wheels, {canonicalize_name(pin.name): pin for pin in pins}
 
 
-def test_a_model_holds_the_running_code_and_no_secret_and_is_registered_once(uri, proxy, tmp_path):
+def test_a_model_holds_the_running_code_and_no_secret_and_is_registered_once(uri, proxy, tmp_path, recwarn):
     run = released_run(tmp_path, proxy.uri)
     proxy.refuse = lambda request: 403 * request.path.endswith("log.txt")
     first = raykiln.register(run.store.root, "game")
+    loaded = mlflow.pyfunc.load_model(model := download(uri, first, tmp_path / "model"))
+    expected = raykiln.load_model(run.store.root).strategies()[0]
+    np.testing.assert_allclose(loaded.predict(pandas.DataFrame({"seat": [0]})), [expected])
+    assert not [each for each in recwarn if each.category is UserWarning]
     assert not [mark for mark in MARKS for request in proxy.seen if mark.encode() in request.body]
 
-    wheels, pins = requirements_of(download(uri, first, tmp_path / "model"))
+    wheels, pins = requirements_of(model)
     assert wheels.keys() == {"raykiln"} and "raykiln" not in pins
     assert str(pins["torch"].specifier) == f"=={importlib.metadata.version('torch').partition('+')[0]}"
     source = Path(raykiln.__file__).parent
@@ -181,7 +186,7 @@ def team_server(tmp_path):
 def follow_the_advice(stderr, inputs):
     """What the model gives in a new process that runs the lines which `register` has printed."""
     lines = [line.strip() for line in stderr.partition("Next, in Python:")[2].splitlines()]
-    script = "\n".join(["import mlflow, pandas", *lines]) + f".predict({inputs}).tofile('/dev/stdout', ' ')"
+    script = "\n".join(["import mlflow, pandas", *lines[:-1], f"print(*{lines[-1]}.predict({inputs}).flat)"])
     return [float(each) for each in subprocess.check_output([sys.executable, "-c", script]).split()]
 
 
@@ -191,9 +196,9 @@ def test_a_job_its_resume_and_its_model_keep_to_their_workspace_and_registry(clu
     first_shell = {"MLFLOW_TRACKING_URI": team_server, "MLFLOW_WORKSPACE": "vision"}
     assert cluster.json("doctor", env=first_shell)["ok"]
     run = cluster.json(
-        "run", cluster.job("spaced", kind="counter", steps=10**6, pause=0.1, time_limit="1s"), env=first_shell, code=3
+        "run", cluster.job("spaced", kind="counter", steps=10**6, pause=0.1, time_limit="1s"), env=first_shell, code=130
     )
-    resumed = cluster.json("resume", run["id"], env={"MLFLOW_WORKSPACE": "speech"}, code=3)
+    resumed = cluster.json("resume", run["id"], env={"MLFLOW_WORKSPACE": "speech"}, code=130)
     assert resumed["mlflow"] == run["mlflow"] and run["mlflow"]["error"] is None
     with WorkspaceContext("vision"):
         assert "raykiln.attempt.2" in MlflowClient(team_server).get_run(run["mlflow"]["run_id"]).data.tags

@@ -51,13 +51,7 @@ class Family:
 
     def send(self) -> bool:
         """Send all but the artifacts. False if another try might get more through."""
-        whole = True
-        for run in (self._folder, *self._folder.children()):
-            fault = self._send(run)
-            whole &= fault is None or isinstance(fault, Deleted)
-            if _blocks_the_rest(fault, run, self._folder):
-                break
-        return whole
+        return self._send_each([self._folder, *self._folder.children()])
 
     def finish(self) -> None:
         """What is still missing after this is noted in the folders, and left to `raykiln sync`."""
@@ -66,14 +60,27 @@ class Family:
             for uploads in self._uploads():
                 uploads.retry_now()
             # The second round adds the log's last lines, and the third notes that they arrived.
-            rounds = (self.send() and self._wait_for_uploads() for _ in range(3))
-            if all(rounds) and not any(child.state().active for child in self._folder.children()):
+            rounds = (self._wait_for_uploads() and self._send_each(list(self._mirrors)) for _ in range(2))
+            if (
+                self.send()
+                and all(rounds)
+                and not any(run.state().active for run in set(self._mirrors) - {self._folder})
+            ):
                 return
             time.sleep(1)
         for run, mirror in self._mirrors.items():
             if mirror.uploads and mirror.uploads.left and not run.mirror_state().error:
                 stalled = Fault("it has the metrics and the status, but the store of its artifacts does not answer")
                 note_fault(run, mirror.uploads.fault() or stalled)
+
+    def _send_each(self, runs: list[RunFolder]) -> bool:
+        whole = True
+        for run in runs:
+            fault = self._send(run)
+            whole &= fault is None or isinstance(fault, Deleted)
+            if _blocks_the_rest(fault, run, self._folder):
+                break
+        return whole
 
     def _send(self, run: RunFolder) -> Fault | None:
         record = true_record(run)
@@ -134,7 +141,7 @@ def sync_family(folder: RunFolder, tracking_uri: str) -> None:
         run, fault = next(iter(faults.items()))
         more = f" and {len(faults) - 1:,} more" * (len(faults) > 1)
         again = " Run `raykiln sync` again once it does." * (isinstance(fault, NoAnswer) and not fault.fix)
-        behind = f"MLflow at {without_password(tracking_uri)} is behind run {run.store.name}{more}"
+        behind = f"MLflow at {without_password(tracking_uri)} was not updated for run {run.store.name}{more}"
         raise ServiceError(f"{behind}: {str(fault).rstrip('.')}.{again}")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import botocore.exceptions
 import requests
 
-from raykiln.errors import ServiceError
+from raykiln.errors import RaykilnError, ServiceError
 from raykiln.tracking.links import without_passwords
 
 _LONGEST_CAUSE = 300
@@ -35,6 +35,10 @@ def fault_of(error: Exception) -> Fault:
         match each:
             case Fault():
                 return each
+            case RaykilnError():
+                return Fault(str(each))
+            case requests.exceptions.RetryError():
+                return Fault(f"the server fails: {_words(list(_chain(each))[-1])}")
             case requests.exceptions.SSLError():
                 fix = (
                     "Set MLFLOW_TRACKING_SERVER_CERT_PATH to the certificate of the server's authority, and "
