@@ -1,6 +1,7 @@
 """What a scheduler's next try does with a run. KubeRay is played by running a RayJob's entry point again."""
 
 import shlex
+import time
 from dataclasses import dataclass
 
 import psutil
@@ -109,7 +110,7 @@ class RayJob:
 def test_a_rayjob_resumes_after_a_notice_within_one_time_limit_and_repeats_no_bug(cluster):
     job = RayJob.of(cluster, "limited", steps=100_000, pause=0.1, time_limit="20s")
     first = job.start()
-    eventually(lambda: job.run().step >= 60 or first.poll() is not None)
+    eventually(lambda: time.time() - job.run().record.attempts[0].started_at > 8)
     psutil.Process(job.run().folder.leases.newest().pid).terminate()
     first.communicate()
     assert first.returncode == 130

@@ -51,6 +51,9 @@ def try_on_slurm(job_text: bytes, run_id: str, gpus: int, notify: Notify, watch:
             if over := _over_for_good(folder, notify, give_up_on_notice):
                 return over
             with own_cluster(gpus, give_up_on_notice) as address:
+                # The user may have stopped it while Ray started.
+                if over := _over_for_good(folder, notify, give_up_on_notice):
+                    return over
                 (job := home() / JOB_FILE).write_bytes(job_text)
                 run = _take(job, folder, address, notify).wait(watch=stop_on_notice)
         except _TooEarly:
@@ -83,11 +86,8 @@ def _over_for_good(folder: RunFolder, notify: Notify, watch: Watcher) -> Run | N
 
 
 def _take(job: JobSource, folder: RunFolder, address: str, notify: Notify) -> Run:
-    run, name = (
-        submit(job, address=address, run_id=folder.store.name, notify=notify),
-        os.environ[SCHEDULER_JOB_VARIABLE],
-    )
-    if folder.first_attempt_of(name) is None:
+    run = submit(job, address=address, run_id=folder.store.name, notify=notify)
+    if folder.first_attempt_of(name := os.environ[SCHEDULER_JOB_VARIABLE]) is None:
         folder.note_scheduler_job(name, run.record.attempts[-1].number)
     return run
 
@@ -117,7 +117,7 @@ def _requeue(notice: Notice, progressed: bool, run_id: str, notify: Notify) -> b
     try:
         state = slurm_job.job_state()
         if not (state.running and (state.preempted or notice is Notice.TIME_LIMIT)):
-            notify(f"Unless Slurm starts this job again, {go_on} to go on.")
+            notify(f"If Slurm does not requeue this job and you want to go on, {go_on}.")
             return False
         if state.preempted or progressed:
             notify(f"Going back into the queue, as {notice.value}.")
