@@ -21,6 +21,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 import raykiln
 from raykiln.errors import ServiceError
+from raykiln.launch.checking import load_job
 from raykiln.launch.jobs import answers
 from raykiln.launch.processes import Service, end_services, free_ports
 from raykiln.runs.trained import model_folder
@@ -32,7 +33,7 @@ from support.tracked_runs import MARKS, released_run, tracked_at
 pytestmark = pytest.mark.timeout(400)
 
 PLUG_IN = """
-import numpy
+import numpy, of_the_job
 from private_helper import FACTOR
 from raykiln.kinds import Kind, Objective, Served
 from raykiln.spec.job import Job
@@ -59,16 +60,20 @@ def scaling_run(uri, tmp_path, monkeypatch):
         "site/private_helper-1.0.dist-info/METADATA": "Name: private-helper\nVersion: 1.0\nRequires-Dist: six",
         "site/private_helper-1.0.dist-info/RECORD": "private_helper.py,,\nprivate_helper-1.0.dist-info/RECORD,,",
         "site/private_helper-1.0.dist-info/direct_url.json": '{"url": "https://git.invalid", "vcs_info": {}}',
+        "site/of_the_job.py": "",
+        "site/of_the_job-1.0.dist-info/METADATA": "Name: of-the-job\nVersion: 1.0",
+        "site/of_the_job-1.0.dist-info/RECORD": "of_the_job.py,,",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / name).write_text(text)
     for folder in ("site", "checkout"):
         monkeypatch.syspath_prepend(tmp_path / folder)
-    run = make_run(tmp_path, status="succeeded", entry="scale_kind:KIND")
+    job = load_job({"kind": "scale", "env": {"pip": ["of-the-job>=1", "ruff"]}}).job
+    run = make_run(tmp_path, job, status="succeeded", entry="scale_kind:KIND")
     model_folder(run).write_json("weight.json", 3)
     yield tracked_at(run, uri)
-    for module in ("scale_kind", "private_helper"):
+    for module in ("scale_kind", "private_helper", "of_the_job"):
         sys.modules.pop(module, None)
 
 
@@ -120,7 +125,8 @@ def test_a_plug_in_and_its_private_packages_are_stored_and_new_code_leaves_a_ver
     assert second["version"] == 2 and before.items() < artifacts_of(uri, scaling_run.mirror_state().run_id).items()
 
     (old, pins), (new, _) = (requirements_of(download(uri, each, tmp_path / "model")) for each in (first, second))
-    assert old.keys() == {"raykiln", "scale-kind", "private-helper"} and "six" in pins and "pytest" not in pins
+    assert old.keys() == {"raykiln", "scale-kind", "private-helper", "of-the-job"}
+    assert "six" in pins and not {"pytest", "ruff"} & pins.keys()
     assert not old.keys() & pins.keys()
     # MLflow reuses an environment whose requirements read the same.
     assert old["scale-kind"].name != new["scale-kind"].name

@@ -69,7 +69,8 @@ def register(
             version, new = add_version(server, run_id, name, aliases, _model(opened, served, Path(scratch)))
     except Fault as fault:
         places = dict.fromkeys(without_password(uri) for uri in (server.uri, server.registry_uri) if uri)
-        raise ServiceError(f"MLflow at {' and '.join(places)} did not take the model: {fault}") from None
+        cause = fault.advising("Check that it is up, and register again.")
+        raise ServiceError(f"MLflow at {' and '.join(places)} did not take the model: {cause}") from None
     return {
         "name": name,
         "version": version,

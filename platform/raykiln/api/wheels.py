@@ -25,8 +25,8 @@ def write_wheel(
     """Its version's local label is a digest, as MLflow reuses an environment whose requirements read the same."""
     stem = canonicalize_name(name).replace("-", "_")
     fields = [f"Requires-Dist: {each}" for each in sorted(map(str, needs))]
-    if python := installed and installed.metadata.get("Requires-Python"):
-        fields.append(f"Requires-Python: {python}")
+    if installed:
+        fields += [f"Requires-Python: {each}" for each in installed.metadata.get_all("Requires-Python", [])]
     entry_points = (installed and installed.read_text("entry_points.txt")) or ""
     digest = hashlib.sha256(json.dumps([_record(files), fields, entry_points]).encode()).hexdigest()
     version = Version(f"{Version(installed.version).public if installed else 0}+h{digest[:12]}")

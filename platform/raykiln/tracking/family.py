@@ -140,9 +140,8 @@ def sync_family(folder: RunFolder, tracking_uri: str) -> None:
     if faults:
         run, fault = next(iter(faults.items()))
         more = f" and {len(faults) - 1:,} more" * (len(faults) > 1)
-        again = " Run `raykiln sync` again once it does." * (isinstance(fault, NoAnswer) and not fault.fix)
         behind = f"MLflow at {without_password(tracking_uri)} was not updated for run {run.store.name}{more}"
-        raise ServiceError(f"{behind}: {str(fault).rstrip('.')}.{again}")
+        raise ServiceError(f"{behind}: {fault.advising('Check that it is up, and sync again.')}")
 
 
 def _blocks_the_rest(fault: Fault | None, run: RunFolder, parent: RunFolder) -> bool:

@@ -20,6 +20,11 @@ class Fault(ServiceError):
     def __str__(self) -> str:
         return f"{self.cause.rstrip('.')}. {self.fix}" if self.fix else self.cause
 
+    def advising(self, if_down: str) -> str:
+        """As whole sentences, with a command's own advice for a server that is down."""
+        fix = self.fix or (if_down if isinstance(self, NoAnswer) else "")
+        return f"{self.cause.rstrip('.')}. {fix}".rstrip()
+
 
 class NoAnswer(Fault):
     """The next call would only wait as long."""

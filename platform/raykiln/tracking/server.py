@@ -39,7 +39,7 @@ class Server:
     @classmethod
     def of(cls, folder: RunFolder, uri: str) -> "Server":
         """The workspace and the registry are those that the run began with, in whichever shell."""
-        submission, written = folder.record().submission, {}
+        submission, written = folder.record().submission, dict[str, Any]()
         with contextlib.suppress(InputError):
             written = (folder.job_document().values.get("env") or {}).get("vars") or {}
         workspace = None if submission.embedded_mlflow else written.get(variables.WORKSPACE) or submission.workspace

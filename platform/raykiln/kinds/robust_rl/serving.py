@@ -1,5 +1,6 @@
 """A controller in MLflow's registry: states or flat observations in, actions out."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -27,4 +28,5 @@ def serve(controller: Controller) -> Served:
                 raise InputError(f"Row {index}: {error}") from None
         return np.array(actions)
 
-    return Served(example, predict)
+    # The example has made the environment, which imports its simulator.
+    return Served(example, predict, extra="mujoco" if "mujoco" in sys.modules else None)
