@@ -46,6 +46,13 @@ def test_it_shows_what_differs_the_spread_and_the_steps_to_a_common_loss(cli, ru
     assert "3.5 ± 0.71" in printed and "model.width" not in printed
 
 
+def test_a_secret_that_a_run_has_stored_is_not_shown(cli, runs):
+    job = cli.home / "runs" / runs[2] / "job.yaml"
+    job.write_text(job.read_text().replace("vars: {}", "vars: {PGPASSWORD: hunter2, THREADS: many}"))
+    settings = raykiln.compare(*runs).to_json()["rows"][1]["settings"]
+    assert (settings["env.vars.PGPASSWORD"], settings["env.vars.THREADS"]) == ("(withheld)", "many")
+
+
 def test_the_page_is_whole_in_itself_and_names_stay_text(cli, runs):
     cli("compare", *runs, "--html", "page.html")
     tags, texts, parser = [], [], HTMLParser()

@@ -10,6 +10,7 @@ import requests
 
 import raykiln
 from raykiln.launch.embedded import Embedded
+from raykiln.launch.processes import Service
 from support.cli import PLUGIN, eventually
 
 pytestmark = pytest.mark.timeout(300)
@@ -123,6 +124,8 @@ def test_a_run_can_be_stopped_before_its_driver_starts():
 
 def test_the_embedded_head_needs_its_token(cluster):
     assert requests.get(f"{cluster.services['ray_address']}/api/jobs/", timeout=10).status_code == 401
+    head = Service(**json.loads((cluster.home / "services/state.json").read_text())["services"]["ray"])
+    assert not [each for each in psutil.Process(head.pid).children() if "ray.util.client.server" in each.cmdline()]
     assert cluster.json("up") == cluster.services
     assert "already up with 2 CPUs" in cluster("up", "--cpus", 5, code=2).stderr
 

@@ -81,9 +81,9 @@ def test_the_last_five_logs_are_kept(tmp_path):
 
 def test_the_cause_outlives_rays_folder(tmp_path):
     log, session = tmp_path / "ray.log", tmp_path / "logs"
-    log.write_text("Some Ray subprocesses exited unexpectedly:\n  \x1b[1mray_client_server\x1b[22m [exit code=1]\n")
+    log.write_text("Some Ray subprocesses exited unexpectedly:\n  \x1b[1mdashboard\x1b[22m [exit code=1]\n")
     session.mkdir()
-    (session / "ray_client_server.err").write_text("Traceback:\n  line\nRuntimeError: Failed to bind to address\n")
+    (session / "dashboard.err").write_text("Traceback:\n  line\nRuntimeError: Failed to bind to address\n")
     keep_rays_logs(log, session)
-    assert cause_in(log) == "its ray_client_server ended with code 1 (RuntimeError: Failed to bind to address)"
+    assert cause_in(log) == "its dashboard ended with code 1 (RuntimeError: Failed to bind to address)"
     assert "Traceback" in log.read_text()

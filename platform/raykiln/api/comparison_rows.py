@@ -10,11 +10,12 @@ from typing import Any
 
 from raykiln.api.runs import Run
 from raykiln.errors import InputError
-from raykiln.kinds import load_kind
+from raykiln.kinds import is_under, load_kind
 from raykiln.launch.inputs import INPUTS_FILE
 from raykiln.runs.folder import CODE_FILE
 from raykiln.spec.files import map_paths
 from raykiln.spec.job import Job, flatten
+from raykiln.spec.secrets import shareable, written_secrets
 from raykiln.spec.validation import validate
 from raykiln.tuning.trials import read_trials
 
@@ -39,7 +40,10 @@ class Member:
         document, record, job = run.folder.job_document(), run.record, None
         with contextlib.suppress(InputError):
             job = validate(document, load_kind(record.entry).job)
-        values = dict(flatten(job.values() if job else document.values))
+        given = job.values() if job else document.values
+        # An earlier release may have stored a secret, and a comparison's page is made to be passed on.
+        values, shared = dict(flatten(given)), dict(flatten(shareable(given)))
+        values |= {key: shared[key] for each in written_secrets(given) for key in shared if is_under(each.key, key)}
         values |= {key: value for key, value in run.settled().items() if key in values}
         fork = record.forked_from
         origin = {

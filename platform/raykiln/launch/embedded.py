@@ -28,7 +28,7 @@ from raykiln.spec.placement import Node
 Name = Literal["ray", "mlflow"]
 BOTH: tuple[Name, ...] = ("ray", "mlflow")
 
-_PORTS: dict[Name, tuple[str, ...]] = {"ray": ("gcs", "dashboard", "client"), "mlflow": ("mlflow",)}
+_PORTS: dict[Name, tuple[str, ...]] = {"ray": ("gcs", "dashboard"), "mlflow": ("mlflow",)}
 _TITLES: dict[Name, str] = {"ray": "Ray", "mlflow": "MLflow"}
 _START_SECONDS = 180
 _STATE_FILE = "state.json"
@@ -194,7 +194,6 @@ class Embedded:
             "dashboard-host": "127.0.0.1",
             "port": state.ports["gcs"],
             "dashboard-port": state.ports["dashboard"],
-            "ray-client-server-port": state.ports["client"],
             "dashboard-agent-listen-port": 0,
             "min-worker-port": 0,
             "max-worker-port": 0,
@@ -202,7 +201,7 @@ class Embedded:
             "resources": '{"TPU": 0}',  # Skips TPU detection, which asks Google's metadata server.
             "temp-dir": f"{state.ray_temp}/ray",
         }
-        return self._spawn("ray", ["ray.scripts.scripts", "start", "--head", "--block"], options, env, store.root)
+        return self._spawn("ray", ["raykiln.launch.ray_start", "start", "--head", "--block"], options, env, store.root)
 
     def _spawn_mlflow(self, state: _State) -> Service:
         folder = home() / "mlflow"

@@ -16,7 +16,6 @@ _RAYS_LOGS = {
     "gcs_server": ("gcs_server.out", "gcs_server.err"),
     "raylet": ("dashboard_agent.log", "runtime_env_agent.log", "raylet.out", "raylet.err"),
     "dashboard": ("dashboard.log", "dashboard.err"),
-    "ray_client_server": ("ray_client_server.err",),
     "monitor": ("monitor.log", "monitor.err"),
     "log_monitor": ("log_monitor.log", "log_monitor.err"),
 }
@@ -43,7 +42,7 @@ def keep_rays_logs(log: Path, session_logs: Path) -> None:
 
 def cause_in(log: Path, session_logs: Path | None = None) -> str:
     """Why the service that wrote this log is gone, in one sentence."""
-    text = _tail(log)
+    text = _tail(log, 100 * _TAIL_BYTES)  # After it names a process, Ray quotes that one's logs.
     if (last := text.rstrip().rpartition("\n")[2]).startswith(_CAUSE):
         return last.removeprefix(_CAUSE)
     if not (died := _DIED.search(text)):
@@ -60,8 +59,8 @@ def _last_fault(text: str) -> str | None:
     return faults[-1][:300].rstrip(".") if faults else None
 
 
-def _tail(path: Path) -> str:
+def _tail(path: Path, most: int = _TAIL_BYTES) -> str:
     with contextlib.suppress(OSError), path.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        file.seek(max(0, file.seek(0, os.SEEK_END) - most))
         return re.sub(r"\x1b\[[0-9;]*m", "", file.read().decode(errors="replace"))
     return ""

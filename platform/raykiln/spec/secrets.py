@@ -107,7 +107,7 @@ def shareable(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def written_secrets(values: Mapping[str, Any]) -> list[Problem]:
     """One problem for each setting that looks like a secret, with what to write instead. None repeats the secret."""
-    named = list(values["env"]["secrets"])
+    named = list((values.get("env") or {}).get("secrets") or [])
     problems = []
     for key, text in _texts(values, ""):
         name = key.rpartition(".")[2]
