@@ -15,7 +15,6 @@ from raykiln.runs import aws_variables
 from raykiln.runs.home import home
 from raykiln.spec.job import Job
 from raykiln.spec.secrets import is_secret, is_secret_throughout, secrets_in
-from raykiln.spec.secrets import mask as mask
 from raykiln.tracking import variables as mlflow_variables
 from raykiln.tracking.follower import TRACKING_URI_VARIABLE
 
