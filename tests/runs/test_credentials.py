@@ -120,3 +120,11 @@ def test_a_command_with_keys_past_their_time_says_so(bucket, monkeypatch):
     monkeypatch.setenv("AWS_CREDENTIAL_EXPIRATION", "2020-01-01T00:00:00Z")
     with pytest.raises(StorageError, match=r"have expired\. Renew"):
         open_store(bucket).names()
+
+
+def test_so_does_one_whose_keys_expire_while_it_follows_a_run(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_CREDENTIAL_EXPIRATION", (datetime.now(UTC) + timedelta(hours=1)).isoformat())
+    open_store(bucket).names()
+    monkeypatch.setattr("botocore.credentials.RefreshableCredentials._seconds_remaining", lambda self: -1)
+    with pytest.raises(StorageError, match=r"have expired\. Renew"):
+        open_store(bucket).names()

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
+from raykiln.kinds.llm.data.hub import HubRepo
 from raykiln.launch import attempts
 from raykiln.launch.checking import load_document
 from raykiln.launch.inputs import data_changes
@@ -90,3 +91,8 @@ def prepare(folder):
 
 def changes_of_data(folder):
     return data_changes(folder, load_document(folder.job_document()).kind, folder.store.parent)
+
+
+def commit_of(text, seconds=10):
+    with mock.patch("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", seconds):
+        return str(HubRepo.at(text, "model"))

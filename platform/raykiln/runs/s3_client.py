@@ -65,6 +65,8 @@ def one_try(place: object) -> Iterator[Any]:
     except exceptions.CredentialRetrievalError as error:
         advice = "Check the role or the profile that gives them."
         raise StorageUnavailable(f"No credentials came for {place} from {error.kwargs['provider']}. {advice}") from None
+    except RuntimeError:  # botocore's error for keys that are past AWS_CREDENTIAL_EXPIRATION.
+        raise StorageError(f"The AWS credentials have expired. {_RENEW}") from None
     except _BROKEN_LINE as error:
         certificates = ", AWS_CA_BUNDLE" * isinstance(error, exceptions.SSLError)
         advice = "Check the server and" if server().answered else f"Check AWS_ENDPOINT_URL{certificates} and"
@@ -102,10 +104,6 @@ def _client(process: int, variables: tuple[tuple[str, str], ...]) -> Any:
         client = session.client("s3", config=config)
     except ValueError:
         raise InputError("AWS_ENDPOINT_URL is not an address. Write it as in http://storage:9000.") from None
-    if (credentials := session.get_credentials()) is None:
+    if session.get_credentials() is None:
         raise exceptions.NoCredentialsError  # Kept, this client would never look for them again.
-    try:
-        credentials.get_frozen_credentials()
-    except RuntimeError:  # botocore's error for keys that are past AWS_CREDENTIAL_EXPIRATION.
-        raise StorageError(f"The AWS credentials have expired. {_RENEW}") from None
     return client

@@ -5,6 +5,7 @@ that no call to MLflow can hold up the run.
 """
 
 import contextlib
+import logging
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import sys
 import time
 
 from raykiln.errors import StorageError
+from raykiln.runs import outages
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.home import home
 from raykiln.runs.store import open_store
@@ -61,6 +63,7 @@ def follow(folder: RunFolder) -> None:
 if __name__ == "__main__":
     # `ray job stop` signals all of the driver's children, and this one has the last word to send.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    outages.logger.setLevel(logging.ERROR)  # The driver says the same, in the same log.
     driver = os.getppid()
     while True:
         with contextlib.suppress(StorageError):

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import shutil
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from raykiln.kinds.llm.pretrain import validation_tokens
 from raykiln.launch.checking import load_job
 from raykiln.launch.forks import Fork
 from raykiln.runs.store import Store
-from support.hub import Hub, changes_of_data, point_the_clients, prepare
+from support.hub import Hub, changes_of_data, commit_of, point_the_clients, prepare
 from support.runs import make_run
 from support.s3_proxy import serving
 from support.text import make_prose
@@ -170,3 +171,22 @@ def test_another_commits_download_does_not_stand_in_when_the_hub_is_down(hub, tm
     with pytest.raises(ServiceError, match="did not answer"):
         start(hub, tmp_path, loaded(DATA | {"dataset": f"acme/prose@{commit}"}))
     assert start(hub, tmp_path / "new cache", loaded(DATA))[0].settled() == {"data.dataset": hub.first["data.dataset"]}
+
+
+def test_a_hub_that_stays_silent_is_not_waited_for(hub):
+    over = threading.Event()
+    hub.fault = lambda path: over.wait(20) and "drop"
+    try:
+        with pytest.raises(ServiceError, match=r"did not answer \(\w*Timeout\)"):
+            hub.call(commit_of, "acme/words", 0.1)
+    finally:
+        over.set()
+
+
+@pytest.mark.parametrize("status", [401, 429])
+def test_a_download_still_serves_when_the_hub_refuses_the_job(hub, tmp_path, status):
+    """As when a private model was downloaded with a token that the job lacks."""
+    job = loaded(DATA, "acme/model")
+    first = start(hub, tmp_path, job)[1]
+    hub.fault = lambda path: status
+    assert start(hub, tmp_path, job)[1] == first

@@ -1,7 +1,9 @@
 """One commit of a model or a data set on the Hugging Face hub. Importing this imports nothing heavy."""
 
 import contextlib
+import functools
 import hashlib
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +12,8 @@ from typing import Literal
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.offline import silence_telemetry
 from raykiln.runs.store import Store
+
+logger = logging.getLogger(__name__)
 
 RepoType = Literal["model", "dataset"]
 
@@ -33,13 +37,28 @@ class HubRepo:
     def at(cls, text: str, type: RepoType, setting: str = "") -> "HubRepo":
         """`text` is `name` or `name@revision`. With a whole commit id, the hub is not asked."""
         silence_telemetry()
-        from huggingface_hub import HfApi
-
         name, _, revision = text.partition("@")
         repo = cls(name, revision or "main", type, setting)
         with repo.explaining():
-            commit = HfApi().resolve_revision(name, repo_type=type, revision=repo.revision).resolved
-        return replace(repo, revision=commit)
+            return replace(repo, revision=repo._commit())
+
+    def _commit(self) -> str:
+        from huggingface_hub import HfApi, constants, errors
+
+        api = HfApi()
+        # `resolve_revision` takes no time-out, and would wait for ever for a hub that stays silent.
+        api.repo_info = functools.partial(api.repo_info, timeout=constants.HF_HUB_ETAG_TIMEOUT)  # type: ignore[method-assign]
+        resolve = functools.partial(api.resolve_revision, self.name, repo_type=self.type, revision=self.revision)
+        try:
+            return resolve().resolved
+        except errors.HfHubHTTPError as refusal:
+            # A private model may have been downloaded with a token that the job lacks.
+            with contextlib.suppress(errors.RevisionResolutionError):
+                commit = resolve(local_files_only=True).resolved
+                words = "The hub answered HTTP %d for %s, so the commit that this machine saw last is used."
+                logger.warning(words, _status(refusal), self)
+                return commit
+            raise
 
     def __str__(self) -> str:
         return f"{self.name}@{self.revision}"
