@@ -3,11 +3,13 @@
 import itertools
 import os
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import boto3
 import pytest
 
+from raykiln.api import runs
 from raykiln.errors import StorageError, StorageUnavailable
 from raykiln.launch import attempts, keeper
 from raykiln.runs import lease, s3_client, s3_transfer
@@ -15,6 +17,8 @@ from raykiln.runs.folder import StopRequest
 from raykiln.runs.journal import Progress, read_metrics
 from raykiln.runs.lease import Leases
 from raykiln.runs.store import open_store
+from raykiln.tuning import scheduling
+from raykiln.tuning.trials import Trial, write_trials
 from support.runs import make_run
 from support.s3_proxy import DROP, LOSE_ANSWER, SLOW_DOWN, Cut, Refuse
 
@@ -238,3 +242,30 @@ def test_a_busy_run_writes_once_in_a_few_seconds_and_loses_no_point(held, proxy,
     assert 180 / sum(each.method == "PUT" for each in proxy.requests) > 3
     journal.flush()
     assert [step for step, _ in read_metrics(held.folder.metrics)["loss"]] == list(range(1, next(steps)))
+
+
+@pytest.mark.parametrize("who", ["wait", "logs", "a sweep's watcher"])
+def test_following_a_run_lists_the_bucket_seldom(held, proxy, clock, monkeypatch, who):
+    """A listing costs as much as a write."""
+    folder, began = held.folder, clock.now
+    write_trials(folder, [trial := Trial(1, folder.store.name, 0, {}, 0)])
+
+    def sleep(seconds):
+        clock.sleep(seconds)
+        if clock.now - began >= 4:
+            write_trials(folder, [replace(trial, outcome="stopped")])
+            folder.write_record(held.record.ended("stopped", None, clock.now))
+
+    for module in (runs, scheduling):
+        monkeypatch.setattr(module, "time", SimpleNamespace(sleep=sleep, monotonic=clock.monotonic))
+    monkeypatch.setattr(scheduling.tune, "report", lambda values: None)
+    run = runs.Run(folder)
+    proxy.requests.clear()
+    if who == "a sweep's watcher":
+        s3_client._server.cache_clear()  # It is a new process.
+        outage(proxy, clock, 0.5, at_its_end=proxy.requests.clear)
+        began += 35
+        scheduling._watch({"number": 1}, str(folder.store), ())
+    else:
+        run.wait() if who == "wait" else list(run.follow_logs())
+    assert sum("list-type=" in each.path for each in proxy.requests) in range(1, 21)

@@ -25,7 +25,7 @@ from raykiln.tuning.trials import Trial, read_trials
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.25, 1.0
 
 Watcher = Callable[["Run"], None]
 
@@ -207,7 +207,7 @@ class Run:
             yield from reader.new_text()
             if not active:
                 return
-            time.sleep(_POLL_SECONDS)
+            self._pause()
 
     def wait(self, timeout: float | None = None, *, watch: Watcher | None = None) -> "Run":
         """Block until the run ends, in whatever way. Raises TimeoutError after `timeout` seconds."""
@@ -217,8 +217,11 @@ class Run:
                 watch(self)
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise TimeoutError(f"Run {self.id} is still {self.status} after {timeout:g} s.")
-            time.sleep(_POLL_SECONDS)
+            self._pause()
         return self.ask_why()
+
+    def _pause(self) -> None:
+        time.sleep(_BUCKET_POLL_SECONDS if self.folder.store.remote else _POLL_SECONDS)
 
     def ask_why(self) -> "Run":
         """If the driver seems to have died, ask its cluster whether the storage had shut it out."""

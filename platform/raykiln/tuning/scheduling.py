@@ -20,11 +20,12 @@ from ray.tune.search import Searcher
 from raykiln.kinds import Objective
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.journal import JournalReader
+from raykiln.runs.outages import LONG_SECONDS, waiting_up_to
 from raykiln.runs.store import open_store
 from raykiln.tuning.trials import read_trials
 
 REDUCTION = 3
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.2, 2.0
 _TUNE_VARIABLES = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -66,10 +67,11 @@ class _Source(Searcher):  # type: ignore[misc]
 
 def _watch(config: dict[str, Any], sweep: str, names: tuple[str, ...]) -> None:
     folder, index = RunFolder(open_store(sweep)), config["number"] - 1
-    run = folder.beside(read_trials(folder)[index].id)
+    with waiting_up_to(LONG_SECONDS):  # The driver has reached the storage from this node.
+        run = folder.beside(read_trials(folder)[index].id)
     reader, last, over = JournalReader(run.metrics), 0, False
     while not over:
-        time.sleep(_POLL_SECONDS)
+        time.sleep(_BUCKET_POLL_SECONDS if folder.store.remote else _POLL_SECONDS)
         over = read_trials(folder)[index].outcome is not None or folder.stop_request() is not None
         for entry in reader.new_entries() if run.store.exists(RECORD_FILE) else ():
             value = next((entry.metrics[name] for name in names if name in entry.metrics), math.nan)
