@@ -59,7 +59,6 @@ def head_start(ip: str | None, port: int, host: str, dashboard_port: int, ray_op
         if number and free_ports({name: number})[name] != number:
             raise InputError(f"Port {number} is taken. End what listens there, or give another {name}.")
     options = [f"--port={port}", f"--dashboard-host={host}", f"--dashboard-port={dashboard_port}"]
-    options.append(f"--ray-client-server-port={free_ports({'client': 0})['client']}")
     variables = private_home(Store(home() / "services/node"))
     return _ray_start(ip or _own_address(), ["--head", *options, *ray_options], variables)
 
@@ -118,5 +117,5 @@ def _ray_start(ip: str | None, options: list[str], variables: dict[str, str]) ->
     parser.add_argument("--temp-dir")
     given, options = parser.parse_known_args(options)
     folder = _new_private_folder(given.temp_dir)
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--temp-dir={folder / 'ray'}"]
+    command = [sys.executable, "-m", "raykiln.launch.ray_start", "start", "--block", f"--temp-dir={folder / 'ray'}"]
     return RayStart([*command, *usual, *options], env | variables, folder)
