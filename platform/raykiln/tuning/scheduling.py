@@ -18,9 +18,9 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from raykiln.kinds import Objective
+from raykiln.runs import outages
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.journal import JournalReader
-from raykiln.runs.outages import LONG_SECONDS, waiting_up_to
 from raykiln.runs.store import open_store
 from raykiln.tuning.trials import read_trials
 
@@ -67,7 +67,7 @@ class _Source(Searcher):  # type: ignore[misc]
 
 def _watch(config: dict[str, Any], sweep: str, names: tuple[str, ...]) -> None:
     folder, index = RunFolder(open_store(sweep)), config["number"] - 1
-    with waiting_up_to(LONG_SECONDS):  # The driver has reached the storage from this node.
+    with outages.waiting_up_to(outages.LONG_SECONDS):  # The driver has reached the storage from this node.
         run = folder.beside(read_trials(folder)[index].id)
     reader, last, over = JournalReader(run.metrics), 0, False
     while not over:
@@ -97,6 +97,7 @@ def schedule(trials: Trials, sweep: RunFolder, objective: Objective, at_once: in
     path = str(sweep.store)
 
     def watch(config: dict[str, Any]) -> None:
+        logging.getLogger(outages.__name__).setLevel(logging.ERROR)  # The driver says the same, in the same log.
         _watch(config, path, names)
 
     # Tune refuses a trial that reserves nothing, and any share of a CPU would keep a worker out.
