@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-TOOLS := .venv/tools/bin/minio
+TOOLS := .venv/tools/bin/mc
 
 # Otherwise each of the tests' many processes would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,7 +17,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,mesh,mujoco]'
 	touch $@
 
-# The tests' S3 server, and Compose to read its file. Without micromamba the tests look on the PATH.
+# The tests' S3 server and its client, and Compose to read its file. Without micromamba the tests look on the PATH.
 $(TOOLS): | $(INSTALLED)
 	if command -v micromamba >/dev/null; then micromamba create -q -y -p $(CURDIR)/.venv/tools -c conda-forge minio-server minio-client docker-compose; fi
 

@@ -12,7 +12,10 @@ from urllib.parse import quote
 import pytest
 import requests
 
+import raykiln
 from raykiln.launch.embedded import Embedded
+from raykiln.launch.hook import variables_key
+from raykiln.runs.store import open_store
 from support.leaks import command_lines, files_that_hold, holds
 from support.package_index import behind_login, write_wheel
 
@@ -21,6 +24,13 @@ pytestmark = pytest.mark.timeout(300)
 
 def session_folder(cluster):
     return Path(json.loads((cluster.home / "services/state.json").read_text())["ray_temp"])
+
+
+def has_variables(run):
+    """Whether the head still holds them."""
+    jobs, name = Embedded().jobs(), variables_key(raykiln.open_run(run).record.submission.job_id).removeprefix("gcs://")
+    headers = {"Authorization": f"Bearer {jobs.token}"}
+    return requests.get(f"{jobs.address}/api/packages/gcs/{name}", headers=headers, timeout=30).ok
 
 
 def test_a_secret_reaches_the_job_and_pip_and_is_kept_nowhere(cluster, tmp_path, bucket, s3_server):
@@ -53,6 +63,8 @@ def test_a_secret_reaches_the_job_and_pip_and_is_kept_nowhere(cluster, tmp_path,
     for secret in (mark, s3_server["AWS_SECRET_ACCESS_KEY"]):
         assert not [text for text in texts if holds(text, secret)]
         assert not files_that_hold(secret, cluster.home)
+        assert not [name for name in open_store(bucket).files() if holds(open_store(bucket).read(name), secret)]
+    assert not has_variables(run["id"])
     assert holds((Path(run["dir"]) / "job.yaml").read_bytes(), plain)
     # The kind prints the variable too, and the end of the log goes to MLflow.
     assert not [path for path in files_that_hold(plain, cluster.home / "mlflow") if path.suffix != ".log"]
@@ -66,6 +78,7 @@ def test_a_failure_of_pip_names_the_line_and_not_the_login(cluster, tmp_path):
         error = cluster("run", job, code=2, env={"WRONG": mark}).stderr
     assert f"{job}:5 env.pip: pip failed." in error and "401" in error and mark not in error
     assert not files_that_hold(mark, cluster.home, session_folder(cluster))
+    assert not has_variables("refused")
 
 
 VISIT = """

@@ -15,6 +15,7 @@ import pytest
 import requests
 
 import raykiln
+from raykiln.launch.embedded import Embedded
 from raykiln.launch.jobs import JobsClient
 from raykiln.launch.processes import Service, end_services, free_ports
 from raykiln.offline import LOOPBACK, SWITCHES
@@ -76,17 +77,24 @@ def test_a_plain_cluster_runs_shipped_code_and_survives_down(cli, plain_ray):
 
 @pytest.mark.faults
 def test_a_head_that_went_down_says_why_and_its_log_is_kept(cli):
-    cli("up")
-    run = raykiln.open_run(cli("submit", cli.job("cut", kind="counter", steps=100_000, pause=0.1)).stdout.strip())
-    eventually(lambda: run.refresh().step)
+    client = cli.start("run", cli.job("cut", kind="counter", steps=100_000, pause=0.1))
+    eventually(lambda: [run for run in raykiln.list_runs() if run.step])
     head = Service(**json.loads((cli.home / "services/state.json").read_text())["services"]["ray"])
     next(each for each in head.members() if each.name() == "raylet").kill()
-    eventually(lambda: not head.alive())
     cause = "went down: its raylet was killed"
-    assert cause in cli("wait", run.id, code=1).stderr
+    assert cause in client.communicate()[1] and not Embedded().running("mlflow")
+    assert cause in cli("status", "cut").stderr
     assert cause in (said := cli("up").stderr) and "ray.log.1" in said
     assert "The end of raylet.out" in (cli.home / "services/ray.log.1").read_text()
-    assert "went down" not in cli("down").stderr + cli("ui").stderr
+
+    # Services that an earlier release started are closed by the next command that needs them.
+    state = json.loads((path := cli.home / "services/state.json").read_text())
+    path.write_text(json.dumps({key: value for key, value in state.items() if key != "private"}))
+    os.chmod(state["ray_temp"], 0o777)
+    assert cli("up").stderr.startswith("Starting MLflow.")
+    after = json.loads(path.read_text())
+    assert (after["ports"], after["services"]["ray"]) == (state["ports"], state["services"]["ray"])
+    assert os.stat(state["ray_temp"]).st_mode & 0o077 == 0 and not Service(**state["services"]["mlflow"]).alive()
 
 
 def test_down_spares_a_process_that_has_taken_a_recorded_id(tmp_path):

@@ -35,15 +35,17 @@ def test_logins_reach_pip_git_and_builds_and_are_on_no_command_line_and_no_disk(
     served, folder = tmp_path / "served", tmp_path / "module"
     write_wheel(served, "kiln_tool", "")
     write_wheel(served, "tomlkit", "VALUE = 'newer than the node has'", version="999")
+    write_wheel(served, "colorsys", "raise SystemExit('an old copy of a standard module')")
     publish_repository(served, tmp_path)
     folder.mkdir()
     script = (
         "import json, subprocess; from raykiln.launch.packages import use_packages; python = use_packages([]);"
-        "assert use_packages([]) == python; import kiln_source, tomlkit; subprocess.run([python, '-c', 'import yaml'],"
+        "assert use_packages([]) == python; import colorsys, kiln_source, tomlkit;"
+        "subprocess.run([python, '-c', 'import yaml'],"
         "check=True); print(json.dumps([kiln_source.VALUE, tomlkit.VALUE]))"
     )
     with behind_login(served, f"{TOKEN}:") as host, command_lines() as lines:
-        wanted = [f"kiln-source @ git+http://${{TOKEN}}@{host}/project", "tomlkit>=999", "pyyaml"]
+        wanted = [f"kiln-source @ git+http://${{TOKEN}}@{host}/project", "tomlkit>=999", "pyyaml", "colorsys"]
         (folder / ORDER_FILE).write_bytes(order(wanted, {}))
         env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(folder), "PIP_CONFIG_FILE": os.devnull, "TOKEN": TOKEN}
         env["PIP_INDEX_URL"] = f"http://{TOKEN}@{host}/simple"

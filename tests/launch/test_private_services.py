@@ -36,12 +36,24 @@ def test_a_home_that_serves_others_stays_open_around_private_folders(tmp_path, g
     assert [mode(folder / name) for name in ("runs", "cache", "mlflow", "services")] == [0o700] * 4
 
 
+def test_a_folder_that_the_home_links_to_stays_shared(tmp_path):
+    (team := tmp_path / "team").mkdir()
+    (folder := tmp_path / "home").mkdir()
+    for each in (team, folder):
+        each.chmod(0o775)
+    (folder / "runs").symlink_to(team)
+    (folder / "notes.txt").touch()
+    assert (mode(home() / "mlflow"), mode(team)) == (0o700, 0o775)
+
+
 @as_root
-def test_a_folder_that_another_account_has_made_is_refused(tmp_path):
-    (planted := tmp_path / "home/services").mkdir(parents=True)
+@pytest.mark.parametrize("name", ["services", "config.toml"])
+def test_what_another_account_has_put_into_the_home_is_refused(tmp_path, name):
+    (planted := tmp_path / "home" / name).parent.mkdir()
+    planted.touch() if planted.suffix else planted.mkdir()
     (tmp_path / "home").chmod(0o1777)
     os.chown(planted, 65534, 65534)
-    with pytest.raises(InputError, match="services belongs to another account"):
+    with pytest.raises(InputError, match=f"{name} belongs to another account"):
         home()
 
 

@@ -65,6 +65,22 @@ def test_what_git_ignores_stays_behind_and_check_says_so(project, repository):
     assert sorted(unzip(own_code_of(load_job(job_of(project))))) == SENT
 
 
+@pytest.mark.parametrize("refused", [False, True])
+def test_the_rules_of_a_folder_further_up_hold_with_no_repository_that_git_takes(project, refused):
+    (project / ".gitignore").rename(project.parent / ".gitignore")
+    if refused:
+        (project.parent / ".git").write_text("gitdir: /nowhere")
+    assert found(project) == (SENT, LEFT_OUT)
+
+
+def test_an_ignored_clone_and_a_link_to_an_ignored_file_stay_behind(project):
+    git(project, "init")
+    git(project / "plant/é [1]/private", "init")
+    (project / "key.json").write_text("hunter2")
+    (project / "plant/key").symlink_to("../key.json")
+    assert found(project) == (SENT, sorted([*LEFT_OUT, "plant/key"]))
+
+
 def test_a_tracked_file_goes_whatever_the_patterns_say(project):
     git(project, "init")
     git(project, "add", "--force", "plant/credentials.json")

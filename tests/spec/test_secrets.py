@@ -6,7 +6,7 @@ from raykiln.launch.checking import load_job
 from raykiln.spec.secrets import is_secret, shareable
 
 JOB = {"kind": "robust-rl", "env": {"name": "inventory"}}
-MARK = "hunter2hunter2"
+MARK = "hunter2hunter2hunter2"
 
 
 @pytest.mark.parametrize(
@@ -15,8 +15,20 @@ MARK = "hunter2hunter2"
         *((name, MARK) for name in ("PGPASSWORD", "SECRET_KEY", "HF_TOKEN", "WANDB_API_KEY", "MYSQL_PWD", "db_pass")),
         *((name, MARK) for name in ("AWS_ACCESS_KEY_ID", "AZURE_STORAGE_ACCOUNT_KEY", "GITHUB_PAT", "CLIENT_SECRET")),
         *((name, MARK) for name in ("AZURE_STORAGE_KEY", "OPENAI_KEY", "TOKEN", "API_TOKEN_2", "PASSWORD_PROD")),
-        ("AWS_SECRET_ACCESS_KEY", f"/{MARK}/K7MDENG"),
+        ("AWS_SECRET_ACCESS_KEY", f"/{MARK}/K7MDENG/bPxRfiCYz"),
         ("PGPASSWORD", "1234"),
+        *(
+            (name, "S3cr3t!")
+            for name in ("DB_PASSWORD_PROD", "DB_PW", "PGPASS", "SSHPASS", "DB_CREDS", "AUTHORIZATION")
+        ),
+        ("SENDGRID_KEY", f"SG.{MARK}.x"),
+        ("ALERTS", f"https://hooks.slack.com/services/T0/B0/{MARK}"),
+        ("https_proxy", f"me:{MARK}@proxy:3128"),
+        ("DB", f"postgresql://me:a/{MARK}@db/x"),
+        ("CONFIG", f'{{"user": "me", "password": "{MARK}"}}'),
+        ("HEADERS", f"Authorization=Basic {MARK}"),
+        ("SESSION", f"eyJ{MARK}.{MARK}.abc"),
+        *(("ARGS", f"-v {option}{MARK}") for option in ("--password ", "--hf-token=", "client_secret=")),
         ("PIP_INDEX_URL", f"https://{MARK}@pypi.example/simple"),
         ("DATABASE_URL", f"postgresql://me:{MARK}@db/x"),
         ("REDIS", f"redis://:{MARK}@cache"),
@@ -47,7 +59,20 @@ def test_a_secret_in_a_variable_is_refused_with_the_lines_to_write(name, value):
         ("HF_TOKEN_PATH", "/mnt/token"),
         ("PASSWORD_FILE", "/run/secrets/db"),
         ("GOOGLE_APPLICATION_CREDENTIALS", "/keys/service.json"),
+        *(("GOOGLE_APPLICATION_CREDENTIALS", path) for path in ("/secrets/gcp-key", "./sa", "key.json", "$HOME/adc")),
+        ("SSH_PRIVATE_KEY", "~/.ssh/id_rsa"),
         ("SORT_KEY", "name"),
+        ("S3_KEY_PREFIX", "datasets/imagenet1k/"),
+        ("METRIC_KEY", "eval/top1_accuracy"),
+        ("MAX_TOKEN", "2048"),
+        ("TOKEN_BUDGET", "300_000_000_000"),
+        ("EOT_TOKEN", "<|eot_id|>"),
+        ("MLFLOW_TRACKING_AUTH", "kubernetes"),
+        ("IMAGE_PULL_SECRET", "regcred"),
+        ("IMAGE", "python:3.11@sha256:0123456789abcdef"),
+        ("REMOTE", "git+https://alice@bitbucket.org/team/x.git"),
+        ("REMOTE", "git+https://example.org:8443/team/x.git@v1"),
+        ("PROMPT", "The secret: each token counts, at a loss per token=2.31"),
         ("RAY_AUTH_MODE", "token"),
         ("REMOTE", "git+ssh://git@example.org/team/x.git@v1"),
         ("DATABASE_URL", "postgresql://reader@db/x"),
@@ -88,6 +113,13 @@ def test_a_secret_in_any_other_setting_is_refused_at_its_line(tmp_path):
         ("2", "tags.source"),
         ("5", "env.params.api_key"),
     ]
+
+
+def test_a_null_removes_a_variable_and_a_requirements_secret_must_be_named(monkeypatch):
+    job = {**JOB, "env": {**JOB["env"], "vars": {"PGPASSWORD": MARK}, "pip": ["git+https://${KEY}@example.org/x"]}}
+    monkeypatch.setenv("KEY", MARK)
+    with pytest.raises(InputError, match=r"env.pip.0: uses KEY of your shell.*env.secrets"):
+        raykiln.submit(job, ["env.vars.PGPASSWORD=null"])
 
 
 def test_a_shared_copy_has_only_the_names_and_is_not_run_as_it_is():

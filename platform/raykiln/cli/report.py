@@ -54,8 +54,10 @@ def exit_with(run: Run, as_json: bool) -> NoReturn:
 def print_run(run: Run, as_json: bool, *, with_attempts: bool = False, with_texts: bool = False) -> None:
     if run.mirror.error:
         note(f"warning: MLflow is behind the run folder: {run.mirror.error}")
-    if run.reason == DRIVER_DIED and run.record.submission.embedded_ray and (words := Embedded().why_down("ray")):
-        note(f"warning: {words}")
+    if run.reason == DRIVER_DIED and run.record.submission.embedded_ray:
+        (embedded := Embedded()).await_fall()
+        if words := embedded.why_down("ray"):
+            note(f"warning: {words}")
     if as_json:
         say_json(run.to_json())
         return

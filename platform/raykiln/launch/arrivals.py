@@ -11,6 +11,7 @@ from typing import Any
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_list, _internal_kv_put
 
 from raykiln.launch.admission import Ticket
+from raykiln.launch.hook import JOB_PREFIX, JOBS
 from raykiln.launch.jobs import TICKET_KEY
 from raykiln.launch.packages import PACKAGES_VARIABLE
 
@@ -19,7 +20,6 @@ HELD_SECONDS = 180.0
 _START_SECONDS = 900.0
 """Ray's own limit for a job to start. A head without CPUs starts one at a time, so a burst of jobs takes minutes."""
 
-_JOB_PREFIX, _JOBS = b"_ray_internal_job_info_", "job"
 _HELD_UNTIL = "raykiln-arrived"
 _FRESH_SECONDS = 0.25
 
@@ -50,7 +50,7 @@ class Arrivals:
 
     def expected(self) -> list[Ticket]:
         if time.monotonic() - self._read_at > _FRESH_SECONDS:
-            found = {key: _ticket(key) for key in set(_internal_kv_list(_JOB_PREFIX, namespace=_JOBS)) - self._settled}
+            found = {key: _ticket(key) for key in set(_internal_kv_list(JOB_PREFIX, namespace=JOBS)) - self._settled}
             self._settled |= {key for key, ticket in found.items() if ticket is None}
             self._tickets, self._read_at = list(filter(None, found.values())), time.monotonic()
         return self._tickets
@@ -58,7 +58,7 @@ class Arrivals:
 
 def _ticket(key: bytes) -> Ticket | None:
     with contextlib.suppress(KeyError, TypeError, ValueError):  # It is not Raykiln's, or holds no workers.
-        job = json.loads(_internal_kv_get(key, namespace=_JOBS))
-        if holds_its_place(job, _internal_kv_get(key.removeprefix(_JOB_PREFIX), namespace=_HELD_UNTIL), time.time()):
+        job = json.loads(_internal_kv_get(key, namespace=JOBS))
+        if holds_its_place(job, _internal_kv_get(key.removeprefix(JOB_PREFIX), namespace=_HELD_UNTIL), time.time()):
             return Ticket.from_json(job["metadata"][TICKET_KEY])
     return None

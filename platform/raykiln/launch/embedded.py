@@ -31,6 +31,7 @@ BOTH: tuple[Name, ...] = ("ray", "mlflow")
 _PORTS: dict[Name, tuple[str, ...]] = {"ray": ("gcs", "dashboard"), "mlflow": ("mlflow",)}
 _TITLES: dict[Name, str] = {"ray": "Ray", "mlflow": "MLflow"}
 _START_SECONDS = 180
+_FALLING_SECONDS = 10
 _STATE_FILE = "state.json"
 
 
@@ -43,6 +44,10 @@ class _State(BaseModel):
     cpus: int = 0
     ray_temp: str | None = None
     """A private folder around Ray's own, which Ray opens to every account."""
+    private: set[Name] = Field(default_factory=set)
+    """Those that were started closed to other accounts."""
+    falls: dict[Name, str] = Field(default_factory=dict)
+    """Why a service went down, from the time that its remains are cleared until it is started or taken down."""
 
 
 class Embedded:
@@ -82,9 +87,15 @@ class Embedded:
     def why_down(self, name: Name) -> str | None:
         """If it was started, and is gone though Raykiln did not end it."""
         if name not in (state := self._state()).services or self.running(name):
-            return None
+            return state.falls.get(name)
         cause = cause_in(self._log(name), _session_logs(state) if name == "ray" else None)
         return f"The embedded {_TITLES[name]} went down: {cause}. See {self._log(name)}."
+
+    def await_fall(self) -> None:
+        """A driver dies with the raylet, and the head notices that a moment later."""
+        head, deadline = self._state().services.get("ray"), time.monotonic() + _FALLING_SECONDS
+        while head and head.alive() and not head.has_child("raylet") and time.monotonic() < deadline:
+            time.sleep(0.1)
 
     def _log(self, name: Name) -> Path:
         return self._store.path(f"{name}.log")
@@ -101,6 +112,8 @@ class Embedded:
         with self._locked() as state:
             if "ray" in names and self.running("ray") and cpus not in (None, state.cpus):
                 raise InputError(f"Ray is already up with {state.cpus} CPUs. Run `raykiln down` first.")
+            kept = {name for name in state.kept if self.running(name)}
+            self._close_open_services(state, names)
             missing = [name for name in names if not self.running(name)]
             for words in filter(None, map(self.why_down, missing)):
                 notify(f"warning: {words.removesuffix('.')}.1.")  # That is the log's name after this start.
@@ -110,6 +123,8 @@ class Embedded:
             state.ports |= free_ports({port: state.ports.get(port, 0) for name in missing for port in _PORTS[name]})
             try:
                 for name in missing:
+                    state.falls.pop(name, None)
+                    state.private.add(name)
                     state.services[name] = self._spawn_ray(state, cpus) if name == "ray" else self._spawn_mlflow(state)
                     self._save(state)
                 for name in names:
@@ -117,13 +132,23 @@ class Embedded:
             except BaseException:
                 self._end(state, missing)
                 raise
-            state.kept |= set(names) if keep else set()
+            state.kept |= set(names) if keep else kept
+
+    def _close_open_services(self, state: _State, names: Collection[Name]) -> None:
+        """Those that an earlier release has left running. A run goes on while its MLflow restarts."""
+        if state.ray_temp and "ray" not in state.private:
+            with contextlib.suppress(OSError):
+                os.chmod(state.ray_temp, 0o700)
+        if "mlflow" in names and self.running("mlflow") and "mlflow" not in state.private:
+            self._end(state, ["mlflow"])
+            self._save(state)
 
     def stop(self) -> list[Name]:
         """End both services, and return those that were running."""
         with self._locked() as state:
             running = [name for name in BOTH if self.running(name)]
             self._end(state, BOTH)
+            state.falls.clear()
         return running
 
     @contextlib.contextmanager
@@ -138,6 +163,7 @@ class Embedded:
                 with self._locked() as state, contextlib.suppress(BlockingIOError):
                     fcntl.flock(users, fcntl.LOCK_UN)
                     fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    self.await_fall()
                     unkept = [name for name in state.services if name not in state.kept]
                     if unkept and not self._has_work():
                         self._end(state, unkept)
@@ -163,12 +189,15 @@ class Embedded:
         self._store.write_json(_STATE_FILE, state.model_dump(mode="json"))
 
     def _end(self, state: _State, names: Collection[Name]) -> None:
-        if "ray" in names and self.why_down("ray") and (logs := _session_logs(state)):
+        fallen = [name for name in names if name in state.services and not state.services[name].alive()]
+        state.falls |= {name: words for name in fallen if (words := self.why_down(name))}
+        if "ray" in fallen and (logs := _session_logs(state)):
             with contextlib.suppress(OSError):
                 keep_rays_logs(self._log("ray"), logs)
         end_services(state.services[name] for name in names if name in state.services)
         state.services = {name: service for name, service in state.services.items() if name not in names}
         state.kept -= set(names)
+        state.private -= set(names)
         if "ray" in names and state.ray_temp:
             shutil.rmtree(state.ray_temp, ignore_errors=True)
             state.ray_temp = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -23,11 +24,19 @@ _SHORTEST_MASKED = 4
 
 
 def missing_secrets(job: Job) -> list[Problem]:
-    return [
+    unset = [
         Problem(f"{name} is not set in this shell. Export it, or remove it here.", f"env.secrets.{index}")
         for index, name in enumerate(job.env.secrets)
         if name not in os.environ
     ]
+    # The embedded head would hide this mistake, as it has the variables of the shell that started it.
+    unnamed = [
+        Problem(f"uses {name} of your shell, which the nodes lack. Add it to env.secrets.", f"env.pip.{index}")
+        for index, line in enumerate(job.env.pip)
+        for name in re.findall(r"\$\{(\w+)\}", line.partition("://")[2])
+        if name in os.environ and name not in (*job.env.secrets, *job.env.vars) and "file://" not in line
+    ]
+    return unset + unnamed
 
 
 def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool, s3: bool = False) -> JobEnvironment:

@@ -10,18 +10,25 @@ from raykiln.launch.packages import PACKAGES_VARIABLE, use_packages
 from raykiln.runs.aws_credentials import prefer_the_nodes
 
 PYTHON_VARIABLE = "RAYKILN_PYTHON"
-KEY_VARIABLE = "RAYKILN_VARIABLES_KEY"
-"""Says where in Ray's key-value store the job's variables are. Reading them takes the cluster's token."""
 HOME_VARIABLE = "RAYKILN_USERS_HOME"
 """A head has a HOME of its own. Jobs get this one back, with its logins and caches."""
 ROLL = "raykiln-workers"
 """A namespace of Ray's key-value store."""
+JOB_PREFIX, JOBS = b"_ray_internal_job_info_", "job"
+"""Where in that store Ray keeps its records of jobs."""
+_JOB_VARIABLE = "RAYKILN_RAY_JOB"
+_KEY_PREFIX = "gcs://raykiln-variables-"
+"""Where in that store the jobs' private variables are. Reading them takes the cluster's token."""
 
 
-def hook_variables(key: str) -> dict[str, str]:
-    """Runtime-environment variables that install this hook, and have it set the variables stored under `key`."""
+def variables_key(job_id: str) -> str:
+    return f"{_KEY_PREFIX}{job_id}.zip"
+
+
+def hook_variables(job_id: str) -> dict[str, str]:
+    """Runtime-environment variables that install this hook, and have it set the job's private variables."""
     # The public `worker_process_setup_hook` key is turned into this only once a driver runs.
-    return {"__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": f"{__name__}.prepare_process", KEY_VARIABLE: key}
+    return {"__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": f"{__name__}.prepare_process", _JOB_VARIABLE: job_id}
 
 
 def python_command(module: str, *arguments: str) -> str:
@@ -35,21 +42,39 @@ def prepare_process() -> None:
     if users_home := os.environ.get(HOME_VARIABLE):
         os.environ["HOME"] = users_home
     # They are gone once the job has ended, when Ray may still restart an actor that jobs share.
-    stored = json.loads(_internal_kv_get(os.environ[KEY_VARIABLE]) or "{}")
+    stored = json.loads(_internal_kv_get(variables_key(os.environ[_JOB_VARIABLE])) or "{}")
     os.environ.update(stored.get("variables", {}))
     # The `python` on a node's PATH need not be the one that runs Ray.
     installs = stored and PACKAGES_VARIABLE in os.environ
-    os.environ[PYTHON_VARIABLE] = use_packages(stored["hidden"]) if installs else sys.executable
+    try:
+        os.environ[PYTHON_VARIABLE] = use_packages(stored["hidden"]) if installs else sys.executable
+    except Exception:
+        if _status(os.environ[_JOB_VARIABLE]) == "PENDING":  # No driver will start.
+            forget_variables()
+        raise
     prefer_the_nodes()
     collect_garbage_less_often()
     _enrol()
 
 
 def forget_variables() -> None:
-    """Take the job's secrets off the cluster. Its driver calls this once it starts no more processes."""
-    from ray.experimental.internal_kv import _internal_kv_del
+    """Take this job's secrets off the cluster, and those of jobs whose drivers were killed.
 
-    _internal_kv_del(os.environ[KEY_VARIABLE])
+    A driver calls it once it starts no more processes.
+    """
+    from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_list
+
+    for key in _internal_kv_list(_KEY_PREFIX):
+        job_id = key.decode().removeprefix(_KEY_PREFIX).removesuffix(".zip")
+        if job_id == os.environ[_JOB_VARIABLE] or _status(job_id) in ("SUCCEEDED", "FAILED", "STOPPED"):
+            _internal_kv_del(key)
+
+
+def _status(job_id: str) -> str | None:
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    record = _internal_kv_get(JOB_PREFIX + job_id.encode(), namespace=JOBS)
+    return str(json.loads(record)["status"]) if record else None
 
 
 def _enrol() -> None:

@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import json
 import os
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from raykiln.errors import InputError, ServiceError, StorageError
-from raykiln.launch.hook import hook_variables
+from raykiln.launch.hook import hook_variables, variables_key
 from raykiln.launch.machine import is_loopback
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.store import open_store
@@ -138,13 +137,13 @@ class JobsClient:
     def submit(self, job_id: str, entrypoint: str, environment: JobEnvironment, metadata: dict[str, str]) -> None:
         # An upload is the one way into Ray's key-value store over HTTP. No runtime environment names this one as a
         # package, so no node writes it to a disk.
-        name = f"raykiln-variables-{secrets.token_hex(8)}.zip"
+        name = variables_key(job_id).removeprefix("gcs://")
         modules = [environment.code_uri, *map(self.upload, environment.modules)]
         self._checked(self._call("PUT", f"/api/packages/gcs/{name}", data=json.dumps(environment.private).encode()))
         body = {
             "submission_id": job_id,
             "entrypoint": entrypoint,
-            "runtime_env": {"py_modules": modules, "env_vars": environment.env_vars | hook_variables(f"gcs://{name}")},
+            "runtime_env": {"py_modules": modules, "env_vars": environment.env_vars | hook_variables(job_id)},
             "metadata": metadata,
         }
         self._json("POST", "/api/jobs/", json=body)

@@ -8,7 +8,7 @@ with only its requirements in it, so Ray puts that folder first on the path, sha
 import base64
 import contextlib
 import fcntl
-import importlib
+import importlib.util
 import json
 import os
 import re
@@ -25,13 +25,16 @@ from raykiln.spec.secrets import mask
 PACKAGES_VARIABLE = "RAYKILN_PACKAGES"
 ORDER_FILE = "raykiln-packages.json"
 
+_NODES_FILE = "~nodes.pth"
+"""Python reads such files in the order of their names, so this one is last."""
 _FAILED = "pip failed. "
+_INDEX_VARIABLE = re.compile(r"PIP_.*(URL|INDEX|LINKS)")
 _LOGIN = re.compile(r"(?P<scheme>https?://)(?P<login>[^/\s]+)@(?P<place>[^/\s]+)")
 
 
 def order(requirements: Sequence[str], variables: Mapping[str, str]) -> bytes:
     """The content of that folder. Jobs that would ask different indexes do not share their packages."""
-    settings = {name: value for name, value in variables.items() if re.fullmatch("PIP_.*(URL|INDEX|LINKS)", name)}
+    settings = {name: value for name, value in variables.items() if _INDEX_VARIABLE.fullmatch(name)}
     indexes = {name: _LOGIN.sub(r"\g<scheme>\g<place>", value) for name, value in settings.items()}
     return json.dumps({"requirements": list(requirements), "indexes": indexes}, sort_keys=True).encode()
 
@@ -44,23 +47,38 @@ def use_packages(hidden: Sequence[str]) -> str:
     with (folder / ORDER_FILE).open("r+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         if not done.exists():
-            venv.create(environment, clear=True, symlinks=True)
-            # pip takes what the node has as installed, and leaves it alone.
-            nodes = [*[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE), *site.getsitepackages()]
-            (packages / "~nodes.pth").write_text("".join(f"import site; site.addsitedir({each!r})\n" for each in nodes))
+            _create(environment, packages)
             failure = _pip_install(environment, json.load(file)["requirements"], file.fileno())
             if (packages / "ray").exists():
                 failure = f"{_FAILED}It needs another version of Ray than the cluster's"
             if failure:
                 raise RuntimeError(mask(failure, hidden))
             for each in packages.iterdir():
-                with contextlib.suppress(FileExistsError):
-                    (folder / each.name).symlink_to(each)
+                # The folder comes before Python's own modules, which some old packages bring copies of.
+                if each.name.partition(".")[0] not in sys.stdlib_module_names and each.name != _NODES_FILE:
+                    with contextlib.suppress(FileExistsError):
+                        (folder / each.name).symlink_to(each)
             done.touch()
+    before = list(sys.path)
     site.addsitedir(str(folder))
+    # What an editable package adds goes where the new environment has it: ahead of the node's packages.
+    place = next((index for index, each in enumerate(before) if each in _nodes_folders()), len(before))
+    sys.path[:] = [*before[:place], *(each for each in sys.path if each not in before), *before[place:]]
     importlib.invalidate_caches()
     os.environ["PATH"] = os.pathsep.join([str(environment / "bin"), os.environ.get("PATH", os.defpath)])
     return str(environment / "bin/python")
+
+
+def _create(environment: Path, packages: Path) -> None:
+    """One that has the node's packages and its settings. pip takes those as installed, and leaves them alone."""
+    venv.create(environment, clear=True, symlinks=True, with_pip=importlib.util.find_spec("pip") is None)
+    lines = [f"import site; site.addsitedir({each!r})\n" for each in _nodes_folders()]
+    (packages / _NODES_FILE).write_text("".join(lines))
+    (environment / "pip.conf").symlink_to(Path(sys.prefix, "pip.conf"))
+
+
+def _nodes_folders() -> list[str]:
+    return [*[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE), *site.getsitepackages()]
 
 
 def _pip_install(environment: Path, requirements: Sequence[str], lock: int) -> str | None:
@@ -68,12 +86,12 @@ def _pip_install(environment: Path, requirements: Sequence[str], lock: int) -> s
     lines = re.sub(r"\$\{(\w+)\}", lambda found: os.environ.get(found[1], found[0]), "\n".join(requirements))
     logins = _Logins()
     lines = logins.taken_from(lines)
-    env = {name: logins.taken_from(value) if name.startswith("PIP_") else value for name, value in os.environ.items()}
+    indexes = {name: logins.taken_from(value) for name, value in os.environ.items() if _INDEX_VARIABLE.fullmatch(name)}
     with _in_memory(lines) as listing, _in_memory(logins.netrc()) as netrc:
         options = ["--disable-pip-version-check", "--no-cache-dir", "--no-input", "--no-user", "-r", listing]
         result = subprocess.run(
             [environment / "bin/python", "-m", "pip", "install", *options],
-            env={**env, **logins.for_git(), "NETRC": netrc},
+            env={**os.environ, **indexes, **logins.for_git(), "NETRC": netrc},
             cwd=environment,
             pass_fds=[lock],  # It may outlive this process.
             stdin=subprocess.DEVNULL,
@@ -84,7 +102,7 @@ def _pip_install(environment: Path, requirements: Sequence[str], lock: int) -> s
         )
     if not result.returncode:
         return None
-    said = result.stdout.strip().splitlines() or [f"It ended with code {result.returncode}"]
+    said = result.stdout.replace(listing, "env.pip").strip().splitlines() or [f"It ended with code {result.returncode}"]
     errors = [line for line in said if line.lower().startswith("error:")]
     return "\n".join([*said[-40:], _FAILED + (errors or said)[-1].rstrip(".")])
 
@@ -92,7 +110,8 @@ def _pip_install(environment: Path, requirements: Sequence[str], lock: int) -> s
 def pip_failure_in(message: str) -> str | None:
     """Ray hands on a failure to prepare a process only as text."""
     found = re.search(f"{re.escape(_FAILED)}.*", message)
-    return found and f"{found[0].strip()}. Correct the requirement, or name its index's login in env.secrets."
+    advice = "Correct the requirement. A path must be on every node, and a private index in env.secrets."
+    return found and f"{found[0].strip()}. {advice}"
 
 
 class _Logins:

@@ -47,6 +47,12 @@ class Service:
     def alive(self) -> bool:
         return self.start is not None and self.machine == machine_id() and process_start(self.pid) == self.start
 
+    def has_child(self, name: str) -> bool:
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(self.pid).children()
+            return any(each.name() == name and each.status() != psutil.STATUS_ZOMBIE for each in children)
+        return False
+
     def members(self) -> set[psutil.Process]:
         roots = set()
         for process in psutil.process_iter():

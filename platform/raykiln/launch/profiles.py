@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.errors import InputError, suggest
-from raykiln.runs.home import home
+from raykiln.runs.home import CONFIG_FILE, home
 from raykiln.runs.store import Store
 from raykiln.spec.encoding import sniff_encoding
 from raykiln.terminal import CLUSTER_VARIABLE
 
 NODES_TRACKING_VARIABLE = "RAYKILN_NODES_TRACKING_URI"
 NODES_S3_VARIABLE = "RAYKILN_NODES_S3_ENDPOINT"
-CONFIG_FILE = "config.toml"
 
 _OVERRULED = {"address": "RAY_API_SERVER_ADDRESS", "token_file": "RAY_AUTH_TOKEN", "s3_endpoint": "AWS_ENDPOINT_URL_S3"}
 """Variables that would win over the one that a key sets."""

@@ -46,7 +46,7 @@ def cause_in(log: Path, session_logs: Path | None = None) -> str:
     if (last := text.rstrip().rpartition("\n")[2]).startswith(_CAUSE):
         return last.removeprefix(_CAUSE)
     if not (died := _DIED.search(text)):
-        return _last_fault(text) or "it was ended from outside, or the machine was restarted"
+        return _last_fault(text, last=5) or "it was ended from outside, or the machine was restarted"
     process, code = died[1], int(died[2])
     if code == -9:
         return f"its {process} was killed, as the system does when memory runs out"
@@ -54,8 +54,8 @@ def cause_in(log: Path, session_logs: Path | None = None) -> str:
     return f"its {process} ended with code {code}" + (f" ({fault})" if (fault := _last_fault(own)) else "")
 
 
-def _last_fault(text: str) -> str | None:
-    faults = [line.strip() for line in text.splitlines() if _FAULT.search(line)]
+def _last_fault(text: str, last: int = 0) -> str | None:
+    faults = [line.strip() for line in text.splitlines()[-last:] if _FAULT.search(line)]
     return faults[-1][:300].rstrip(".") if faults else None
 
 

@@ -5,14 +5,15 @@ import contextlib
 import importlib.util
 import io
 import re
+import subprocess
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykiln.errors import InputError
-from raykiln.launch.git_ignored import ignored_files
+from raykiln.launch.git_ignored import ignored_among
 from raykiln.spec.imports import is_installed, is_taken, own_code
 
 NOT_A_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
@@ -101,10 +102,10 @@ def _contents(places: Iterable[Path]) -> Code:
     return code
 
 
-def _ignored(place: Path, files: Iterable[Path]) -> set[Path]:
+def _ignored(place: Path, files: Collection[Path]) -> set[Path]:
     try:
-        return ignored_files(place)
-    except OSError:  # There is no git here, or it refuses the repository. Any file may be one that it would ignore.
+        return ignored_among(files, place)
+    except (OSError, subprocess.CalledProcessError):  # With no git to ask, any file may be one that it would ignore.
         return set(files)
 
 

@@ -8,14 +8,24 @@ from pathlib import Path
 
 from raykiln.errors import InputError
 
+CONFIG_FILE = "config.toml"
 _FOLDERS = ("cache", "mlflow", "runs", "services")
 
 
 def home() -> Path:
     folder = Path(os.path.abspath(os.path.expanduser(os.environ.get("RAYKILN_HOME") or "~/.raykiln")))
+    closed = [folder]
     # Where it cannot be made, nothing is there to protect, and whatever writes to it says so.
     with contextlib.suppress(OSError):
-        for each in [folder / name for name in _FOLDERS] if _serves_others(folder) else [folder]:
+        if _serves_others(folder):
+            closed = []
+            for name in (*_FOLDERS, CONFIG_FILE):
+                if os.path.lexists(folder / name):
+                    _require_own(folder / name, os.lstat(folder / name).st_uid)
+            # A link leads to a place that its owner has chosen, and may mean to share.
+            closed = [folder / name for name in _FOLDERS if not (folder / name).is_symlink()]
+    for each in closed:
+        with contextlib.suppress(OSError):
             private_folder(each)
     return folder
 
@@ -24,7 +34,7 @@ def _serves_others(folder: Path) -> bool:
     """Whether closing it would shut others out of more than Raykiln's files, as with /tmp or a project's folder."""
     if not (folder.exists() and (mode := folder.stat().st_mode) & 0o077):
         return False
-    own = {*_FOLDERS, "config.toml"}
+    own = {*_FOLDERS, CONFIG_FILE}
     return bool(mode & stat.S_ISVTX) or folder.stat().st_uid != os.geteuid() or not own.issuperset(os.listdir(folder))
 
 
@@ -32,11 +42,17 @@ def private_folder(folder: Path) -> Path:
     """Make it if it is missing, and close it to other accounts."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
-    if status.st_uid != os.geteuid() and not _is_given_my_files(folder, status.st_uid):
-        raise InputError(f"{folder} belongs to another account. Set RAYKILN_HOME to a folder of your own.")
+    _require_own(folder, status.st_uid)
     if status.st_mode & 0o077:
         folder.chmod(stat.S_IMODE(status.st_mode) & ~0o077)
     return folder
+
+
+def _require_own(path: Path, owner: int) -> None:
+    if owner != os.geteuid() and not _is_given_my_files(path if path.is_dir() else path.parent, owner):
+        if owner == 0 and not path.is_dir():  # An administrator's settings.
+            return
+        raise InputError(f"{path} belongs to another account. Set RAYKILN_HOME to a folder of your own.")
 
 
 def _is_given_my_files(folder: Path, owner: int) -> bool:

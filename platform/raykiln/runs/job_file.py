@@ -2,18 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
 from raykiln.spec.document import parse_document
 from raykiln.spec.job import Job, flatten
 from raykiln.spec.secrets import shareable
-
-if TYPE_CHECKING:
-    from raykiln.runs.folder import RunFolder
-
-JOB_FILE = "job.yaml"
 
 
 class _JobDumper(yaml.SafeDumper):
@@ -32,11 +27,10 @@ def _as_yaml(values: dict[str, Any]) -> str:
     return yaml.dump(values, Dumper=_JobDumper, allow_unicode=True, width=1 << 20)
 
 
-def shareable_text(folder: "RunFolder") -> str:
-    """A run's job file for others to see: of the variables it has only the names."""
-    raw = folder.store.read(JOB_FILE)
+def shareable_text(raw: bytes) -> str:
+    """A job file for others to see: of the variables it has only the names."""
     # Through JSON, as the numbers of a document are of classes that remember how they were written.
-    values = json.loads(json.dumps(parse_document(raw, JOB_FILE, Path.cwd()).values))
+    values = json.loads(json.dumps(parse_document(raw, "job.yaml", Path.cwd()).values))
     shown = shareable(values)
     return raw.decode(errors="replace") if shown == values else _as_yaml(shown)
 

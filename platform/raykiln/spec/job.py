@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from raykiln.errors import InputError
 from raykiln.spec.document import KeyPath
@@ -38,6 +38,11 @@ def _ordered(bounds: tuple[int, int]) -> tuple[int, int]:
     if bounds[0] > bounds[1]:
         raise ValueError(f"the range is reversed. Write [{bounds[1]}, {bounds[0]}].")
     return bounds
+
+
+def _without_nulls(values: Any) -> Any:
+    """So that an override can remove one."""
+    return {name: each for name, each in values.items() if each is not None} if isinstance(values, dict) else values
 
 
 VariableName = Annotated[str, AfterValidator(_variable_name)]
@@ -77,7 +82,7 @@ class Checkpointing(Settings):
 class Environment(Settings):
     """What the driver and the workers find in their environment."""
 
-    vars: dict[VariableName, Text] = Field(default_factory=dict)
+    vars: Annotated[dict[VariableName, Text], BeforeValidator(_without_nulls)] = Field(default_factory=dict)
     """Environment variables. They are saved in the run's folder, so what looks like a secret is refused."""
     secrets: Annotated[list[VariableName], OneOrMany] = Field(default_factory=list)
     """Names of variables whose values are taken from your shell at submit and resume, and never saved."""

@@ -10,31 +10,46 @@ from raykiln.errors import Problem
 WITHHELD = "(withheld)"
 """Stands for a value in a copy of a job that others may see."""
 
-_ADDRESS = re.compile(r"(?<![\w+.-])(?P<scheme>[\w+.-]+)://(?P<login>[^/\s]*)@")
-_OPTION = re.compile(
-    r"(?<![^\s?&;])-{0,2}(?:[\w.]{0,30}password|passwd|pwd|(?:access_|private_)?token|api[_-]?key|accountkey|sig"
-    r"|(?:x-amz-|x-goog-)?signature)=(?P<secret>[^&;\s]+)",
-    re.IGNORECASE,
-)
+_ADDRESS = re.compile(r"(?<![\w+.-])(?P<scheme>[\w+.-]+)://(?P<login>[^/\s]*)@(?P<host>[\w.-]*)")
+_NAMING_HOSTS = ("bitbucket.org", "dev.azure.com")
+"""Their clone addresses have a user's name before the @."""
+_KEYWORD = r"password|passwd|secret|token|(?:api|access|account|secret)[_-]?key"
+_PLACES = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"(?<![^\s?&;])(?:[\w.-]{{0,40}}(?:{_KEYWORD})|pwd|sig|(?:x-amz-|x-goog-)?signature)=([^&;\s]+)",
+        rf"(?<!\S)--[\w-]{{0,40}}(?:{_KEYWORD}) +([^\s-]\S*)",
+        rf"[\"'][\w-]{{0,40}}(?:{_KEYWORD})[\"']: *[\"']([^\"']+)",
+        r"authorization\W{1,4}(?:basic|bearer|token) +(\S+)",
+        r"://[\w.-]+:(?!\d+[/?#]|\$)([^\s@:/]*/[^\s@:]{0,200})@",  # A password with a bare slash.
+        r"^(?!mailto:)[\w.-]+:([^\s@/]+)@(?!sha256:)[\w.-]+[:(]",  # A login with no scheme, as for a proxy.
+        r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]{20,})",
+    )
+]
+"""The group of each is a secret, by what stands around it."""
 _ISSUED = re.compile(
-    r"(?<![\w/.-])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
+    r"(?<![\w/.-])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|AIza[\w-]{35}"
     r"|sk-(?=[\w-]{0,60}\d)[\w-]{32,}|xox[abprs]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}\b|Bearer [\w.~+/=-]{16,}"
-    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\s\S]*)"
+    r"|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\s\S]*)"
 )
 """The shapes that services give their tokens."""
-_REFERENCE = re.compile(r"\$\{\w+\}")
-_PASSWORD_NAME = re.compile(r"(PASSWORD|PASSWD|PASSPHRASE|_PWD|API_?KEY)$")
-_LONG_KEY = re.compile(r"(?=.*\d)[\w+/=-]{12,}")
-"""A value that makes a secret of a name that only may be one, such as OPENAI_KEY or TOKEN_2."""
-_POSSIBLE_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)(_|$)")
-_POINTING_NAME = re.compile(r"_(FILE|PATH|DIR|NAME|ID|ARN)$|(CACHE|SORT|PARTITION|PRIMARY|PUBLIC)_KEY$")
-_SECRET_NAME = re.compile(
-    r"(SECRET|(^|_)(PASS|PAT|AUTH|CREDENTIALS?)|TOKEN"
+
+# A name may be sure to hold a secret, likely to, or only able to. The less sure it is, the more its value must show.
+_SURE_NAME = re.compile(r"PASSWORD|PASSWD|PASSPHRASE|(_PWD?|(DB|PG|SSH)_?PASS|API_?KEYS?)$")
+_LIKELY_NAME = re.compile(
+    r"(SECRET|TOKEN|(^|_)(PASS|PAT|CREDS|CREDENTIALS?|AUTHORIZATION)"
     r"|(SECRET|ACCESS|PRIVATE|ACCOUNT|SIGNING|ENCRYPTION|LICENSE|MASTER|AUTH|APP|CLIENT|SERVICE)_?KEY(_ID|_BASE)?)$"
 )
-_NOT_SECRET_NAME = re.compile(r"(^|_)((PAD|BOS|EOS|UNK|SEP|CLS|MASK|STOP|PER)_TOKEN|(FORWARD|BACKWARD)_PASS)$")
-_SWITCH = re.compile(r"\d?|true|false|yes|no|on|off|none", re.IGNORECASE)
-_PATH = re.compile(r"~?/(.*\.\w{1,5}|(run|etc|var|home|mnt|opt)/.*)")
+_POSSIBLE_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|AUTH)S?(_|$)")
+_OTHER_NAME = re.compile(
+    r"_(FILE|PATH|DIR|NAME|ARN|LENGTH|COMMAND)$"
+    r"|(^|_)((PAD|BOS|EOS|UNK|SEP|CLS|MASK|STOP)_TOKEN|(FOR|BACK)WARD_PASS|PULL_SECRET|(CACHE|PUBLIC)_KEY)$"
+)
+_RANDOM = re.compile(r"(?<![A-Za-z0-9+])(?=[A-Za-z+]*\d)(?=[\d+]*[A-Za-z])[A-Za-z0-9+]{16,}")
+_NO_VALUE = re.compile(r"\d?|true|false|yes|no|on|off|none|\$\{\w+\}|<\S{0,30}>|\[[A-Z]+\]|\*+", re.IGNORECASE)
+_NUMBER = re.compile(r"[\d_.e+-]{1,15}")
+_PATH = re.compile(r"(~|\.\.?|\$\{?HOME\}?)/.*|(?![A-Za-z0-9+/]{40,}=*$)/.*|[\w./-]+\.(json|pem|key|crt|p12|txt|ya?ml)")
+"""A key in base64 may start with a slash too."""
 
 
 def secrets_in(text: str) -> list[str]:
@@ -44,9 +59,12 @@ def secrets_in(text: str) -> list[str]:
 
 
 def _spans(text: str) -> list[tuple[int, int]]:
-    spans = [*map(_span_in_login, _ADDRESS.finditer(text)), *(each.span("secret") for each in _OPTION.finditer(text))]
-    spans += [each.span() for each in _ISSUED.finditer(text)]
-    return sorted((start, end) for start, end in spans if _is_value(text[start:end]))
+    spans = [*map(_span_in_login, _ADDRESS.finditer(text)), *(each.span() for each in _ISSUED.finditer(text))]
+    for found in (each for pattern in _PLACES for each in pattern.finditer(text)):
+        # As in max_token=30, or token=/run/secrets/hub.
+        if "passw" in found[0].lower() or not (_NUMBER.fullmatch(found[1]) or _PATH.fullmatch(found[1])):
+            spans.append(found.span(1))
+    return sorted((start, end) for start, end in spans if not _NO_VALUE.fullmatch(text[start:end]))
 
 
 def _span_in_login(address: re.Match[str]) -> tuple[int, int]:
@@ -54,11 +72,8 @@ def _span_in_login(address: re.Match[str]) -> tuple[int, int]:
     if password and password != "x-oauth-basic":
         return end - len(password), end
     # Over HTTP a login with no password is a token. Elsewhere, as in ssh://git@host, it is a name.
-    return start, start + len(user) * address["scheme"].lower().endswith(("http", "https"))
-
-
-def _is_value(text: str) -> bool:
-    return not (_SWITCH.fullmatch(text) or _REFERENCE.fullmatch(text))
+    is_name = user == "git" or (address["host"] in _NAMING_HOSTS and not _RANDOM.search(user))
+    return start, start + len(user) * (address["scheme"].lower().endswith(("http", "https")) and not is_name)
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -68,12 +83,13 @@ def is_secret(name: str, value: str) -> bool:
 
 def is_secret_throughout(name: str, value: str) -> bool:
     name = name.upper()
-    if _SWITCH.fullmatch(value) or _NOT_SECRET_NAME.search(name):
+    if _NO_VALUE.fullmatch(value) or _OTHER_NAME.search(name):
         return False
-    is_likely = _POSSIBLE_NAME.search(name) and _LONG_KEY.fullmatch(value) and not _POINTING_NAME.search(name)
-    return bool(
-        _PASSWORD_NAME.search(name) or ((_SECRET_NAME.search(name) or is_likely) and not _PATH.fullmatch(value))
-    )
+    if _SURE_NAME.search(name):
+        return True
+    if _NUMBER.fullmatch(value) or _PATH.fullmatch(value):
+        return False
+    return bool(_LIKELY_NAME.search(name) or (_POSSIBLE_NAME.search(name) and _RANDOM.search(value)))
 
 
 def without_secrets(text: str, instead: str = WITHHELD) -> str:
@@ -134,7 +150,9 @@ def _instead(steps: str, names: list[str]) -> str:
 
 
 def _is_password(key: str, text: str) -> bool:
-    return bool(_PASSWORD_NAME.search(key.upper())) and _is_value(text)
+    """For a setting that is no variable. A game's `secret` may be a word to guess."""
+    name = key.rpartition(".")[2]
+    return is_secret_throughout(name, text) and (name not in ("secret", "token") or bool(_RANDOM.search(text)))
 
 
 def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:

@@ -20,7 +20,7 @@ _BEST_JOB_FILE = "best.yaml"
 
 
 def job_file(folder: RunFolder) -> Artifacts:
-    yield JOB_FILE, lambda: shareable_text(folder).encode()
+    yield JOB_FILE, lambda: shareable_text(folder.store.read(JOB_FILE)).encode()
 
 
 def logged_files(folder: RunFolder, record: Record, entry: Entry, withheld: Withheld) -> Artifacts:
@@ -37,7 +37,7 @@ def final_files(folder: RunFolder, record: Record) -> Artifacts:
         if name.endswith(".json"):
             yield name, functools.partial(folder.artifacts.read, name)
     if record.sweep and (best := (record.result or {}).get("best")) and folder.beside(best).store.exists(JOB_FILE):
-        yield _BEST_JOB_FILE, lambda: shareable_text(folder.beside(best)).encode()
+        yield _BEST_JOB_FILE, lambda: shareable_text(folder.beside(best).store.read(JOB_FILE)).encode()
     yield RECORD_FILE, json.dumps(record.model_dump(mode="json"), indent=2).encode
 
 

@@ -1,7 +1,7 @@
 """Addresses of an MLflow server and its pages."""
 
 import re
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 # By default MLflow's page opens in its view for LLM applications, which has no list of training runs.
 _TRAINING_VIEW = "?workflowType=machine_learning"
@@ -19,12 +19,6 @@ def without_password(uri: str) -> str:
 def without_passwords(message: str) -> str:
     """For any text that may quote such addresses."""
     return _PASSWORD_OPTION.sub("", _LOGIN.sub("//", message))
-
-
-def passwords_in(text: str) -> list[str]:
-    """Those of the addresses in `text`, as they are written and as they are meant."""
-    written = [*(login.partition(":")[2] for login in _LOGIN.findall(text)), *_PASSWORD_OPTION.findall(text)]
-    return [form for each in written if each for form in (each, unquote(each))]
 
 
 def run_page(tracking_uri: str, experiment_id: str | None, run_id: str | None) -> str | None:
