@@ -231,7 +231,7 @@ class Run:
     def stop(self, *, now: bool = False, wait: bool = True, reason: str = "the user stopped it") -> "Run":
         """Checkpoint at the next step and stop; with `now`, stop at once. A run that has ended is left alone."""
         if not self.refresh().record.active:
-            if self.folder.interrupted():  # A scheduler would take it up again.
+            if self.folder.had_a_scheduler() and self.folder.interrupted():  # Its retry would take the run up again.
                 self.folder.request_stop(StopRequest(reason))
             return self
         self.folder.request_stop(StopRequest(reason, now))

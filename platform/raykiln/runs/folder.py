@@ -219,6 +219,9 @@ class RunFolder:
     def note_scheduler_job(self, name: str, first_attempt: int) -> None:
         self.control.write_json(f"scheduler-jobs/{name}.json", first_attempt)
 
+    def had_a_scheduler(self) -> bool:
+        return self.control.exists("scheduler-jobs")
+
     def first_attempt_of(self, scheduler_job: str) -> int | None:
         """None if that job has not had the run yet."""
         return self.control.read_as(f"scheduler-jobs/{scheduler_job}.json", int)
