@@ -51,7 +51,7 @@ def test_a_secret_reaches_the_job_and_pip_and_is_kept_nowhere(cluster, tmp_path,
     run = json.loads(result.stdout)
     digests = {name: hashlib.sha256(value.encode()).hexdigest() for name, value in values.items()}
     assert run["result"]["driver"] == run["result"]["worker"] == digests
-    assert (run["result"]["imported"], run["mlflow"]["error"]) == (42, None)
+    assert (run["result"]["imported"], run["result"]["imported_by_worker"], run["mlflow"]["error"]) == (42, 42, None)
     assert "SECRET is ***" in cluster("logs", "secret").stdout
 
     assert any(b"--serialized-runtime-env-context" in line and b"RAY_DEDUP_LOGS" in line for line in lines)

@@ -11,7 +11,9 @@ from mlflow import MlflowClient
 import raykiln
 from support.cli import Cli, eventually
 from support.controlling import MDP_B, mdp_file
+from support.leaks import files_that_hold
 from support.meshes import write_mixed_set
+from support.package_index import behind_login, write_wheel
 
 
 def hosts_in(log):
@@ -56,6 +58,22 @@ def test_one_mesh_is_sharded_across_both_nodes(team, stack):
     # The shards' score is that of one process on the user's own files.
     scores = team.json("mesh", "eval", run.id, *(team.cwd / "meshes/val").iterdir(), "--cluster", "team")
     assert scores["rel_l2"] == pytest.approx(run.result["val_rel_l2"], abs=1e-4)
+
+
+def test_each_node_installs_from_a_secret_index_and_one_that_cannot_ends_the_run(team, stack, tmp_path):
+    write_wheel(tmp_path, "kiln_extra", "VALUE = 42")
+    env = {"vars": {"PIP_TRUSTED_HOST": "10.77.0.1"}, "secrets": ["PIP_INDEX_URL"], "pip": ["kiln-extra"]}
+    mark = "mark5b1e7c9d03a2f4e6"
+    with behind_login(tmp_path, f"me:{mark}", "10.77.0.1") as host:
+        job = team.job("private", kind="counter", env=env, imports="kiln_extra")
+        result = team.json("run", job, env={"PIP_INDEX_URL": f"http://me:{mark}@{host}/simple"})["result"]
+    assert (result["imported"], result["imported_by_worker"]) == (42, 42)
+    assert all(next(node.disk.rglob("kiln_extra.py"), None) for node in stack.workers)
+    assert not files_that_hold(mark, stack.head.disk, *(node.disk for node in stack.workers))
+
+    on_the_head = stack.head.inside / write_wheel(stack.head.disk, "kiln_other", "").relative_to(stack.head.disk)
+    error = team("run", team.job("lonely", kind="counter", env={"pip": [str(on_the_head)]}), code=2).stderr
+    assert "env.pip: on another node than the head, pip failed" in error and "must be on every node" in error
 
 
 def test_psro_solves_kuhn_poker(team):

@@ -115,6 +115,7 @@ def require_closed_to_neighbours(slurm):
     own = set(psutil.Process().children(recursive=True))
     processes = [each for each in psutil.process_iter(["name", "cmdline"]) if each in own]
     raylets = [each.environ() for each in processes if each.info["name"] == "raylet"]
+    raylets = [each for each in raylets if "SLURM_JOB_ID" in each]  # Other tests' clusters are up too.
     [(token, home)] = {(each["RAY_AUTH_TOKEN"], Path(each["RAYKILN_HOME"])) for each in raylets}
     assert len(raylets) == 2 and not any(token in " ".join(each.info["cmdline"] or ()) for each in processes)
     sessions = [session for host in slurm.hosts for session in host.disk.glob("raykiln-*/ray/session_2*")]

@@ -21,7 +21,7 @@ def write_wheel(folder, name, source, version="1.0"):
 
 
 @contextlib.contextmanager
-def behind_login(folder, login):
+def behind_login(folder, login, host="127.0.0.1"):
     """Serves the folder to those who send `login`, which is user:password. Yields the host and port."""
 
     class Handler(http.server.SimpleHTTPRequestHandler):
@@ -33,7 +33,7 @@ def behind_login(folder, login):
         def log_message(self, *words):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+    with http.server.ThreadingHTTPServer((host, 0), functools.partial(Handler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}"
+        yield f"{host}:{server.server_port}"
         server.shutdown()

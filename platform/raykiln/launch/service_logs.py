@@ -9,7 +9,7 @@ from pathlib import Path
 _EARLIER_LOGS = 4
 _TAIL_BYTES = 32 << 10
 _DIED = re.compile(r"(\w+) \[exit code=(-?\d+)\]")
-_FAULT = re.compile(r"^\[[^\]]* [CE] \d+ \d+\]|^\w[\w.]*(Error|Exception): ")
+_FAULT = re.compile(r"^\[[^\]]* [CE] \d+ \d+\]|^[\w.]*(Error|Exception): ")
 """An error in a log of Ray's C++, or the end of a traceback."""
 _CAUSE = "Cause: "
 _RAYS_LOGS = {
@@ -46,7 +46,7 @@ def cause_in(log: Path, session_logs: Path | None = None) -> str:
     if (last := text.rstrip().rpartition("\n")[2]).startswith(_CAUSE):
         return last.removeprefix(_CAUSE)
     if not (died := _DIED.search(text)):
-        return _last_fault(text, last=5) or "it was ended from outside, or the machine was restarted"
+        return _last_fault(text, last=5) or "its log names no fault, as when it is killed or the machine restarts"
     process, code = died[1], int(died[2])
     if code == -9:
         return f"its {process} was killed, as the system does when memory runs out"

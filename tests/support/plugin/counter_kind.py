@@ -106,6 +106,7 @@ def run(attempt):
         result["worker"] = ray.get(ray.remote(read_variables).remote(job.echo))
     if job.imports:
         result["imported"] = importlib.import_module(job.imports).VALUE
+        result["imported_by_worker"] = ray.get(ray.remote(lambda: importlib.import_module(job.imports).VALUE).remote())
     return result
 
 
