@@ -16,6 +16,7 @@ ROLL = "raykiln-workers"
 """A namespace of Ray's key-value store."""
 JOB_PREFIX, JOBS = b"_ray_internal_job_info_", "job"
 """Where in that store Ray keeps its records of jobs."""
+_FAILURES = "raykiln-install-failures"
 _JOB_VARIABLE = "RAYKILN_RAY_JOB"
 _KEY_PREFIX = "gcs://raykiln-variables-"
 """Where in that store the jobs' private variables are. Reading them takes the cluster's token."""
@@ -37,7 +38,7 @@ def python_command(module: str, *arguments: str) -> str:
 
 
 def prepare_process() -> None:
-    from ray.experimental.internal_kv import _internal_kv_get
+    from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
     if users_home := os.environ.get(HOME_VARIABLE):
         os.environ["HOME"] = users_home
@@ -48,13 +49,25 @@ def prepare_process() -> None:
     installs = stored and PACKAGES_VARIABLE in os.environ
     try:
         os.environ[PYTHON_VARIABLE] = use_packages(stored["hidden"]) if installs else sys.executable
-    except Exception:
+    except Exception as error:
         if _status(os.environ[_JOB_VARIABLE]) == "PENDING":  # No driver will start.
             forget_variables()
-        raise
+            raise
+        # After an exception, Ray would hide the cause from the driver, and might still run a task here.
+        _internal_kv_put(os.environ[_JOB_VARIABLE], str(error), namespace=_FAILURES)
+        os._exit(1)
     prefer_the_nodes()
     collect_garbage_less_often()
     _enrol()
+
+
+def take_install_failure() -> str | None:
+    """Why a process of this job could not install `env.pip`, if one has failed since the last call."""
+    from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get
+
+    failure = _internal_kv_get(os.environ[_JOB_VARIABLE], namespace=_FAILURES)
+    _internal_kv_del(os.environ[_JOB_VARIABLE], namespace=_FAILURES)
+    return failure.decode() if failure else None
 
 
 def forget_variables() -> None:

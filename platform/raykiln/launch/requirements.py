@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from raykiln.errors import InputError
 from raykiln.kinds import Kind
 from raykiln.launch.cluster import on_each_node
+from raykiln.launch.hook import take_install_failure
 from raykiln.launch.packages import PACKAGES_VARIABLE, pip_failure_in
 
 _SECONDS = 60.0
@@ -19,9 +20,10 @@ def install_packages() -> None:
     So this has each node do so in a process of no other use, before any worker's time to start is running.
     """
     if PACKAGES_VARIABLE in os.environ:
-        for answer in on_each_node(lacking, (), seconds=None).values():
-            if failure := pip_failure_in(str(answer)):
-                raise InputError.at("env.pip", f"on another node than the head, {failure}")
+        take_install_failure()  # A node that failed in an earlier attempt tries again now.
+        on_each_node(lacking, (), seconds=None)
+        if failure := take_install_failure():
+            raise InputError.at("env.pip", f"on another node than the head, {pip_failure_in(failure) or failure}")
 
 
 def require_packages(kind: Kind) -> None:
