@@ -13,15 +13,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from raykiln.checks.job import load_job
 from raykiln.engines.gradient.saver import Saver
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.kinds.llm.blockwise import blockwise_adamw
 from raykiln.kinds.llm.model import Transformer
-from raykiln.launch.checking import load_job
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
 from raykiln.spec.placement import Placement
+from raykiln.storage.store import Store
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.distributed import on_processes
@@ -38,13 +38,13 @@ def timed(action) -> float:
     return time.perf_counter() - started
 
 
-def measure(team, scratch: str) -> dict[str, list[float]]:
+def measure(world, scratch: str) -> dict[str, list[float]]:
     job = load_job(JOB).job
     model = Transformer(job.model.shape(10_000))
     engine = ZeroEngine(
-        model, blockwise_adamw(model, job.optimizer.ratios()), job.train, team, accumulation=1, bf16=False
+        model, blockwise_adamw(model, job.optimizer.ratios()), job.train, world, accumulation=1, bf16=False
     )
-    saver = Saver(engine, Attempt(job, RunFolder(Store(Path(scratch))), 1, Placement(team.size)), team)
+    saver = Saver(engine, Attempt(job, RunFolder(Store(Path(scratch))), 1, Placement(world.size)), world)
     tokens = torch.zeros(1, 32, dtype=torch.long)
 
     def step() -> None:

@@ -19,9 +19,9 @@ import llm_peers as peers
 import numpy as np
 
 import raykiln
-from raykiln.launch.embedded import Embedded
 from raykiln.offline import SWITCHES
 from raykiln.runs.journal import JournalReader
+from raykiln.services.embedded import Embedded
 
 ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),

@@ -16,7 +16,7 @@ import torch.distributed as dist
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from raykiln.engines.gradient.hardware import has_fast_bf16
-from raykiln.engines.gradient.team import Team
+from raykiln.engines.gradient.process_groups import World
 from raykiln.kinds.mesh.model.noise import Noise
 from raykiln.kinds.mesh.model.shape import Shape
 from raykiln.kinds.mesh.model.sharding import sum_over_shards
@@ -30,15 +30,15 @@ Case = tuple[str, bool, int, int]
 """The implementation, bf16, points and shards."""
 
 
-def step_seconds(team: Team, case: Case) -> float:
+def step_seconds(world: World, case: Case) -> float:
     """One step. With one shard, the second process sleeps in the barrier."""
     name, bf16, points, shards = case
-    own = team.shard_share(points) if shards > 1 else range(points)
-    group = team.shard_group if shards > 1 and name == "ours" else None
+    own = world.shard_share(points) if shards > 1 else range(points)
+    group = world.shard_group if shards > 1 and name == "ours" else None
     model, features, targets = Transolver(Shape(6, 1)), torch.randn(1, len(own), 6), torch.randn(1, len(own), 1)
     dist.barrier()
     started = time.perf_counter()
-    if team.rank < shards:
+    if world.rank < shards:
         with torch.autocast("cpu", torch.bfloat16, bf16):
             if name == "direct":
                 outputs = direct_forward(model, features)
@@ -51,16 +51,16 @@ def step_seconds(team: Team, case: Case) -> float:
     return time.perf_counter() - started
 
 
-def measure(team: Team, cases: list[Case], rounds: int) -> dict[Case, list[float]]:
+def measure(world: World, cases: list[Case], rounds: int) -> dict[Case, list[float]]:
     """The cases take turns, so that a slow minute of the machine falls on all of them."""
-    team = team.in_groups(2)
+    world = world.in_groups(2)
     seconds: dict[Case, list[float]] = {case: [] for case in cases}
     for name, bf16, _, shards in cases:
-        step_seconds(team, (name, bf16, 10_000, shards))
+        step_seconds(world, (name, bf16, 10_000, shards))
     for number in range(rounds):
         for case in cases:
             if case[2] == SMALL or number % 2:
-                seconds[case].append(step_seconds(team, case))
+                seconds[case].append(step_seconds(world, case))
     return seconds
 
 

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 import raykiln
-from raykiln.launch.embedded import Embedded
 from raykiln.offline import SWITCHES
+from raykiln.services.embedded import Embedded
 
 TRIALS = 4
 JOB = {

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import raykiln
-from raykiln.launch.processes import free_ports
+from raykiln.services.processes import free_ports
 from support.runs import make_run
 
 

@@ -6,9 +6,9 @@ from html.parser import HTMLParser
 import pytest
 
 import raykiln
-from raykiln.launch.checking import load_job
+from raykiln.checks.job import load_job
+from raykiln.driver.sweeps.trials import Trial, write_trials
 from raykiln.runs.record import Origin
-from raykiln.tuning.trials import Trial, write_trials
 from support.runs import make_run
 
 NASTY = '<script>alert(1)</script> $x^$ & "q"'

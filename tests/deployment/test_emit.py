@@ -6,13 +6,13 @@ import pytest
 import yaml
 
 import raykiln
+from raykiln.checks.job import load_job
+from raykiln.client.bundle import Bundle
 from raykiln.errors import InputError
-from raykiln.launch.checking import load_job
-from raykiln.launch.luggage import Luggage
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import open_store
 from raykiln.schedulers.nodes import Nodes
 from raykiln.spec.job import Job
+from raykiln.storage.store import open_store
 from support.kuberay import require_valid
 
 NAME = "9 it's $(touch x) `y` @JOB@ é"
@@ -80,7 +80,7 @@ def test_nothing_emitted_holds_a_secret(job, bucket, monkeypatch, scheduler):
 
 def test_a_rayjobs_files_wait_for_it_in_the_bucket(job, prose, bucket):
     raykiln.emit(job, scheduler="kuberay", storage=bucket, run_id="mine")
-    assert list(Luggage.kept_in(RunFolder(open_store(bucket) / "mine")).manifest.digests) == [str(prose)]
+    assert list(Bundle.kept_in(RunFolder(open_store(bucket) / "mine")).manifest.digests) == [str(prose)]
     assert raykiln.list_runs(storage=bucket) == []
 
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from raykiln.launch.node import head_start
-from raykiln.launch.processes import free_ports
+from raykiln.services.node import head_start
+from raykiln.services.processes import free_ports
 
 
 @pytest.mark.parametrize("words", [["--temp-dir", "{}"], ["--temp-dir={}"], []])

@@ -10,8 +10,8 @@ import yaml
 
 import raykiln
 from raykiln.api.scheduled import try_on_kuberay
+from raykiln.checks.job import load_job
 from raykiln.errors import InputError, Problem
-from raykiln.launch.checking import load_job
 from raykiln.runs.folder import PREEMPTED, SCHEDULER_JOB_VARIABLE, StopRequest
 from support.cli import Cli, eventually
 from support.runs import make_run

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import raykiln
-from raykiln.launch.processes import Service
-from raykiln.runs.store import open_store
+from raykiln.services.processes import Service
+from raykiln.storage.store import open_store
 from support.cli import eventually
 from support.faults import at_step, fill_disk
 from support.nodes import ExtraNode, kill_all

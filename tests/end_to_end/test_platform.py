@@ -9,8 +9,8 @@ import pytest
 import requests
 
 import raykiln
-from raykiln.launch.embedded import Embedded
-from raykiln.launch.processes import Service
+from raykiln.services.embedded import Embedded
+from raykiln.services.processes import Service
 from support.cli import PLUGIN, eventually
 
 pytestmark = pytest.mark.timeout(300)

@@ -13,9 +13,9 @@ import pytest
 import requests
 
 import raykiln
-from raykiln.launch.embedded import Embedded
-from raykiln.launch.hook import variables_key
-from raykiln.runs.store import open_store
+from raykiln.cluster.worker_setup import variables_key
+from raykiln.services.embedded import Embedded
+from raykiln.storage.store import open_store
 from support.leaks import command_lines, files_that_hold, holds
 from support.package_index import behind_login, write_wheel
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from raykiln.checks.job import load_job
+from raykiln.client.forks import Fork
 from raykiln.engines.gradient.saver import diverged
 from raykiln.engines.gradient.untrained import Frozen
 from raykiln.errors import InputError, TrainingError
-from raykiln.launch.checking import load_job
-from raykiln.launch.forks import Fork
 from raykiln.runs.attempt import Attempt
 from raykiln.spec.placement import Placement
 from support.runs import make_run

@@ -7,7 +7,7 @@ from raykiln.engines.gradient.slices import SliceReader
 from raykiln.engines.gradient.trained import read_weights
 from raykiln.kinds.llm.model import Transformer
 from raykiln.runs.journal import read_latest_texts, read_metrics
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.bench import Bench
 from support.pretraining import RATIOS, block_of, paper_rate, plain_loop
 

@@ -9,16 +9,16 @@ import pytest
 
 import raykiln
 from raykiln.api.registry import copy_model
+from raykiln.checks.job import load_job
+from raykiln.client.bundle import Bundle, own_code_of
 from raykiln.engines.rl.network import Network
 from raykiln.errors import InputError
 from raykiln.kinds.robust_rl.problem import Problem
 from raykiln.kinds.robust_rl.trained import Controller
-from raykiln.launch.checking import load_job
-from raykiln.launch.luggage import Luggage, own_code_of
-from raykiln.launch.own_code import code_digest
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
+from raykiln.runs.stored_code import code_digest
 from raykiln.runs.trained import model_folder
+from raykiln.storage.store import Store
 from support.runs import make_run
 
 TAP = """
@@ -48,7 +48,7 @@ def trained(tmp_path, module, path):
     loaded = load_job(project / "job.yaml")
     code = own_code_of(loaded)
     run = make_run(tmp_path, loaded.job, status="succeeded", entry=loaded.entry, code_digest=code_digest(code))
-    Luggage(code=code).keep_in(run)
+    Bundle(code=code).keep_in(run)
     policy = Network(((np.zeros((1, 1), np.float32), np.zeros(1, np.float32)),))
     Controller(loaded.job, Problem(), policy).saved().write(model_folder(run))
     return project, run

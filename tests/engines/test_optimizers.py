@@ -7,7 +7,7 @@ import torch
 
 from raykiln.engines.gradient.trained import read_weights
 from raykiln.runs.journal import read_metrics
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.bench import Bench
 from support.pretraining import paper_rate, plain_loop
 

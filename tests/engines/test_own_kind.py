@@ -8,7 +8,7 @@ import torch
 from raykiln.engines.gradient.trained import load_trained, read_weights
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import read_metrics
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.distributed import on_processes
 from support.own_kind import Net, OwnJob, plain_loop, validation_loss
 from support.own_runs import train_cases

@@ -22,8 +22,8 @@ from raykiln.kinds.llm.origin import Origin, files_of_model
 from raykiln.kinds.llm.start import prepare_start
 from raykiln.kinds.llm.trained import load_origin
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
 from raykiln.runs.trained import model_folder, seal_model
+from raykiln.storage.store import Store
 from support.runs import make_run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/format-1/runs"

@@ -1,9 +1,9 @@
 import torch
 
+from raykiln.checks.job import load_job
 from raykiln.engines.gradient.trained import read_weights
-from raykiln.launch.checking import load_job
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.distributed import on_processes
 from support.pretraining import tiny_job
 from support.saving import step_and_save

@@ -10,7 +10,7 @@ import yaml
 from botocore.exceptions import ClientError
 from mlflow import MlflowClient
 
-from raykiln.launch.jobs import answers
+from raykiln.cluster.jobs_client import answers
 from raykiln.offline import SWITCHES
 from support.cli import eventually
 from support.hosts import Host

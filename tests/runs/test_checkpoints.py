@@ -4,9 +4,9 @@ import time
 import pytest
 
 from raykiln.errors import StorageError
-from raykiln.runs.cache import cached
 from raykiln.runs.checkpoints import Checkpoints, file_digest
-from raykiln.runs.store import Store
+from raykiln.storage.cache import cached
+from raykiln.storage.store import Store
 
 
 def save(checkpoints, step, attempt=1, keep=2):

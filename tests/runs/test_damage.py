@@ -9,12 +9,12 @@ import pytest
 
 import raykiln
 from raykiln import InputError
+from raykiln.checks.job import load_job
 from raykiln.errors import StorageError
-from raykiln.launch.checking import load_job
-from raykiln.runs.cache import cached
 from raykiln.runs.folder import MirrorState, StopRequest
 from raykiln.runs.journal import Progress
-from raykiln.runs.store import Store, open_store
+from raykiln.storage.cache import cached
+from raykiln.storage.store import Store, open_store
 from support.pretraining import tiny_job
 from support.runs import make_run
 

@@ -34,7 +34,7 @@ def test_a_newer_format_is_refused_and_does_not_break_the_list(tmp_path):
 def test_a_dead_driver_on_this_machine_is_seen_at_once(tmp_path):
     folder = make_run(tmp_path, status="running")
     folder.leases.claim(1)
-    code = "import sys; from raykiln.runs.storage import *; find_run(sys.argv[1], default_storage()).leases.renew(1)"
+    code = "import sys; from raykiln.runs.lookup import *; find_run(sys.argv[1], default_storage()).leases.renew(1)"
     code += "; print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code, folder.store.root], stdin=-1, stdout=-1) as driver:
         driver.stdout.readline()

@@ -4,7 +4,7 @@ import pytest
 
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import JournalReader, Progress, read_metrics
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.cli import eventually
 
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raykiln import InputError
-from raykiln.kinds import find_kind
-from raykiln.launch.checking import load_job
+from raykiln.checks.job import load_job
+from raykiln.plugins.interface import find_kind
 from raykiln.spec.document import MAX_BYTES, parse_document
 from raykiln.spec.overrides import parse_override, with_spaces
 from raykiln.spec.space import FORMS, parse_axis

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import raykiln
 from raykiln import InputError
-from raykiln.launch.checking import load_document, load_job
+from raykiln.checks.job import load_document, load_job
 from raykiln.spec.document import read_document
 from raykiln.spec.validation import setting_keys
 from raykiln.spec.values import seconds

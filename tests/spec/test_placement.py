@@ -1,7 +1,7 @@
 import pytest
 
 from raykiln import InputError
-from raykiln.launch.checking import load_job
+from raykiln.checks.job import load_job
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Node, Placement, fits, place
 

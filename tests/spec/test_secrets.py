@@ -2,7 +2,7 @@ import pytest
 
 import raykiln
 from raykiln import InputError
-from raykiln.launch.checking import load_job
+from raykiln.checks.job import load_job
 from raykiln.spec.secrets import is_secret, shareable
 
 JOB = {"kind": "robust-rl", "env": {"name": "inventory"}}

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from raykiln.checks.job import load_job
 from raykiln.kinds.llm.data.cache import prepare_corpus
-from raykiln.launch.checking import load_job
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import read_metrics
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.distributed import on_processes, train_all
 from support.pretraining import plain_loop, silent_task, tiny_job
 

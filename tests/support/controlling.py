@@ -5,10 +5,10 @@ import json
 import gymnasium
 import numpy as np
 
+from raykiln.checks.job import load_job
 from raykiln.engines.rl.work import in_this_process
 from raykiln.kinds.robust_rl.plan import preflight
 from raykiln.kinds.robust_rl.planning import plan_policy
-from raykiln.launch.checking import load_job
 
 MDP_A = {"P": [[[0.5, 0.5], [0.9, 0.1]], [[0.1, 0.9], [0.5, 0.5]]], "r": [[0, 0.2], [0.7, 1]]}
 MDP_B = {

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from raykiln.engines.gradient.loop import train
-from raykiln.engines.gradient.team import Team
+from raykiln.engines.gradient.process_groups import World
 from raykiln.errors import RaykilnError
 from raykiln.runs.attempt import Attempt
 from raykiln.spec.placement import Placement
@@ -28,14 +28,14 @@ def _main(rank, size, folder, device_type, environment, function, arguments):
     backend = "gloo" if device_type == "cpu" else "nccl"
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
     host_group = dist.new_group(backend="gloo") if device_type == "cuda" else None
-    result = function(Team(rank, size, device, host_group=host_group), *arguments)
+    result = function(World(rank, size, device, host_group=host_group), *arguments)
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(result))
     dist.barrier()
     os._exit(0)
 
 
 def on_processes(size, function, *arguments, device_type="cpu"):
-    """Each rank's `function(team, *arguments)`. The function must be in an importable module."""
+    """Each rank's `function(world, *arguments)`. The function must be in an importable module."""
     with tempfile.TemporaryDirectory() as folder:
         # Forking a server that has imported torch saves each process some seconds.
         multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])
@@ -44,11 +44,11 @@ def on_processes(size, function, *arguments, device_type="cpu"):
         return [pickle.loads(Path(folder, f"{rank}.pickle").read_bytes()) for rank in range(size)]
 
 
-def train_all(team, make_task, cases):
+def train_all(world, make_task, cases):
     """Run the real loop on each (job, folder, data, checkpoint), and return each one's error, if any."""
     errors = []
     for job, folder, data, checkpoint in cases:
-        attempt, grouped = Attempt(job, folder, 1, Placement(team.size), checkpoint, data), team.in_groups(job.shards)
+        attempt, grouped = Attempt(job, folder, 1, Placement(world.size), checkpoint, data), world.in_groups(job.shards)
         try:
             train(make_task(attempt, grouped), attempt, grouped)
             errors.append(None)

@@ -8,11 +8,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
+from raykiln.checks.inputs import data_changes
+from raykiln.checks.job import load_document
+from raykiln.driver import lifecycle as attempts
+from raykiln.driver.record_writer import RecordWriter
 from raykiln.kinds.llm.data.hub import HubRepo
-from raykiln.launch import attempts
-from raykiln.launch.checking import load_document
-from raykiln.launch.inputs import data_changes
-from raykiln.launch.keeper import Keeper
 from raykiln.spec.placement import Node
 
 _FILE = re.compile(r"/(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
@@ -85,8 +85,8 @@ def prepare(folder):
     loaded = load_document(folder.job_document())
     folder.leases.claim(1)
     no_cluster = {"cluster_nodes": lambda: [Node(2)], "may_scale": lambda: False, "HangWatch": mock.Mock()}
-    with mock.patch.multiple(attempts, **no_cluster), mock.patch.object(Keeper, "_keep_renewing"):
-        return attempts.Attempts(loaded.kind, loaded.job, Keeper(folder), None, None)._prepare()
+    with mock.patch.multiple(attempts, **no_cluster), mock.patch.object(RecordWriter, "_keep_renewing"):
+        return attempts.Lifecycle(loaded.kind, loaded.job, RecordWriter(folder), None, None)._prepare()
 
 
 def changes_of_data(folder):

@@ -39,7 +39,7 @@ def rays_listeners():
     for each in psutil.net_connections("tcp"):
         if each.status == psutil.CONN_LISTEN and each.pid:
             process = psutil.Process(each.pid)
-            if any("raykiln.launch.ray_start" in parent.cmdline() for parent in process.parents()):
+            if any("raykiln.services.ray_start" in parent.cmdline() for parent in process.parents()):
                 host = each.laddr.ip.removeprefix("::ffff:")
                 said = answer("127.0.0.1" if host in ("0.0.0.0", "::") else host, each.laddr.port)
                 if process.is_running():  # An idle worker may end at any time.

@@ -10,9 +10,9 @@ import sys
 import psutil
 import pytest
 
-from raykiln.launch.embedded import Embedded
-from raykiln.launch.processes import Service, end_services
 from raykiln.offline import LOOPBACK, SWITCHES
+from raykiln.services.embedded import Embedded
+from raykiln.services.processes import Service, end_services
 from support.cli import eventually
 
 # `ray start --address` refuses to join a head that is bound to loopback.

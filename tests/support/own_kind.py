@@ -121,8 +121,8 @@ def validation_loss(forward, rows=range(ROWS)):
 class OwnTask:
     unit, units_per_sample, compilable_flops = "rows", 1.0, 0.0
 
-    def __init__(self, attempt, team):
-        self.job, self.team, self.model = attempt.job, team, Net(attempt.job)
+    def __init__(self, attempt, world):
+        self.job, self.world, self.model = attempt.job, world, Net(attempt.job)
         self.micro_batch, self.eval_every = self.job.train.micro_batch, self.job.train.eval_every
         self.draws = attempt.folder.store / "draws"
 
@@ -140,7 +140,7 @@ class OwnTask:
 
     def evaluate(self, forward):
         torch.rand(3), np.random.random(), random.random()
-        [losses] = self.team.gather([validation_loss(forward, self.team.share(ROWS))])
+        [losses] = self.world.gather([validation_loss(forward, self.world.share(ROWS))])
         return {"val/loss": sum(losses) / len(losses)}
 
     def sample(self, forward, step):

@@ -6,13 +6,13 @@ import resource
 import torch
 from torch.nn import functional
 
+from raykiln.checks.job import load_job
 from raykiln.kinds.llm.data.cache import prepare_corpus
 from raykiln.kinds.llm.data.windows import Windows
 from raykiln.kinds.llm.model import Transformer
 from raykiln.kinds.llm.task import PretrainTask
-from raykiln.launch.checking import load_job
-from raykiln.runs.home import home
-from raykiln.runs.store import Store
+from raykiln.storage.home import home
+from raykiln.storage.store import Store
 from support.textbook import textbook_optimizer
 
 RATIOS = {"emb": 10, "qk": 8, "ffn": 6, "vo": 4, "norm": 1}
@@ -76,9 +76,9 @@ def reference(path, *overrides, **options):
     return plain_loop(job, prepare_corpus(job.data, Store(home() / "cache")), **options)
 
 
-def silent_task(attempt, team):
+def silent_task(attempt, world):
     """Sampling is slow under ZeRO-3, so only the jobs named `sampled` do it."""
-    task = PretrainTask(attempt, team)
+    task = PretrainTask(attempt, world)
     if attempt.job.name != "sampled":
         task.sample = lambda forward, step: {}
     if attempt.job.name == "overflowing":
@@ -87,7 +87,7 @@ def silent_task(attempt, team):
 
         def overflowing(forward, step, rows):
             value = loss(forward, step, rows)
-            value.register_hook(lambda gradient: gradient * (math.inf if (step, team.leads) == (4, False) else 1))
+            value.register_hook(lambda gradient: gradient * (math.inf if (step, world.leads) == (4, False) else 1))
             return value
 
         task.loss = overflowing
@@ -96,7 +96,7 @@ def silent_task(attempt, team):
 
     def limited(step):
         resource.setrlimit(
-            resource.RLIMIT_FSIZE, limits[attempt.job.name == "refused" and step >= 15 and not team.leads]
+            resource.RLIMIT_FSIZE, limits[attempt.job.name == "refused" and step >= 15 and not world.leads]
         )
         return rates(step)
 

@@ -2,10 +2,10 @@
 
 import secrets
 
-from raykiln.launch.checking import load_job
+from raykiln.checks.job import load_job
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.record import AttemptRecord, Record, Submission
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 
 def make_run(storage, job=None, run_id=None, **changes):

@@ -10,8 +10,8 @@ from pathlib import Path
 import boto3
 import pytest
 
-from raykiln.launch.jobs import answers
-from raykiln.launch.processes import Service, end_services, free_ports
+from raykiln.cluster.jobs_client import answers
+from raykiln.services.processes import Service, end_services, free_ports
 from support.cli import eventually
 
 

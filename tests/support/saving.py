@@ -10,12 +10,12 @@ from raykiln.runs.attempt import Attempt
 from raykiln.spec.placement import Placement
 
 
-def step_and_save(team, job, folder):
+def step_and_save(world, job, folder):
     """The weights that were saved, after one step."""
     model = Transformer(job.model.shape(50), job.seed)
     optimizer = blockwise_adamw(model, job.optimizer.ratios())
-    engine = ZeroEngine(model, optimizer, job.train, team, accumulation=1, bf16=False)
+    engine = ZeroEngine(model, optimizer, job.train, world, accumulation=1, bf16=False)
     tokens = torch.arange(32)[None]
     engine.accumulate(engine(tokens, tokens))
-    save_checkpoint(engine, Attempt(job, folder, 1, Placement(team.size)), team, 1, {})
+    save_checkpoint(engine, Attempt(job, folder, 1, Placement(world.size)), world, 1, {})
     return {name: tensor.detach().clone() for name, tensor in model.named_parameters()}

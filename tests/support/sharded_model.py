@@ -45,20 +45,20 @@ class Split:
     """Each shard's tile."""
 
 
-def sharded_steps(team, splits):
-    """For each split: this worker's samples and points, its outputs, and the gradients averaged over the team."""
+def sharded_steps(world, splits):
+    """For each split: this worker's samples and points, its outputs, and the gradients averaged over the workers."""
     results = []
     for split in splits:
-        team = team.in_groups(len(split.tiles))
-        shard, share = team.rank % team.shards, team.replica_share(2)
+        world = world.in_groups(len(split.tiles))
+        shard, share = world.rank % world.shards, world.replica_share(2)
         samples, points = slice(share.start, share.stop), slice(*split.cuts[shard : shard + 2])
         model, (features, conditions, targets) = scrambled(), inputs()
         noise = Noise(KEYS[samples], [points.start] * len(share))
-        how = {"noise": noise, "group": team.shard_group, "tile": split.tiles[shard]}
+        how = {"noise": noise, "group": world.shard_group, "tile": split.tiles[shard]}
         outputs = model(features[samples, points], conditions[samples], **how)
-        relative_l2(outputs, targets[samples, points], team.shard_group).backward()
+        relative_l2(outputs, targets[samples, points], world.shard_group).backward()
         for gradient in gradients(model).values():
             dist.all_reduce(gradient)
-            gradient /= team.size
+            gradient /= world.size
         results.append((samples, points, outputs.detach(), gradients(model)))
     return results

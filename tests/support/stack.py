@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from raykiln.launch.jobs import JobsClient, answers
+from raykiln.cluster.jobs_client import JobsClient, answers
 from raykiln.offline import SWITCHES
 from support.cli import eventually
 from support.hosts import PATH, Host

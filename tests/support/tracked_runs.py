@@ -8,8 +8,8 @@ from mlflow import MlflowClient
 
 from raykiln.engines.rl.saving import Saved
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
 from raykiln.runs.trained import model_folder
+from raykiln.storage.store import Store
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/format-1/runs"
 MARKS = ("pg-4711", "tok3n-4711", "/private/4711")

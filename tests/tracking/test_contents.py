@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import raykiln
-from raykiln.launch.checking import load_job
+from raykiln.checks.job import load_job
 from raykiln.runs.journal import Progress
 from raykiln.tracking.mirror import Mirror
 from support.mlflow_proxy import artifacts_of

@@ -6,10 +6,10 @@ import time
 import pytest
 from mlflow import MlflowClient
 
-from raykiln.launch.checking import load_job
-from raykiln.launch.processes import free_ports
+from raykiln.checks.job import load_job
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
+from raykiln.services.processes import free_ports
+from raykiln.storage.store import Store
 from raykiln.tracking.links import without_password
 from raykiln.tracking.mirror import Mirror, sync_once
 from raykiln.tracking.server import Server

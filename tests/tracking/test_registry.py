@@ -20,11 +20,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 import raykiln
+from raykiln.checks.job import load_job
+from raykiln.cluster.jobs_client import answers
 from raykiln.errors import ServiceError
-from raykiln.launch.checking import load_job
-from raykiln.launch.jobs import answers
-from raykiln.launch.processes import Service, end_services, free_ports
 from raykiln.runs.trained import model_folder
+from raykiln.services.processes import Service, end_services, free_ports
 from support.cli import eventually
 from support.mlflow_proxy import artifacts_of
 from support.runs import make_run

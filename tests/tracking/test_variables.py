@@ -8,8 +8,8 @@ import subprocess
 import pytest
 from mlflow import MlflowClient
 
-from raykiln.launch.checking import load_job
-from raykiln.runs.store import open_store
+from raykiln.checks.job import load_job
+from raykiln.storage.store import open_store
 from raykiln.tracking import variables
 from raykiln.tracking.mirror import Mirror, sync_once
 from support.mlflow_proxy import artifacts_of, mlflow_proxy, write_certificate

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raykiln.kinds import Kind, find_kind, installed_kinds
+from raykiln.plugins.interface import Kind, find_kind, installed_kinds
 from raykiln.spec.schema import job_schema
 
 

@@ -3,10 +3,10 @@
 import os
 from dataclasses import replace
 
+from raykiln.cluster.dashboard_address import require_well_formed
+from raykiln.cluster.profiles import Profile, find_profile, profile_variables, read_profiles, write_profile
 from raykiln.errors import InputError
-from raykiln.launch.dashboard_address import require_well_formed
-from raykiln.launch.profiles import Profile, find_profile, profile_variables, read_profiles, write_profile
-from raykiln.runs.store import open_store
+from raykiln.storage.store import open_store
 from raykiln.tracking.links import without_password
 
 _before: dict[str, str | None] = {}

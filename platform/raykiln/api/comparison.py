@@ -9,13 +9,13 @@ from typing import Any
 
 from raykiln.api.comparison_rows import LeftOut, Member, data_of, into_rows, read_other_data, trials_of
 from raykiln.api.runs import Run, open_run
+from raykiln.checks.objective import Curve, badness, curve_of, differing_keys, objective_among
+from raykiln.checks.points import describe, spell
 from raykiln.errors import InputError
-from raykiln.kinds import Objective, load_kind
-from raykiln.runs.storage import PathLike
+from raykiln.plugins.interface import Objective, load_kind
+from raykiln.runs.lookup import PathLike
 from raykiln.spec.job import Job
 from raykiln.terminal import show, show_spread
-from raykiln.tuning.objective import Curve, badness, curve_of, differing_keys, objective_among
-from raykiln.tuning.points import describe, spell
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from raykiln.tuning.objective import Curve
+from raykiln.checks.objective import Curve
 
 _MOST_POINTS = 1000
 _HEAD = """<!doctype html>

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from raykiln.api.runs import Run
+from raykiln.checks.inputs import INPUTS_FILE
+from raykiln.driver.sweeps.trials import read_trials
 from raykiln.errors import InputError
-from raykiln.kinds import is_under, load_kind
-from raykiln.launch.inputs import INPUTS_FILE
+from raykiln.plugins.interface import is_under, load_kind
 from raykiln.runs.folder import CODE_FILE
 from raykiln.spec.files import map_paths
 from raykiln.spec.job import Job, flatten
 from raykiln.spec.secrets import shareable, written_secrets
 from raykiln.spec.validation import validate
-from raykiln.tuning.trials import read_trials
 
 _NOT_SETTINGS = ("name", "seed")
 _SHOWN_DIGITS = 12

@@ -7,23 +7,23 @@ from urllib.parse import urlsplit
 
 import raykiln
 from raykiln.api.jobs import log_notice
+from raykiln.checks.job import JobSource, LoadedJob, load_job, located
+from raykiln.checks.sweep import require_comparable
+from raykiln.client.bundle import Bundle, check_here
+from raykiln.client.submission import Notify, new_run_id, require_valid_id
+from raykiln.cluster.machine import is_loopback
+from raykiln.cluster.profiles import NODES_S3_VARIABLE, NODES_TRACKING_VARIABLE
 from raykiln.errors import InputError, StorageError, suggest
-from raykiln.launch.checking import JobSource, LoadedJob, load_job, located
-from raykiln.launch.luggage import Luggage, check_here
-from raykiln.launch.machine import is_loopback
-from raykiln.launch.profiles import NODES_S3_VARIABLE, NODES_TRACKING_VARIABLE
-from raykiln.launch.submission import Notify, new_run_id, require_valid_id
 from raykiln.runs.folder import RECORD_FILE, RunFolder
-from raykiln.runs.storage import PathLike, default_storage, open_storage
-from raykiln.runs.store import Store
+from raykiln.runs.lookup import PathLike, default_storage, open_storage
 from raykiln.schedulers.kuberay import SECRET, ray_job
 from raykiln.schedulers.nodes import Nodes, plain_name
 from raykiln.schedulers.slurm import batch_script
 from raykiln.spec.overrides import Overrides
 from raykiln.spec.secrets import secrets_in
+from raykiln.storage.store import Store
 from raykiln.tracking import variables as mlflow_variables
 from raykiln.tracking.links import without_password
-from raykiln.tuning.checks import require_comparable
 
 Scheduler = Literal["kuberay", "slurm"]
 
@@ -98,9 +98,9 @@ def _pack(loaded: LoadedJob, storage: Store, run_id: str, notify: Notify) -> Non
     cause = "Only s3:// storage can bring them there."
     if storage.remote:
         try:
-            folder, luggage = RunFolder(storage / run_id), Luggage.pack(loaded, storage, True, notify)
+            folder, bundle = RunFolder(storage / run_id), Bundle.pack(loaded, storage, True, notify)
             # A run that has begun keeps its code.
-            (replace(luggage, code=None) if folder.store.exists(RECORD_FILE) else luggage).keep_in(folder)
+            (replace(bundle, code=None) if folder.store.exists(RECORD_FILE) else bundle).keep_in(folder)
             return
         except StorageError as error:
             cause = f"They were not staged: {error}"

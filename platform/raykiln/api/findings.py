@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raykiln.kinds import Kind
+from raykiln.plugins.interface import Kind
 
 Level = Literal["ok", "warning", "error"]
 Seen = Mapping[str, Any]

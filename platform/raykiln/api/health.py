@@ -10,18 +10,18 @@ from typing import Any
 
 from raykiln.api.findings import Finding, judge, judge_tracking
 from raykiln.api.jobs import log_notice
+from raykiln.client.code import pack_code
+from raykiln.client.submission import Notify
+from raykiln.client.target import Target
+from raykiln.cluster import doctor_job as examination
+from raykiln.cluster.environment import runtime_env
+from raykiln.cluster.worker_setup import python_command
 from raykiln.errors import InputError, RaykilnError, ServiceError
-from raykiln.kinds import Kind, installed_kinds, load_kind
-from raykiln.launch import examination
-from raykiln.launch.embedded import Embedded
-from raykiln.launch.environment import runtime_env
-from raykiln.launch.hook import python_command
-from raykiln.launch.shipping import pack_code
-from raykiln.launch.submission import Notify
-from raykiln.launch.target import Target
-from raykiln.runs.storage import PathLike, cache_for, open_storage, require_writable
-from raykiln.runs.store import Store
+from raykiln.plugins.interface import Kind, installed_kinds, load_kind
+from raykiln.runs.lookup import PathLike, cache_for, open_storage, require_writable
+from raykiln.services.embedded import Embedded
 from raykiln.spec.job import Job
+from raykiln.storage.store import Store
 from raykiln.tracking import variables
 from raykiln.tracking.links import without_password
 

@@ -7,22 +7,22 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from raykiln.api.runs import Run, Watcher, open_run
+from raykiln.checks.job import JobSource, LoadedJob, load_job, located, preflight
+from raykiln.checks.sweep import check_sweep, require_comparable
+from raykiln.client.bundle import what_travels
+from raykiln.client.forks import Fork
+from raykiln.client.repeats import require_same_data_and_code, require_same_job, require_same_origin
+from raykiln.client.submission import Notify, require_valid_id, submit_again, submit_new
+from raykiln.client.target import Target, given_address
+from raykiln.cluster.environment import missing_secrets
 from raykiln.errors import InputError
-from raykiln.kinds import Plan
-from raykiln.launch.checking import JobSource, LoadedJob, load_job, located, preflight
-from raykiln.launch.embedded import Embedded
-from raykiln.launch.environment import missing_secrets
-from raykiln.launch.forks import Fork
-from raykiln.launch.luggage import what_travels
-from raykiln.launch.repeats import require_same_data_and_code, require_same_job, require_same_origin
-from raykiln.launch.submission import Notify, require_valid_id, submit_again, submit_new
-from raykiln.launch.target import Target, given_address
+from raykiln.plugins.interface import Plan
 from raykiln.runs.folder import DRIVER_DIED, RECORD_FILE, RunFolder
-from raykiln.runs.storage import PathLike, cache_for, open_storage, require_writable
+from raykiln.runs.lookup import PathLike, cache_for, open_storage, require_writable
+from raykiln.services.embedded import Embedded
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, with_spaces
 from raykiln.spec.placement import Placement, requested
-from raykiln.tuning.checks import check_sweep, require_comparable
 
 log_notice: Notify = logging.getLogger("raykiln").info
 

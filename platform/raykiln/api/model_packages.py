@@ -13,13 +13,14 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from raykiln.api.model_code import modules_of
 from raykiln.api.wheels import installed_files, write_wheel
+from raykiln.checks.job import submitted_job
+from raykiln.client.code import find_own_code, imports_of, pack_code
 from raykiln.errors import InputError
-from raykiln.kinds import installed_kinds
-from raykiln.launch.checking import submitted_job
-from raykiln.launch.shipping import find_own_code, imports_of, pack_code, top_names, unzip
+from raykiln.plugins.interface import installed_kinds
+from raykiln.plugins.models import modules_of
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.stored_code import top_names, unzip
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from raykiln.api.model_code import modules_in, modules_of, using_modules
 from raykiln.api.runs import Run, open_run
-from raykiln.engines.gradient.settings import GradientJob
-from raykiln.engines.rl.settings import RlJob
 from raykiln.errors import InputError
-from raykiln.kinds import Kind, find_kind, load_kind
-from raykiln.runs.exports import LABEL_FILE, read_label, require_whole_export, write_label
-from raykiln.runs.folder import CODE_FILE, RunFolder
-from raykiln.runs.storage import PathLike
-from raykiln.runs.store import Store
-from raykiln.runs.trained import model_folder, pinned, require_whole, steps_of
+from raykiln.plugins.interface import load_kind
+from raykiln.plugins.models import _load_export, checked_files, modules_of, using_modules
+from raykiln.runs.exports import LABEL_FILE, write_label
+from raykiln.runs.folder import CODE_FILE
+from raykiln.runs.lookup import PathLike
+from raykiln.runs.trained import pinned, steps_of
+from raykiln.storage.store import Store
 
 
 def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
@@ -50,20 +48,6 @@ def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = 
         steps = {"finished": opened.status == "succeeded", **steps_of(source)}
         write_label(partial, {"kind": kind.name, "run": opened.id, **steps, "result": opened.result})
     return target
-
-
-def checked_files(kind: Kind, run: RunFolder) -> Store:
-    """Where the model's files are whole. A kind may read them with no check of its own."""
-    # These import torch and NumPy.
-    if issubclass(kind.job, GradientJob):
-        from raykiln.engines.gradient.trained import whole_model
-
-        return whole_model(run)
-    if issubclass(kind.job, RlJob):
-        from raykiln.engines.rl.saving import whole_files
-
-        return whole_files(run)
-    return require_whole(model_folder(run))
 
 
 @contextlib.contextmanager
@@ -104,13 +88,3 @@ def _require_empty(target: Path, besides: str) -> None:
         raise InputError(f"{target} exists and is not an empty folder. Name a new one.")
     if target.is_dir() and (held := sorted(set(os.listdir(target)) - {besides})):
         raise InputError(f"{target} exists and is not an empty folder: it holds {held[0]}. Name a new one.")
-
-
-def _load_export(folder: Store) -> Any:
-    label = read_label(folder)
-    kind = find_kind(label["kind"])[0]
-    if kind.load_export is None:
-        raise InputError(f"Raykiln does not read the exports of {kind.name} back. Load the run instead.")
-    require_whole_export(folder)
-    with using_modules(modules_in(folder)):
-        return pkgutil.resolve_name(kind.load_export)(folder)

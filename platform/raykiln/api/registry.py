@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raykiln.api.jobs import log_notice
-from raykiln.api.model_code import modules_of
-from raykiln.api.models import checked_files, load_model
+from raykiln.api.models import load_model
 from raykiln.api.runs import Run, open_run
+from raykiln.client.submission import Notify
+from raykiln.client.target import Target
 from raykiln.errors import InputError, ServiceError
-from raykiln.kinds import Served, load_kind
-from raykiln.launch.embedded import Embedded
-from raykiln.launch.submission import Notify
-from raykiln.launch.target import Target
+from raykiln.plugins.interface import Served, load_kind
+from raykiln.plugins.models import checked_files, modules_of
 from raykiln.runs.folder import CODE_FILE, JOB_FILE, RunFolder
-from raykiln.runs.storage import PathLike
-from raykiln.runs.store import Store
+from raykiln.runs.lookup import PathLike
 from raykiln.runs.trained import model_folder, read_checksums, seal_model, step_words, steps_of
+from raykiln.services.embedded import Embedded
+from raykiln.storage.store import Store
 from raykiln.tracking.links import without_password
 from raykiln.tracking.withheld import Withheld
 

@@ -8,20 +8,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from raykiln.client.startup_status import current_state, end_unstarted, with_last_words
+from raykiln.client.target import Target, jobs_of
+from raykiln.driver.sweeps.trials import Trial, read_trials
 from raykiln.errors import DamagedFile, InputError, RaykilnError
-from raykiln.launch.embedded import Embedded
-from raykiln.launch.standing import current_state, end_unstarted, with_last_words
-from raykiln.launch.target import Target, jobs_of
 from raykiln.runs.clock import ACTIVITIES, seconds_of
 from raykiln.runs.damage import damaged_files
 from raykiln.runs.folder import RECORD_FILE, MirrorState, RunFolder, StopRequest
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.runs.logs import LogReader
+from raykiln.runs.lookup import PathLike, Unreadable, all_runs, find_run, name_in_commands, open_storage
 from raykiln.runs.record import AttemptRecord, Record, Status, Submission
-from raykiln.runs.storage import PathLike, Unreadable, all_runs, find_run, name_in_commands, open_storage
 from raykiln.runs.trained import run_with_model
+from raykiln.services.embedded import Embedded
 from raykiln.tracking.links import run_page
-from raykiln.tuning.trials import Trial, read_trials
 
 logger = logging.getLogger(__name__)
 

@@ -6,16 +6,16 @@ from collections.abc import Hashable
 
 from raykiln.api.jobs import submit
 from raykiln.api.runs import Run, Watcher
+from raykiln.checks.job import JobSource
+from raykiln.client.startup_status import end_unstarted
+from raykiln.client.submission import Notify
 from raykiln.errors import InputError, RaykilnError, ServiceError
-from raykiln.launch.checking import JobSource
-from raykiln.launch.standing import end_unstarted
-from raykiln.launch.submission import Notify
 from raykiln.runs.folder import JOB_FILE, RECORD_FILE, SCHEDULER_JOB_VARIABLE, RunFolder, StopRequest
-from raykiln.runs.home import home
-from raykiln.runs.storage import open_storage
+from raykiln.runs.lookup import open_storage
 from raykiln.schedulers import slurm_job
 from raykiln.schedulers.slurm_cluster import own_cluster
 from raykiln.schedulers.slurm_job import Notice, Notices
+from raykiln.storage.home import home
 
 
 class _TooEarly(Exception):

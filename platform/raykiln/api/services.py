@@ -7,12 +7,12 @@ import webbrowser
 
 from raykiln.api.jobs import log_notice
 from raykiln.api.runs import Run, open_run
+from raykiln.client.submission import Notify
+from raykiln.client.target import Target
+from raykiln.cluster.jobs_client import RayJob
 from raykiln.errors import RaykilnError
-from raykiln.launch.embedded import BOTH, Embedded
-from raykiln.launch.jobs import RayJob
-from raykiln.launch.submission import Notify
-from raykiln.launch.target import Target
-from raykiln.runs.storage import PathLike
+from raykiln.runs.lookup import PathLike
+from raykiln.services.embedded import BOTH, Embedded
 from raykiln.tracking.links import experiments_page, run_page, without_password
 
 _CHECKPOINT_SECONDS = 300

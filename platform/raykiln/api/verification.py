@@ -7,14 +7,14 @@ from typing import Any
 
 from raykiln.api.jobs import follow, log_notice
 from raykiln.api.runs import Run, RunFailed, Watcher
+from raykiln.checks.job import JobSource, LoadedJob, load_job
+from raykiln.client.submission import Notify, submit_again, submit_new
+from raykiln.client.target import Target
 from raykiln.errors import InputError
-from raykiln.launch.checking import JobSource, LoadedJob, load_job
-from raykiln.launch.embedded import Embedded
-from raykiln.launch.submission import Notify, submit_again, submit_new
-from raykiln.launch.target import Target
 from raykiln.runs.folder import DRIVER_DIED
-from raykiln.runs.storage import PathLike, open_storage
+from raykiln.runs.lookup import PathLike, open_storage
 from raykiln.runs.trained import model_folder
+from raykiln.services.embedded import Embedded
 from raykiln.spec.overrides import Overrides, override_pairs
 
 _WEIGHTS_FILE = "model.safetensors"
@@ -80,15 +80,15 @@ def verify(
 
 
 def _run(
-    loaded: LoadedJob, drill: bool, address: str | None, storage: PathLike | None, notify: Notify, watch: Watcher | None
+    loaded: LoadedJob, fault: bool, address: str | None, storage: PathLike | None, notify: Notify, watch: Watcher | None
 ) -> Run:
     target = Target.choose(address)
-    run = Run(submit_new(loaded, target, open_storage(storage), keep_services=False, notify=notify, drill=drill))
+    run = Run(submit_new(loaded, target, open_storage(storage), keep_services=False, notify=notify, fault=fault))
     try:
         follow(run, notify, watch)
     except RunFailed:
         # A kind without workers does its work in the driver, so it is the driver that was killed.
-        if not (drill and run.reason == DRIVER_DIED):
+        if not (fault and run.reason == DRIVER_DIED):
             raise
         submit_again(run.folder, (), address, keep_services=False, notify=notify)
         follow(run, notify, watch)

@@ -7,8 +7,8 @@ import typer
 
 from raykiln import api
 from raykiln.runs.exports import read_label
-from raykiln.runs.store import Store
 from raykiln.runs.trained import step_words
+from raykiln.storage.store import Store
 from raykiln.terminal import AsJson, RunName, StorageOption, note, say, say_json
 
 

@@ -9,9 +9,9 @@ import typer
 from raykiln.api import scheduled
 from raykiln.cli.progress import ProgressView
 from raykiln.cli.report import exit_with, print_run
-from raykiln.launch import node
-from raykiln.launch.dashboard_address import dashboard_url
-from raykiln.launch.jobs import JobsClient, users_token
+from raykiln.cluster.dashboard_address import dashboard_url
+from raykiln.cluster.jobs_client import JobsClient, users_token
+from raykiln.services import node
 from raykiln.terminal import note
 
 app = typer.Typer(no_args_is_help=True, help="Run Ray on this machine, as a part of a team's cluster.")

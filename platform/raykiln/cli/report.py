@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import typer
 
 from raykiln.api import Run
+from raykiln.checks.changes import lower_rates
 from raykiln.cli.trials import ranking_table, trial_table
-from raykiln.launch.changes import lower_rates
-from raykiln.launch.embedded import Embedded
 from raykiln.runs.folder import DRIVER_DIED, JOB_FILE
+from raykiln.services.embedded import Embedded
 from raykiln.spec.placement import Placement
 from raykiln.terminal import columns, command, note, say, say_json, show, show_duration
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from raykiln.api import Run
+from raykiln.checks.points import describe, spell
+from raykiln.driver.sweeps.trials import Trial
 from raykiln.terminal import columns, show, show_spread
-from raykiln.tuning.points import describe, spell
-from raykiln.tuning.trials import Trial
 
 
 def describe_trial(trial: Trial) -> str:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from raykiln.runs.checkpoints import Checkpoint
-from raykiln.runs.drill import arm_drill
+from raykiln.runs.fault_injection import arm_fault
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import Journal
 from raykiln.runs.staged import Staged
-from raykiln.runs.witness import Witness
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Placement
+from raykiln.storage.shared_check import SharedCheck
 
 JobT = TypeVar("JobT", bound=Job, covariant=True)
 
@@ -30,17 +30,19 @@ class Attempt(Generic[JobT]):
     """What the kind's preflight prepared."""
     children: Mapping[str, RunFolder] = field(default_factory=dict)
     """The finished runs that the kind's `children` asked for."""
-    witnesses: tuple[Witness | Staged, ...] = ()
+    shared_checks: tuple[SharedCheck | Staged, ...] = ()
+    local: bool = False
+    """Whether it runs in the caller's process, on one worker and with no Ray."""
 
     def require_shared_storage(self) -> None:
         """Call it first on a worker. It refuses a node without the driver's storage, and fetches staged files."""
-        for witness in self.witnesses:
-            witness.require()
+        for shared_check in self.shared_checks:
+            shared_check.require()
 
     def journal(self) -> Journal:
         """A context manager that logs metrics. Open it in one process at a time."""
         self.require_shared_storage()
-        arm_drill(self.folder, self.number, journal := self.folder.journal(self.number))
+        arm_fault(self.folder, self.number, journal := self.folder.journal(self.number))
         return journal
 
     def newest_checkpoint(self) -> Checkpoint | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.errors import InputError, StorageError
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
 

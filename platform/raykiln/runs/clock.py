@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from raykiln.runs.record import AttemptRecord
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 ACTIVITIES = ("queued", "starting", "training", "saving", "redoing")
 """`starting` is all that an attempt does before its first step and after its last."""

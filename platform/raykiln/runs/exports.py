@@ -5,7 +5,7 @@ from typing import Any
 
 from raykiln.errors import InputError
 from raykiln.runs.record import FORMAT
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 LABEL_FILE = "raykiln.json"
 

@@ -11,11 +11,11 @@ from raykiln.runs.clock import Clock
 from raykiln.runs.job_file import job_text
 from raykiln.runs.journal import Journal, Progress, missing_and_stray, read_progress
 from raykiln.runs.lease import Leases, numbered_files
-from raykiln.runs.outages import polling
 from raykiln.runs.record import FORMAT, Record
-from raykiln.runs.store import Store, open_store
 from raykiln.spec.document import Document, parse_document
 from raykiln.spec.job import Job
+from raykiln.storage.outages import polling
+from raykiln.storage.store import Store, open_store
 
 RECORD_FILE = "run.json"
 JOB_FILE = "job.yaml"

@@ -17,8 +17,8 @@ from typing import NamedTuple, Self
 
 from raykiln.runs.clock import Clock
 from raykiln.runs.lease import numbered_files
-from raykiln.runs.outages import BRIEF_SECONDS, waiting_up_to
-from raykiln.runs.store import Store
+from raykiln.storage.outages import BRIEF_SECONDS, waiting_up_to
+from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
 

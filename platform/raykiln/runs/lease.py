@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from raykiln.runs.store import Store, open_store
+from raykiln.storage.store import Store, open_store
 
 RENEWED_SECONDS = 60.0
 """How long a driver may go without renewing. It also covers the clock difference between machines."""

@@ -6,8 +6,8 @@ import logging
 import threading
 from collections.abc import Iterable, Iterator
 
-from raykiln.runs.outages import BRIEF_SECONDS, waiting_up_to
-from raykiln.runs.store import Store
+from raykiln.storage.outages import BRIEF_SECONDS, waiting_up_to
+from raykiln.storage.store import Store
 
 _PART_BYTES = 1 << 18
 

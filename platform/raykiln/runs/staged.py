@@ -11,10 +11,10 @@ from pathlib import Path
 
 from raykiln.errors import InputError, StorageError
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.home import home
-from raykiln.runs.store import Store, open_store, remembered_digest
 from raykiln.spec.files import Model, map_paths
 from raykiln.spec.values import NamesFiles
+from raykiln.storage.home import home
+from raykiln.storage.store import Store, open_store, remembered_digest
 
 MANIFEST_FILE = "files.json"
 BLOBS = "files"

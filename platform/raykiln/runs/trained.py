@@ -8,7 +8,7 @@ from typing import Any
 from raykiln.errors import InputError
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RECORD_FILE, RunFolder
-from raykiln.runs.store import Store, T
+from raykiln.storage.store import Store, T
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from raykiln.launch.versions import installed_versions
+from raykiln.cluster.versions import installed_versions
 from raykiln.runs.folder import SCHEDULER_JOB_VARIABLE
 from raykiln.runs.job_file import job_text
 from raykiln.schedulers.nodes import HEAD_GIB, Nodes

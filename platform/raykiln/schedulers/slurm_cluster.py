@@ -15,12 +15,12 @@ from pathlib import Path
 
 import psutil
 
+from raykiln.cluster.jobs_client import JobsClient
 from raykiln.errors import RaykilnError, ServiceError
-from raykiln.launch.embedded import Embedded
-from raykiln.launch.jobs import JobsClient
-from raykiln.launch.node import RayStart, head_start, worker_start
-from raykiln.launch.processes import free_ports
 from raykiln.schedulers.slurm_job import shield_children, srun
+from raykiln.services.embedded import Embedded
+from raykiln.services.node import RayStart, head_start, worker_start
+from raykiln.services.processes import free_ports
 
 _START_SECONDS = 300
 _END_SECONDS = 20

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Mapping
 
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.lookup import default_storage, name_in_commands
 from raykiln.runs.record import Record
-from raykiln.runs.storage import default_storage, name_in_commands
 
 _MOST_SETTINGS, _LONGEST_VALUE = 30, 100
 

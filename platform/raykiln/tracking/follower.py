@@ -13,10 +13,10 @@ import sys
 import time
 
 from raykiln.errors import StorageError
-from raykiln.runs import outages
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.home import home
-from raykiln.runs.store import open_store
+from raykiln.storage import outages
+from raykiln.storage.home import home
+from raykiln.storage.store import open_store
 
 TRACKING_URI_VARIABLE = "RAYKILN_TRACKING_URI"
 """The URI with its password, which the run folder does not hold."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.record import Record
-from raykiln.runs.store import open_store
+from raykiln.storage.store import open_store
 from raykiln.tracking.contents import DIR_TAG
 from raykiln.tracking.faults import Fault
 from raykiln.tracking.page import Page, in_ms

@@ -9,8 +9,8 @@ from typing import Any
 
 from raykiln.errors import InputError
 from raykiln.offline import silence_telemetry
-from raykiln.runs.aws_credentials import prefer_the_nodes
 from raykiln.runs.folder import RunFolder
+from raykiln.storage.aws_credentials import prefer_the_nodes
 from raykiln.tracking import variables
 from raykiln.tracking.faults import Deleted, fault_of
 from raykiln.tracking.links import without_password

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raykiln.checks.job import load_job
 from raykiln.kinds.llm.blockwise import block_type, blockwise_adamw
 from raykiln.kinds.llm.model import Transformer
 from raykiln.kinds.llm.schedule import Schedule
-from raykiln.launch.checking import load_job
 from support.pretraining import RATIOS, block_of
 
 

@@ -23,7 +23,7 @@ from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources, zstd
 from raykiln.kinds.llm.data.text import SplitText, cut_into_pieces, gather_text
 from raykiln.kinds.llm.data.windows import Windows, spread_windows
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.text import make_prose
 
 TEXT = make_prose(2000)

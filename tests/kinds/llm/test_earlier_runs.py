@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from raykiln.launch.checking import load_job, preflight
-from raykiln.launch.inputs import data_changes
-from raykiln.runs.store import Store
+from raykiln.checks.inputs import data_changes
+from raykiln.checks.job import load_job, preflight
+from raykiln.storage.store import Store
 from support.runs import make_run
 from support.text import make_prose
 

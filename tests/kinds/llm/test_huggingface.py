@@ -10,6 +10,7 @@ import transformers
 
 import raykiln
 from raykiln import InputError
+from raykiln.checks.job import load_job
 from raykiln.engines.gradient.trained import write_weights
 from raykiln.kinds.llm import scoring
 from raykiln.kinds.llm.data.cache import prepare_corpus
@@ -19,11 +20,10 @@ from raykiln.kinds.llm.origin import Origin
 from raykiln.kinds.llm.pretrain import preflight
 from raykiln.kinds.llm.task import PretrainTask
 from raykiln.kinds.llm.trained import describe_model, load_origin
-from raykiln.launch.checking import load_job
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import read_metrics
-from raykiln.runs.store import Store
 from raykiln.runs.trained import model_folder
+from raykiln.storage.store import Store
 from support.distributed import on_processes, train_all
 from support.pretraining import tiny_job
 from support.runs import make_run

@@ -11,7 +11,7 @@ import raykiln
 from raykiln import InputError
 from raykiln.kinds.llm.data.cache import prepare_corpus
 from raykiln.kinds.llm.data.settings import DataSettings
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.text import make_prose
 
 TEXT, OTHER = make_prose(4000), make_prose(100, seed=1)

@@ -17,7 +17,7 @@ from raykiln.kinds.llm.data.text import cut_into_pieces
 from raykiln.kinds.llm.data.tokenizer import train_bpe
 from raykiln.kinds.llm.origin import Origin
 from raykiln.kinds.llm.trained import load_origin
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.text import make_prose
 
 MODEL = Path(__file__).parents[2] / "fixtures/cases/bos-model"

@@ -3,11 +3,11 @@ import pytest
 
 import raykiln
 from raykiln import InputError
+from raykiln.checks.job import load_job
 from raykiln.kinds.llm.data.windows import Mixture, Windows
 from raykiln.kinds.llm.pretrain import preflight
 from raykiln.kinds.llm.validation import Validation
-from raykiln.launch.checking import load_job
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 
 def test_sources_come_in_their_shares_and_each_shows_every_window_once_per_epoch():
@@ -35,7 +35,7 @@ def job(tmp_path):
 def test_a_mix_has_one_tokenizer_and_a_validation_loss_for_each_source(job, tmp_path):
     import torch
 
-    from raykiln.engines.gradient.team import Team
+    from raykiln.engines.gradient.process_groups import World
 
     checked = load_job(job).job
     corpus = preflight(checked, 1, Store(tmp_path / "cache")).data
@@ -45,7 +45,7 @@ def test_a_mix_has_one_tokenizer_and_a_validation_loss_for_each_source(job, tmp_
 
     # A stand-in model that pays 1 for a letter and 0 for anything else.
     ids = torch.tensor([corpus.tokenizer().token_to_id(letter) for letter in "ab"])
-    validation = Validation(checked, corpus, {"letters": 3, "digits": 1}, Team(0, 1, torch.device("cpu")))
+    validation = Validation(checked, corpus, {"letters": 3, "digits": 1}, World(0, 1, torch.device("cpu")))
     metrics = validation.metrics(lambda inputs, targets: torch.isin(targets, ids).sum())
     assert [metrics[f"val/loss{source}"] for source in ("/letters", "/digits", "")] == [1, 0, 0.75]
     assert (

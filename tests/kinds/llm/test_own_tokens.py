@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import raykiln
 from raykiln import InputError
+from raykiln.checks.job import load_job
 from raykiln.engines.gradient.trained import weights_in, write_weights
 from raykiln.kinds.llm import scoring
 from raykiln.kinds.llm.data.settings import DataSettings
@@ -19,9 +20,8 @@ from raykiln.kinds.llm.origin import Origin
 from raykiln.kinds.llm.pretrain import preflight
 from raykiln.kinds.llm.serving import serve
 from raykiln.kinds.llm.trained import describe_model, load_origin
-from raykiln.launch.checking import load_job
-from raykiln.runs.store import Store
 from raykiln.runs.trained import model_folder
+from raykiln.storage.store import Store
 from support.runs import make_run
 
 CASES = Path(__file__).parents[2] / "fixtures/cases"

@@ -6,13 +6,13 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from raykiln import InputError
+from raykiln.checks.job import load_job
 from raykiln.kinds.llm.blockwise import block_type
 from raykiln.kinds.llm.loss import IGNORED, Head
 from raykiln.kinds.llm.model import Attention, Transformer
 from raykiln.kinds.llm.muon import Muon
 from raykiln.kinds.llm.shape import Shape
 from raykiln.kinds.llm.sharpness import BLOCKS, average, probe
-from raykiln.launch.checking import load_job
 
 
 class LargestTensor(TorchDispatchMode):

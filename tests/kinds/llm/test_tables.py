@@ -14,7 +14,7 @@ from raykiln.kinds.llm.data.cache import prepare_corpus
 from raykiln.kinds.llm.data.documents import read_documents
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import Source
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 CASES = Path(__file__).parents[2] / "fixtures/cases"
 TWO = ["Clay shrinks as it dries.", "Glaze melts into glass."]

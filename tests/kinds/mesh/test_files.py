@@ -13,7 +13,7 @@ from raykiln.kinds.mesh.data.cases import list_cases
 from raykiln.kinds.mesh.data.dataset import load_dataset
 from raykiln.kinds.mesh.data.reading import inspect_file, read_meshes
 from raykiln.kinds.mesh.data.settings import DataSettings
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.meshes import ellipsoid, save, write_mixed_set
 
 KEYS = ("points", "cells", "point_fields", "cell_fields")

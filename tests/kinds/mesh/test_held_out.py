@@ -9,11 +9,11 @@ import pytest
 
 import raykiln
 from raykiln import InputError
+from raykiln.checks.job import load_job
 from raykiln.kinds.mesh.data.array_files import polygons
 from raykiln.kinds.mesh.data.conditions import read_conditions
 from raykiln.kinds.mesh.training import preflight
-from raykiln.launch.checking import load_job
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.meshes import ellipsoid, save
 
 CASES = Path(__file__).parents[2] / "fixtures/cases"

@@ -10,11 +10,11 @@ import pyvista
 from scipy.io import savemat
 
 import raykiln
+from raykiln.checks.job import load_job
 from raykiln.kinds.mesh.data.array_files import polygons
 from raykiln.kinds.mesh.data.layouts import LAYOUTS
 from raykiln.kinds.mesh.training import preflight
-from raykiln.launch.checking import load_job
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.meshes import ellipsoid, save
 
 JOBS = Path(__file__).parents[3] / "jobs/mesh/layouts"

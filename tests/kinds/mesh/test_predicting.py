@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import raykiln
 from raykiln import InputError
+from raykiln.checks.job import load_job
 from raykiln.kinds.mesh import commands
 from raykiln.kinds.mesh.data.array_files import polygons
 from raykiln.kinds.mesh.data.ranges import Ranges
@@ -18,9 +19,8 @@ from raykiln.kinds.mesh.model.transolver import Transolver
 from raykiln.kinds.mesh.serving import serve
 from raykiln.kinds.mesh.trained import Description, Surrogate, load_model
 from raykiln.kinds.mesh.training import preflight
-from raykiln.launch.checking import load_job
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.meshes import ellipsoid, save
 from support.solver_files import index
 

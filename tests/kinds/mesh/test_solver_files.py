@@ -22,7 +22,7 @@ from raykiln.kinds.mesh.data.reading import inspect_file, read_meshes
 from raykiln.kinds.mesh.data.settings import DataSettings
 from raykiln.kinds.mesh.data.surface import surface_areas
 from raykiln.kinds.mesh.data.table import tabulate
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support import solver_files
 from support.meshes import ellipsoid, save
 from support.solver_files import WRITERS, bar, skin, write

@@ -8,16 +8,16 @@ import pyvista
 import torch
 
 from raykiln import InputError
+from raykiln.checks.job import load_job
 from raykiln.engines.gradient.order import shuffled_indices
 from raykiln.kinds.mesh.model.noise import Noise, sample_key
 from raykiln.kinds.mesh.model.transolver import Transolver
 from raykiln.kinds.mesh.task import TransolverTask
 from raykiln.kinds.mesh.trained import load_model
 from raykiln.kinds.mesh.training import preflight
-from raykiln.launch.checking import load_job
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import read_metrics
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 from support.distributed import on_processes, train_all
 from support.meshes import ellipsoid, save, write_mixed_set
 

@@ -7,17 +7,17 @@ import pyspiel
 import pytest
 
 import raykiln
+from raykiln.checks.job import load_job
 from raykiln.engines.rl.work import in_this_process
 from raykiln.errors import InputError
 from raykiln.kinds.psro import trained
 from raykiln.kinds.psro.games.catalogue import load_game
 from raykiln.kinds.psro.plan import preflight, random_play
 from raykiln.kinds.psro.training import train
-from raykiln.launch.checking import load_job
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.staged import Manifest, Staged
-from raykiln.runs.store import Store
 from raykiln.spec.placement import Placement
+from raykiln.storage.store import Store
 from support.equilibria import iterate, psro_job
 from support.runs import make_run
 

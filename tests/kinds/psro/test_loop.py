@@ -21,8 +21,8 @@ from raykiln.kinds.psro.payoffs import Plans
 from raykiln.kinds.psro.play import record
 from raykiln.kinds.psro.policies import Neural, Uniform
 from raykiln.kinds.psro.state import State
-from raykiln.runs.store import Store
 from raykiln.runs.trained import model_folder
+from raykiln.storage.store import Store
 from support.equilibria import iterate, psro_job
 from support.runs import make_run
 

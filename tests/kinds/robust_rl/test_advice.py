@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 import raykiln
+from raykiln.checks.job import load_job
 from raykiln.engines.rl.network import Network
 from raykiln.errors import InputError
 from raykiln.kinds.robust_rl.accuracy import why_missed
@@ -15,7 +16,6 @@ from raykiln.kinds.robust_rl.plan import check, preflight
 from raykiln.kinds.robust_rl.problem import Problem
 from raykiln.kinds.robust_rl.serving import serve
 from raykiln.kinds.robust_rl.trained import Controller
-from raykiln.launch.checking import load_job
 from support.controlling import MDP_B, mdp_file, planned, robust_job
 
 PPO = {"learner": {"name": "ppo"}, "uncertainty": {"set": "contamination", "radius": 0.01}}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from raykiln.engines.gradient.team import Team
+from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.tensor_file import DTYPE_NAMES, bytes_of
 
 _EXTRA_STATE = "_extra_state"
@@ -31,14 +31,14 @@ class Buffers:
         return {key: copy for key, copy in copies if not _same(self._as_built.get(key), copy)}
 
     @contextlib.contextmanager
-    def as_saved(self, team: Team) -> Iterator[None]:
+    def as_saved(self, world: World) -> Iterator[None]:
         """Every worker holds the leader's inside the block, and its own again afterwards. All enter it together."""
         own = self.copies()
-        leaders = team.from_leader(own)
-        if not team.leads:
-            self._restore(leaders, team.device)
+        leaders = world.from_leader(own)
+        if not world.leads:
+            self._restore(leaders, world.device)
         yield
-        self._restore(own, team.device)
+        self._restore(own, world.device)
 
     def _restore(self, copies: Mapping[str, torch.Tensor], device: torch.device) -> None:
         names = {key.removesuffix(_SERIALISED) for key in copies}

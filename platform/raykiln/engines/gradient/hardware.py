@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import GradientJob
-from raykiln.engines.gradient.team import Team
 from raykiln.runs.attempt import Attempt
 
 logger = logging.getLogger(__name__)
@@ -29,11 +29,11 @@ def has_fast_bf16(device: torch.device) -> bool:
     return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
 
 
-def settle_precision(attempt: Attempt[GradientJob], team: Team) -> str:
+def settle_precision(attempt: Attempt[GradientJob], world: World) -> str:
     """bf16 or fp32. All workers call this together."""
-    fast = all(team.gather([has_fast_bf16(team.device)])[0])
-    precision: str = _choose(attempt, team, _PRECISION, attempt.job.train.precision, "bf16" if fast else "fp32")
-    if team.leads:
+    fast = all(world.gather([has_fast_bf16(world.device)])[0])
+    precision: str = _choose(attempt, world, _PRECISION, attempt.job.train.precision, "bf16" if fast else "fp32")
+    if world.leads:
         attempt.folder.settle(_PRECISION, precision)
         if precision == "bf16" and not fast and attempt.job.train.precision == "auto":
             advice = f"To change it, stop the run and resume it with {_PRECISION}=fp32."
@@ -41,25 +41,25 @@ def settle_precision(attempt: Attempt[GradientJob], team: Team) -> str:
     return precision
 
 
-def settle_compile(attempt: Attempt[GradientJob], team: Team, flops_per_worker: float) -> bool:
+def settle_compile(attempt: Attempt[GradientJob], world: World, flops_per_worker: float) -> bool:
     """Compiled code rounds and draws differently. All workers call this together."""
     train = attempt.job.train
-    can = all(team.gather([shutil.which(os.environ.get("CXX", "g++")) is not None and train.zero < 3])[0])
-    repays = flops_per_worker > _FLOPS_THAT_REPAY_COMPILING[team.device.type]
-    wanted: bool = _choose(attempt, team, _COMPILE, train.compile, can and repays)
+    can = all(world.gather([shutil.which(os.environ.get("CXX", "g++")) is not None and train.zero < 3])[0])
+    repays = flops_per_worker > _FLOPS_THAT_REPAY_COMPILING[world.device.type]
+    wanted: bool = _choose(attempt, world, _COMPILE, train.compile, can and repays)
     compiled = wanted and (can or train.compile is True)
-    if team.leads:
+    if world.leads:
         attempt.folder.settle(_COMPILE, compiled)
         if wanted and not compiled:
             logger.warning("The run was compiled so far. It goes on uncompiled, for ZeRO-3 or for want of a compiler.")
     return compiled
 
 
-def _choose(attempt: Attempt[GradientJob], team: Team, key: str, given: Any, suited: Any) -> Any:
+def _choose(attempt: Attempt[GradientJob], world: World, key: str, given: Any, suited: Any) -> Any:
     """The job's value; for `auto` that of the earlier attempts, or else the one that suits this device."""
     if given != "auto":
         return given
-    return team.from_leader(attempt.folder.settled().get(key, suited) if team.leads else None)
+    return world.from_leader(attempt.folder.settled().get(key, suited) if world.leads else None)
 
 
 def peak_flops(device: torch.device, bf16: bool) -> float:

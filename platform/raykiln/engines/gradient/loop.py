@@ -13,11 +13,11 @@ import torch
 from raykiln.engines.gradient.draws import recomputing_the_same_draws, seed_draws
 from raykiln.engines.gradient.hardware import peak_flops, settle_compile, settle_precision
 from raykiln.engines.gradient.meter import Meter
+from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.saver import Saver, diverged
 from raykiln.engines.gradient.settings import GradientJob, micro_batches
 from raykiln.engines.gradient.state import load_optimizer, load_own_buffers, load_weights
 from raykiln.engines.gradient.task import Measuring, Task
-from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.trained import export_weights
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.runs.attempt import Attempt
@@ -39,13 +39,13 @@ class _Unread(NamedTuple):
     rates: dict[str, float]
 
 
-def train(task: Task, attempt: Attempt[GradientJob], team: Team) -> None:
+def train(task: Task, attempt: Attempt[GradientJob], world: World) -> None:
     """Train to the last step or to a stop request. Either way the newest checkpoint tells the outcome."""
     with contextlib.ExitStack() as leading:
-        journal = leading.enter_context(attempt.journal()) if team.leads else None
-        stop = leading.enter_context(_watching_for_a_stop(attempt)) if team.leads else threading.Event()
-        finished = _Loop(task, attempt, team, journal).run(stop)
-    if finished and team.leads and (checkpoint := attempt.newest_checkpoint()):
+        journal = leading.enter_context(attempt.journal()) if world.leads else None
+        stop = leading.enter_context(_watching_for_a_stop(attempt)) if world.leads else threading.Event()
+        finished = _Loop(task, attempt, world, journal).run(stop)
+    if finished and world.leads and (checkpoint := attempt.newest_checkpoint()):
         # Written again, so that no checksum is taken of a file that has lain there for days.
         _describe_model(task, attempt)
         export_weights(attempt.folder, checkpoint)
@@ -74,13 +74,13 @@ def _watching_for_a_stop(attempt: Attempt[GradientJob]) -> Iterator[threading.Ev
 
 
 class _Loop:
-    def __init__(self, task: Task, attempt: Attempt[GradientJob], team: Team, journal: Journal | None) -> None:
-        self.task, self.attempt, self.team, self.journal = task, attempt, team, journal
+    def __init__(self, task: Task, attempt: Attempt[GradientJob], world: World, journal: Journal | None) -> None:
+        self.task, self.attempt, self.world, self.journal = task, attempt, world, journal
         self.settings = attempt.job.train
-        self.micro_batches = micro_batches(team.replica_share(self.settings.batch), task.micro_batch)
+        self.micro_batches = micro_batches(world.replica_share(self.settings.batch), task.micro_batch)
         self.measuring = task if isinstance(task, Measuring) else None
-        self.bf16 = settle_precision(attempt, team) == "bf16"
-        self.peak_flops = sum(team.gather([peak_flops(team.device, self.bf16)])[0]) if self.measuring else None
+        self.bf16 = settle_precision(attempt, world) == "bf16"
+        self.peak_flops = sum(world.gather([peak_flops(world.device, self.bf16)])[0]) if self.measuring else None
         self.engine = self._build_engine()
         self.unread: list[_Unread] = []
         self.loss = math.nan
@@ -88,13 +88,13 @@ class _Loop:
         self.meter = Meter(saved.get("timed_steps", 0), saved.get("timed_seconds", 0.0))
         self.validation: dict[str, float] = saved.get("validation", {})
         self.peak_memory_mib = 0.0
-        self.saver = Saver(self.engine, attempt, team, journal.flush if journal else lambda: None)
+        self.saver = Saver(self.engine, attempt, world, journal.flush if journal else lambda: None)
         self.saved_at = self.read_at = time.monotonic()
-        if team.leads:
+        if world.leads:
             _describe_model(task, attempt)
 
     def _build_engine(self) -> ZeroEngine:
-        task, team, settings, checkpoint = self.task, self.team, self.settings, self.attempt.checkpoint
+        task, world, settings, checkpoint = self.task, self.world, self.settings, self.attempt.checkpoint
         if not task.model.training:  # Else the modes of its parts stay as the task set them.
             task.model.train()
         for tensor in task.model.parameters():
@@ -102,16 +102,16 @@ class _Loop:
         if checkpoint:
             load_weights(task.model, checkpoint)
         accumulation, bf16 = len(self.micro_batches), self.bf16
-        engine = ZeroEngine(task.model, task.build_optimizer(), settings, team, accumulation=accumulation, bf16=bf16)
+        engine = ZeroEngine(task.model, task.build_optimizer(), settings, world, accumulation=accumulation, bf16=bf16)
         if checkpoint:
-            load_own_buffers(task.model, checkpoint, team)
+            load_own_buffers(task.model, checkpoint, world)
             load_optimizer(engine, checkpoint)
-        flops = task.compilable_flops * settings.batch * settings.steps / team.size
-        if compiled := settle_compile(self.attempt, team, flops):
+        flops = task.compilable_flops * settings.batch * settings.steps / world.size
+        if compiled := settle_compile(self.attempt, world, flops):
             engine.compile()
-        if team.leads:
+        if world.leads:
             how = f"{'bf16' if bf16 else 'fp32'}{', compiled' if compiled else ''}"
-            logger.info("Training on %s: ZeRO-%d, %s, accumulation %d.", team.device, settings.zero, how, accumulation)
+            logger.info("Training on %s: ZeRO-%d, %s, accumulation %d.", world.device, settings.zero, how, accumulation)
         return engine
 
     def run(self, stop_requested: threading.Event) -> bool:
@@ -132,7 +132,7 @@ class _Loop:
                 checkpoint.due(step, now - self.saved_at),
                 now - self.read_at > _READ_SECONDS,
             ]
-            (stop, *_), (due, *_), (read, *_), written = self.team.gather([*own, self.saver.written()])
+            (stop, *_), (due, *_), (read, *_), written = self.world.gather([*own, self.saver.written()])
             save = stop or due or step == last
             validate = step % self.task.eval_every == 0 or step == last
             measuring = self.measuring if self.measuring and self.measuring.measure_due(step) else None
@@ -158,15 +158,15 @@ class _Loop:
         return True
 
     def _seed(self, *occasion: int | str) -> None:
-        seed_draws(self.team.device, self.attempt.job.seed, *occasion)
+        seed_draws(self.world.device, self.attempt.job.seed, *occasion)
 
     def _step(self, step: int) -> None:
         self._seed("rates", step)
         self.engine.set_rates(self.task.rates(step))
-        own_loss = torch.zeros((), dtype=torch.float64, device=self.team.device)
+        own_loss = torch.zeros((), dtype=torch.float64, device=self.world.device)
         for rows in self.micro_batches:
             self._seed("loss", step, rows.start)
-            weight = len(rows) * self.team.replicas / self.settings.batch
+            weight = len(rows) * self.world.replicas / self.settings.batch
             part = self.task.loss(self.engine, step, rows) * weight
             self.engine.accumulate(part)
             own_loss += part.detach()
@@ -176,10 +176,10 @@ class _Loop:
         """The step, the loss, the gradient norm and the rates of each step since the last call."""
         unread, self.unread, self.read_at = self.unread, [], time.monotonic()
         own_losses = torch.stack([each.own_loss for each in unread]).tolist()
-        memories, *losses = self.team.gather([self.team.peak_memory_mib(), *own_losses])
+        memories, *losses = self.world.gather([self.world.peak_memory_mib(), *own_losses])
         self.peak_memory_mib = max(memories)
         return [
-            (each.step, sum(loss) / self.team.size, float(each.norm), each.rates)
+            (each.step, sum(loss) / self.world.size, float(each.norm), each.rates)
             for each, loss in zip(unread, losses, strict=True)
         ]
 
@@ -218,7 +218,7 @@ class _Loop:
 
     def _validate(self, step: int) -> None:
         self._seed("validation", step)
-        with self.engine.buffers.as_saved(self.team), _evaluating(self.task.model):
+        with self.engine.buffers.as_saved(self.world), _evaluating(self.task.model):
             self.validation = self.task.evaluate(self.engine)
             self._require_finite(step, self.validation)
             samples = self.task.sample(self.engine, step)

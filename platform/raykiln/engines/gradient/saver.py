@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.state import optimizer_fields, owned_slices, untrained_copies
-from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.tensor_file import write_tensors
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.errors import Diverged, RaykilnError
@@ -24,10 +24,10 @@ class Saver:
     """All workers call `start`, `commit` and `finish` together. One checkpoint is under way at a time."""
 
     def __init__(
-        self, engine: ZeroEngine, attempt: Attempt[Job], team: Team, before_commit: Callable[[], None] = lambda: None
+        self, engine: ZeroEngine, attempt: Attempt[Job], world: World, before_commit: Callable[[], None] = lambda: None
     ) -> None:
-        self._engine, self._attempt, self._team, self._before_commit = engine, attempt, team, before_commit
-        self._file = f"rank-{team.rank:05}.safetensors"
+        self._engine, self._attempt, self._world, self._before_commit = engine, attempt, world, before_commit
+        self._file = f"rank-{world.rank:05}.safetensors"
         self._thread = ThreadPoolExecutor(1)
         self._copies: dict[str, torch.Tensor] = {}
         self._writing: tuple[int, dict[str, Any], Future[str]] | None = None
@@ -35,7 +35,7 @@ class Saver:
 
     def start(self, step: int, extra: Mapping[str, Any]) -> None:
         self.finish()
-        slices, on_gpu = owned_slices(self._engine), self._team.device.type == "cuda"
+        slices, on_gpu = owned_slices(self._engine), self._world.device.type == "cuda"
         if self._copies.keys() != slices.keys():
             # One block, used again each time, so that only the first checkpoint pays for fresh pages.
             sizes = [len(view) for view in slices.values()]
@@ -45,9 +45,9 @@ class Saver:
         for key, view in slices.items():
             self._copies[key].copy_(view, non_blocking=True)
         if on_gpu:
-            torch.cuda.synchronize(self._team.device)
+            torch.cuda.synchronize(self._world.device)
         description = {"shapes": self._engine.shapes, "optimizer_fields": optimizer_fields(self._engine), **extra}
-        untrained = untrained_copies(self._engine, self._team)
+        untrained = untrained_copies(self._engine, self._world)
         self._writing = (step, description, self._thread.submit(self._write, step, untrained))
 
     def written(self) -> bool:
@@ -65,11 +65,11 @@ class Saver:
             own: str | RaykilnError = writing.result()
         except RaykilnError as error:
             own = error
-        files = dict(self._team.gather_objects((self._file, own)))
+        files = dict(self._world.gather_objects((self._file, own)))
         for outcome in files.values():
             if isinstance(outcome, RaykilnError):
                 raise outcome
-        if self._team.leads:
+        if self._world.leads:
             self._committing = self._thread.submit(self._commit, step, files, description)
 
     def finish(self) -> None:

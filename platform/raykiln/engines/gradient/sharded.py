@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from raykiln.engines.gradient.team import Team
+from raykiln.engines.gradient.process_groups import World
 
 STEP = "step"
 """The one piece of an optimiser's state that is not a value for each element."""
@@ -52,7 +52,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._parts: dict[torch.Tensor, Part] = {
             each: Part(each, [name], [Shard(name, 0, each.numel(), each, 0)]) for name, each in named.items()
         }
-        self.team: Team | None = None
+        self.world: World | None = None
         """None while this worker holds every element."""
         self.cut: set[str] = set()
         """The parameters that no worker holds whole."""
@@ -61,14 +61,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.whole_state: dict[str, torch.Tensor] = {}
         """Flat tensors, by parameter."""
 
-    def spread(self, parts: list[Part], team: Team, *, bf16: bool) -> None:
+    def spread(self, parts: list[Part], world: World, *, bf16: bool) -> None:
         """All workers call this together."""
-        self._parts, self.bf16, self.device = {part.flat: part for part in parts}, bf16, team.device
+        self._parts, self.bf16, self.device = {part.flat: part for part in parts}, bf16, world.device
         held = {shard.name: shard.length for part in parts for shard in part.shards}
-        lengths = team.gather_objects(held)
+        lengths = world.gather_objects(held)
         whole = {name: self.shapes[name].numel() for part in parts for name in part.names}
         self.cut = {name for name, size in whole.items() if all(each.get(name) != size for each in lengths)}
-        self.team = None if all(each == whole for each in lengths) else team
+        self.world = None if all(each == whole for each in lengths) else world
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from raykiln.engines.gradient.buffers import load_buffers, owner_of
+from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.gradient.sharded import STEP, ShardedOptimizer
 from raykiln.engines.gradient.slices import BUFFER, WEIGHT, SliceReader, slice_key
-from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.errors import InputError
 from raykiln.runs.attempt import Attempt
@@ -34,10 +34,10 @@ def owned_slices(engine: ZeroEngine) -> dict[str, torch.Tensor]:
     return slices
 
 
-def untrained_copies(engine: ZeroEngine, team: Team) -> dict[str, torch.Tensor]:
+def untrained_copies(engine: ZeroEngine, world: World) -> dict[str, torch.Tensor]:
     """The rest of this worker's part of a checkpoint, copied to the CPU: frozen parameters and buffers."""
     frozen = {slice_key(WEIGHT, each.name, each.start): each.of(each.flat) for each in engine.frozen_shards()}
-    buffers = {slice_key(BUFFER, name, team.rank): copy for name, copy in engine.buffers.copies().items()}
+    buffers = {slice_key(BUFFER, name, world.rank): copy for name, copy in engine.buffers.copies().items()}
     return {key: view.to("cpu", copy=True) for key, view in frozen.items()} | buffers
 
 
@@ -46,12 +46,12 @@ def _whole_state(engine: ZeroEngine) -> dict[str, torch.Tensor]:
 
 
 def save_checkpoint(
-    engine: ZeroEngine, attempt: Attempt[GradientJob], team: Team, step: int, extra: Mapping[str, Any]
+    engine: ZeroEngine, attempt: Attempt[GradientJob], world: World, step: int, extra: Mapping[str, Any]
 ) -> None:
     """Save, and wait for it. Every worker calls this."""
     from raykiln.engines.gradient.saver import Saver
 
-    saver = Saver(engine, attempt, team)
+    saver = Saver(engine, attempt, world)
     saver.start(step, extra)
     saver.finish()
 
@@ -67,15 +67,15 @@ def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
     SliceReader(checkpoint).read_all(wanted)
 
 
-def load_own_buffers(model: torch.nn.Module, checkpoint: Checkpoint, team: Team) -> None:
+def load_own_buffers(model: torch.nn.Module, checkpoint: Checkpoint, world: World) -> None:
     """On another number of workers, each begins with the leader's."""
-    buffers = SliceReader(checkpoint).buffers(team.rank if len(checkpoint.files) == team.size else 0)
+    buffers = SliceReader(checkpoint).buffers(world.rank if len(checkpoint.files) == world.size else 0)
     modules = dict(model.named_modules(remove_duplicate=False))
     for name in buffers:
         if owner_of(name) not in modules:
             found = f"{name} is in {checkpoint.store}, and not in the model"
             raise InputError.at("model", f"has changed its shape: {found}. Restore the job, or start a new run.")
-    load_buffers(model, buffers, team.device)
+    load_buffers(model, buffers, world.device)
 
 
 def load_optimizer(engine: ZeroEngine, checkpoint: Checkpoint) -> None:

@@ -6,14 +6,14 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from raykiln.runs.journal import Journal
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 Forward = Callable[..., Any]
 """Calls the model, under the job's precision and sharding."""
 
 
 class Task(Protocol):
-    """Built on every worker, from the attempt and the team.
+    """Built on every worker, from the attempt and the world.
 
     Under ZeRO-3 each call of `forward` is a collective, so all workers must make the same number. Under ZeRO-2
     the parameters' gradients must become ready in the same order on all of them: DeepSpeed packs them as

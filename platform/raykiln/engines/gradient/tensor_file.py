@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from raykiln.runs.store import CHUNK_BYTES, Store
+from raykiln.storage.store import CHUNK_BYTES, Store
 
 DTYPE_NAMES = {
     torch.float64: "F64",

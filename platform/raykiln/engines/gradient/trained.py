@@ -14,7 +14,6 @@ from raykiln.engines.gradient.tensor_file import bytes_of, write_tensors
 from raykiln.errors import InputError, StorageError
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
 from raykiln.runs.trained import (
     WEIGHTS_FILE,
     Pinned,
@@ -28,6 +27,7 @@ from raykiln.runs.trained import (
     require_whole,
     write_checksums,
 )
+from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -28,7 +28,7 @@ class _SharedGpusConfig(BackendConfig):  # type: ignore[misc]
 
 
 def train_on_ray(task_path: str, attempt: Attempt[GradientJob]) -> dict[str, Any]:
-    """Train the task that `module:callable` builds from (attempt, team), and return the run's result."""
+    """Train the task that `module:callable` builds from (attempt, world), and return the run's result."""
     placement = attempt.placement
     resources = {"CPU": placement.cpus_per_worker, "GPU": placement.gpus_per_worker}
     with tempfile.TemporaryDirectory(prefix="raykiln-train-", ignore_cleanup_errors=True) as scratch:

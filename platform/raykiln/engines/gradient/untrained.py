@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
+from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.sharded import STEP, Shard
-from raykiln.engines.gradient.team import Team
 from raykiln.errors import TrainingError
 
 
@@ -58,10 +58,10 @@ class Unused:
         optimizer.register_step_pre_hook(lambda *_: self._remember())
         optimizer.register_step_post_hook(lambda *_: self._restore())
 
-    def find(self, team: Team | None) -> None:
-        """Call it after a step's last backward pass, and with the team if its workers may differ in what they use."""
+    def find(self, world: World | None) -> None:
+        """Call it after a step's last backward pass, and with the world if its workers may differ in what they use."""
         used = [key in self._used for key in self._names]
-        used = [any(each) for each in team.gather(used)] if team else used
+        used = [any(each) for each in world.gather(used)] if world else used
         self._unused = {name for name, was_used in zip(self._names.values(), used, strict=True) if not was_used}
         self._used.clear()
 

@@ -18,8 +18,8 @@ from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
 from raykiln.engines.gradient.draws import seed_draws
 from raykiln.engines.gradient.loop import train
+from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import GradientJob
-from raykiln.engines.gradient.team import Team
 from raykiln.errors import WorkerLost, is_out_of_memory, out_of_memory
 from raykiln.runs.attempt import Attempt
 
@@ -29,9 +29,9 @@ def work(task_path: str, attempt: Attempt[GradientJob]) -> None:
     attempt.require_shared_storage()
     patience = timedelta(seconds=attempt.job.hang_seconds()[1])
     try:
-        team = _join_team(attempt.placement.gpus_per_worker > 0, patience).in_groups(attempt.job.shards, patience)
-        seed_draws(team.device, attempt.job.seed, "task")
-        train(pkgutil.resolve_name(task_path)(attempt, team), attempt, team)
+        world = _join_world(attempt.placement.gpus_per_worker > 0, patience).in_groups(attempt.job.shards, patience)
+        seed_draws(world.device, attempt.job.seed, "task")
+        train(pkgutil.resolve_name(task_path)(attempt, world), attempt, world)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise out_of_memory(attempt.job.MEMORY_ADVICE) from error
@@ -47,7 +47,7 @@ def work(task_path: str, attempt: Attempt[GradientJob]) -> None:
     dist.destroy_process_group()
 
 
-def _join_team(uses_gpu: bool, patience: timedelta) -> Team:
+def _join_world(uses_gpu: bool, patience: timedelta) -> World:
     # Ray's TorchTrainer would do this, but its rendezvous listens on every interface, and it makes the
     # driver and the controller import torch too.
     context = ray.train.get_context()
@@ -70,7 +70,7 @@ def _join_team(uses_gpu: bool, patience: timedelta) -> Team:
     backend = "nccl" if uses_gpu else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
     host_group = dist.new_group(backend="gloo", timeout=patience) if uses_gpu else None
-    return Team(rank, size, device, host_group=host_group, patience=patience)
+    return World(rank, size, device, host_group=host_group, patience=patience)
 
 
 def _file_store(rank: int, size: int) -> FileStore:

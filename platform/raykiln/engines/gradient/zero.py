@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from raykiln.engines.gradient.buffers import Buffers
+from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import LARGEST_BUCKET, TrainSettings
-from raykiln.engines.gradient.sharded import Part, ShardedOptimizer
-from raykiln.engines.gradient.sharded import Shard as Shard
-from raykiln.engines.gradient.team import Team
+from raykiln.engines.gradient.sharded import Part, Shard, ShardedOptimizer
 from raykiln.engines.gradient.untrained import Frozen, Unused
 
 
@@ -50,13 +49,13 @@ class ZeroEngine:
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         train: TrainSettings,
-        team: Team,
+        world: World,
         *,
         accumulation: int,
         bf16: bool,
     ) -> None:
         self.buffers = Buffers(model)
-        self._stage, self._clip, self._team, self._accumulation = train.zero, train.clip, team, accumulation
+        self._stage, self._clip, self._world, self._accumulation = train.zero, train.clip, world, accumulation
         self._parameters = dict(model.named_parameters())
         self._names = {id(tensor): name for name, tensor in self._parameters.items()}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
@@ -66,7 +65,7 @@ class ZeroEngine:
         bucket = min(LARGEST_BUCKET, sum(tensor.numel() for tensor in self._parameters.values()) + 1024)
         zero: dict[str, Any] = {"stage": train.zero, "reduce_bucket_size": bucket}
         if train.offload:
-            to_cpu = {"device": "cpu", "pin_memory": team.device.type == "cuda"}
+            to_cpu = {"device": "cpu", "pin_memory": world.device.type == "cuda"}
             zero |= {"offload_optimizer": to_cpu} | ({"offload_param": to_cpu} if train.zero == 3 else {})
         config = {
             # The loop cuts the batches, so only the accumulation matters here.
@@ -79,15 +78,15 @@ class ZeroEngine:
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,  # Its own would be compiled at the start of the job.
         }
-        deepspeed = _import_deepspeed(team.device)
+        deepspeed = _import_deepspeed(world.device)
         self._deepspeed, self._model = deepspeed, model
         if train.offload and train.zero == 3:
             # This cuts the parameters one by one, so the whole model is never on the device.
             deepspeed.zero.Init(module=model, remote_device="cpu", config_dict_or_path=config, dtype=torch.float32)
             for buffer in model.buffers():
-                buffer.data = buffer.to(team.device)
+                buffer.data = buffer.to(world.device)
         else:
-            model.to(team.device)
+            model.to(world.device)
             if train.zero == 3 and not next(model.parameters()).is_floating_point():
                 # DeepSpeed would take the first parameter's type for the model's, and refuse it.
                 deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=torch.float32)
@@ -95,12 +94,12 @@ class ZeroEngine:
         # Under ZeRO 1 and 2 DeepSpeed builds an Adagrad anew.
         self.optimizer: torch.optim.Optimizer = self._engine.optimizer.optimizer if train.zero else optimizer
         self._unused = Unused(self._trained, self.optimizer, self.shards)
-        if team.patience:
+        if world.patience:
             # DeepSpeed reduces over its own copy of the world's group, which has torch's default time-out.
-            self._engine.data_parallel_group.set_timeout(team.patience)
+            self._engine.data_parallel_group.set_timeout(world.patience)
         self._unsharded_norm = torch.zeros(())
         if isinstance(optimizer, ShardedOptimizer):
-            optimizer.spread(self.parts(), team, bf16=bf16)
+            optimizer.spread(self.parts(), world, bf16=bf16)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         return self._engine(*inputs, **options)
@@ -123,7 +122,7 @@ class ZeroEngine:
         if self._engine.is_gradient_accumulation_boundary():
             self._frozen.require_unchanged()
             # From stage 2 on, all workers must use the same parameters.
-            self._unused.find(self._team if self._stage < 2 else None)
+            self._unused.find(self._world if self._stage < 2 else None)
             if self._stage == 0:  # DeepSpeed's own clipping keeps no norm, and fails on a parameter that is a scalar.
                 self._unsharded_norm = torch.nn.utils.clip_grad_norm_(self._trained.values(), self._clip or math.inf)
         self._engine.step()
@@ -169,17 +168,17 @@ class ZeroEngine:
                 yield Shard(name, int(in_parameter.start), int(in_parameter.numel), flat, int(in_flat.start))
 
     def owned_shards(self) -> list[Shard]:
-        """This worker's part of the trained parameters. Over the team, each element is in exactly one."""
+        """This worker's part of the trained parameters. Over the workers, each element is in exactly one."""
         if self._stage > 0:
             return list(self.shards())
-        parts = ((shard, self._team.share(shard.length)) for shard in self.shards())
+        parts = ((shard, self._world.share(shard.length)) for shard in self.shards())
         return [Shard(shard.name, part.start, len(part), shard.flat, part.start) for shard, part in parts if part]
 
     def frozen_shards(self) -> Iterator[Shard]:
         """As `owned_shards`, for the parameters that the optimiser does not hold."""
         for name, tensor in self._frozen.parameters.items():
             if self._stage < 3:
-                if part := self._team.share(tensor.numel()):
+                if part := self._world.share(tensor.numel()):
                     yield Shard(name, part.start, len(part), tensor, part.start)
             elif part := self._stage_3_part(tensor):
                 yield Shard(name, part.start, len(part), tensor.ds_tensor, 0)  # type: ignore[attr-defined]
@@ -200,4 +199,4 @@ class ZeroEngine:
 
     def _stage_3_part(self, tensor: Any) -> range:
         piece = tensor.ds_tensor.ds_numel
-        return range(piece * self._team.rank, min(piece * (self._team.rank + 1), tensor.ds_numel))
+        return range(piece * self._world.rank, min(piece * (self._world.rank + 1), tensor.ds_numel))

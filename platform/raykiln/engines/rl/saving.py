@@ -18,7 +18,6 @@ from raykiln.errors import InputError
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import Journal
-from raykiln.runs.store import Store
 from raykiln.runs.trained import (
     WEIGHTS_FILE,
     Pinned,
@@ -32,6 +31,7 @@ from raykiln.runs.trained import (
     require_checkpoint,
 )
 from raykiln.spec.job import Job
+from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
 

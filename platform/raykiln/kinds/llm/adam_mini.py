@@ -52,9 +52,9 @@ class AdamMini(ShardedOptimizer):
             for elements, blocks, width in self._rows(shard):
                 rows = shard.of(gradient)[elements].view(-1, width)
                 squares[shard.name][blocks] = torch.linalg.vector_norm(rows, dim=1).square()
-        if self.team:
+        if self.world:
             # ZeRO cuts shards inside rows and heads, so a block's mean needs every worker's part.
-            self.team.add_up(all_squares)
+            self.world.add_up(all_squares)
         scales = {}
         for name in part.names:
             second = self.whole_state[name] = self.whole_state[name].to(gradient.device)

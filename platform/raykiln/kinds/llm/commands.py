@@ -14,9 +14,9 @@ from raykiln.kinds.llm.data.settings import DataSettings, Quoting
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.limits import MOST_NEW_TOKENS, MOST_PROBES
 from raykiln.kinds.llm.origin import Origin, is_hub_id, locate_model
-from raykiln.runs.storage import find_run_of
-from raykiln.runs.store import open_store
+from raykiln.runs.lookup import find_run_of
 from raykiln.spec.files import RELATIVE_PATHS
+from raykiln.storage.store import open_store
 from raykiln.terminal import AsJson, StorageOption, columns, note, printable, say, say_json, show
 
 if TYPE_CHECKING:

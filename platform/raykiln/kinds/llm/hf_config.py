@@ -8,7 +8,7 @@ from raykiln.errors import InputError
 from raykiln.kinds.llm.data.conventions import CONFIG_FILE
 from raykiln.kinds.llm.limits import LARGEST
 from raykiln.kinds.llm.shape import Shape
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 _KEYS = {
     "llama": {

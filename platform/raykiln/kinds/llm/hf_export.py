@@ -12,7 +12,7 @@ from raykiln.kinds.llm.data.tokenizer import vocab_size
 from raykiln.kinds.llm.hf_config import config_of
 from raykiln.kinds.llm.hf_weights import their_weights
 from raykiln.kinds.llm.model import Transformer
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 _OF_THE_SOURCE_FOLDER = ("auto_map", "name_or_path", "backend", "_from_model_config", "transformers_version")
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from raykiln.errors import InputError
 from raykiln.kinds.llm.model import Transformer
 from raykiln.kinds.llm.shape import Shape
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 _INDEX_FILE = "model.safetensors.index.json"
 _PRECISIONS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from raykiln.kinds import Kind, Objective
 from raykiln.kinds.llm.comparability import redefines
 from raykiln.kinds.llm.pins import hub_pins
 from raykiln.kinds.llm.plan import check
 from raykiln.kinds.llm.settings import PretrainJob
+from raykiln.plugins.interface import Kind, Objective
 
 
 def _early_stopping_warnings(jobs: Sequence[PretrainJob]) -> list[str]:

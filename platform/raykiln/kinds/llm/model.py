@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from raykiln.kinds.llm.loss import IGNORED as IGNORED
 from raykiln.kinds.llm.loss import Head
 from raykiln.kinds.llm.rope import rotation_table
 from raykiln.kinds.llm.shape import LONGEST_UNFUSED_CONTEXT, Shape

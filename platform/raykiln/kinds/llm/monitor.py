@@ -6,36 +6,36 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from raykiln.engines.gradient.team import Team
+from raykiln.engines.gradient.process_groups import World
 from raykiln.kinds.llm.model import Transformer
 from raykiln.kinds.llm.settings import PretrainJob
 from raykiln.kinds.llm.shape import Shape
 from raykiln.kinds.llm.sharpness import average, probe, probe_batches
 from raykiln.runs.journal import Journal, read_metrics
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 _PICTURE_SECONDS = 60
 
 
 class SharpnessMonitor:
-    def __init__(self, shape: Shape, tokens: np.ndarray, job: PretrainJob, team: Team) -> None:
-        self._shape, self._blocks, self._team = shape, job.optimizer.ratios(), team
+    def __init__(self, shape: Shape, tokens: np.ndarray, job: PretrainJob, world: World) -> None:
+        self._shape, self._blocks, self._world = shape, job.optimizer.ratios(), world
         self._batches = probe_batches(tokens, job.model.context)
         # A model that needs these does not fit its device whole.
-        self._device = torch.device("cpu") if job.train.offload or job.train.zero == 3 else team.device
+        self._device = torch.device("cpu") if job.train.offload or job.train.zero == 3 else world.device
         self._drawn_at = time.monotonic()
 
     def measure(
         self, step: int, weights: Iterator[tuple[str, torch.Tensor]], journal: Journal | None
     ) -> dict[str, float]:
         """The workers share out the same probes, whatever their number."""
-        team, share = self._team, self._team.share(len(self._batches))
+        world, share = self._world, self._world.share(len(self._batches))
         copy = Transformer(self._shape, seed=None).to(self._device) if share else None
         for name, values in weights:
             if copy:
                 copy.get_parameter(name).detach().copy_(values)
         own = [probe(copy, self._batches[index].to(self._device), self._blocks, seed=index) for index in share if copy]
-        sharpness, geometric = average([reading for share in team.gather_objects(own) for reading in share])
+        sharpness, geometric = average([reading for share in world.gather_objects(own) for reading in share])
         if journal:
             journal.log(step, {f"sharpness/{block}": value for block, value in sharpness.items()})
             journal.log(step, {f"sharpness_geometric/{block}": value for block, value in geometric.items()})

@@ -72,7 +72,7 @@ class Muon(ShardedOptimizer):
 
         # A matrix that ZeRO has cut is put together, orthogonalised by one worker, and handed back.
         for names in self._batches([name for name in part.names if name in self.cut]):
-            assert self.team is not None
+            assert self.world is not None
             sizes = [self.shapes[name].numel() for name in names]
             joined = gradient.new_zeros(sum(sizes))
             matrices = dict(zip(names, joined.split(sizes), strict=True))
@@ -83,10 +83,10 @@ class Muon(ShardedOptimizer):
             ]
             for shard, place in own:
                 place.copy_(nesterov(shard))
-            self.team.add_up(joined)
+            self.world.add_up(joined)
             for index, (name, matrix) in enumerate(matrices.items()):
-                matrix[:] = self._direction(name, matrix) if index % self.team.size == self.team.rank else 0
-            self.team.add_up(joined)
+                matrix[:] = self._direction(name, matrix) if index % self.world.size == self.world.rank else 0
+            self.world.add_up(joined)
             for shard, place in own:
                 apply(shard, place)
 

@@ -14,8 +14,7 @@ from raykiln.kinds.llm.hf_config import read_shape
 from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
 from raykiln.runs.exports import require_whole_export
 from raykiln.runs.folder import RECORD_FILE, RunFolder
-from raykiln.runs.storage import PathLike, find_run, open_storage
-from raykiln.runs.store import Store, open_store
+from raykiln.runs.lookup import PathLike, find_run, open_storage
 from raykiln.runs.trained import (
     WEIGHTS_FILE,
     damaged_files,
@@ -25,6 +24,7 @@ from raykiln.runs.trained import (
     run_with_model,
 )
 from raykiln.spec.values import absolute_path
+from raykiln.storage.store import Store, open_store
 
 _INDEX_FILE = "model.safetensors.index.json"
 

@@ -4,13 +4,13 @@ from typing import Any
 
 from raykiln.engines.gradient.settings import micro_batches
 from raykiln.errors import InputError
-from raykiln.kinds import Plan
 from raykiln.kinds.llm.data.quick import check_data, guess_vocab
 from raykiln.kinds.llm.limits import MOST_PARAMETERS
 from raykiln.kinds.llm.memory import memory_facts
 from raykiln.kinds.llm.origin import Origin, blaming_init_from, is_hub_id
 from raykiln.kinds.llm.settings import PretrainJob
 from raykiln.kinds.llm.shape import PRESETS, Shape
+from raykiln.plugins.interface import Plan
 
 _MANY_EPOCHS = 8
 

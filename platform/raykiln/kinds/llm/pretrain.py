@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from raykiln.errors import InputError
-from raykiln.kinds import Prepared
 from raykiln.kinds.llm.data.cache import prepare_corpus
 from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.corpus import Corpus
@@ -19,11 +18,12 @@ from raykiln.kinds.llm.pins import hub_pins
 from raykiln.kinds.llm.plan import exact_plan
 from raykiln.kinds.llm.settings import PretrainJob
 from raykiln.kinds.llm.start import Start, prepare_start
+from raykiln.plugins.interface import Prepared
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.pins import as_pinned
-from raykiln.runs.store import Store
 from raykiln.spec.validation import validate
+from raykiln.storage.store import Store
 
 _FIRST_RULES = (
     "This run goes on with the tokens that an earlier Raykiln made of its data. A new run gets other ones, and among "

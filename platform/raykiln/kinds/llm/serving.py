@@ -4,8 +4,8 @@ from typing import Any
 
 import pandas
 
-from raykiln.kinds import Served
 from raykiln.kinds.llm.trained import LanguageModel
+from raykiln.plugins.interface import Served
 
 
 def serve(model: LanguageModel) -> Served:

@@ -12,14 +12,13 @@ from raykiln.errors import InputError, nearest_multiples, suggest
 from raykiln.kinds.llm.data.conventions import convention_files
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.limits import LARGEST
-from raykiln.kinds.llm.optimizer_settings import BlockRatios as BlockRatios
-from raykiln.kinds.llm.optimizer_settings import OptimizerSettings as OptimizerSettings
+from raykiln.kinds.llm.optimizer_settings import OptimizerSettings
 from raykiln.kinds.llm.origin import blaming_init_from, files_of_model, locate_model
 from raykiln.kinds.llm.schedule import Schedule, longest_warmup
 from raykiln.kinds.llm.shape import PRESETS, Family, Shape
-from raykiln.runs.store import Store
 from raykiln.spec.files import files_of
 from raykiln.spec.values import Auto, Count, NamesFiles, Positive, Settings, as_text
+from raykiln.storage.store import Store
 
 _WARMUP_FRACTION = 0.02
 _MICRO_BATCH_TOKENS = 8192

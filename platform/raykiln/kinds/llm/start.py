@@ -9,10 +9,10 @@ from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE
 from raykiln.kinds.llm.data.hub import HubRepo
 from raykiln.kinds.llm.origin import Origin, blaming_init_from, is_hub_id
 from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
-from raykiln.runs.cache import cached
 from raykiln.runs.exports import require_whole_export
-from raykiln.runs.store import Store
 from raykiln.runs.trained import pinned, require_checkpoint
+from raykiln.storage.cache import cached
+from raykiln.storage.store import Store
 
 
 @dataclass(frozen=True)

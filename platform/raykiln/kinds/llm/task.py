@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from raykiln.engines.gradient.hardware import keep_freed_memory
+from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.task import Forward
-from raykiln.engines.gradient.team import Team
 from raykiln.engines.gradient.trained import load_trained, weights_in
 from raykiln.kinds.llm.adam_mini import AdamMini
 from raykiln.kinds.llm.blockwise import blockwise_adamw
@@ -28,7 +28,7 @@ from raykiln.kinds.llm.trained import describe_model
 from raykiln.kinds.llm.validation import Validation
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.journal import Journal
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +38,10 @@ _PROMPT_TOKENS, _SAMPLE_TOKENS = 12, 100
 class PretrainTask:
     unit = "tokens"
 
-    def __init__(self, attempt: Attempt[PretrainJob], team: Team) -> None:
+    def __init__(self, attempt: Attempt[PretrainJob], world: World) -> None:
         job, context, batch = attempt.job, attempt.job.model.context, attempt.job.train.batch
         corpus, start = (attempt.data, None) if isinstance(attempt.data, Corpus) else attempt.data
-        self._job, self._folder, self._team = job, attempt.folder, team
+        self._job, self._folder, self._world = job, attempt.folder, world
         self._corpus: Corpus = corpus
         self._tokenizer, self._val_tokens, self._schedule = corpus.tokenizer(), corpus.tokens("val"), job.schedule()
         self._shape = job.shape_from(start.shape) if start else job.model.shape(corpus.vocab)
@@ -49,14 +49,14 @@ class PretrainTask:
         weights = {name: source.weight for name, source in job.data.mix.items()} or {"": 1.0}
         sources = corpus.tokens_by_source("train")
         self._windows = Mixture([Windows(sources[name], context, job.seed) for name in weights], [*weights.values()])
-        self._validation = Validation(job, corpus, weights, team)
+        self._validation = Validation(job, corpus, weights, world)
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[tuple[int, range], Future[torch.Tensor]] = {}
 
         self._measured_ratios = attempt.checkpoint.state.get("task", {}).get("ratios") if attempt.checkpoint else None
-        self._monitor = SharpnessMonitor(self._shape, self._val_tokens, job, team)
+        self._monitor = SharpnessMonitor(self._shape, self._val_tokens, job, world)
 
-        if team.device.type == "cpu":
+        if world.device.type == "cpu":
             keep_freed_memory()
         seed = None if start or attempt.checkpoint else job.seed
         self._model = Transformer(self._shape, seed, activation_checkpointing=job.train.activation_checkpointing)
@@ -86,16 +86,16 @@ class PretrainTask:
         read = self._ahead.pop((step, rows), None)
         # The same rows of the next step are read while this one computes.
         self._ahead[step + 1, rows] = self._reader.submit(self._read, step + 1, rows)
-        windows = (read.result() if read else self._read(step, rows)).to(self._team.device, non_blocking=True)
+        windows = (read.result() if read else self._read(step, rows)).to(self._world.device, non_blocking=True)
         targets = windows[:, 1:]  # [rows, context]
         total: torch.Tensor = forward(windows[:, :-1], targets)
         return total / targets.numel()
 
     def _read(self, step: int, rows: range) -> torch.Tensor:
         windows = torch.from_numpy(self._windows.take((step - 1) * self._job.train.batch + rows.start, len(rows)))
-        if self._team.device.type != "cuda":
+        if self._world.device.type != "cuda":
             return windows
-        with torch.cuda.device(self._team.device):  # A new thread would open the first GPU.
+        with torch.cuda.device(self._world.device):  # A new thread would open the first GPU.
             return windows.pin_memory()
 
     def evaluate(self, forward: Forward) -> dict[str, float]:
@@ -133,7 +133,7 @@ class PretrainTask:
             prompt,
             vocab=self._corpus.vocab,
             seed=self._job.seed,
-            device=self._team.device,
+            device=self._world.device,
         )
         # Always the same length, as the workers must stay in step.
         tokens = prompt + list(itertools.islice(stream, _SAMPLE_TOKENS))

@@ -26,8 +26,8 @@ from raykiln.kinds.llm.sampling import Sampling
 from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
 from raykiln.runs.exports import require_whole_export
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
 from raykiln.runs.trained import model_folder, read_description
+from raykiln.storage.store import Store
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.task import Forward
-from raykiln.engines.gradient.team import Team
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.windows import spread_windows
 from raykiln.kinds.llm.loss import IGNORED
@@ -18,10 +18,10 @@ _EVAL_BATCHES = 20
 
 
 class Validation:
-    def __init__(self, job: PretrainJob, corpus: Corpus, weights: Mapping[str, float], team: Team) -> None:
-        self._corpus, self._team, self._context = corpus, team, job.model.context
+    def __init__(self, job: PretrainJob, corpus: Corpus, weights: Mapping[str, float], world: World) -> None:
+        self._corpus, self._world, self._context = corpus, world, job.model.context
         self._shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
-        self._rows = min(job.micro_batch(), job.train.batch // team.size)
+        self._rows = min(job.micro_batch(), job.train.batch // world.size)
         most = job.data.eval_tokens
         most = max(_FEWEST_EVAL_TOKENS, _EVAL_BATCHES * job.train.batch * self._context) if most == "auto" else most
         self._tokens = corpus.tokens_by_source("val")
@@ -44,12 +44,12 @@ class Validation:
         return metrics | {f"val/loss/{name}": loss for name, loss in losses.items() if name}
 
     def _loss(self, forward: Forward, source: str) -> float:
-        team, context, size = self._team, self._context, self._rows
+        world, context, size = self._world, self._context, self._rows
         starts, longest_share = (
-            self._starts[source][team.rank :: team.size],
-            math.ceil(len(self._starts[source]) / team.size),
+            self._starts[source][world.rank :: world.size],
+            math.ceil(len(self._starts[source]) / world.size),
         )
-        total, count = torch.zeros((), dtype=torch.float64, device=team.device), 0
+        total, count = torch.zeros((), dtype=torch.float64, device=world.device), 0
         for first in range(0, longest_share, size):
             # The last window may be short, and a worker may have none left: both are padded with ignored targets.
             part = starts[first : first + size]
@@ -57,8 +57,8 @@ class Validation:
             for row, start in zip(padded, part, strict=False):
                 tokens = self._tokens[source][start : start + context + 1]
                 row[: len(tokens)] = tokens
-            windows = torch.from_numpy(padded).to(team.device)
+            windows = torch.from_numpy(padded).to(world.device)
             total += forward(windows[:, :-1].clamp(min=0), windows[:, 1:])
             count += int((padded[:, 1:] != IGNORED).sum())
-        totals, counts = team.gather([total.item(), count])
+        totals, counts = world.gather([total.item(), count])
         return sum(totals) / sum(counts)

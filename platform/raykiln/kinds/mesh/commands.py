@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from raykiln.errors import InputError
-from raykiln.runs.storage import find_run_of
+from raykiln.runs.lookup import find_run_of
 from raykiln.terminal import AsJson, RunName, StorageOption, columns, command, note, say, say_json, show
 
 if TYPE_CHECKING:

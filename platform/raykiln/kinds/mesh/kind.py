@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from raykiln.kinds import Kind, Objective, is_under
 from raykiln.kinds.mesh.names import safe_names
 from raykiln.kinds.mesh.plan import check
 from raykiln.kinds.mesh.settings import TransolverJob
+from raykiln.plugins.interface import Kind, Objective, is_under
 
 
 def _redefines(job: TransolverJob, key: str, metric: str) -> str | None:

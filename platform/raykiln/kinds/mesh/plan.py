@@ -8,13 +8,13 @@ from typing import Any
 
 from raykiln.engines.gradient.settings import state_bytes
 from raykiln.errors import InputError
-from raykiln.kinds import Plan
 from raykiln.kinds.mesh.data.cases import describe_copy, list_cases
 from raykiln.kinds.mesh.data.companions import file_problem
 from raykiln.kinds.mesh.data.conditions import read_conditions
 from raykiln.kinds.mesh.data.formats import declared_points
 from raykiln.kinds.mesh.model.shape import Shape
 from raykiln.kinds.mesh.settings import TransolverJob
+from raykiln.plugins.interface import Plan
 
 _PEEKED_FILES = 500
 _PROCESS_MIB = 650

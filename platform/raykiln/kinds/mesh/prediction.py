@@ -9,7 +9,7 @@ import numpy as np
 from raykiln.kinds.mesh.data.mesh import Mesh, require
 from raykiln.kinds.mesh.data.writing import require_output, write_vtu
 from raykiln.kinds.mesh.scores import Scorer
-from raykiln.runs.storage import PathLike
+from raykiln.runs.lookup import PathLike
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from raykiln.errors import InputError
-from raykiln.kinds import Served
 from raykiln.kinds.mesh.data.ranges import Ranges
 from raykiln.kinds.mesh.trained import Surrogate
+from raykiln.plugins.interface import Served
 
 
 def serve(surrogate: Surrogate) -> Served:

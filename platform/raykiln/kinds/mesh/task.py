@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from raykiln.engines.gradient.order import shuffled_indices
+from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.task import Forward
-from raykiln.engines.gradient.team import Team
 from raykiln.kinds.mesh.batches import Batch, load_batch
 from raykiln.kinds.mesh.data.dataset import Dataset, Sample
 from raykiln.kinds.mesh.data.entries import AREA_COLUMNS
@@ -22,7 +22,7 @@ from raykiln.kinds.mesh.scores import Scorer
 from raykiln.kinds.mesh.settings import TransolverJob
 from raykiln.kinds.mesh.trained import Description
 from raykiln.runs.attempt import Attempt
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 _PICTURE_SECONDS = 60
 _PICTURE_POINTS = 30_000
@@ -31,25 +31,25 @@ _PICTURE_POINTS = 30_000
 class TransolverTask:
     unit = "points"
 
-    def __init__(self, attempt: Attempt[TransolverJob], team: Team) -> None:
+    def __init__(self, attempt: Attempt[TransolverJob], world: World) -> None:
         job, train = attempt.job, attempt.job.train
         data: Dataset = attempt.data
-        self._job, self._team, self._data, self._schema = job, team, data, data.schema
+        self._job, self._world, self._data, self._schema = job, world, data, data.schema
         self._description = Description.of(job, data)
         self._scorer = Scorer(data.schema, job.forces)
         shape = self._description.shape
-        self._tile = tile_points(shape, team.device) if train.tile == "auto" else train.tile
+        self._tile = tile_points(shape, world.device) if train.tile == "auto" else train.tile
         self._shown: np.ndarray | None = None
         self._shown_at = time.monotonic()
 
         self.model: torch.nn.Module = Transolver(shape, job.seed)
         self.units_per_sample = float(np.mean([sample.rows for sample in data.train]))
         # On a CPU a tile stays in the cache, and compiled steps were measured to be no faster.
-        self.compilable_flops = 8 * shape.parameters() * self.units_per_sample * (team.device.type != "cpu")
+        self.compilable_flops = 8 * shape.parameters() * self.units_per_sample * (world.device.type != "cpu")
         largest = max(sample.rows for sample in data.train + data.val)
-        fitting = self._tile // math.ceil(largest / team.shards)
+        fitting = self._tile // math.ceil(largest / world.shards)
         most = max(1, fitting) if train.micro_batch == "auto" else train.micro_batch
-        self.micro_batch = min(most, train.batch // team.replicas)
+        self.micro_batch = min(most, train.batch // world.replicas)
         # If one worker may ever need tiles, all use them always: the two ways give gradients in different orders.
         self._recompute = train.activation_checkpointing or self.micro_batch > fitting
         # A forward pass is about a quarter of a step, so validating this often takes a tenth of the run.
@@ -66,7 +66,7 @@ class TransolverTask:
 
     def _predict(self, forward: Forward, batch: Batch) -> Tensor:
         how = {
-            "group": self._team.shard_group,
+            "group": self._world.shard_group,
             "tile": self._tile,
             "recompute": self._recompute,
         }
@@ -77,9 +77,9 @@ class TransolverTask:
         before, seed = (step - 1) * self._job.train.batch, self._job.seed
         numbers = range(before + rows.start, before + rows.stop)
         samples = [self._data.train[index] for index in shuffled_indices(numbers, len(self._data.train), seed)]
-        batch = load_batch(samples, [sample_key(seed, number) for number in numbers], self._schema, self._team)
+        batch = load_batch(samples, [sample_key(seed, number) for number in numbers], self._schema, self._world)
         errors = (self._predict(forward, batch) - batch.targets.nan_to_num()) * ~batch.targets.isnan()
-        squares = sum_over_shards(errors.square().sum(dim=1), self._team.shard_group)  # [samples, outputs]
+        squares = sum_over_shards(errors.square().sum(dim=1), self._world.shard_group)  # [samples, outputs]
         return self._mean_loss(squares, samples)
 
     def _mean_loss(self, squares: Tensor, samples: Sequence[Sample]) -> Tensor:
@@ -97,12 +97,12 @@ class TransolverTask:
         return torch.stack(ratios).mean()
 
     def evaluate(self, forward: Forward) -> dict[str, float]:
-        team, schema, val = self._team, self._schema, self._data.val
-        sums, own = np.zeros((len(val), self._scorer.width)), team.replica_share(len(val))
+        world, schema, val = self._world, self._schema, self._data.val
+        sums, own = np.zeros((len(val), self._scorer.width)), world.replica_share(len(val))
         for first in range(0, len(own), self.micro_batch):
             indices = own[first : first + self.micro_batch]
             keys = [self._description.noise_key] * len(indices)
-            batch = load_batch([val[index] for index in indices], keys, schema, team)
+            batch = load_batch([val[index] for index in indices], keys, schema, world)
             outputs = self._predict(forward, batch).cpu().numpy()
             for index, rows, output, start in zip(indices, batch.rows, outputs, batch.noise.starts, strict=True):
                 predicted, truth = schema.physical(output[: len(rows)]), rows[:, schema.target_columns]
@@ -113,14 +113,14 @@ class TransolverTask:
                     self._shown = np.hstack(
                         [each[-start % stride :: stride] for each in (rows[:, :3], truth, predicted)]
                     )
-        total = np.sum(team.gather(sums.ravel().tolist()), axis=1).reshape(sums.shape)
+        total = np.sum(world.gather(sums.ravel().tolist()), axis=1).reshape(sums.shape)
         return {f"val/{name}": value for name, value in self._scorer.metrics(total).items()}
 
     def sample(self, forward: Forward, step: int) -> dict[str, bytes]:
         """Pictures of the first validation mesh: at the end, and before that once a minute at most."""
-        parts = [part for part in self._team.gather_objects(self._shown) if part is not None]
+        parts = [part for part in self._world.gather_objects(self._shown) if part is not None]
         due = step == self._job.train.steps or time.monotonic() - self._shown_at >= _PICTURE_SECONDS
-        if not (self._team.leads and due):
+        if not (self._world.leads and due):
             return {}
         from raykiln.kinds.mesh.pictures import draw_field
 

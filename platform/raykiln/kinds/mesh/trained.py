@@ -23,9 +23,9 @@ from raykiln.kinds.mesh.prediction import Prediction
 from raykiln.kinds.mesh.scores import Scorer
 from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.storage import PathLike
-from raykiln.runs.store import Store
+from raykiln.runs.lookup import PathLike
 from raykiln.runs.trained import model_folder, read_description
+from raykiln.storage.store import Store
 
 _DESCRIPTION_FILE = "model.json"
 

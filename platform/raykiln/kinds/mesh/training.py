@@ -3,13 +3,13 @@
 from typing import Any
 
 from raykiln.errors import InputError
-from raykiln.kinds import Plan, Prepared
 from raykiln.kinds.mesh.data.cases import list_cases
 from raykiln.kinds.mesh.data.dataset import Dataset, load_dataset
 from raykiln.kinds.mesh.plan import check, left_out, size_facts
 from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
+from raykiln.plugins.interface import Plan, Prepared
 from raykiln.runs.attempt import Attempt
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 
 def preflight(job: TransolverJob, workers: int, cache: Store) -> Prepared:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from raykiln.kinds import Kind, Objective, Plan, is_under
 from raykiln.kinds.psro.settings import PsroJob
+from raykiln.plugins.interface import Kind, Objective, Plan, is_under
 
 
 def _check(job: PsroJob, workers: int) -> Plan:

@@ -9,7 +9,6 @@ import numpy as np
 
 from raykiln.engines.rl.work import random_stream
 from raykiln.errors import InputError, TrainingError
-from raykiln.kinds import Plan, Prepared
 from raykiln.kinds.psro.games.catalogue import is_symmetric, load_game
 from raykiln.kinds.psro.games.files import content_of, self_contained
 from raykiln.kinds.psro.games.interface import Game, Views
@@ -20,8 +19,9 @@ from raykiln.kinds.psro.games.walk import NoTree, require_plausible, walk
 from raykiln.kinds.psro.play import play
 from raykiln.kinds.psro.policies import Uniform
 from raykiln.kinds.psro.settings import PsroJob
-from raykiln.runs.store import Store
+from raykiln.plugins.interface import Plan, Prepared
 from raykiln.spec.imports import require_findable
+from raykiln.storage.store import Store
 
 _MOST_NUMBERS = 4_000_000_000
 """That a learner holds at once: 16 GB as float32."""

@@ -7,12 +7,12 @@ import pandas
 
 from raykiln.engines.rl.work import random_stream
 from raykiln.errors import InputError
-from raykiln.kinds import Served
 from raykiln.kinds.psro.arguments import finite_array, require_seat, require_whole
 from raykiln.kinds.psro.games.interface import Views
 from raykiln.kinds.psro.games.spiel import SpielGame
 from raykiln.kinds.psro.games.table import TableGame
 from raykiln.kinds.psro.trained import Population
+from raykiln.plugins.interface import Served
 
 
 def serve(population: Population) -> Served:

@@ -25,7 +25,7 @@ from raykiln.kinds.psro.payoffs import Plans, Simulator
 from raykiln.kinds.psro.policies import Tabular
 from raykiln.kinds.psro.state import State
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 _MOST_EPISODES = 10**7
 _MOST_SEED = 2**128

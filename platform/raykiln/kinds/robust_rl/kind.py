@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from raykiln.kinds import Kind, Objective, Plan, is_under
 from raykiln.kinds.robust_rl.settings import RobustJob
+from raykiln.plugins.interface import Kind, Objective, Plan, is_under
 
 
 def _check(job: RobustJob, workers: int) -> Plan:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from raykiln.errors import InputError, suggest
-from raykiln.kinds import Plan, Prepared
 from raykiln.kinds.robust_rl.envs.examples import EXAMPLES, example
 from raykiln.kinds.robust_rl.envs.files import unpacked_bytes
 from raykiln.kinds.robust_rl.envs.finite import load_cost, load_mdp, uncertainty_set
@@ -20,8 +19,9 @@ from raykiln.kinds.robust_rl.tabular.model import Mdp
 from raykiln.kinds.robust_rl.tabular.penalties import usual_range, without_penalties
 from raykiln.kinds.robust_rl.tabular.reduction import discount_for, epsilon_of, known_span
 from raykiln.kinds.robust_rl.tabular.ties import why_all_tie
-from raykiln.runs.store import Store
+from raykiln.plugins.interface import Plan, Prepared
 from raykiln.spec.imports import require_findable
+from raykiln.storage.store import Store
 
 _QUICK_BYTES, _QUICK_TRANSITIONS = 4 << 20, 500_000
 _QUICK_WORK, _DEEP_WORK = 3_000_000, 200_000_000

@@ -7,8 +7,8 @@ import numpy as np
 
 from raykiln.engines.rl.network import Network
 from raykiln.errors import InputError
-from raykiln.kinds import Served
 from raykiln.kinds.robust_rl.trained import Controller
+from raykiln.plugins.interface import Served
 
 
 def serve(controller: Controller) -> Served:

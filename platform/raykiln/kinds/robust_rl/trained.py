@@ -17,7 +17,7 @@ from raykiln.kinds.robust_rl.problem import Problem
 from raykiln.kinds.robust_rl.settings import RobustJob
 from raykiln.kinds.robust_rl.tabular.model import Mdp
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 
 class Controller:

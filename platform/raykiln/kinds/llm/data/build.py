@@ -32,7 +32,7 @@ from raykiln.kinds.llm.data.tokenizer import (
     vocab_size,
 )
 from raykiln.runs.activity import Activity
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from raykiln.kinds.llm.data.settings import DataSettings, blaming
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.data.text import load_hub_dataset
 from raykiln.kinds.llm.data.tokenizer import fixed_tokenizer
-from raykiln.runs.cache import cached
 from raykiln.runs.checkpoints import file_digest
-from raykiln.runs.store import Store
+from raykiln.storage.cache import cached
+from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
 

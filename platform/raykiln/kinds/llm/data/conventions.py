@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from raykiln.errors import InputError
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 CONVENTIONS_FILE = "conventions.json"
 """All of it in one file, as a run and the cache keep it."""

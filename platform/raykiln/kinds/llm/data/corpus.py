@@ -12,7 +12,7 @@ from raykiln.errors import InputError
 from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.tokenizer import made_ready
 from raykiln.runs.checkpoints import file_digest
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 TOKENIZER_FILE = "tokenizer.json"
 DESCRIPTION_FILE = "corpus.json"

@@ -11,7 +11,7 @@ from typing import Literal
 
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.offline import silence_telemetry
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
 

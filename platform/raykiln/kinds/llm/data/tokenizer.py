@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.conventions import HUB_FILES, Conventions, convention_files
 from raykiln.kinds.llm.data.hub import HubRepo
-from raykiln.runs.cache import cached
-from raykiln.runs.store import Store
+from raykiln.storage.cache import cached
+from raykiln.storage.store import Store
 
 END_OF_TEXT = "<|endoftext|>"
 

@@ -23,7 +23,7 @@ from raykiln.kinds.mesh.data.ranges import Ranges
 from raykiln.kinds.mesh.data.reading import naming
 from raykiln.kinds.mesh.data.schema import Schema
 from raykiln.kinds.mesh.data.settings import DataSettings
-from raykiln.runs.store import Store
+from raykiln.storage.store import Store
 
 
 @dataclass(frozen=True)

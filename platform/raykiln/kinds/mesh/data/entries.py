@@ -21,9 +21,9 @@ from raykiln.kinds.mesh.data.layouts import Case
 from raykiln.kinds.mesh.data.moments import Moments
 from raykiln.kinds.mesh.data.reading import naming
 from raykiln.kinds.mesh.data.table import Location, tabulate
-from raykiln.runs.cache import cached
 from raykiln.runs.checkpoints import file_digest
-from raykiln.runs.store import Store
+from raykiln.storage.cache import cached
+from raykiln.storage.store import Store
 
 ROWS_FILE = "rows.f32"
 AREA_COLUMNS = 4

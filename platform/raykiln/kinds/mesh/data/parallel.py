@@ -10,8 +10,8 @@ from raykiln.errors import InputError, RaykilnError
 from raykiln.kinds.mesh.data.entries import Recipe, cache_case
 from raykiln.kinds.mesh.data.layouts import Case
 from raykiln.runs.staged import Staged
-from raykiln.runs.store import Store
-from raykiln.runs.witness import CACHE_SETTING, Witness
+from raykiln.storage.shared_check import CACHE_SETTING, SharedCheck
+from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +27,15 @@ def cache_cases(cases: Sequence[Case], recipe: Recipe, cache: Store) -> list[str
     at_once = max(1, int(ray.cluster_resources().get("CPU", 1)))
     logger.info("Reading %d cases in Ray tasks, %d at a time.", len(cases), at_once)
     waiting, keys = list(reversed(list(enumerate(cases)))), [""] * len(cases)
-    witness, staged = Witness.of(cache, CACHE_SETTING), Staged.holding(path for case in cases for path in case.paths)
+    shared_check, staged = (
+        SharedCheck.of(cache, CACHE_SETTING),
+        Staged.holding(path for case in cases for path in case.paths),
+    )
     running: dict[Any, int] = {}
     while waiting or running:
         while waiting and len(running) < at_once:
             index, case = waiting.pop()
-            running[task.remote(case, recipe, cache, witness, staged and staged.only(case.files()))] = index
+            running[task.remote(case, recipe, cache, shared_check, staged and staged.only(case.files()))] = index
         [done], _ = ray.wait(list(running))
         index = running.pop(done)
         try:
@@ -47,10 +50,10 @@ def cache_cases(cases: Sequence[Case], recipe: Recipe, cache: Store) -> list[str
 
 
 def _cache_or_refuse(
-    case: Case, recipe: Recipe, cache: Store, witness: Witness, staged: Staged | None
+    case: Case, recipe: Recipe, cache: Store, shared_check: SharedCheck, staged: Staged | None
 ) -> str | RaykilnError:
     try:
-        witness.require()
+        shared_check.require()
         if staged:
             staged.require()
         return cache_case(case, recipe, cache)

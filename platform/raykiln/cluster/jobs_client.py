@@ -1,0 +1,222 @@
+"""A client of the Ray Jobs REST API.
+
+Ray's own client is not used: it lets RAY_ADDRESS overrule its argument, reads its token once per
+process, drops git-ignored files from an upload, and takes a second to import.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from raykiln.cluster.machine import is_loopback
+from raykiln.cluster.worker_setup import hook_variables, variables_key
+from raykiln.errors import InputError, ServiceError, StorageError
+from raykiln.runs.folder import RECORD_FILE, RunFolder
+from raykiln.spec.placement import Node
+from raykiln.storage.store import open_store
+from raykiln.terminal import CLUSTER_VARIABLE
+from raykiln.tracking.links import without_password
+
+if TYPE_CHECKING:
+    import requests
+
+RUN_FOLDER_KEY = "raykiln.dir"
+GROUP_LABEL = "ray.io/node-group"
+TICKET_KEY = "raykiln.ticket"
+
+
+class Unreachable(InputError):
+    """Nothing answers at the cluster's address."""
+
+
+@dataclass(frozen=True)
+class ClusterNode:
+    resources: Node
+    ip: str
+    in_group: bool
+    """Part of a node group, as on a cluster that may scale up."""
+    is_worker: bool = False
+
+
+@dataclass(frozen=True)
+class RayJob:
+    id: str
+    active: bool
+    message: str
+    folder: RunFolder | None
+    """None for a job that is not Raykiln's."""
+
+    def busy(self) -> bool:
+        """Whether it still has work. Ray learns a little late that a driver has finished."""
+        with contextlib.suppress(StorageError):  # This shell may lack the keys to its bucket.
+            if self.folder and self.folder.store.exists(RECORD_FILE):
+                return self.folder.state().active
+        return self.active
+
+
+@dataclass(frozen=True, repr=False)
+class JobEnvironment:
+    code_uri: str
+    modules: list[bytes]
+    """Zip files to put on the path after the code."""
+    env_vars: dict[str, str]
+    """Any account on a node can read these, on the command line of a worker that is starting."""
+    private: dict[str, Any]
+    """For the hook that prepares each process. It is only in the head's memory, and in no record of the job."""
+
+
+def _session(url: str) -> "requests.Session":
+    import requests
+
+    session = requests.Session()
+    session.trust_env = not is_loopback(urlsplit(url).hostname)  # A proxy cannot reach this machine's loopback.
+    return session
+
+
+def answers(url: str) -> bool:
+    try:
+        with _session(url) as session:
+            return session.get(url, timeout=5).ok
+    except OSError:
+        return False
+
+
+def users_token() -> str | None:
+    """The token that Ray's own tools would send."""
+    if token := os.environ.get("RAY_AUTH_TOKEN"):
+        return token.strip()
+    return token_path().read_text().strip() if token_path().is_file() else None
+
+
+def token_path() -> Path:
+    return Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+
+
+@dataclass(frozen=True, repr=False)
+class JobsClient:
+    address: str
+    token: str | None
+    why_down: Callable[[], str | None] | None = None
+    """For a head that is Raykiln's own, and whose log can be read."""
+
+    def nodes(self) -> list[ClusterNode]:
+        listing = self._json("GET", "/api/v0/nodes?detail=1&limit=10000")["data"]["result"]["result"]
+        return [
+            ClusterNode(
+                Node.from_ray(node["resources_total"]),
+                node["node_ip"],
+                GROUP_LABEL in node["labels"],
+                not node["is_head_node"],
+            )
+            for node in listing
+            if node["state"] == "ALIVE"
+        ]
+
+    def versions(self) -> dict[str, str]:
+        """The head's. Ray lets no node with others join."""
+        values = self._json("GET", "/api/v0/cluster_metadata")["data"]
+        return {"ray": values["rayVersion"], "python": values["pythonVersion"]}
+
+    def usage(self) -> list[dict[str, Any]]:
+        """What the dashboard shows of each node."""
+        return list(self._json("GET", "/nodes?view=summary", seconds=10)["data"]["summary"])
+
+    def upload(self, archive: bytes) -> str:
+        """Put a zip file on the cluster, and return its URI for a runtime environment."""
+        name = f"_ray_pkg_{hashlib.sha256(archive).hexdigest()[:32]}.zip"
+        if self._call("GET", f"/api/packages/gcs/{name}").status_code == 404:
+            self._checked(self._call("PUT", f"/api/packages/gcs/{name}", data=archive))
+        return f"gcs://{name}"
+
+    def submit(self, job_id: str, entrypoint: str, environment: JobEnvironment, metadata: dict[str, str]) -> None:
+        # An upload is the one way into Ray's key-value store over HTTP. No runtime environment names this one as a
+        # package, so no node writes it to a disk.
+        name = variables_key(job_id).removeprefix("gcs://")
+        modules = [environment.code_uri, *map(self.upload, environment.modules)]
+        self._checked(self._call("PUT", f"/api/packages/gcs/{name}", data=json.dumps(environment.private).encode()))
+        body = {
+            "submission_id": job_id,
+            "entrypoint": entrypoint,
+            "runtime_env": {"py_modules": modules, "env_vars": environment.env_vars | hook_variables(job_id)},
+            "metadata": metadata,
+        }
+        self._json("POST", "/api/jobs/", json=body)
+
+    def job(self, job_id: str) -> RayJob | None:
+        response = self._call("GET", f"/api/jobs/{job_id}", seconds=3)
+        return None if response.status_code == 404 else _ray_job(self._checked(response).json())
+
+    def log(self, job_id: str) -> str:
+        return str(self._checked(self._call("GET", f"/api/jobs/{job_id}/logs", seconds=5)).json()["logs"])
+
+    def active_jobs(self) -> list[RayJob]:
+        jobs = (_ray_job(each) for each in self._json("GET", "/api/jobs/") if each["submission_id"])
+        return [job for job in jobs if job.active]
+
+    def stop(self, job_id: str) -> None:
+        self._call("POST", f"/api/jobs/{job_id}/stop")
+
+    def _json(self, method: str, path: str, **options: Any) -> Any:
+        response = self._checked(self._call(method, path, **options))
+        try:
+            return response.json()
+        except ValueError:
+            raise self._not_ray() from None
+
+    def _checked(self, response: "requests.Response") -> "requests.Response":
+        if response.status_code == 404:
+            raise self._not_ray()
+        if not response.ok:
+            last_line = response.text.strip().rpartition("\n")[2][:300]
+            raise ServiceError(f"Ray at {self._shown} answered {response.status_code}: {last_line}")
+        return response
+
+    def _call(self, method: str, path: str, seconds: float = 60, **options: Any) -> "requests.Response":
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        try:
+            with _session(self.address) as session:
+                timeout = (min(seconds, 5), seconds)
+                response = session.request(method, self.address + path, headers=headers, timeout=timeout, **options)
+        except (OSError, ValueError):
+            if self.why_down and (words := self.why_down()):
+                raise Unreachable(words) from None
+            if name := os.environ.get(CLUSTER_VARIABLE):
+                raise Unreachable(
+                    f"No Ray dashboard answers at {self._shown}. Check that the cluster and any tunnel to it are "
+                    f"up, or correct it with `raykiln cluster add {name} --address URL`."
+                ) from None
+            raise Unreachable(
+                f"No Ray dashboard answers at {self._shown}. Check --address or RAY_ADDRESS (the usual port is "
+                "8265), or leave both out to use the embedded cluster."
+            ) from None
+        if response.status_code in (401, 403):
+            sent = "refused the token" if self.token else "needs a token"
+            advice = "Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's."
+            if name := os.environ.get(CLUSTER_VARIABLE):
+                advice = f"Put the cluster's in a file, and run `raykiln cluster add {name} --token-file FILE`."
+            raise InputError(f"Ray at {self._shown} {sent}. {advice}")
+        return response
+
+    def _not_ray(self) -> InputError:
+        return InputError(f"{self._shown} is not a Ray dashboard. Check the port; the usual one is 8265.")
+
+    @property
+    def _shown(self) -> str:
+        return without_password(self.address)
+
+
+def _ray_job(values: dict[str, Any]) -> RayJob:
+    folder = (values.get("metadata") or {}).get(RUN_FOLDER_KEY)
+    active = values["status"] in ("PENDING", "RUNNING")
+    return RayJob(
+        values["submission_id"],
+        active,
+        values.get("message") or "",
+        folder and RunFolder(open_store(folder)),
+    )

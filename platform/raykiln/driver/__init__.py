@@ -1,0 +1,1 @@
+"""The process that owns a run: its attempts, its children and its watches."""

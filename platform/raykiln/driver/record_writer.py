@@ -1,0 +1,111 @@
+"""The driver's hold on its run: the lease, and the record that only the lease's holder may write."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from raykiln.cluster.environment import secret_values
+from raykiln.errors import Stopped, StorageUnavailable
+from raykiln.runs.folder import RunFolder
+from raykiln.runs.record import AttemptRecord, Record, Status
+from raykiln.runs.staged import Staged
+from raykiln.spec.secrets import mask
+from raykiln.storage.outages import LONG_SECONDS, waiting_up_to
+
+logger = logging.getLogger("raykiln.driver")
+
+UNRECORDED = "Raykiln could not record that the run "
+"""Starts a line in the Ray job's own log, which the client looks for."""
+
+_RENEW_SECONDS = 5.0
+_RESERVE_FILE, _RESERVE_BYTES = "reserve", 1 << 18
+_LAST_WORD_TRIES = 5
+
+
+class RecordWriter:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.record = folder, folder.record()
+        self._secrets = secret_values(folder.job_document().values["env"]["secrets"], os.environ)
+        self.staged = Staged.of(folder)
+        self._changing = threading.RLock()
+        self._released = False
+        threading.Thread(target=self._keep_renewing, daemon=True).start()
+
+    @property
+    def number(self) -> int:
+        return self.record.attempts[-1].number
+
+    def mask(self, text: str) -> str:
+        return mask(self.staged.as_users(text) if self.staged else text, self._secrets)
+
+    def reserve_room(self) -> None:
+        """Given back at the end, so that even a full disk takes the record that says it is full."""
+        if not self.folder.store.remote:
+            self.folder.control.write(_RESERVE_FILE, os.urandom(_RESERVE_BYTES), durable=False)
+
+    def set(self, **changes: Any) -> None:
+        self.change(lambda record: record.but(**changes))
+
+    def change(self, change: Callable[[Record], Record]) -> None:
+        with self._changing:
+            # The job's thread may still be going when the main thread has ended the run.
+            if self.record.active and (changed := change(self.record)) != self.record:
+                # Another driver may take the run during an outage, so a write that has waited looks again.
+                self.folder.store.retry_together(lambda: self._write(changed))
+                self.record = changed
+
+    def await_storage(self) -> bool:
+        """Whether it answers, within the time of another long wait."""
+        with contextlib.suppress(StorageUnavailable), waiting_up_to(LONG_SECONDS):
+            self.folder.leases.newest()
+            return True
+        return False
+
+    def open_next_attempt(self, cause: str) -> None:
+        logger.warning("Attempt %d ended: %s.", self.number, cause)
+        with self._changing:
+            now, following = time.time(), self.number + 1
+            self._hold_lease()  # This waits for the storage, where a look for a stop request would not.
+            if self.folder.stop_request() or not self.folder.leases.claim(following):
+                raise Stopped
+            ended = self.record.with_attempt(ended_at=now, outcome=cause).attempts
+            self.record = self.record.but(attempts=[*ended, AttemptRecord(number=following, queued_at=now)])
+            self.set(status="queued", reason=f"restarting: {cause}")
+
+    def end(self, status: Status, reason: str | None, **changes: Any) -> None:
+        words, now = f"{status}: {reason}" if reason else f"{status}.", time.time()
+        with contextlib.suppress(OSError):
+            self.folder.control.remove(_RESERVE_FILE)
+        logger.info("The run %s", words)
+        for tries in range(_LAST_WORD_TRIES):
+            with contextlib.suppress(OSError):
+                self.change(lambda record: record.ended(status, reason and self.mask(reason), now, **changes))
+                return
+            time.sleep(tries / 2)
+        logger.error("%s%s", UNRECORDED, words.partition("\n")[0])
+
+    def release(self) -> None:
+        """A lease that lapses tells `status` that the record is out of date, so only a closed run's is released."""
+        with self._changing, contextlib.suppress(OSError):
+            self._released = True
+            if not self.record.active:
+                self.folder.leases.release(self.number)
+
+    def _write(self, record: Record) -> None:
+        self._hold_lease()
+        self.folder.write_record(record)
+
+    def _hold_lease(self) -> None:
+        if not self.folder.leases.renew(self.number):
+            os._exit(1)  # Another driver owns the run now. Ray ends this one's workers with it.
+
+    def _keep_renewing(self) -> None:
+        while True:
+            time.sleep(_RENEW_SECONDS)
+            with self._changing, contextlib.suppress(OSError):
+                if not self._released:
+                    self._hold_lease()

@@ -1,0 +1,93 @@
+"""A sweep's list of trials, which is its checkpoint, and their ranking."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from raykiln.checks.objective import badness, value_of
+from raykiln.plugins.interface import Objective
+from raykiln.runs.folder import RECORD_FILE, RunFolder
+from raykiln.runs.journal import read_metrics
+
+_FILE = "trials.json"
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    """From 1. The seeds of a point follow one another."""
+    id: str
+    """Of its run."""
+    point: int
+    settings: dict[str, Any]
+    seed: int
+    outcome: str | None = None
+    """succeeded, failed or stopped, once it will not run again."""
+    objective: float | None = None
+    metric: str | None = None
+    """Of which `objective` is a value. The first release did not record it."""
+
+
+def read_trials(sweep: RunFolder) -> list[Trial]:
+    return sweep.store.read_as(_FILE, lambda values: [Trial(**each) for each in values]) or []
+
+
+def write_trials(sweep: RunFolder, trials: Sequence[Trial]) -> None:
+    sweep.store.write_json(_FILE, [asdict(trial) for trial in trials])
+
+
+def trials_to_resume(sweep: RunFolder, objective: Objective) -> list[Trial]:
+    """Each with its value of `objective`, or with no outcome if it must run again."""
+
+    def brought_up_to_date(trial: Trial) -> Trial:
+        run = sweep.beside(trial.id)
+        if trial.objective is None:
+            return trial
+        if not run.store.exists(RECORD_FILE):  # It may be the best, whose job and model are needed.
+            return replace(trial, outcome=None, objective=None)
+        if trial.metric == objective.metric:
+            return trial
+        value = value_of(objective, run.record().result, read_metrics(run.metrics))
+        outcome = "failed" if value is None and trial.outcome == "succeeded" else trial.outcome
+        return replace(trial, outcome=outcome, objective=value, metric=objective.metric)
+
+    trials = [brought_up_to_date(trial) for trial in read_trials(sweep)]
+    # If none has succeeded, the cause was likely one for all of them, and the user resumes as it is mended.
+    if all(trial.outcome != "succeeded" for trial in trials):
+        return [replace(each, outcome=None) if each.outcome == "failed" else each for each in trials]
+    return trials
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One point, over its seeds."""
+
+    settings: dict[str, Any]
+    outcome: str
+    mean: float | None
+    spread: float | None
+    """The standard deviation over the seeds."""
+    runs: list[str]
+    """The best first."""
+
+
+def rank(trials: Sequence[Trial], objective: Objective) -> list[Standing]:
+    """The best first. A point whose seeds all succeeded outranks any that was cut short, whatever their values."""
+    order = ["succeeded", "partly succeeded", "stopped", "failed"]
+    standings = []
+    for point in sorted({trial.point for trial in trials}):
+        own = [trial for trial in trials if trial.point == point]
+        done = [trial for trial in own if trial.outcome == "succeeded"]
+        counted = done or [trial for trial in own if trial.outcome != "failed"]
+        scores = {trial.id: trial.objective for trial in counted if trial.objective is not None}
+        outcome = order[0] if len(done) == len(own) else order[1] if done else order[2] if counted else order[3]
+        runs = sorted(scores, key=lambda run: badness(objective, scores[run]))
+        mean = statistics.fmean(scores.values()) if scores else None
+        spread = statistics.stdev(scores.values()) if len(scores) > 1 else None
+        standings.append(
+            Standing(own[0].settings, outcome, mean, spread, runs + [each.id for each in own if each.id not in runs])
+        )
+    return sorted(
+        standings, key=lambda each: (order.index(each.outcome), each.mean is None, badness(objective, each.mean or 0))
+    )

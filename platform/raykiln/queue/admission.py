@@ -1,0 +1,116 @@
+"""A driver's dealings with the actor that holds the cluster's ledger."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import ray
+import ray.exceptions
+
+from raykiln.cluster.nodes import cluster_nodes
+from raykiln.queue.arrivals import Arrivals, mark_arrived, mark_preparing
+from raykiln.queue.ledger import Ledger, Ticket
+from raykiln.spec.placement import Node, Placement
+
+_WAITING_POLL_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 3.0
+
+
+class _LedgerActor(Ledger):
+    def __init__(self) -> None:
+        super().__init__()
+        self._arrivals = Arrivals()
+
+    def expected(self) -> list[Ticket]:
+        return self._arrivals.expected()
+
+    def leave(self, ticket_id: str) -> None:
+        # Nothing stays on an idle cluster. The next driver makes a new ledger.
+        if self.release(ticket_id):
+            ray.actor.exit_actor()
+
+
+class Admission:
+    """One driver's dealings with the ledger."""
+
+    def __init__(self, ray_job_id: str | None = None) -> None:
+        """`ray_job_id` is that of the Ray job that has held this driver's place so far."""
+        self._placeholder = ray_job_id
+        self._ledger: Any = None
+        self._ticket: Ticket | None = None
+        self._calling = threading.Lock()
+        threading.Thread(target=self._keep_showing, daemon=True).start()
+
+    def prepare(self) -> None:
+        """Say that the driver is up. Its place is held for a limited time from here."""
+        if self._placeholder:
+            mark_preparing(self._placeholder)
+
+    def wait(
+        self,
+        ticket: Callable[[list[Node]], Ticket],
+        waiting: Callable[[str], None],
+        find_nodes: Callable[[], list[Node]] = cluster_nodes,
+    ) -> Ticket:
+        """Block until the ticket, which is made anew as the nodes change, is granted."""
+        while True:
+            nodes = find_nodes()
+            with self._calling:
+                self._ticket = ticket(nodes)
+                if (reason := self._show(self._ticket, nodes)) is None:
+                    self._ticket = replace(self._ticket, granted=True)
+                    return self._ticket
+            waiting(reason)
+            time.sleep(_WAITING_POLL_SECONDS)
+
+    def resize(self, choices: list[Placement], nodes: list[Node]) -> Placement | None:
+        """Swap the granted ticket for the first of these that the ledger has room for. It keeps that for the job."""
+        # A ledger that an older release has made has no such method.
+        with self._calling, contextlib.suppress(ray.exceptions.RayError, AttributeError):
+            if self._ticket and (
+                chosen := ray.get(self._ledger.resize.remote(self._ticket, choices, nodes), timeout=10)
+            ):
+                self._ticket = replace(self._ticket, placement=chosen)
+                return self._ticket.placement
+        return None
+
+    def leave(self) -> None:
+        """Give back the ticket, if there is one."""
+        with self._calling, contextlib.suppress(ray.exceptions.RayError):
+            ticket, self._ticket = self._ticket, None
+            self._arrive()
+            if ticket and self._ledger:
+                ray.get(self._ledger.leave.remote(ticket.id), timeout=5)
+
+    def _arrive(self) -> None:
+        if self._placeholder and ray.is_initialized():
+            mark_arrived(self._placeholder)
+            self._placeholder = None
+
+    def _keep_showing(self) -> None:
+        while True:
+            time.sleep(_HEARTBEAT_SECONDS)
+            with self._calling:
+                if self._ticket and self._ticket.granted:
+                    self._show(self._ticket, [])
+
+    def _show(self, ticket: Ticket, nodes: list[Node]) -> str | None:
+        try:
+            if self._ledger is None:
+                options = {
+                    "name": "ledger",
+                    "namespace": "raykiln",
+                    "lifetime": "detached",
+                    "get_if_exists": True,
+                }
+                head = {"node:__internal_head__": 0.001}
+                self._ledger = ray.remote(_LedgerActor).options(num_cpus=0, resources=head, **options).remote()
+            reason: str | None = ray.get(self._ledger.show.remote(ticket, nodes), timeout=10)
+            self._arrive()
+            return reason
+        except (ray.exceptions.RayActorError, ray.exceptions.GetTimeoutError, ValueError):
+            self._ledger = None
+            return "asking the cluster for room"

@@ -1,0 +1,55 @@
+"""The user's modules as a run stores them: one zip, and its digest."""
+
+import contextlib
+import hashlib
+import io
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+
+from raykiln.errors import InputError
+from raykiln.runs.record import Record
+
+NOT_A_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
+_LARGEST_UPLOAD = 100 << 20
+
+
+def unzip(code: bytes | None) -> dict[str, bytes]:
+    if not code:
+        return {}
+    with zipfile.ZipFile(io.BytesIO(code)) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def top_names(files: Iterable[str]) -> set[str]:
+    """The modules and packages that these files make up."""
+    return {name.partition("/")[0] for name in files}
+
+
+def zip_files(files: Mapping[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in sorted(files.items()):
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    if buffer.tell() > _LARGEST_UPLOAD:
+        packages = " and ".join(sorted(name.removesuffix(".py") for name in top_names(files)))
+        raise InputError(
+            f"The code of {packages} packs to {buffer.tell() >> 20} MiB, and Ray takes 100 MiB at "
+            "most. Move data files out of the package."
+        )
+    return buffer.getvalue()
+
+
+def code_digest(code: bytes | None) -> str | None:
+    return _digest(unzip(code)) if code else None
+
+
+def is_intact(stored: bytes | None, record: Record) -> bool:
+    with contextlib.suppress(*NOT_A_ZIP):
+        return stored != b"" and record.code_digest in (None, code_digest(stored))
+    return False
+
+
+def _digest(files: Mapping[str, bytes]) -> str:
+    lines = (f"{hashlib.sha256(content).hexdigest()} {name}\n" for name, content in sorted(files.items()))
+    return hashlib.sha256("".join(lines).encode()).hexdigest()

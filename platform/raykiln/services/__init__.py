@@ -1,0 +1,1 @@
+"""The embedded Ray and MLflow, and the nodes of a team's cluster."""

@@ -1,0 +1,302 @@
+"""The embedded Ray head and MLflow server, under RAYKILN_HOME."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import shutil
+import site
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from raykiln.cluster.jobs_client import JobsClient, answers
+from raykiln.cluster.machine import this_machine
+from raykiln.errors import InputError, RaykilnError, ServiceError
+from raykiln.offline import LOOPBACK, SWITCHES
+from raykiln.services.logs import cause_in, keep_rays_logs, rotate
+from raykiln.services.processes import Service, end_services, free_ports
+from raykiln.spec.placement import Node
+from raykiln.storage.home import home
+from raykiln.storage.store import Store
+
+Name = Literal["ray", "mlflow"]
+BOTH: tuple[Name, ...] = ("ray", "mlflow")
+
+_PORTS: dict[Name, tuple[str, ...]] = {"ray": ("gcs", "dashboard"), "mlflow": ("mlflow",)}
+_TITLES: dict[Name, str] = {"ray": "Ray", "mlflow": "MLflow"}
+_START_SECONDS = 180
+_FALLING_SECONDS = 10
+_STATE_FILE = "state.json"
+
+
+class _State(BaseModel):
+    ports: dict[str, int] = Field(default_factory=dict)
+    """Kept when the services go down, so that links stay good."""
+    services: dict[Name, Service] = Field(default_factory=dict)
+    kept: set[Name] = Field(default_factory=set)
+    """Those that stay until `down`. The others go with the last `run` that needs them."""
+    cpus: int = 0
+    ray_temp: str | None = None
+    """A private folder around Ray's own, which Ray opens to every account."""
+    private: set[Name] = Field(default_factory=set)
+    """Those that were started closed to other accounts."""
+    falls: dict[Name, str] = Field(default_factory=dict)
+    """Why a service went down, from the time that its remains are cleared until it is started or taken down."""
+
+
+class Embedded:
+    def __init__(self) -> None:
+        self._store = Store(home() / "services")
+
+    def _state(self) -> _State:
+        return _State.model_validate(self._store.read_json(_STATE_FILE) or {})
+
+    def running(self, name: Name) -> bool:
+        service = self._state().services.get(name)
+        return service is not None and service.alive()
+
+    @property
+    def ray_address(self) -> str:
+        return f"http://127.0.0.1:{self._state().ports.get('dashboard', 0)}"
+
+    @property
+    def tracking_uri(self) -> str:
+        return f"http://127.0.0.1:{self._state().ports.get('mlflow', 0)}"
+
+    @property
+    def token_path(self) -> Path:
+        return self._store.path("ray/token")
+
+    def is_ray(self, address: str) -> bool:
+        ports = self._state().ports
+        own = {f"{host}:{ports.get(port)}" for host in ("127.0.0.1", "localhost") for port in _PORTS["ray"]}
+        return self.running("ray") and address.rpartition("//")[2].rstrip("/") in own
+
+    def is_mlflow(self, uri: str) -> bool:
+        return self.running("mlflow") and uri.rstrip("/").replace("localhost", "127.0.0.1") == self.tracking_uri
+
+    def jobs(self) -> JobsClient:
+        return JobsClient(self.ray_address, self.token_path.read_text().strip(), lambda: self.why_down("ray"))
+
+    def why_down(self, name: Name) -> str | None:
+        """If it was started, and is gone though Raykiln did not end it."""
+        if name not in (state := self._state()).services or self.running(name):
+            return state.falls.get(name)
+        cause = cause_in(self._log(name), _session_logs(state) if name == "ray" else None)
+        return f"The embedded {_TITLES[name]} went down: {cause}. See {self._log(name)}."
+
+    def await_fall(self) -> None:
+        """A driver dies with the raylet, and the head notices that a moment later."""
+        head, deadline = self._state().services.get("ray"), time.monotonic() + _FALLING_SECONDS
+        while head and head.alive() and not head.has_child("raylet") and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+    def _log(self, name: Name) -> Path:
+        return self._store.path(f"{name}.log")
+
+    def node(self) -> Node:
+        """What the head has, or would have if it were started."""
+        machine = this_machine()
+        return Node(self._state().cpus, machine.gpus, machine.gpu_type) if self.running("ray") else machine
+
+    def start(
+        self, names: Collection[Name], *, keep: bool, cpus: int | None = None, notify: Callable[[str], None]
+    ) -> None:
+        """Start those of `names` that are not running, side by side, and wait until all answer."""
+        with self._locked() as state:
+            if "ray" in names and self.running("ray") and cpus not in (None, state.cpus):
+                raise InputError(f"Ray is already up with {state.cpus} CPUs. Run `raykiln down` first.")
+            kept = {name for name in state.kept if self.running(name)}
+            self._close_open_services(state, names)
+            missing = [name for name in names if not self.running(name)]
+            for words in filter(None, map(self.why_down, missing)):
+                notify(f"warning: {words.removesuffix('.')}.1.")  # That is the log's name after this start.
+            self._end(state, missing)
+            if missing:
+                notify(f"Starting {' and '.join(map(_TITLES.__getitem__, missing))}.")
+            state.ports |= free_ports({port: state.ports.get(port, 0) for name in missing for port in _PORTS[name]})
+            try:
+                for name in missing:
+                    state.falls.pop(name, None)
+                    state.private.add(name)
+                    state.services[name] = self._spawn_ray(state, cpus) if name == "ray" else self._spawn_mlflow(state)
+                    self._save(state)
+                for name in names:
+                    self._wait_until_ready(name)
+            except BaseException:
+                self._end(state, missing)
+                raise
+            state.kept |= set(names) if keep else kept
+
+    def _close_open_services(self, state: _State, names: Collection[Name]) -> None:
+        """Those that an earlier release has left running. A run goes on while its MLflow restarts."""
+        if state.ray_temp and "ray" not in state.private:
+            with contextlib.suppress(OSError):
+                os.chmod(state.ray_temp, 0o700)
+        if "mlflow" in names and self.running("mlflow") and "mlflow" not in state.private:
+            self._end(state, ["mlflow"])
+            self._save(state)
+
+    def stop(self) -> list[Name]:
+        """End both services, and return those that were running."""
+        with self._locked() as state:
+            running = [name for name in BOTH if self.running(name)]
+            self._end(state, BOTH)
+            state.falls.clear()
+        return running
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """On leaving, end the services that are not kept, unless another command or job needs them."""
+        self._store.root.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with self._store.path("users.lock").open("w") as users:
+            fcntl.flock(users, fcntl.LOCK_SH)
+            try:
+                yield
+            finally:
+                with self._locked() as state, contextlib.suppress(BlockingIOError):
+                    fcntl.flock(users, fcntl.LOCK_UN)
+                    fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    self.await_fall()
+                    unkept = [name for name in state.services if name not in state.kept]
+                    if unkept and not self._has_work():
+                        self._end(state, unkept)
+
+    def _has_work(self) -> bool:
+        try:
+            return self.running("ray") and any(job.busy() for job in self.jobs().active_jobs())
+        except RaykilnError:
+            return True
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[_State]:
+        self._store.root.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with self._store.path("state.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            state = self._state()
+            try:
+                yield state
+            finally:
+                self._save(state)
+
+    def _save(self, state: _State) -> None:
+        self._store.write_json(_STATE_FILE, state.model_dump(mode="json"))
+
+    def _end(self, state: _State, names: Collection[Name]) -> None:
+        fallen = [name for name in names if name in state.services and not state.services[name].alive()]
+        state.falls |= {name: words for name in fallen if (words := self.why_down(name))}
+        if "ray" in fallen and (logs := _session_logs(state)):
+            with contextlib.suppress(OSError):
+                keep_rays_logs(self._log("ray"), logs)
+        end_services(state.services[name] for name in names if name in state.services)
+        state.services = {name: service for name, service in state.services.items() if name not in names}
+        state.kept -= set(names)
+        state.private -= set(names)
+        if "ray" in names and state.ray_temp:
+            shutil.rmtree(state.ray_temp, ignore_errors=True)
+            state.ray_temp = None
+
+    def _spawn_ray(self, state: _State, cpus: int | None) -> Service:
+        store = self._store / "ray"
+        if not self.token_path.exists():
+            with store.writing("token") as path:
+                path.touch(mode=0o600)
+                path.write_text(secrets.token_hex(32))
+        state.cpus = cpus or int(this_machine().cpus)
+        # Ray puts sockets here, whose paths may have 107 bytes at most.
+        state.ray_temp = tempfile.mkdtemp(prefix="raykiln-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp")
+        env = {
+            **_environment(),
+            **LOOPBACK,
+            **private_home(store),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN_PATH": str(self.token_path),
+        }
+        options = {
+            "node-ip-address": "127.0.0.1",
+            "dashboard-host": "127.0.0.1",
+            "port": state.ports["gcs"],
+            "dashboard-port": state.ports["dashboard"],
+            "dashboard-agent-listen-port": 0,
+            "min-worker-port": 0,
+            "max-worker-port": 0,
+            "num-cpus": state.cpus,
+            "resources": '{"TPU": 0}',  # Skips TPU detection, which asks Google's metadata server.
+            "temp-dir": f"{state.ray_temp}/ray",
+        }
+        return self._spawn(
+            "ray", ["raykiln.services.ray_start", "start", "--head", "--block"], options, env, store.root
+        )
+
+    def _spawn_mlflow(self, state: _State) -> Service:
+        folder = home() / "mlflow"
+        folder.mkdir(parents=True, exist_ok=True)
+        options = {
+            "host": "127.0.0.1",
+            "port": state.ports["mlflow"],
+            "workers": 1,
+            "backend-store-uri": "sqlite:///mlflow.db",
+            "artifacts-destination": "artifacts",
+            "uvicorn-opts": "--http=raykiln.services.owner_only:OwnerOnly",
+        }
+        # Job execution serves MLflow's GenAI features, at the cost of nine more processes.
+        env = {**_environment(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        return self._spawn("mlflow", ["mlflow", "server"], options, env, folder)
+
+    def _spawn(
+        self, name: Name, words: list[str], options: dict[str, object], env: dict[str, str], folder: Path
+    ) -> Service:
+        command = [
+            sys.executable,
+            "-m",
+            *words,
+            *(f"--{option}={value}" for option, value in options.items()),
+        ]
+        rotate(self._log(name))
+        return Service.spawn(command, env, folder, self._log(name), secrets.token_hex(8))
+
+    def _wait_until_ready(self, name: Name) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self.running(name) and time.monotonic() < deadline:
+            with contextlib.suppress(RaykilnError):
+                if self.jobs().nodes() if name == "ray" else answers(f"{self.tracking_uri}/health"):
+                    return
+            time.sleep(0.2)
+        raise ServiceError(
+            self.why_down(name)
+            or f"The embedded {_TITLES[name]} did not answer in {_START_SECONDS} s. See {self._log(name)}."
+        )
+
+
+def _session_logs(state: _State) -> Path | None:
+    return Path(state.ray_temp, "ray/session_latest/logs") if state.ray_temp else None
+
+
+def private_home(folder: Store) -> dict[str, str]:
+    """The variables that make this a head's HOME.
+
+    Ray asks the cloud metadata addresses where it runs, and no variable turns that off. A file in its HOME does.
+    """
+    folder.write("ray_bootstrap_config.yaml", b"{}\n")
+    users = {
+        "PYTHONUSERBASE": site.getuserbase(),
+        "XDG_CACHE_HOME": os.path.expanduser("~/.cache"),
+        "XDG_CONFIG_HOME": os.path.expanduser("~/.config"),
+    }
+    return {name: os.environ.get(name, value) for name, value in users.items()} | {"HOME": str(folder.root)}
+
+
+def _environment() -> dict[str, str]:
+    """The user's environment, without what points at another cluster, server or bucket. Each job brings its own."""
+    elsewhere = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_", "MLFLOW_", "AWS_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(elsewhere)}
+    env |= {name: os.environ[name] for name in ("AWS_EC2_METADATA_DISABLED",) if name in os.environ}
+    path = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
+    no_proxy = ",".join(filter(None, ["127.0.0.1", "localhost", env.get("no_proxy") or env.get("NO_PROXY")]))
+    return {**env, **SWITCHES, "PATH": path, "no_proxy": no_proxy, "NO_PROXY": no_proxy}

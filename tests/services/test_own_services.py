@@ -1,0 +1,146 @@
+"""Tests that start clusters of their own."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+
+import raykiln
+from raykiln.cluster.jobs_client import JobsClient
+from raykiln.offline import LOOPBACK, SWITCHES
+from raykiln.services.embedded import Embedded
+from raykiln.services.processes import Service, end_services, free_ports
+from support.cli import eventually
+
+pytestmark = pytest.mark.timeout(500)
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def plain_ray(tmp_path):
+    """A head from plain `ray start`, whose PATH does not lead to the Python that runs it."""
+    ports = free_ports(dict.fromkeys(["gcs", "dashboard", "client"], 0))
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    env = {**SWITCHES, **LOOPBACK, "HOME": str(tmp_path), "PATH": os.defpath}
+    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "the-right-token"}
+    temp = subprocess.check_output(["mktemp", "-d", "-p", "/tmp"], text=True).strip()
+    command = [str(Path(sys.executable).with_name("ray")), "start", "--head", "--block", "--num-cpus=2"]
+    command += ["--node-ip-address=127.0.0.1", '--resources={"TPU": 0}', f"--temp-dir={temp}", f"--port={ports['gcs']}"]
+    command += [f"--dashboard-port={ports['dashboard']}", f"--ray-client-server-port={ports['client']}"]
+    command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+    head = Service.spawn(command, env, tmp_path, tmp_path / "ray.log", mark=temp)
+    try:
+        eventually(lambda: "Ray runtime started" in (tmp_path / "ray.log").read_text())
+        yield f"http://127.0.0.1:{ports['dashboard']}", f"127.0.0.1:{ports['gcs']}"
+    finally:
+        end_services([head])
+        shutil.rmtree(temp, ignore_errors=True)
+
+
+def test_a_plain_cluster_runs_shipped_code_and_survives_down(cli, plain_ray):
+    dashboard, gcs = plain_ray
+    token, job = {"RAY_AUTH_TOKEN": "the-right-token"}, cli.job("plain", kind="counter", steps=20, pause=0.1)
+    assert "refused the token" in cli("submit", job, "--address", dashboard, code=2, env={"RAY_AUTH_TOKEN": "x"}).stderr
+    too_many = cli("submit", job, "resources.workers=3", "--address", gcs, code=2, env=token)
+    assert "can never run on a cluster of 2 CPUs" in too_many.stderr
+
+    run_id = cli("submit", job, "--address", dashboard, env=token).stdout.strip()
+    run = cli.json("wait", run_id, env=token)
+    assert (run["result"], run["mlflow"]["error"]) == ({"count": 20}, None)
+
+    # The embedded services come up beside it, and go down with a run on them.
+    addresses = cli.json("up")
+    endless = raykiln.open_run(cli("submit", job, "steps=100000").stdout.strip())
+    eventually(lambda: endless.refresh().step)
+    services = json.loads((cli.home / "services/state.json").read_text())["services"].values()
+    own = {process for service in services for process in Service(**service).members()}
+    assert cli.json("down") == {"services": ["ray", "mlflow"], "runs": [endless.id]}
+    assert len(own) > 10
+    assert not [process for process in own if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+    assert (endless.refresh().status, endless.folder.checkpoints.newest_whole().step) == ("stopped", endless.step)
+    assert len(JobsClient(dashboard, "the-right-token").nodes()) == 1
+
+    page = cli.json("ui", run_id)
+    assert (page["tracking_uri"], page["mlflow_url"]) == (addresses["tracking_uri"], run["mlflow"]["url"])
+    assert requests.get(page["mlflow_url"], timeout=10).ok
+
+
+@pytest.mark.faults
+def test_a_head_that_went_down_says_why_and_its_log_is_kept(cli):
+    client = cli.start("run", cli.job("cut", kind="counter", steps=100_000, pause=0.1))
+    eventually(lambda: [run for run in raykiln.list_runs() if run.step])
+    head = Service(**json.loads((cli.home / "services/state.json").read_text())["services"]["ray"])
+    next(each for each in head.members() if each.name() == "raylet").kill()
+    cause = "went down: its raylet was killed"
+    assert cause in client.communicate()[1] and not Embedded().running("mlflow")
+    assert cause in cli("status", "cut").stderr
+    assert cause in (said := cli("up").stderr) and "ray.log.1" in said
+    assert "The end of raylet.out" in (cli.home / "services/ray.log.1").read_text()
+
+    # Services that an earlier release started are closed by the next command that needs them.
+    state = json.loads((path := cli.home / "services/state.json").read_text())
+    path.write_text(json.dumps({key: value for key, value in state.items() if key != "private"}))
+    os.chmod(state["ray_temp"], 0o777)
+    assert cli("up").stderr.startswith("Starting MLflow.")
+    after = json.loads(path.read_text())
+    assert (after["ports"], after["services"]["ray"]) == (state["ports"], state["services"]["ray"])
+    assert os.stat(state["ray_temp"]).st_mode & 0o077 == 0 and not Service(**state["services"]["mlflow"]).alive()
+
+
+def test_down_spares_a_process_that_has_taken_a_recorded_id(tmp_path):
+    stranger = Service.spawn(["sleep", "60"], {"PATH": os.defpath}, tmp_path, tmp_path / "log", mark=str(tmp_path))
+    end_services([Service(stranger.pid, stranger.start - 5, stranger.machine, mark="another")])
+    assert stranger.alive()
+    end_services([stranger])
+    assert not stranger.alive()
+
+
+@pytest.fixture
+def from_wheel(tmp_path):
+    """The `raykiln` program of a new environment that has the built wheel, and borrows the dependencies."""
+    source, python = tmp_path / "source", tmp_path / ".venv/bin/python"
+    shutil.copytree(ROOT / "platform", source / "platform", ignore=shutil.ignore_patterns("*.egg-info"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, stdout=-1)
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / ".venv"], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--no-deps", "--no-index", *source.glob("dist/*.whl")], check=True)
+    shutil.rmtree(source)
+    next(tmp_path.glob(".venv/lib/*/site-packages")).joinpath("borrowed.pth").write_text(site.getsitepackages()[0])
+    return python.with_name("raykiln")
+
+
+def test_a_run_from_the_wheel_contacts_only_loopback_and_leaves_nothing_behind(from_wheel, tmp_path):
+    isolate = ["unshare", "--net"] if os.geteuid() == 0 else ["unshare", "--net", "--map-root-user"]
+    if not all(map(shutil.which, ("unshare", "ip", "strace"))) or subprocess.run([*isolate, "true"]).returncode:
+        pytest.skip("needs strace, ip and the right to make a network namespace")
+    # The user's environment: none of the switches, and none of the variables that mute MLflow in tests.
+    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "RAYKILN_HOME": str(tmp_path / "home")}
+    # What another `ray start` on this machine leaves. The namespace has no route to it.
+    env["RAY_TMPDIR"] = str(tmp_path)
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray/ray_current_cluster").write_text("192.0.2.1:6379")
+    (tmp_path / "job.yaml").write_bytes(subprocess.check_output([from_wheel, "init", "llm.pretrain"], env=env))
+    script = 'ip link set lo up && exec strace -f --seccomp-bpf -qq -e trace=connect -o trace "$@"'
+    words = [from_wheel, "run", "job.yaml", "train.steps=3", "data.files=stdlib:a*.py", "--json"]
+    # strace ends only once every process that `run` started has.
+    result = subprocess.run([*isolate, "sh", "-c", script, "sh", *words], env=env, cwd=tmp_path, stdout=-1, timeout=450)
+    run = json.loads(result.stdout)
+    assert (result.returncode, run["status"], run["mlflow"]["error"]) == (0, "succeeded", None)
+
+    trace = (tmp_path / "trace").read_text()
+    contacts = set(re.findall(r'port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace))
+    assert len(contacts) > 5
+    outside = {(ip, port) for port, ip in contacts if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback}
+    assert not outside
+    assert "53" not in {port for port, _ in contacts}, "a name was looked up"
