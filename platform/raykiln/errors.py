@@ -70,6 +70,11 @@ class Diverged(TrainingError):
 class WorkerLost(RaykilnError):
     """A worker or its node went away. The driver tries again from the last checkpoint."""
 
+    def __init__(self, *args: object, died: bool = False) -> None:
+        super().__init__(*args)
+        self.died = died
+        """Whether a process is known to have died. One that only fell silent, or never started, may be alive."""
+
 
 class WorkersNotPlaced(RaykilnError):
     """The cluster had no room for the workers in time. The driver goes back to waiting."""
@@ -93,11 +98,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The one of `choices` that `word` is most likely a misspelling of, or None if none is near."""
+    return next(iter(difflib.get_close_matches(word.lower(), list(choices), n=1)), None)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or all of them when none is near."""
     names = list(choices)
-    if near := difflib.get_close_matches(word.lower(), names, n=1):
-        return f"Did you mean {near[0]}?"
+    if near := nearest(word, names):
+        return f"Did you mean {near}?"
     return f"Choose from: {', '.join(names)}." if names else "There is none to choose from."
 
 

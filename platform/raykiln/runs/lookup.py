@@ -5,7 +5,7 @@ import os
 import secrets
 from dataclasses import dataclass
 
-from raykiln.errors import InputError, StorageError, suggest
+from raykiln.errors import InputError, StorageError, nearest
 from raykiln.runs.folder import RECORD_FILE, NewerFormat, RunFolder
 from raykiln.runs.record import Record
 from raykiln.storage.home import home
@@ -117,8 +117,8 @@ def find_run(reference: PathLike, storage: Store) -> RunFolder:
         return next(iter(prefixed.values()))
     if prefixed:
         raise InputError(f"{text!r} starts several runs: {', '.join(prefixed)}. Give more of the id.")
-    advice = suggest(text, [word for _, record in runs for word in (record.name, record.id)])
-    advice = advice if advice.startswith("Did") else "`raykiln ls` lists the runs; --storage looks elsewhere."
+    near = nearest(text, [word for _, record in runs for word in (record.name, record.id)])
+    advice = f"Did you mean {near}?" if near else "`raykiln ls` lists the runs; --storage looks elsewhere."
     raise InputError(f"No run {text!r} in {storage}. {advice}")
 
 

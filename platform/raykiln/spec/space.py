@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raykiln.errors import InputError, suggest
+from raykiln.errors import InputError, nearest, suggest
 from raykiln.spec.document import YamlReader
 
 FORMS = ("grid", "choice", "uniform", "loguniform", "randint")
@@ -49,7 +49,7 @@ class Axis:
 def is_axis(text: str) -> bool:
     """Whether a word of the command line is meant as one. `kuhn_poker(players=2)` is a plain value."""
     match = _CALL.fullmatch(text)
-    return match is not None and suggest(match[1], FORMS).startswith("Did")
+    return match is not None and nearest(match[1], FORMS) is not None
 
 
 @functools.lru_cache(maxsize=256)  # It is asked again for each point of a sweep.

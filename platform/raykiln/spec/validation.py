@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from raykiln.errors import InputError, Problem, suggest
+from raykiln.errors import InputError, Problem, nearest, suggest
 from raykiln.spec.document import Document, locate
 from raykiln.spec.job import Job
 from raykiln.spec.values import as_text
@@ -73,8 +73,8 @@ def _describe(key: str, findings: list[ErrorDetails], job_type: type[Job]) -> st
     expected = dict.fromkeys(_expectation(each) for each in findings if each["type"] != "value_error")
     message = f"expected {' or '.join(expected)}, got {_spell(value)}."
     choices = [word for each in findings if each["type"] == "literal_error" for word in _choices(each)]
-    if isinstance(value, str) and (advice := suggest(value, choices)).startswith("Did"):
-        return f"{message} {advice}"
+    if isinstance(value, str) and (near := nearest(value, choices)):
+        return f"{message} Did you mean {near}?"
     if isinstance(value, str) and re.fullmatch(r"\d[\d., ]*[kKM]?", value):
         return f"{message} Write numbers like 50_000, 0.05 or 3e-4."
     return message
