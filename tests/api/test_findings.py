@@ -1,4 +1,4 @@
-from raykiln.api.findings import judge
+from raykiln.api.health import judge
 from raykiln.kinds.mesh.kind import TRANSOLVER
 
 PLACES = {"storage": "s3://bucket"}

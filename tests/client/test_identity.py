@@ -19,7 +19,7 @@ from raykiln.plugins.interface import Kind, Objective
 from raykiln.spec.job import Job, flatten
 from raykiln.spec.values import Patterns
 from raykiln.storage.store import Store
-from raykiln.tracking.description import describe_run
+from raykiln.tracking.contents import describe_run
 from support.pretraining import tiny_job
 from support.runs import make_run
 from support.text import make_prose

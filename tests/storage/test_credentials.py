@@ -13,11 +13,11 @@ from botocore.credentials import Credentials, InstanceMetadataProvider
 from botocore.exceptions import ClientError
 
 from raykiln.errors import StorageError
-from raykiln.storage import aws_credentials, aws_variables
+from raykiln.storage import aws_credentials
 from raykiln.storage.store import open_store
 from support.s3_proxy import Refuse, serving
 
-KEY_ID, SECRET, TOKEN = aws_variables.KEYS
+KEY_ID, SECRET, TOKEN = aws_credentials.KEYS
 EXPIRED = {KEY_ID: "expired", SECRET: "secret", TOKEN: "token"}
 
 
@@ -49,14 +49,14 @@ def role():
 @pytest.fixture
 def start_job(proxy, bucket, monkeypatch):
     """Makes this process one of a job's. It writes as Raykiln and as MLflow would, and gives the ids that signed."""
-    base = {name: value for name, value in os.environ.items() if name not in aws_variables.KEYS}
+    base = {name: value for name, value in os.environ.items() if name not in aws_credentials.KEYS}
     proxy.fault = lambda request: Refuse(400, "ExpiredToken") if request.key_id == "expired" else None
     handlers = list(botocore.handlers.BUILTIN_HANDLERS)
     monkeypatch.setattr(aws_credentials, "_chosen", False)
 
     def start(shell, node, embedded=False):
         monkeypatch.setattr(os, "environ", base | shell)
-        monkeypatch.setattr(os, "environ", base | node | aws_variables.for_nodes(embedded=embedded))
+        monkeypatch.setattr(os, "environ", base | node | aws_credentials.for_nodes(embedded=embedded))
         for name in ("a", "b"):
             open_store(bucket).write(name, b"ours")
         boto3.Session().client("s3").put_object(Bucket="runs", Key=f"{bucket[10:]}/c", Body=b"another client's")

@@ -2,9 +2,8 @@ import time
 
 from raykiln.runs.journal import Progress
 from raykiln.spec.placement import Placement
-from raykiln.tracking.description import describe_run
-from raykiln.tracking.gauges import GAUGES, Readings
-from raykiln.tracking.system import system_metrics
+from raykiln.tracking.contents import describe_run
+from raykiln.tracking.gauges import GAUGES, Readings, system_metrics
 from support.runs import make_run
 
 

@@ -1,10 +1,18 @@
 """The packages that a registered model needs: as wheels those that no index is known to have, and pins for the rest."""
 
+import base64
 import contextlib
+import csv
+import hashlib
 import importlib.util
+import io
+import json
+import re
 import sys
-from collections.abc import Iterable, Iterator
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from email import message_from_string
 from functools import cached_property
 from importlib.metadata import Distribution, PackageNotFoundError, distribution, packages_distributions
 from pathlib import Path
@@ -13,7 +21,6 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from raykiln.api.wheels import installed_files, write_wheel
 from raykiln.checks.job import submitted_job
 from raykiln.client.code import find_own_code, imports_of, pack_code
 from raykiln.errors import InputError
@@ -21,6 +28,8 @@ from raykiln.plugins.interface import installed_kinds
 from raykiln.plugins.models import modules_of
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.stored_code import top_names, unzip
+
+_ANY_PLATFORM = "py3-none-any"
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,7 @@ class _Gathering:
 
     def add_plug_in(self, entry: str, package: str) -> None:
         dist = next((each.dist for each in installed_kinds().values() if each.value == entry), None)
-        files = (dist and installed_files(dist)) or find_own_code(entry, ()).files
+        files = (dist and _installed_files(dist)) or find_own_code(entry, ()).files
         self.store(dist.name if dist else package, files, dist, _requirements(dist, set()) if dist else [])
         self.add_imports(files)
 
@@ -83,7 +92,7 @@ class _Gathering:
     def packages(self) -> Packages:
         # A wheel that named another of them would have pip look for that on an index.
         wheels = [
-            write_wheel(self._folder, name, files, dist, [each for each in needs if _name(each) not in self._stored])
+            _write_wheel(self._folder, name, files, dist, [each for each in needs if _name(each) not in self._stored])
             for name, (files, dist, needs) in self._stored.items()
         ]
         return Packages(wheels, sorted(str(pin) for name, pin in self._pinned.items() if name not in self._stored))
@@ -106,7 +115,7 @@ class _Gathering:
             for each in more:
                 self._add(each)
         elif name not in self._public and (private or _is_from_no_index(dist)):
-            files = installed_files(dist) or self._editable_files(dist)
+            files = _installed_files(dist) or self._editable_files(dist)
             self.store(name, files, dist, _requirements(dist, requirement.extras))
         else:
             # No index has torch 2.13.0+cpu under that name. A pin without the label takes any build of the release.
@@ -145,3 +154,49 @@ def _installed(name: str) -> Distribution | None:
 
 def _name(requirement: Requirement) -> str:
     return canonicalize_name(requirement.name)
+
+
+def _write_wheel(
+    folder: Path, name: str, files: Mapping[str, bytes], installed: Distribution | None, needs: Iterable[Requirement]
+) -> Path:
+    """A wheel of a package as this process runs it, made with no network and no build tools."""
+    stem = canonicalize_name(name).replace("-", "_")
+    fields = [f"Requires-Dist: {each}" for each in sorted(map(str, needs))]
+    if installed:
+        fields += [f"Requires-Python: {each}" for each in installed.metadata.get_all("Requires-Python", [])]
+    entry_points = (installed and installed.read_text("entry_points.txt")) or ""
+    digest = hashlib.sha256(json.dumps([_record(files), fields, entry_points]).encode()).hexdigest()
+    # MLflow reuses an environment whose requirements read the same, so the version holds the digest.
+    version = Version(f"{Version(installed.version).public if installed else 0}+h{digest[:12]}")
+    tags = message_from_string((installed and installed.read_text("WHEEL")) or "").get_all("Tag") or [_ANY_PLATFORM]
+    about = {
+        "METADATA": ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", *fields],
+        "WHEEL": ["Wheel-Version: 1.0", "Generator: raykiln", "Root-Is-Purelib: true", *(f"Tag: {t}" for t in tags)],
+        "entry_points.txt": entry_points.splitlines(),
+    }
+    info = f"{stem}-{version}.dist-info"
+    files = {**files, **{f"{info}/{file}": "\n".join([*lines, ""]).encode() for file, lines in about.items()}}
+    record = f"{_record(files)}{info}/RECORD,,\n".encode()
+    tag = "-".join(".".join(sorted(set(parts))) for parts in zip(*(each.split("-") for each in tags), strict=True))
+    path = folder / f"{stem}-{version}-{tag}.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        for file, content in {**files, f"{info}/RECORD": record}.items():
+            wheel.writestr(zipfile.ZipInfo(file), content, zipfile.ZIP_DEFLATED)
+    return path
+
+
+def _installed_files(package: Distribution) -> dict[str, bytes] | None:
+    """What pip put into site-packages for it. None if its code is elsewhere, as after `pip install -e`."""
+    origin = json.loads(package.read_text("direct_url.json") or "{}")
+    if origin.get("dir_info", {}).get("editable") or not package.read_text("RECORD"):
+        return None
+    own = (each for each in package.files or () if not re.fullmatch(r"\.\.|.*\.dist-info", each.parts[0]))
+    return {str(each): each.read_binary() for each in own if "__pycache__" not in each.parts}
+
+
+def _record(files: Mapping[str, bytes]) -> str:
+    text = io.StringIO()
+    for name, content in sorted(files.items()):
+        digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+        csv.writer(text, lineterminator="\n").writerow([name, f"sha256={digest}", len(content)])
+    return text.getvalue()

@@ -58,9 +58,8 @@ def register(
     if target.tracking_uri is None:
         Embedded().start(["mlflow"], keep=True, notify=notify)
     # These import MLflow.
-    from raykiln.tracking.faults import Fault
     from raykiln.tracking.registry import add_version
-    from raykiln.tracking.server import Server
+    from raykiln.tracking.server import Fault, Server
 
     server = Server.of(opened.folder, target.tracking())
     try:
@@ -98,9 +97,9 @@ def copy_model(run: RunFolder, copy: RunFolder) -> None:
 
 def _tracked_id(run: Run, server: "Server", notify: Notify) -> str:
     """A version needs a run in MLflow, but not all of that run's metrics and artifacts."""
-    from raykiln.tracking.faults import Fault
     from raykiln.tracking.mirror import Mirror, sync_once
     from raykiln.tracking.registry import is_tracked
+    from raykiln.tracking.server import Fault
 
     if not is_tracked(server, run.mirror.run_id) or run.mirror.error:
         error = sync_once(Mirror(run.folder, server.uri), run.folder, run.record)

@@ -9,8 +9,7 @@ import typer
 from raykiln.api import scheduled
 from raykiln.cli.progress import ProgressView
 from raykiln.cli.report import exit_with, print_run
-from raykiln.cluster.dashboard_address import dashboard_url
-from raykiln.cluster.jobs_client import JobsClient, users_token
+from raykiln.cluster.jobs_client import JobsClient, dashboard_url, users_token
 from raykiln.services import node
 from raykiln.terminal import note
 

@@ -1,6 +1,7 @@
-"""`ls`, `status`, `logs`, `wait`, `metrics` and `sync`."""
+"""`ls`, `status`, `logs`, `wait`, `metrics`, `sync` and `compare`."""
 
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ from raykiln import api
 from raykiln.cli.progress import ProgressView
 from raykiln.cli.report import exit_with, print_run, steps_done
 from raykiln.errors import InputError, suggest
+from raykiln.outputs import new_file, require_new
 from raykiln.terminal import (
     AsJson,
     RunName,
@@ -22,6 +24,8 @@ from raykiln.terminal import (
     show,
     show_duration,
 )
+
+_MOST_COLUMNS = 4
 
 
 def ls(storage: StorageOption = None, as_json: AsJson = False) -> None:
@@ -133,3 +137,28 @@ def _summary(name: str, points: list[tuple[int, float]]) -> tuple[str, ...]:
 def sync(run: RunName, storage: StorageOption = None, as_json: AsJson = False) -> None:
     """Send MLflow what it missed of a run that has ended."""
     print_run(api.open_run(run, storage=storage).sync(), as_json)
+
+
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or a sweep for all its trials.")],
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page of charts.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the --html file if it exists.")] = False,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the settings that differ between runs, and their results."""
+    if html:
+        require_new(html, overwrite=overwrite)
+    comparison = api.compare(*runs, storage=storage)
+    if as_json:
+        say_json(comparison.to_json())
+    else:
+        # A few runs read best side by side, and many one under the other.
+        table = comparison.table()
+        say(columns(zip(*table, strict=True) if len(comparison.groups) <= _MOST_COLUMNS else table))
+        if notes := comparison.notes():
+            say("\n".join(["", *notes]))
+    if html:
+        with new_file(html, overwrite=overwrite) as path:
+            path.write_bytes(comparison.html().encode(errors="replace"))
+        note(f"\nWrote {html}")

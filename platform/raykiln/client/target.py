@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from raykiln.cluster.dashboard_address import dashboard_url, require_well_formed
-from raykiln.cluster.jobs_client import JobsClient, users_token
+from raykiln.cluster.jobs_client import JobsClient, dashboard_url, require_well_formed, users_token
 from raykiln.cluster.machine import is_loopback, is_own_address
 from raykiln.cluster.profiles import NODES_S3_VARIABLE, NODES_TRACKING_VARIABLE
 from raykiln.cluster.versions import compare_versions

@@ -58,9 +58,8 @@ def _store_problem(place: str, probe: str) -> str | None:
 def _tracking_problem(order: dict[str, Any]) -> dict[str, str] | None:
     """From the driver's node, as a run's mirror is started there."""
     try:
-        from raykiln.tracking.faults import NoAnswer
         from raykiln.tracking.probe import try_writing
-        from raykiln.tracking.server import Server
+        from raykiln.tracking.server import NoAnswer, Server
     except ImportError as error:
         return {"cause": str(error), "fix": "Install Raykiln there, with its dependencies."}
     fault = try_writing(Server(os.environ[TRACKING_URI_VARIABLE], **order["mlflow"]))

@@ -14,12 +14,12 @@ from raykiln.offline import SWITCHES
 from raykiln.runs.stored_code import zip_files
 from raykiln.spec.job import Job
 from raykiln.spec.secrets import is_secret, is_secret_throughout, secrets_in
-from raykiln.storage import aws_variables
+from raykiln.storage import aws_credentials
 from raykiln.storage.home import home
 from raykiln.tracking import variables as mlflow_variables
 from raykiln.tracking.follower import TRACKING_URI_VARIABLE
 
-_KNOWN_SECRETS = (*mlflow_variables.SECRETS, *aws_variables.SECRETS, "RAY_AUTH_TOKEN")
+_KNOWN_SECRETS = (*mlflow_variables.SECRETS, *aws_credentials.SECRETS, "RAY_AUTH_TOKEN")
 _SHORTEST_MASKED = 4
 
 
@@ -42,7 +42,7 @@ def missing_secrets(job: Job) -> list[Problem]:
 def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool, s3: bool = False) -> JobEnvironment:
     passed = mlflow_variables.for_nodes(embedded=embedded)
     if s3 or mlflow_variables.needs_aws():
-        passed |= aws_variables.for_nodes(embedded=embedded)
+        passed |= aws_credentials.for_nodes(embedded=embedded)
     elif embedded:  # For the user's own code. The head has none of these.
         passed |= {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
     passed |= {name: os.environ[name] for name in job.env.secrets}

@@ -1,4 +1,4 @@
-"""A client of the Ray Jobs REST API.
+"""Find a cluster's dashboard, and call its Jobs REST API.
 
 Ray's own client is not used: it lets RAY_ADDRESS overrule its argument, reads its token once per
 process, drops git-ignored files from an upload, and takes a second to import.
@@ -8,6 +8,9 @@ import contextlib
 import hashlib
 import json
 import os
+import socket
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +20,7 @@ from urllib.parse import urlsplit
 from raykiln.cluster.machine import is_loopback
 from raykiln.cluster.worker_setup import hook_variables, variables_key
 from raykiln.errors import InputError, ServiceError, StorageError
+from raykiln.offline import LOOPBACK, SWITCHES
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.spec.placement import Node
 from raykiln.storage.store import open_store
@@ -29,6 +33,7 @@ if TYPE_CHECKING:
 RUN_FOLDER_KEY = "raykiln.dir"
 GROUP_LABEL = "ray.io/node-group"
 TICKET_KEY = "raykiln.ticket"
+_ASK_RAY = "import sys; from ray.dashboard.utils import ray_address_to_api_server_url as find; print(find(sys.argv[1]))"
 
 
 class Unreachable(InputError):
@@ -220,3 +225,44 @@ def _ray_job(values: dict[str, Any]) -> RayJob:
         values.get("message") or "",
         folder and RunFolder(open_store(folder)),
     )
+
+
+def require_well_formed(url: str, what: str) -> None:
+    try:
+        urlsplit(url)
+    except ValueError as error:
+        raise InputError(f"{what} is not a valid address ({error}). Write it as http://host:port.") from None
+
+
+def dashboard_url(address: str) -> str:
+    """Also of a cluster that was named by its GCS address, as `ray start` prints it."""
+    require_well_formed(address, "The cluster's address")
+    if address.startswith(("http://", "https://")):
+        return address.rstrip("/")
+    host, _, port = address.rpartition(":")
+    if address != "auto":
+        if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
+            raise InputError(f"{address!r} is no address for jobs. Give the dashboard's, as in http://head:8265.")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        except OSError:
+            raise Unreachable(f"Nothing answers at {address}. Check --address or RAY_ADDRESS.") from None
+        try:
+            JobsClient(f"http://{address}", users_token()).nodes()
+            return f"http://{address}"
+        except Unreachable:
+            pass  # It does not speak HTTP, so it may be the GCS.
+
+    # In a process of its own, as Ray reads these variables once, on import.
+    env = {**os.environ, **SWITCHES}
+    env |= LOOPBACK if host in ("127.0.0.1", "localhost") else {}
+    env |= {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")} if users_token() else {}
+    try:
+        command = [sys.executable, "-c", _ASK_RAY, address]
+        answer = subprocess.run(command, env=env, capture_output=True, text=True, timeout=30, check=True)
+        return answer.stdout.split()[-1]
+    except subprocess.SubprocessError:
+        raise InputError(
+            f"Ray at {address} did not name its dashboard. Check that it runs and that RAY_AUTH_TOKEN is its "
+            "token, or give the dashboard's address, as in http://head:8265."
+        ) from None

@@ -15,8 +15,7 @@ from raykiln.cluster.nodes import nodes_of_own_actors
 from raykiln.driver.record_writer import RecordWriter
 from raykiln.runs.journal import Journal
 from raykiln.storage.outages import waiting_up_to
-from raykiln.tracking.gauges import GAUGES, LABELS, Readings
-from raykiln.tracking.system import system_metrics
+from raykiln.tracking.gauges import GAUGES, LABELS, Readings, system_metrics
 
 logger = logging.getLogger("raykiln.driver")
 

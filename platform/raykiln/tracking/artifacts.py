@@ -1,8 +1,13 @@
-"""Which of a run's files MLflow gets, each by its path there and a function that reads it."""
+"""Which of a run's files MLflow gets, and their upload. One that is refused holds up no other."""
 
 import functools
 import json
+import posixpath
+import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from raykiln.runs.folder import JOB_FILE, RECORD_FILE, RunFolder
 from raykiln.runs.job_file import shareable_text
@@ -10,6 +15,7 @@ from raykiln.runs.journal import Entry
 from raykiln.runs.logs import read_tail
 from raykiln.runs.record import Record
 from raykiln.tracking.contents import valid_name
+from raykiln.tracking.server import Fault, NoAnswer, Server
 from raykiln.tracking.withheld import Withheld
 
 Artifacts = Iterator[tuple[str, Callable[[], bytes]]]
@@ -17,6 +23,7 @@ Artifacts = Iterator[tuple[str, Callable[[], bytes]]]
 LOG_FILE = "log.txt"
 _LOG_BYTES = 1 << 18
 _BEST_JOB_FILE = "best.yaml"
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 3.0, 300.0
 
 
 def job_file(folder: RunFolder) -> Artifacts:
@@ -43,3 +50,83 @@ def final_files(folder: RunFolder, record: Record) -> Artifacts:
 
 def end_of_log(folder: RunFolder, withheld: Withheld) -> Artifacts:
     yield LOG_FILE, lambda: withheld.from_log(read_tail(folder.logs, _LOG_BYTES)).encode()
+
+
+class Uploads:
+    """One thread may add while another sends."""
+
+    def __init__(self, server: Server, run_id: str) -> None:
+        self._server, self._run_id = server, run_id
+        self._pending: dict[str, Callable[[], bytes]] = {}
+        self._refused: set[str] = set()
+        self._last_refusal: tuple[str, Fault] | None = None
+        self._lock = threading.Lock()
+        self._pause, self._retry_at = _FIRST_PAUSE_SECONDS, 0.0
+
+    def add(self, path: str, read: Callable[[], bytes]) -> None:
+        with self._lock:
+            self._forget(path)
+            self._pending[path] = read
+
+    @property
+    def left(self) -> int:
+        return len(self._pending)
+
+    @property
+    def untried(self) -> int:
+        with self._lock:
+            return len(self._pending) - len(self._refused)
+
+    def fault(self) -> Fault | None:
+        with self._lock:
+            if not self._last_refusal:
+                return None
+            path, fault = self._last_refusal
+            more = len(self._pending) - 1
+        names = f"{path} and {more:,} more were" if more > 0 else f"{path} was"
+        return Fault(f"it has the metrics and the status, but {names} not uploaded: {fault.cause}", fault.fix)
+
+    def retry_now(self) -> None:
+        with self._lock:
+            self._refused.clear()
+
+    def send(self) -> None:
+        """Try each artifact once, the newest first. Those that were refused wait for a pause, which grows."""
+        if self._refused and time.monotonic() >= self._retry_at:
+            self.retry_now()
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        while found := self._next():
+            path, read = found
+            try:
+                self._upload(path, read)
+            except Fault as fault:
+                self._note_refusal(path, fault)
+            else:
+                with self._lock:
+                    if self._pending.get(path) is read:
+                        self._forget(path)
+                    if not self._pending:
+                        self._last_refusal, self._pause = None, _FIRST_PAUSE_SECONDS
+
+    def _next(self) -> tuple[str, Callable[[], bytes]] | None:
+        with self._lock:
+            return next((each for each in reversed(self._pending.items()) if each[0] not in self._refused), None)
+
+    def _upload(self, path: str, read: Callable[[], bytes]) -> None:
+        with self._server.client() as client, tempfile.TemporaryDirectory(prefix="raykiln-artifact-") as scratch:
+            folder, name = posixpath.split(path)
+            (file := Path(scratch, name)).write_bytes(read())
+            client.log_artifact(self._run_id, str(file), folder or None)
+
+    def _note_refusal(self, path: str, fault: Fault) -> None:
+        with self._lock:
+            if not self._refused:
+                self._retry_at = time.monotonic() + self._pause
+            self._last_refusal = path, fault
+            # It goes to the back, so that one which always times out does not starve the others.
+            self._pending = {path: self._pending[path]} | self._pending
+            self._refused |= set(self._pending) if isinstance(fault, NoAnswer) else {path}
+
+    def _forget(self, path: str) -> None:
+        self._pending.pop(path, None)
+        self._refused.discard(path)

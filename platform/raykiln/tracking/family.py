@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from raykiln.errors import ServiceError
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.record import Record, Submission
-from raykiln.tracking.faults import Deleted, Fault, NoAnswer
+from raykiln.tracking.artifacts import Uploads
 from raykiln.tracking.links import without_password
 from raykiln.tracking.mirror import Mirror, note_fault
-from raykiln.tracking.server import Server
-from raykiln.tracking.uploads import Uploads
+from raykiln.tracking.server import Deleted, Fault, NoAnswer, Server
 
 _POLL_SECONDS = 0.1
 _DELETED_SECONDS = 60.0

@@ -3,8 +3,7 @@
 import contextlib
 
 from raykiln.spec.job import Job
-from raykiln.tracking.faults import Fault
-from raykiln.tracking.server import Server
+from raykiln.tracking.server import Fault, Server
 
 _NAME = "raykiln-doctor"
 
