@@ -16,8 +16,8 @@ import torch.distributed as dist
 from raykiln.checks.job import load_job
 from raykiln.engines.gradient.saver import Saver
 from raykiln.engines.gradient.zero import ZeroEngine
-from raykiln.kinds.llm.blockwise import blockwise_adamw
-from raykiln.kinds.llm.model import Transformer
+from raykiln.kinds.llm.model.transformer import Transformer
+from raykiln.kinds.llm.optim.blockwise import blockwise_adamw
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
 from raykiln.spec.placement import Placement

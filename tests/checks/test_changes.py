@@ -75,8 +75,8 @@ def test_a_fork_passes_over_a_damaged_checkpoint_and_outlives_its_source(stopped
 
 
 def test_changed_files_and_a_changed_tokenizer_are_named(stopped, prose, tmp_path):
-    from raykiln.kinds.llm.data.tokenizer import train_bpe
-    from raykiln.kinds.llm.pretrain import preflight
+    from raykiln.kinds.llm.hf.tokenizer import train_bpe
+    from raykiln.kinds.llm.pretrain.driver import preflight
 
     def prepared(size, **texts):
         for path in tmp_path.glob("*.txt"):

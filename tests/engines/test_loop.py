@@ -5,7 +5,7 @@ import torch
 
 from raykiln.engines.gradient.slices import SliceReader
 from raykiln.engines.gradient.trained import read_weights
-from raykiln.kinds.llm.model import Transformer
+from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.storage.store import Store
 from support.bench import Bench

@@ -201,7 +201,7 @@ def test_a_damaged_cache_is_built_again(tmp_path, where, damage, request):
 
 
 def test_zeroed_tokens_are_tokenised_again(tmp_path, prose):
-    from raykiln.kinds.llm.pretrain import preflight
+    from raykiln.kinds.llm.pretrain.driver import preflight
 
     job, cache = load_job(tiny_job(prose)).job, Store(tmp_path / "cache")
     preflight(job, 1, cache)

@@ -12,7 +12,7 @@ from raykiln.checks.inputs import data_changes
 from raykiln.checks.job import load_document
 from raykiln.driver import lifecycle as attempts
 from raykiln.driver.record_writer import RecordWriter
-from raykiln.kinds.llm.data.hub import HubRepo
+from raykiln.kinds.llm.hf.hub import HubRepo
 from raykiln.spec.placement import Node
 
 _FILE = re.compile(r"/(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")

@@ -9,8 +9,8 @@ from torch.nn import functional
 from raykiln.checks.job import load_job
 from raykiln.kinds.llm.data.cache import prepare_corpus
 from raykiln.kinds.llm.data.windows import Windows
-from raykiln.kinds.llm.model import Transformer
-from raykiln.kinds.llm.task import PretrainTask
+from raykiln.kinds.llm.model.transformer import Transformer
+from raykiln.kinds.llm.pretrain.task import PretrainTask
 from raykiln.storage.home import home
 from raykiln.storage.store import Store
 from support.textbook import textbook_optimizer

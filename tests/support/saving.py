@@ -4,8 +4,8 @@ import torch
 
 from raykiln.engines.gradient.state import save_checkpoint
 from raykiln.engines.gradient.zero import ZeroEngine
-from raykiln.kinds.llm.blockwise import blockwise_adamw
-from raykiln.kinds.llm.model import Transformer
+from raykiln.kinds.llm.model.transformer import Transformer
+from raykiln.kinds.llm.optim.blockwise import blockwise_adamw
 from raykiln.runs.attempt import Attempt
 from raykiln.spec.placement import Placement
 

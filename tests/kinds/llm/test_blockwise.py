@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raykiln.checks.job import load_job
-from raykiln.kinds.llm.blockwise import block_type, blockwise_adamw
-from raykiln.kinds.llm.model import Transformer
-from raykiln.kinds.llm.schedule import Schedule
+from raykiln.kinds.llm.model.transformer import Transformer
+from raykiln.kinds.llm.optim.blockwise import block_type, blockwise_adamw
+from raykiln.kinds.llm.optim.settings import Schedule
 from support.pretraining import RATIOS, block_of
 
 

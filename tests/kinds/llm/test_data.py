@@ -16,12 +16,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import raykiln
 from raykiln import InputError
-from raykiln.kinds.llm.data.build import build_from_text
 from raykiln.kinds.llm.data.cache import prepare_corpus
-from raykiln.kinds.llm.data.corpus import Corpus
+from raykiln.kinds.llm.data.pieces import cut_into_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
-from raykiln.kinds.llm.data.sources import list_sources, zstd
-from raykiln.kinds.llm.data.text import SplitText, cut_into_pieces, gather_text
+from raykiln.kinds.llm.data.sources import zstd
 from raykiln.kinds.llm.data.windows import Windows, spread_windows
 from raykiln.storage.store import Store
 from support.text import make_prose
@@ -86,18 +84,10 @@ def test_validation_is_exactly_the_end_of_the_text(prepare, tokenizer):
     assert corpus.vocab == {"bytes": 256, "chars": len(set(TEXT)), "bpe:300": 300}[tokenizer]
 
 
-def test_one_source_is_split_and_built_without_the_cache(tmp_path):
-    (tmp_path / "a.jsonl").write_text(as_jsonl(["copy", "first", "second", "copy"]))
-    data = DataSettings(files=[str(tmp_path / "a.jsonl")], tokenizer="chars", val_fraction=0.2)
-    text = gather_text(*list_sources(data), None, data, tmp_path / "scratch")
-    sides = [[piece for _, piece in text.pieces(validation=side)] for side in (False, True)]
-    assert (sides, text.dropped_documents) == ([["first", "second"], ["copy"]], 1)
-    assert text.table[:]["text"] == ["copy", "first", "second", "copy"]
-    assert (text.dropped.tolist(), text.characters, text.cut) == ([True, False, False, False], 19, 15)
-    earlier = SplitText(text.table, 11, text.dropped, 1)
-    assert list(earlier.pieces(validation=True)) == [(3, "cond"), (4, "copy")]
-    build_from_text(store := Store(tmp_path / "built"), *list_sources(data), None, data, None)
-    assert texts(Corpus.open(store))[1] == "copy"
+def test_the_cut_is_placed_before_copies_are_left_out(prepare):
+    corpus = prepare({"a.jsonl": as_jsonl(["copy", "first", "second", "copy"])}, val_fraction=0.2)
+    assert texts(corpus) == ["first\nsecond", "copy"]
+    assert corpus.notes == ["Left out 1 copies of documents that are in the validation text."]
 
 
 def test_byte_tokens_are_the_bytes(prepare):

@@ -12,8 +12,8 @@ import pytest
 from raykiln.checks.job import load_job
 from raykiln.client.forks import Fork
 from raykiln.errors import InputError, ServiceError
-from raykiln.kinds.llm.data.tokenizer import train_bpe
-from raykiln.kinds.llm.pretrain import validation_tokens
+from raykiln.kinds.llm.hf.tokenizer import train_bpe
+from raykiln.kinds.llm.pretrain.driver import validation_tokens
 from raykiln.storage.store import Store
 from support.hub import Hub, changes_of_data, commit_of, point_the_clients, prepare
 from support.runs import make_run

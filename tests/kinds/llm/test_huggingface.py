@@ -15,10 +15,10 @@ from raykiln.engines.gradient.trained import write_weights
 from raykiln.kinds.llm import scoring
 from raykiln.kinds.llm.data.cache import prepare_corpus
 from raykiln.kinds.llm.data.settings import DataSettings
-from raykiln.kinds.llm.model import Transformer
+from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.origin import Origin
-from raykiln.kinds.llm.pretrain import preflight
-from raykiln.kinds.llm.task import PretrainTask
+from raykiln.kinds.llm.pretrain.driver import preflight
+from raykiln.kinds.llm.pretrain.task import PretrainTask
 from raykiln.kinds.llm.trained import describe_model, load_origin
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import read_metrics

@@ -12,9 +12,9 @@ import raykiln
 from raykiln import InputError
 from raykiln.kinds.llm.commands import app
 from raykiln.kinds.llm.data.cache import prepare_corpus
+from raykiln.kinds.llm.data.pieces import cut_into_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
-from raykiln.kinds.llm.data.text import cut_into_pieces
-from raykiln.kinds.llm.data.tokenizer import train_bpe
+from raykiln.kinds.llm.hf.tokenizer import train_bpe
 from raykiln.kinds.llm.origin import Origin
 from raykiln.kinds.llm.trained import load_origin
 from raykiln.storage.store import Store

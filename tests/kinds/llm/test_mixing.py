@@ -5,8 +5,8 @@ import raykiln
 from raykiln import InputError
 from raykiln.checks.job import load_job
 from raykiln.kinds.llm.data.windows import Mixture, Windows
-from raykiln.kinds.llm.pretrain import preflight
-from raykiln.kinds.llm.validation import Validation
+from raykiln.kinds.llm.pretrain.driver import preflight
+from raykiln.kinds.llm.pretrain.task import Validation
 from raykiln.storage.store import Store
 
 

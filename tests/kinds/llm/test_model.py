@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from raykiln.kinds.llm.generation import sample_tokens
-from raykiln.kinds.llm.model import LayerCache, Transformer
-from raykiln.kinds.llm.settings import ModelSettings
-from raykiln.kinds.llm.shape import Shape
+from raykiln.kinds.llm.model.generation import sample_tokens
+from raykiln.kinds.llm.model.shape import Shape
+from raykiln.kinds.llm.model.transformer import LayerCache, Transformer
+from raykiln.kinds.llm.pretrain.settings import ModelSettings
 
 LLAMA = Shape("llama", vocab=50, layers=2, heads=4, kv_heads=2, width=32, ffn=48, context=16)
 GPT2 = Shape(

@@ -15,11 +15,10 @@ from raykiln.checks.job import load_job
 from raykiln.engines.gradient.trained import weights_in, write_weights
 from raykiln.kinds.llm import scoring
 from raykiln.kinds.llm.data.settings import DataSettings
-from raykiln.kinds.llm.model import Transformer
+from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.origin import Origin
-from raykiln.kinds.llm.pretrain import preflight
-from raykiln.kinds.llm.serving import serve
-from raykiln.kinds.llm.trained import describe_model, load_origin
+from raykiln.kinds.llm.pretrain.driver import preflight
+from raykiln.kinds.llm.trained import describe_model, load_origin, serve
 from raykiln.runs.trained import model_folder
 from raykiln.storage.store import Store
 from support.runs import make_run

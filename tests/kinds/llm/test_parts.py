@@ -7,12 +7,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from raykiln import InputError
 from raykiln.checks.job import load_job
-from raykiln.kinds.llm.blockwise import block_type
-from raykiln.kinds.llm.loss import IGNORED, Head
-from raykiln.kinds.llm.model import Attention, Transformer
-from raykiln.kinds.llm.muon import Muon
-from raykiln.kinds.llm.shape import Shape
-from raykiln.kinds.llm.sharpness import BLOCKS, average, probe
+from raykiln.kinds.llm.model.loss import IGNORED, Head
+from raykiln.kinds.llm.model.shape import Shape
+from raykiln.kinds.llm.model.transformer import Attention, Transformer
+from raykiln.kinds.llm.optim.blockwise import block_type
+from raykiln.kinds.llm.optim.muon import Muon
+from raykiln.kinds.llm.optim.sharpness import BLOCKS, average, probe
 
 
 class LargestTensor(TorchDispatchMode):

@@ -7,7 +7,7 @@ from raykiln.kinds.llm.kind import PRETRAIN
 
 
 def task(attempt, team):
-    from raykiln.kinds.llm.task import PretrainTask
+    from raykiln.kinds.llm.pretrain.task import PretrainTask
 
     class Stalling(PretrainTask):
         def loss(self, forward, step, rows):

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from raykiln.errors import InputError, Problem
 from raykiln.kinds.llm.data.settings import DataSettings, Quoting
 from raykiln.kinds.llm.data.sources import list_sources
-from raykiln.kinds.llm.limits import MOST_NEW_TOKENS, MOST_PROBES
+from raykiln.kinds.llm.model.shape import MOST_NEW_TOKENS
 from raykiln.kinds.llm.origin import Origin, is_hub_id, locate_model
 from raykiln.runs.lookup import find_run_of
 from raykiln.spec.files import RELATIVE_PATHS
@@ -22,6 +22,7 @@ from raykiln.terminal import AsJson, StorageOption, columns, note, printable, sa
 if TYPE_CHECKING:
     from raykiln.kinds.llm.trained import LanguageModel
 
+_MOST_PROBES = 10_000
 _USUAL_TEXT = "stdlib:pydoc_data/topics.py"
 _BAD_OPTION = {
     "files": "FILES must be files, folders or patterns on this machine.",
@@ -127,7 +128,7 @@ def sharpness(
         list[str] | None, typer.Argument(metavar="[FILES]...", help="Text. Default: a run's validation text.")
     ] = None,
     context: Context = None,
-    probes: Annotated[int, typer.Option(min=1, max=MOST_PROBES, help="Batches of about 1,024 tokens to average.")] = 8,
+    probes: Annotated[int, typer.Option(min=1, max=_MOST_PROBES, help="Batches of about 1,024 tokens to average.")] = 8,
     text_field: TextField = "text",
     encoding: TextEncoding = "utf-8",
     quotes: Quotes = "auto",
@@ -138,7 +139,7 @@ def sharpness(
     origin = _find(run, storage)
 
     from raykiln.kinds.llm import scoring
-    from raykiln.kinds.llm.pretrain import validation_tokens
+    from raykiln.kinds.llm.pretrain.driver import validation_tokens
 
     if origin.run and not files:
         tokens = validation_tokens(origin.run, open_store(origin.run.record().submission.cache))

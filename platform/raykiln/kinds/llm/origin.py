@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.conventions import CONFIG_FILE, HUB_FILES, convention_files
-from raykiln.kinds.llm.data.hub import HubRepo
-from raykiln.kinds.llm.data.settings import HUB_ID
-from raykiln.kinds.llm.hf_config import read_shape
-from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
+from raykiln.kinds.llm.hf.config import read_shape
+from raykiln.kinds.llm.hf.conventions import CONFIG_FILE, HUB_FILES, convention_files
+from raykiln.kinds.llm.hf.hub import HUB_ID, HubRepo
+from raykiln.kinds.llm.model.shape import SHAPE_FILE, Shape
 from raykiln.runs.exports import require_whole_export
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.lookup import PathLike, find_run, open_storage

@@ -9,13 +9,11 @@ import numpy as np
 import torch
 
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.boundaries import Boundaries
-from raykiln.kinds.llm.data.encoding import encode_pieces
+from raykiln.kinds.llm.data.pieces import encode_pieces, text_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources
-from raykiln.kinds.llm.data.text import text_pieces
-from raykiln.kinds.llm.data.tokenizer import LARGEST_LOSS, loss_notes, lost_share, unknown_characters
-from raykiln.kinds.llm.sharpness import BLOCKS, PROBES, average, probe, probe_batches
+from raykiln.kinds.llm.hf.tokenizer import LARGEST_LOSS, Boundaries, loss_notes, lost_share, unknown_characters
+from raykiln.kinds.llm.optim.sharpness import BLOCKS, PROBES, average, probe, probe_batches
 from raykiln.kinds.llm.trained import LanguageModel
 
 logger = logging.getLogger(__name__)

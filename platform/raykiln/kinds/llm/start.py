@@ -4,11 +4,10 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
 
-from raykiln.kinds.llm.data.conventions import Conventions
-from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE
-from raykiln.kinds.llm.data.hub import HubRepo
+from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE, Conventions
+from raykiln.kinds.llm.hf.hub import HubRepo
+from raykiln.kinds.llm.model.shape import SHAPE_FILE, Shape
 from raykiln.kinds.llm.origin import Origin, blaming_init_from, is_hub_id
-from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
 from raykiln.runs.exports import require_whole_export
 from raykiln.runs.trained import pinned, require_checkpoint
 from raykiln.storage.cache import cached

@@ -4,6 +4,7 @@ import codecs
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
@@ -11,19 +12,24 @@ from tokenizers.decoders import DecodeStream
 
 from raykiln.engines.gradient.trained import load_trained, read_weights
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.boundaries import Boundaries, first_known, stop_tokens
-from raykiln.kinds.llm.data.chat import Chat
-from raykiln.kinds.llm.data.conventions import Conventions
-from raykiln.kinds.llm.data.corpus import TOKENIZER_FILE, Corpus, read_tokenizer
-from raykiln.kinds.llm.data.tokenizer import unknown_characters, vocab_size
-from raykiln.kinds.llm.generation import sample_tokens
-from raykiln.kinds.llm.hf_config import read_shape
-from raykiln.kinds.llm.hf_export import write_folder
-from raykiln.kinds.llm.hf_weights import read_model
-from raykiln.kinds.llm.model import Transformer
+from raykiln.kinds.llm.data.corpus import Corpus
+from raykiln.kinds.llm.hf.chat import Chat
+from raykiln.kinds.llm.hf.config import read_shape
+from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE, Conventions
+from raykiln.kinds.llm.hf.folder import read_model, write_folder
+from raykiln.kinds.llm.hf.tokenizer import (
+    Boundaries,
+    first_known,
+    read_tokenizer,
+    stop_tokens,
+    unknown_characters,
+    vocab_size,
+)
+from raykiln.kinds.llm.model.generation import Sampling, sample_tokens
+from raykiln.kinds.llm.model.shape import SHAPE_FILE, Shape
+from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.origin import Origin
-from raykiln.kinds.llm.sampling import Sampling
-from raykiln.kinds.llm.shape import SHAPE_FILE, Shape
+from raykiln.plugins.interface import Served
 from raykiln.runs.exports import require_whole_export
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.trained import model_folder, read_description
@@ -158,3 +164,22 @@ def load_export(folder: Store) -> LanguageModel:
 def export(run: RunFolder, target: Store) -> None:
     trained = load_model(run)
     write_folder(target, trained.model, trained.tokenizer, trained.conventions)
+
+
+def serve(model: LanguageModel) -> Served:
+    """In MLflow's registry: prompts in, continuations out."""
+    import pandas  # Training and `generate` would wait for it in vain.
+
+    def predict(inputs: Any, **params: Any) -> list[str]:
+        return [model.generate(prompt, **params) for prompt in inputs["prompt"]]
+
+    own = model.sampling()
+    temperature = own.temperature if own.do_sample else 0.0
+    params = {
+        "max_tokens": own.max_new_tokens,
+        "temperature": temperature,
+        "top_k": own.top_k,
+        "seed": 0,
+        "chat": False,
+    }
+    return Served(pandas.DataFrame({"prompt": [""]}), predict, params)

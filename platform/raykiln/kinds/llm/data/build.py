@@ -11,19 +11,17 @@ from tokenizers import Tokenizer
 
 from raykiln.engines.spreading import on_a_cluster
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.boundaries import Boundaries
-from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.corpus import Part, finish_corpus, write_ids
-from raykiln.kinds.llm.data.encoding import encode_pieces
-from raykiln.kinds.llm.data.leaks import drop_passages, leaked_ids, nothing_left
 from raykiln.kinds.llm.data.overlap import merged, outside
+from raykiln.kinds.llm.data.pieces import Piece, encode_pieces
 from raykiln.kinds.llm.data.settings import DataSettings, blaming
 from raykiln.kinds.llm.data.sources import Source
-from raykiln.kinds.llm.data.spool import SpooledText
-from raykiln.kinds.llm.data.text import Piece
+from raykiln.kinds.llm.data.spool import SpooledText, drop_passages, leaked_ids, nothing_left
 from raykiln.kinds.llm.data.token_files import id_chunks, open_token_file
-from raykiln.kinds.llm.data.tokenizer import (
+from raykiln.kinds.llm.hf.conventions import Conventions
+from raykiln.kinds.llm.hf.tokenizer import (
     LARGEST_LOSS,
+    Boundaries,
     character_tokenizer,
     loss_notes,
     lost_share,
@@ -54,17 +52,6 @@ class Text:
     train: list[Source]
     val: list[Source]
     hub_dataset: Any
-
-
-def build_from_text(
-    store: Store,
-    train: list[Source],
-    val: list[Source],
-    hub_dataset: Any,
-    data: DataSettings,
-    tokenizer: Tokenizer | None,
-) -> None:
-    build_from_mix(store, {"": Text(data, train, val, hub_dataset)}, data, tokenizer, Conventions())
 
 
 def build_from_mix(

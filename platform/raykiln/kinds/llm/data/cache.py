@@ -6,15 +6,14 @@ import logging
 from dataclasses import asdict, replace
 from typing import Any
 
-from raykiln.kinds.llm.data.boundaries import Boundaries
 from raykiln.kinds.llm.data.build import Text, build_from_ids, build_from_mix
-from raykiln.kinds.llm.data.conventions import Conventions
 from raykiln.kinds.llm.data.corpus import Corpus
-from raykiln.kinds.llm.data.hub import HubRepo, without_revision
+from raykiln.kinds.llm.data.pieces import load_hub_dataset
 from raykiln.kinds.llm.data.settings import DataSettings, blaming
 from raykiln.kinds.llm.data.sources import list_sources
-from raykiln.kinds.llm.data.text import load_hub_dataset
-from raykiln.kinds.llm.data.tokenizer import fixed_tokenizer
+from raykiln.kinds.llm.hf.conventions import Conventions
+from raykiln.kinds.llm.hf.hub import HubRepo, without_revision
+from raykiln.kinds.llm.hf.tokenizer import Boundaries, fixed_tokenizer
 from raykiln.runs.checkpoints import file_digest
 from raykiln.storage.cache import cached
 from raykiln.storage.store import Store

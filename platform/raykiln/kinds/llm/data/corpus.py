@@ -8,13 +8,11 @@ from typing import Any, Literal
 import numpy as np
 from tokenizers import Tokenizer
 
-from raykiln.errors import InputError
-from raykiln.kinds.llm.data.conventions import Conventions
-from raykiln.kinds.llm.data.tokenizer import made_ready
+from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE, Conventions
+from raykiln.kinds.llm.hf.tokenizer import read_tokenizer
 from raykiln.runs.checkpoints import file_digest
 from raykiln.storage.store import Store
 
-TOKENIZER_FILE = "tokenizer.json"
 DESCRIPTION_FILE = "corpus.json"
 
 Part = Literal["train", "val"]
@@ -22,16 +20,6 @@ Part = Literal["train", "val"]
 
 def id_dtype(vocab: int) -> np.dtype:
     return np.dtype(np.min_scalar_type(vocab - 1)).newbyteorder("<")
-
-
-def read_tokenizer(store: Store, conventions: Conventions) -> Tokenizer | None:
-    if not store.exists(TOKENIZER_FILE):
-        return None
-    try:
-        tokenizer = Tokenizer.from_buffer(store.read(TOKENIZER_FILE))
-    except ValueError:
-        raise InputError(f"{store / TOKENIZER_FILE} is damaged. Restore it from a copy.") from None
-    return made_ready(tokenizer, conventions)
 
 
 @dataclass(frozen=True)

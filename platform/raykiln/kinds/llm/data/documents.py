@@ -4,20 +4,27 @@ These are parsed line by line, so that an error can name its line and a large fi
 """
 
 import functools
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from raykiln.kinds.llm.data.decoding import read_lines, read_text
-from raykiln.kinds.llm.data.delimited import column_cells
-from raykiln.kinds.llm.data.fields import Document, row_documents
+from raykiln.errors import InputError
+from raykiln.kinds.llm.data.delimited import MOST_OFFERED, column_cells, no_such_field
 from raykiln.kinds.llm.data.settings import DataSettings
-from raykiln.kinds.llm.data.sources import Source
+from raykiln.kinds.llm.data.sources import Source, read_lines, read_text
+from raykiln.kinds.llm.hf.chat import Chat, turns_of
 
 _DECODER = json.JSONDecoder(strict=False)
 # Files that were joined with `cat` can have a byte-order mark at the start of any line.
 _GAP = re.compile("[\ufeff \t\n]*")
+Document = Iterable[str]
+"""A document's text, in chunks of any size."""
+Blame = Callable[[str], InputError]
+"""Makes an error of a message, with the row's place before it."""
+
+_DEEPEST_OFFERED = 5
 
 
 def read_documents(source: Source, data: DataSettings) -> Iterator[Document]:
@@ -78,3 +85,59 @@ def _field_in_wrapper(source: Source, value: Any, field: str) -> str:
     if len(paths) > 1:
         raise source.error(f"has several lists of rows. Set data.text_field to one of {', '.join(paths[:20])}.")
     return paths[0] if paths else field
+
+
+def row_documents(row: Any, field: str, error: Blame) -> Iterator[Document]:
+    """A dot in `field` goes into an object, or into each object of a list."""
+    if not isinstance(row, dict):
+        raise error(f'holds a row that is not an object like {{"{field}": "..."}}.')
+    try:
+        values = list(_values(row, field))
+    except KeyError:
+        raise error(no_such_field(field, text_fields(row) or row)) from None
+    for value in values:
+        # pandas' `to_json` writes a column as {"0": ..., "1": ...}.
+        is_column = isinstance(value, dict) and value and all(key.isdecimal() for key in value)
+        yield from (cell_document(cell, field, error) for cell in (value.values() if is_column else [value]))
+
+
+def _values(node: Any, path: str) -> Iterator[Any]:
+    if isinstance(node, list):
+        for each in node:
+            yield from _values(each, path)
+    elif isinstance(node, dict):
+        # A key may have dots of its own.
+        key = max((key for key in node if f"{path}.".startswith(f"{key}.")), key=len, default=path)
+        yield from [node[key]] if key == path else _values(node[key], path[len(key) + 1 :])
+    elif node is not None:
+        raise KeyError(path)
+
+
+def cell_document(value: Any, field: str, error: Blame) -> Document:
+    """An empty cell is an empty document, which is skipped."""
+    turns = turns_of(value)
+    if turns is None and not isinstance(value, str | None):
+        inner = ", ".join(text_fields({field: value}))
+        advice = (
+            f"Set data.text_field to one of {inner}." if inner else "Check data.text_field, or give each text a row."
+        )
+        raise error(f"has {str(value)[:40]} in {field!r}, which is not text. {advice}")
+    try:
+        (json.dumps(turns, ensure_ascii=False, default=str) if turns else value or "").encode()
+    except UnicodeError:
+        raise error("holds half of a surrogate pair, which is not a character. Remove it.") from None
+    return Chat(turns, error) if turns else [(value or "").replace("\r\n", "\n").replace("\r", "\n")]
+
+
+def text_fields(row: dict[str, Any]) -> list[str]:
+    """The names by which text can be read from the row."""
+
+    def paths(node: Any, path: tuple[str, ...]) -> Iterator[str]:
+        if isinstance(node, str) or turns_of(node):
+            yield ".".join(path)
+        elif len(path) < _DEEPEST_OFFERED:
+            inner = node[0] if isinstance(node, list) and node else node
+            for key, value in inner.items() if isinstance(inner, dict) else ():
+                yield from paths(value, (*path, key))
+
+    return list(itertools.islice(paths(row, ()), MOST_OFFERED))

@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from raykiln.errors import InputError, suggest
-from raykiln.kinds.llm.limits import LARGEST, MOST_BPE_TOKENS
+from raykiln.errors import InputError, nearest
+from raykiln.kinds.llm.hf.hub import HUB_ID
+from raykiln.kinds.llm.model.shape import LARGEST
 from raykiln.spec.values import (
     Auto,
     Count,
@@ -30,9 +31,8 @@ STDLIB = "stdlib:"
 """A pattern that starts with this is matched in the folder of Python's standard library."""
 FEWEST_BPE_TOKENS = 257
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.-]*(/\w[\w.-]*)*)?", re.ASCII)
-"""owner/name, and after an @ a branch, a tag or a commit."""
 _OWN_TOKENIZERS = ("auto", "bytes", "chars")
+MOST_BPE_TOKENS = 2_000_000
 
 
 def _pattern(value: Any) -> Any:
@@ -54,8 +54,8 @@ def _tokenizer(value: Any) -> Any:
         return str(path / "tokenizer.json")
     if os.path.isfile(path) or text.endswith(".json") or not HUB_ID.fullmatch(text):
         return str(path)
-    if "/" not in text and (advice := suggest(text, _OWN_TOKENIZERS[1:])).startswith("Did"):
-        raise ValueError(f"there is no tokenizer {text!r}. {advice}")
+    if "/" not in text and (near := nearest(text, _OWN_TOKENIZERS[1:])):
+        raise ValueError(f"there is no tokenizer {text!r}. Did you mean {near}?")
     return text
 
 

@@ -1,4 +1,4 @@
-"""Hold a source's text on disk while it is split into training and validation text.
+"""Hold a source's text on disk, split it into training and validation text, and keep the one out of the other.
 
 The cut is at a fraction of the whole, so all must be read before any is tokenised. Memory holds one batch,
 eight bytes for each validation document, and sixteen for each passage that is left out.
@@ -8,24 +8,40 @@ import hashlib
 import itertools
 import marshal
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.conventions import Conventions
-from raykiln.kinds.llm.data.encoding import in_batches
-from raykiln.kinds.llm.data.overlap import merged, outside
+from raykiln.kinds.llm.data.overlap import (
+    PASSAGE_CHARACTERS,
+    PASSAGE_TOKENS,
+    Block,
+    Lines,
+    Spans,
+    id_blocks,
+    merged,
+    outside,
+    shared_passages,
+    text_blocks,
+)
+from raykiln.kinds.llm.data.pieces import Piece, in_batches, text_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import Source
-from raykiln.kinds.llm.data.text import Piece, text_pieces
+from raykiln.kinds.llm.data.token_files import id_chunks
+from raykiln.kinds.llm.hf.conventions import Conventions
 from raykiln.runs.activity import Activity
 
 _ROW = struct.Struct("<3q")
 """Of each document: its first character's place, the place after its last, and its digest."""
 _INDEX_BYTES = _ROW.size << 16
+_NEARLY_ALL = 0.9
+_REPEATS = (
+    "The data repeats itself throughout, so no part can be held out, and the validation loss is one on data that was "
+    "trained on. Give other data in data.val_files."
+)
 
 
 class SpooledText:
@@ -52,16 +68,6 @@ class SpooledText:
         self.dropped: set[int] = set()
         self.holes = merged([])
         """The passages that are left out of the training text."""
-
-    @property
-    def dropped_documents(self) -> int:
-        return len(self.dropped)
-
-    def all_pieces(self) -> Iterator[Piece]:
-        """Uncut, and with those of dropped documents."""
-        with self._text.open("rb") as file:
-            for _, _, size in self._batches:
-                yield from marshal.loads(file.read(size))
 
     def placed(self, *, validation: bool) -> Iterator[tuple[int, int, str]]:
         """One side's pieces, each after the place of its first character, with what is in the holes."""
@@ -128,4 +134,54 @@ class SpooledText:
             copies = (~in_val & found) | (~in_train & np.isin(digests, divided))
             self.dropped |= set((first + np.flatnonzero(copies)).tolist())
             first += len(digests)
-        return self.dropped_documents
+        return len(self.dropped)
+
+
+def drop_passages(texts: Sequence[SpooledText]) -> list[str]:
+    """From each source's training text, what any source's validation text holds. Returns what to tell the user."""
+    Activity("looking for the validation text in the training text")
+
+    def blocks(text: SpooledText, *, validation: bool) -> Iterator[Block]:
+        return text_blocks((start, part) for start, _, part in text.placed(validation=validation))
+
+    named = [text for text in texts if text.has_val_files]
+    found = shared_passages(
+        lambda: (blocks(text, validation=True) for text in texts),
+        lambda: (blocks(text, validation=False) for text in texts),
+        PASSAGE_CHARACTERS,
+        whole_if_short=len(named) == len(texts),
+    )
+    for source in named:
+        lines = Lines(part for _, part in source.pieces(validation=True))
+        more = [lines.spans_in(blocks(text, validation=False), spans) for text, spans in zip(texts, found, strict=True)]
+        found = [merged(pair) for pair in zip(found, more, strict=True)] if lines.were_cut_from_training else found
+    notes = []
+    for text, spans in zip(texts, found, strict=True):
+        text.holes, note = _settle(spans, text.cut, "characters", named=text.has_val_files)
+        notes += note
+    return notes
+
+
+def leaked_ids(arrays: list[np.ndarray], cut: int, *, named: bool) -> tuple[Spans, list[str]]:
+    """Where the ids after the cut are found before it, and what to tell the user."""
+    total = sum(map(len, arrays))
+    [spans] = shared_passages(
+        lambda: [id_blocks(id_chunks(arrays, cut, total))],
+        lambda: [id_blocks(id_chunks(arrays, 0, cut))],
+        PASSAGE_TOKENS,
+        whole_if_short=named,
+    )
+    return _settle(spans, cut, "tokens", named=named)
+
+
+def _settle(spans: Spans, size: int, unit: str, *, named: bool) -> tuple[Spans, list[str]]:
+    leaked = int(np.diff(spans).sum())
+    if not named and leaked > _NEARLY_ALL * size:
+        # Such as one sentence many times over, with which people try a job out.
+        return spans[:0], [_REPEATS]
+    note = f"Left {leaked:,} of {size:,} {unit} out of training, as the validation data holds them too."
+    return spans, [note] if leaked else []
+
+
+def nothing_left() -> InputError:
+    return InputError.at("data.val_files", "holds all of the training data too. Name others, or use val_fraction.")

@@ -1,0 +1,1 @@
+"""Hugging Face's hub, tokenizers and model folders."""

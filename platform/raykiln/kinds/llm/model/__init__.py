@@ -1,0 +1,1 @@
+"""The decoder, its loss, and sampling from it."""

@@ -1,0 +1,67 @@
+"""The output head, with a cross-entropy that never holds all the logits at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raykiln.kinds.llm.model.shape import CHUNK_LOGITS, FEWEST_CHUNK_ROWS
+
+IGNORED = -100
+"""A target that does not count in the loss."""
+
+
+def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities in the logits' own type, and each target's log-probability in fp32."""
+    logs = logits.log_softmax(dim=1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    picked = logs.gather(1, targets)
+    return logs.exp_().to(logits.dtype), picked
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Each chunk's gradients are formed while its logits are there, so nothing is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Callable[..., Any], training: bool
+    ) -> Tensor:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        counts, size = (targets != IGNORED)[:, None], max(FEWEST_CHUNK_ROWS, CHUNK_LOGITS[device] // len(weight))
+        inputs, matrix, ids = hidden.to(dtype) * counts, weight.to(dtype), targets.clamp(min=0)[:, None]
+        total, places = weight.new_zeros(()), torch.arange(size, device=hidden.device)[:, None]
+        to_hidden, to_weight = (torch.empty_like(hidden), torch.zeros_like(weight)) if training else (hidden, weight)
+        for first in range(0, len(hidden), size):
+            rows = slice(first, first + size)
+            slopes, picked = softmax(inputs[rows] @ matrix.T, ids[rows])
+            total -= (picked * counts[rows]).sum()
+            if training:
+                # p - 1 is formed in fp32: in bf16 it would round to 0 once the model is sure.
+                # On a CPU, `scatter_` would take the whole chunk to fp32 and back.
+                slopes[places[: len(slopes)], ids[rows]] = picked.expm1().to(dtype)
+                to_hidden[rows] = (slopes @ matrix) * counts[rows]
+                to_weight += slopes.T @ inputs[rows]
+        ctx.gradients = (to_hidden, to_weight) if training else None
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        to_hidden, to_weight = ctx.gradients
+        return to_hidden * scale, to_weight * scale, None, None, None
+
+
+class Head(nn.Linear):
+    """The loss is inside the module's call, as that is when ZeRO-3 has gathered its weight."""
+
+    def __init__(self, width: int, vocab: int) -> None:
+        super().__init__(width, vocab, bias=False)
+        self.softmax: Callable[..., Any] = _softmax
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Logits or, given `targets`, the summed cross-entropy in nats."""
+        if targets is None:
+            return super().forward(hidden)
+        arguments = (hidden.flatten(0, -2), self.weight, targets.flatten(), self.softmax, torch.is_grad_enabled())
+        total: Tensor = _ChunkedLoss.apply(*arguments)
+        return total

@@ -1,0 +1,85 @@
+"""The shape of a decoder-only transformer, and the sizes that follow from it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Family = Literal["llama", "gpt2"]
+
+SHAPE_FILE = "shape.json"
+CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 27}
+"""The most that the loss holds at once, unless that is fewer than `FEWEST_CHUNK_ROWS` tokens'."""
+FEWEST_CHUNK_ROWS = 256
+LONGEST_UNFUSED_CONTEXT = 512
+"""Up to here, bf16 training on a CPU forms the attention matrix."""
+LARGEST = {
+    "layers": 4096,
+    "heads": 4096,
+    "kv_heads": 4096,
+    "width": 131_072,
+    "ffn": 1_000_000,
+    "context": 20_000_000,
+    "vocab": 20_000_000,
+}
+"""The largest sizes that are taken, by field. Each lies far above any model that has been published."""
+MOST_PARAMETERS = 2 * 10**12
+MOST_NEW_TOKENS = 1_000_000
+
+
+def _preset(family: Family, layers: int, heads: int, width: int, ffn: int, **more: int) -> dict[str, Any]:
+    shape = {"family": family, "layers": layers, "heads": heads, "width": width, "ffn": ffn}
+    return {**shape, "context": 1024, "pad_vocab": 64, **more}
+
+
+PRESETS = {
+    "gpt2-0.12b": _preset("gpt2", layers=12, heads=12, width=768, ffn=3072),
+    "llama-0.13b": _preset("llama", layers=6, heads=12, width=768, ffn=3072),
+    "llama-0.25b": _preset("llama", layers=8, heads=16, width=1024, ffn=4096),
+    "llama-0.5b": _preset("llama", layers=15, heads=20, width=1280, ffn=5120),
+    "llama-0.75b": _preset("llama", layers=13, heads=26, width=1664, ffn=6656),
+    "llama-1.1b": _preset("llama", layers=22, heads=32, width=2048, ffn=5632, kv_heads=4),
+}
+"""The models of Wang et al. (2025), named for their size with GPT-2's vocabulary."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    family: Family
+    vocab: int
+    layers: int
+    heads: int
+    kv_heads: int
+    width: int
+    ffn: int
+    context: int
+    bias: bool = False
+    tie_embeddings: bool = False
+    rope_base: float = 10_000.0
+    norm_eps: float = 1e-5
+    rope_scaling: dict[str, Any] | None = field(default=None, hash=False)
+    """As in Hugging Face's config.json, with the defaults that depend on other keys filled in."""
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def _layer_weights(self) -> int:
+        attention = 2 * self.width * (self.heads + self.kv_heads) * self.head_width
+        return attention + (3 if self.family == "llama" else 2) * self.width * self.ffn
+
+    def parameters(self) -> int:
+        norms = (2 * self.layers + 1) * self.width
+        embeddings = self.vocab * self.width * (1 if self.tie_embeddings else 2)
+        positions = self.context * self.width if self.family == "gpt2" else 0
+        layer_biases = 3 * self.width + 2 * self.kv_heads * self.head_width + self.ffn
+        biases = self.layers * layer_biases + norms if self.bias else 0
+        return self.layers * self._layer_weights + norms + embeddings + positions + biases
+
+    def hidden_weights(self) -> int:
+        """Those in the layers' matrices."""
+        return self.layers * self._layer_weights
+
+    def flops_per_token(self, context: int | None = None) -> int:
+        """Forward and backward, in windows of `context` tokens."""
+        products = self.layers * self._layer_weights + self.vocab * self.width
+        return 6 * products + 12 * self.layers * self.width * (context or self.context)

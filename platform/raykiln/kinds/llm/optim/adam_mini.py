@@ -1,0 +1,80 @@
+"""Adam-mini (Zhang et al., 2024, arXiv 2406.16793): Adam with one second moment for each block of elements."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from raykiln.engines.gradient.sharded import Part, Shard, ShardedOptimizer, moment
+from raykiln.kinds.llm.model.transformer import Transformer
+from raykiln.kinds.llm.optim.blockwise import block_groups, block_type
+
+
+def block_length(name: str, shape: torch.Size, head_width: int) -> int:
+    """How many neighbouring elements share a second moment."""
+    if name.endswith("bias"):
+        return 1
+    if len(shape) == 1:
+        return shape[0]
+    return shape[1] * (head_width if block_type(name) == "qk" else 1)
+
+
+class AdamMini(ShardedOptimizer):
+    """One named group per block type, whose `lr` the caller sets. Norms and biases do not decay."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        blocks: Collection[str],
+        *,
+        betas: tuple[float, float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        weight_decay: float = 0.1,
+    ) -> None:
+        defaults = {"lr": 0.0, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(model, block_groups(model, blocks), defaults)
+        self._lengths = {name: block_length(name, shape, model.shape.head_width) for name, shape in self.shapes.items()}
+        self.whole_state = {
+            name: torch.zeros(shape.numel() // self._lengths[name]) for name, shape in self.shapes.items()
+        }
+
+    def update(self, group: dict[str, Any], part: Part, state: dict[str, Any]) -> None:
+        (beta1, beta2), rate, gradient = group["betas"], group["lr"], part.flat.grad
+        assert gradient is not None
+        step = state["step"] = int(state.get("step", 0)) + 1
+        first = moment(state, "exp_avg", part.flat).lerp_(gradient, 1 - beta1)
+
+        counts = [len(self.whole_state[name]) for name in part.names]
+        all_squares = gradient.new_zeros(sum(counts))
+        squares = dict(zip(part.names, all_squares.split(counts), strict=True))
+        for shard in part.shards:
+            for elements, blocks, width in self._rows(shard):
+                rows = shard.of(gradient)[elements].view(-1, width)
+                squares[shard.name][blocks] = torch.linalg.vector_norm(rows, dim=1).square()
+        if self.world:
+            # ZeRO cuts shards inside rows and heads, so a block's mean needs every worker's part.
+            self.world.add_up(all_squares)
+        scales = {}
+        for name in part.names:
+            second = self.whole_state[name] = self.whole_state[name].to(gradient.device)
+            second.lerp_(squares[name] / self._lengths[name], 1 - beta2)
+            scales[name] = second.sqrt() / math.sqrt(1 - beta2**step) + group["eps"]
+
+        for shard in part.shards:
+            weights = shard.of(part.flat)
+            if len(self.shapes[shard.name]) > 1:
+                weights.mul_(1 - rate * group["weight_decay"])
+            for elements, blocks, width in self._rows(shard):
+                rows, scale = shard.of(first)[elements].view(-1, width), scales[shard.name][blocks, None]
+                weights[elements].view(-1, width).addcdiv_(rows, scale, value=-rate / (1 - beta1**step))
+
+    def _rows(self, shard: Shard) -> Iterator[tuple[slice, slice, int]]:
+        """A shard as the end of one block, whole blocks, and the start of another: elements, blocks and width."""
+        length = self._lengths[shard.name]
+        head = min(-shard.start % length, shard.length)
+        body = head + (shard.length - head) // length * length
+        for low, high in ((0, head), (head, body), (body, shard.length)):
+            if low < high:
+                width, block = min(length, high - low), (shard.start + low) // length
+                yield slice(low, high), slice(block, block + (high - low) // width), width

@@ -1,0 +1,1 @@
+"""The kind `llm.pretrain`: its settings, its plan and its training task."""
