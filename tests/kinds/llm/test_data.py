@@ -19,7 +19,6 @@ from raykiln import InputError
 from raykiln.kinds.llm.data.cache import prepare_corpus
 from raykiln.kinds.llm.data.pieces import cut_into_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
-from raykiln.kinds.llm.data.sources import zstd
 from raykiln.kinds.llm.data.windows import Windows, spread_windows
 from raykiln.storage.store import Store
 from support.text import make_prose
@@ -68,6 +67,10 @@ def as_zip(**members):
         for name, content in members.items():
             archive.writestr(name.replace("_", "."), content)
     return buffer.getvalue()
+
+
+def as_zst(content):
+    return pa.compress(content, "zstd", asbytes=True)
 
 
 def as_npy(array):
@@ -119,13 +122,13 @@ TEXT_FORMS = {
     "crlf.txt": TEXT.replace("\n", "\r\n"),
     "cr.txt": TEXT.replace("\n", "\r"),
     "notepad.TXT": TEXT.replace("\n", "\r\n").encode("utf-16"),
-    "unmarked-be.txt": TEXT.encode("utf-16-be"),
-    "wide.txt": TEXT.encode("utf-32"),
+    "big-endian.txt": f"\ufeff{TEXT}".encode("utf-16-be"),
     "mes données [v1]/été 2.md": TEXT,
     "a.txt.gz": gzip.compress(TEXT.encode("utf-16")),
     "a.txt.bz2": bz2.compress(TEXT.encode()),
     "a.txt.xz": lzma.compress(TEXT.encode()),
-    "a.txt.zst": zstd.compress(TEXT[:999].encode()) + zstd.compress(TEXT[999:].encode()),
+    "a.txt.zst": as_zst(TEXT[:999].encode()) + as_zst(TEXT[999:].encode()),
+    "A.TXT.ZSTD": as_zst(TEXT.encode()),
     "a.zip": as_zip(a_txt=TEXT),
 }
 TABLE_FORMS = {
@@ -138,6 +141,8 @@ TABLE_FORMS = {
     "a.tsv": as_csv(DOCUMENTS, "\t").encode("utf-16"),
     "odd [name]*.parquet": as_parquet(text=DOCUMENTS),
     "a.parquet.gz": gzip.compress(as_parquet(text=DOCUMENTS)),
+    "parquet.zip": as_zip(a_parquet=as_parquet(text=DOCUMENTS)),
+    "a.parquet.zst": as_zst(as_parquet(text=DOCUMENTS)),
     "rows.zip": as_zip(rows_csv=as_csv(DOCUMENTS)),
 }
 
@@ -152,8 +157,21 @@ def test_every_table_format_gives_its_rows_as_documents(prepare, name):
     assert "".join(texts(prepare({name: TABLE_FORMS[name]}, tokenizer="bpe:300"))) == "<|endoftext|>".join(DOCUMENTS)
 
 
-def test_a_legacy_encoding_is_read_when_it_is_named(prepare):
-    assert "".join(texts(prepare({"a.txt": TEXT.encode("cp1252")}, encoding="cp1252"))) == TEXT
+@pytest.mark.parametrize(("encoding", "extra"), [("cp1252", "€"), ("latin-1", "\x80"), ("utf-16-be", "窯")])
+def test_another_encoding_is_read_when_it_is_named(prepare, encoding, extra):
+    assert "".join(texts(prepare({"a.txt": (TEXT + extra).encode(encoding)}, encoding=encoding))) == TEXT + extra
+
+
+def test_a_byte_order_mark_wins_over_the_named_encoding(prepare):
+    assert "".join(texts(prepare({"a.txt": TEXT.encode("utf-8-sig")}, encoding="cp1252"))) == TEXT
+
+
+def test_a_delimiter_is_part_of_the_cache_key_only_when_it_is_given(prepare):
+    table = "text\n" + "".join(f"row {number}\n" for number in range(50))
+    usual, given = (prepare({"a.csv": table}, tokenizer="chars", delimiter=each) for each in ("auto", ";"))
+    assert usual.store.root.name == "b89b1262e9389dea0fcefbac23e95317"  # Stored caches hold it under this key.
+    assert given.store.root.name != usual.store.root.name
+    assert given.fingerprint == usual.fingerprint
 
 
 def test_a_document_that_repeats_is_on_one_side_only(prepare):
@@ -218,6 +236,9 @@ def test_token_files_made_elsewhere_are_read(prepare, files, settings):
 BAD_DATA = [
     ("a.txt", b"plain\n" * 9 + "café".encode("cp1252") + b" x" * 99, {}, r"a.txt:10 is not UTF-8.*data.encoding"),
     ("a.txt", b"\x89PNG\0\0\0", {"encoding": "latin-1"}, "zero bytes"),
+    ("a.txt", ("word " * 99).encode("utf-32"), {}, "a.txt:1 .*Save UTF-32 as UTF-8"),
+    ("a.txt", ("\ufeff" + "word " * 99).encode("utf-32-be"), {}, "a.txt:1 is not UTF-8.*save it as UTF-8"),
+    ("a.txt", ("word " * 99).encode("utf-16-le"), {}, "set data.encoding to utf-16-le"),
     ("a.txt", "too short", {}, r"8 bytes, shorter than one window.*lower model.context"),
     ("a.txt", "", {}, "shorter than one window"),
     ("a.txt", "word " * 100, {"tokenizer": "bpe:300"}, r"\d+ tokens, shorter than one window"),
@@ -226,7 +247,7 @@ BAD_DATA = [
     ("a.txt", TEXT, {"vocab_size": 5}, "only to token files"),
     ("a.txt.gz", gzip.compress(TEXT.encode())[:-99], {}, "a.txt.gz cannot be read"),
     ("a.txt.zst", b"not compressed", {}, "a.txt.zst cannot be read"),
-    ("a.txt.zst", zstd.compress(TEXT.encode() * 9)[:-9], {}, "a.txt.zst cannot be read"),
+    ("a.txt.zst", as_zst(TEXT.encode() * 9)[:-9], {}, "a.txt.zst cannot be read"),
     ("a.zip", as_zip(a_txt="", b_txt=""), {}, "holds 2 files"),
     ("a.jsonl", '{"text": "a"}\n{"text": "b\n', {}, "a.jsonl:2 is not valid JSON"),
     ("a.jsonl", '{"texts": "a"}\n', {}, r"a.jsonl:1 has no field 'text'.*data.text_field.*texts"),
@@ -237,7 +258,8 @@ BAD_DATA = [
     ("a.csv", 'id,text\n1,"never closed\n', {}, "a.csv:2 is not valid CSV"),
     ("a.parquet", as_parquet(body=["a"]), {}, "no field 'text'.*body"),
     ("a.parquet", as_parquet(text=[""]), {}, "there is no text"),
-    ("a.parquet", TEXT, {}, "not a Parquet file"),
+    ("a.parquet", TEXT, {}, "a.parquet cannot be read.*not a parquet file"),
+    ("a.parquet.gz", gzip.compress(TEXT.encode()), {}, "a.parquet.gz cannot be read"),
     ("a.bin", IDS.astype("uint16").tobytes(), {"vocab_size": 100}, "the id 904, outside a vocabulary of 100"),
     ("a.bin", IDS.astype("uint32").tobytes(), {}, "wider than uint16.*data.token_dtype"),
     ("a.bin", b"x" * 999, {}, "no whole number of uint16"),

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 import raykiln
-from raykiln import InputError
 from raykiln.checks.job import load_job
 from raykiln.engines.gradient.trained import write_weights
+from raykiln.errors import InputError, ServiceError
 from raykiln.kinds.llm import scoring
 from raykiln.kinds.llm.data.cache import prepare_corpus
 from raykiln.kinds.llm.data.settings import DataSettings
@@ -163,7 +163,7 @@ def test_training_continues_from_distilgpt2(tmp_path, prose):
     source = "distilbert/distilgpt2"
     try:
         origin = Origin.at(source)
-    except InputError as error:
+    except ServiceError as error:  # The hub did not answer. If it refuses, or the model is misread, the test fails.
         pytest.skip(f"needs the hub: {error}")
     [loss], corpus = validation_losses(tmp_path, [continuing(prose, source)])
     assert loss == pytest.approx(loss_in_transformers(origin.files.root, corpus), abs=1e-3)

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from raykiln.kinds.llm.model.generation import sample_tokens
+from raykiln.kinds.llm.model.generation import Sampling, sample_tokens
 from raykiln.kinds.llm.model.shape import Shape
 from raykiln.kinds.llm.model.transformer import LayerCache, Transformer
 from raykiln.kinds.llm.pretrain.settings import ModelSettings
@@ -115,7 +115,7 @@ def test_recomputation_keeps_fewer_activations():
 
 def test_greedy_sampling_takes_the_likeliest_token():
     model, tokens = scrambled(LLAMA), [1, 2, 3]
-    sampled = list(itertools.islice(sample_tokens(model, LLAMA, tokens, vocab=50, temperature=0), 10))
+    sampled = list(itertools.islice(sample_tokens(model, LLAMA, tokens, vocab=50, rules=Sampling(temperature=0)), 10))
     for _ in range(10):
         tokens.append(int(model(torch.tensor([tokens]))[0, -1].argmax()))
     assert sampled == tokens[3:]
@@ -124,8 +124,9 @@ def test_greedy_sampling_takes_the_likeliest_token():
 @pytest.mark.parametrize("shape", [LLAMA, GPT2])
 def test_sampling_runs_past_the_context_and_never_draws_padding(shape):
     def draw(seed):
-        tokens = sample_tokens(scrambled(shape), shape, list(range(40)), vocab=45, temperature=3, top_k=0, seed=seed)
+        rules = Sampling(temperature=3, top_k=0)
+        tokens = sample_tokens(scrambled(shape), shape, list(range(40)), vocab=45, rules=rules, seed=seed)
         return list(itertools.islice(tokens, 100))
 
-    assert max(draw(0)) < 45
-    assert draw(0) == draw(0) != draw(1)
+    assert max(first := draw(0)) < 45
+    assert first == draw(0) != draw(1)

@@ -4,6 +4,7 @@ import csv
 import json
 from pathlib import Path
 
+import datasets
 import pandas
 import pytest
 from hypothesis import given, settings
@@ -120,6 +121,12 @@ def test_a_title_may_hold_a_comma(read_as):
     assert read_as("a.csv", "Saved on May 3, 2024\nid,text,label\n1,one,a\n") == ["one"]
 
 
+def test_a_delimiter_settles_a_table_of_one_column(read_as):
+    with pytest.raises(InputError, match=r"a.csv:2 has 2 fields where the header has 1.*data.delimiter"):
+        read_as("a.csv", "text\none, two\n")
+    assert read_as("a.csv", "text\none, two\n", delimiter=";") == ["one, two"]
+
+
 def test_an_exact_name_wins_and_a_repeated_one_is_refused(read_as):
     assert read_as("a.csv", "Text,text\nno,yes\n") == ["yes"]
     for header in ("text,text", "Text,TEXT"):
@@ -171,3 +178,11 @@ def test_parquet_has_dotted_fields_and_chats_too(tmp_path):
         data = DataSettings(files=str(tmp_path / "a.parquet"), text_field=field, tokenizer="bytes")
         corpus = prepare_corpus(data, Store(tmp_path / "cache"))
         assert bytes(corpus.tokens("train")) + bytes(corpus.tokens("val")) == text.encode()
+
+
+def test_chats_that_datasets_saved_as_json_in_parquet_are_chats(tmp_path):
+    row, features = json.loads((CASES / "chat.jsonl").read_text()), {"messages": datasets.Json()}
+    datasets.Dataset.from_list([row], datasets.Features(features)).to_parquet(tmp_path / "a.parquet")
+    data = DataSettings(files=str(tmp_path / "a.parquet"), text_field="messages", tokenizer="bytes")
+    corpus = prepare_corpus(data, Store(tmp_path / "cache"))
+    assert bytes(corpus.tokens("train")) + bytes(corpus.tokens("val")) == CHAT.encode()

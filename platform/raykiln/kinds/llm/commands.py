@@ -10,7 +10,7 @@ import typer
 from pydantic import ValidationError
 
 from raykiln.errors import InputError, Problem
-from raykiln.kinds.llm.data.settings import DataSettings, Quoting
+from raykiln.kinds.llm.data.settings import DataSettings, Delimiter, Quoting
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.model.shape import MOST_NEW_TOKENS
 from raykiln.kinds.llm.origin import Origin, is_hub_id, locate_model
@@ -35,6 +35,7 @@ ModelName = Annotated[
 ]
 TextField = Annotated[str, typer.Option(help="The column or JSON key that holds the text.")]
 TextEncoding = Annotated[str, typer.Option(help="The encoding of files without a byte-order mark.")]
+CellDelimiter = Annotated[Delimiter, typer.Option(metavar="CHARACTER", help="Between the cells of a table.")]
 Quotes = Annotated[Quoting, typer.Option(help="Whether quotes in a table wrap a cell (csv) or are text.")]
 Context = Annotated[int | None, typer.Option(min=1, help="Tokens in a window. Default: the model's, up to 4,096.")]
 
@@ -52,8 +53,8 @@ def _in_terms_of_options() -> Iterator[None]:
 
 def _reworded(problem: Problem) -> Problem:
     message = problem.message.removesuffix(f" {RELATIVE_PATHS}")
-    message = message.replace("data.text_field", "--text-field").replace("data.encoding", "--encoding")
-    message = message.replace("data.quotes", "--quotes")
+    for key in ("text_field", "encoding", "delimiter", "quotes"):
+        message = message.replace(f"data.{key}", f"--{key.replace('_', '-')}")
     return replace(problem, message=message, key="" if problem.key.startswith("data.files") else problem.key)
 
 
@@ -104,12 +105,13 @@ def evaluate(
     context: Context = None,
     text_field: TextField = "text",
     encoding: TextEncoding = "utf-8",
+    delimiter: CellDelimiter = "auto",
     quotes: Quotes = "auto",
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Give a model's loss and bits per byte on some text."""
-    data, origin = _data(files, text_field, encoding, quotes), _find(run, storage)
+    data, origin = _data(files, text_field, encoding, delimiter, quotes), _find(run, storage)
 
     from raykiln.kinds.llm import scoring
 
@@ -131,6 +133,7 @@ def sharpness(
     probes: Annotated[int, typer.Option(min=1, max=_MOST_PROBES, help="Batches of about 1,024 tokens to average.")] = 8,
     text_field: TextField = "text",
     encoding: TextEncoding = "utf-8",
+    delimiter: CellDelimiter = "auto",
     quotes: Quotes = "auto",
     storage: StorageOption = None,
     as_json: AsJson = False,
@@ -147,7 +150,7 @@ def sharpness(
     else:
         if not files:
             note("No text was given, so it is measured on Python's own manual. Name files to use yours.")
-        data = _data(files or [_USUAL_TEXT], text_field, encoding, quotes)
+        data = _data(files or [_USUAL_TEXT], text_field, encoding, delimiter, quotes)
         found = scoring.sharpness(_load(origin), data, context, probes)
     if as_json:
         say_json(found)
@@ -165,9 +168,9 @@ def _find(name: str, storage: str | None) -> Origin:
     return Origin.at(location)
 
 
-def _data(files: list[str], text_field: str, encoding: str, quotes: Quoting) -> DataSettings:
+def _data(files: list[str], text_field: str, encoding: str, delimiter: Delimiter, quotes: Quoting) -> DataSettings:
     try:
-        data = DataSettings(files=files, text_field=text_field, encoding=encoding, quotes=quotes)
+        data = DataSettings(files=files, text_field=text_field, encoding=encoding, delimiter=delimiter, quotes=quotes)
     except ValidationError as error:
         raise InputError(_BAD_OPTION[str(error.errors()[0]["loc"][0])]) from None
     list_sources(data)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raykiln.errors import InputError
 from raykiln.kinds.llm.hf.config import read_shape
-from raykiln.kinds.llm.hf.conventions import CONFIG_FILE, HUB_FILES, convention_files
+from raykiln.kinds.llm.hf.conventions import CONFIG_FILE, HUB_FILES, INDEX_FILE, convention_files
 from raykiln.kinds.llm.hf.hub import HUB_ID, HubRepo
 from raykiln.kinds.llm.model.shape import SHAPE_FILE, Shape
 from raykiln.runs.exports import require_whole_export
@@ -24,8 +24,6 @@ from raykiln.runs.trained import (
 )
 from raykiln.spec.values import absolute_path
 from raykiln.storage.store import Store, open_store
-
-_INDEX_FILE = "model.safetensors.index.json"
 
 
 def locate_model(text: str, storage: PathLike | None = None) -> str:
@@ -99,7 +97,7 @@ def _download(hub_id: str) -> Store:
     for name in HUB_FILES:
         repo.fetch_extra(name)
     if not repo.fetch_extra(WEIGHTS_FILE):
-        repo.require(_INDEX_FILE, f"It has no {WEIGHTS_FILE} either. Give a model in safetensors.")
-        for name in folder.read_as(_INDEX_FILE, lambda index: sorted(set(index["weight_map"].values()))) or ():
+        repo.require(INDEX_FILE, f"It has no {WEIGHTS_FILE} either. Give a model in safetensors.")
+        for name in folder.read_as(INDEX_FILE, lambda index: sorted(set(index["weight_map"].values()))) or ():
             repo.require(name, "Its index names that file. Give another revision.")
     return folder

@@ -83,6 +83,8 @@ def _find(data: DataSettings) -> tuple[Text, dict[str, Any], dict[str, str]]:
         "dataset": [str(repo), data.subset, data.split] if repo else None,
         **data.model_dump(include={"val_fraction", "text_field", "encoding", "quotes", "vocab_size", "token_dtype"}),
     }
+    if data.delimiter != "auto":  # At its default it leaves the keys of stored corpora as they are.
+        recipe["delimiter"] = data.delimiter
     inputs = {str(source.path): digest for source, digest in digests.items()}
     if repo:
         inputs[f"the data set {repo.name}"] = hashlib.sha256(json.dumps(recipe["dataset"]).encode()).hexdigest()

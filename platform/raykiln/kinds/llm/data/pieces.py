@@ -3,8 +3,7 @@
 import functools
 import os
 import re
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from raykiln.kinds.llm.data.corpus import id_dtype
 from raykiln.kinds.llm.data.delimited import no_such_field
 from raykiln.kinds.llm.data.documents import Blame, Document, read_documents, row_documents
 from raykiln.kinds.llm.data.settings import DataSettings
-from raykiln.kinds.llm.data.sources import Source, read_bytes
+from raykiln.kinds.llm.data.sources import Source
 from raykiln.kinds.llm.hf.chat import Chat
 from raykiln.kinds.llm.hf.conventions import Conventions
 from raykiln.kinds.llm.hf.hub import HubRepo
@@ -25,6 +24,7 @@ from raykiln.kinds.llm.hf.tokenizer import Boundaries, vocab_size
 from raykiln.offline import silence_telemetry
 
 _BATCH_CHARACTERS = 1 << 20
+_TABLE_ROWS = 1000
 
 _Batch = list[tuple[list[int], str]]
 """Each text, after the ids that go before it."""
@@ -136,38 +136,38 @@ def load_hub_dataset(repo: HubRepo, data: DataSettings) -> Any:
         return builder.as_dataset(split=data.split)
 
 
-def _column(table: Any, field: str, error: Blame) -> Iterator[Document]:
-    if not (columns := [name for name in table.column_names if f"{field}.".startswith(f"{name}.")]):
-        raise error(no_such_field(field, table.column_names))
-    name = max(columns, key=len)
-    for batch in table.select_columns([name]).iter(1000):
-        for value in batch[name]:
-            yield from row_documents({name: value}, field, error)
+def _column_name(names: Collection[str], field: str, error: Blame) -> str:
+    if not (columns := [name for name in names if f"{field}.".startswith(f"{name}.")]):
+        raise error(no_such_field(field, names))
+    return max(columns, key=len)
 
 
-def _parquet_documents(source: Source, field: str, scratch: Path) -> Iterator[Document]:
-    # `datasets` takes a path as a pattern, so it is given a plain name.
-    plain = scratch / "source.parquet"
-    try:
-        if source.compression:
-            with plain.open("wb") as unpacked:
-                unpacked.writelines(read_bytes(source))
-        else:
-            plain.symlink_to(source.path)
-        table = _datasets().Dataset.from_parquet(str(plain), streaming=True, cache_dir=str(scratch))
-        yield from _column(table, field, source.error)
-    except (OSError, ValueError) as error:
-        raise source.error(f"is not a Parquet file ({error}). Fetch it again.") from None
+def _parquet_rows(source: Source, field: str) -> Iterator[dict[str, Any]]:
+    from pyarrow import parquet
+
+    datasets = _datasets()
+    with source.open() as file:
+        # Small reads of several columns go to and fro, and a compressed file can go back only by starting again.
+        table = parquet.ParquetFile(file, pre_buffer=False, buffer_size=0 if source.compression else 1 << 20)
+        name = _column_name(table.schema_arrow.names, field, source.error)
+        # `datasets` saves objects of mixed shapes, such as chats with tool calls, as JSON, and decodes them again.
+        features = datasets.Features.from_arrow_schema(table.schema_arrow)
+        for batch in table.iter_batches(_TABLE_ROWS, columns=[name], use_threads=False):
+            yield from ({name: value} for value in features.decode_column(batch[name].to_pylist(), name))
 
 
 def _documents(sources: list[Source], hub_dataset: Any, data: DataSettings) -> Iterator[Document]:
+    def hub_error(message: str) -> InputError:
+        return InputError.at("data.dataset", f"{data.dataset} {message}")
+
     if hub_dataset is not None:
-        yield from _column(
-            hub_dataset, data.text_field, lambda message: InputError.at("data.dataset", f"{data.dataset} {message}")
-        )
+        name = _column_name(hub_dataset.column_names, data.text_field, hub_error)
+        for batch in hub_dataset.select_columns([name]).iter(_TABLE_ROWS):
+            for value in batch[name]:
+                yield from row_documents({name: value}, data.text_field, hub_error)
     for source in sources:
         if source.format == "parquet":
-            with tempfile.TemporaryDirectory(prefix="raykiln-parquet-") as scratch:
-                yield from _parquet_documents(source, data.text_field, Path(scratch))
+            for row in _parquet_rows(source, data.text_field):
+                yield from row_documents(row, data.text_field, source.error)
         else:
             yield from read_documents(source, data)

@@ -59,7 +59,7 @@ def _check_source(data: DataSettings, context: int) -> dict[str, Any]:
 
 
 def _check_token_settings(data: DataSettings, sources: list[Source]) -> None:
-    data.refuse_if_set("data", "text_field", "encoding", "quotes", because="does not apply to token files")
+    data.refuse_if_set("data", "text_field", "encoding", "delimiter", "quotes", because="does not apply to token files")
     if data.tokenizer != "auto":
         if data.learns_tokenizer:
             advice = "is learned from text, but the files hold ids. Name the tokenizer that made them, or remove it."
@@ -74,10 +74,10 @@ def _text_bytes(sources: list[Source], data: DataSettings) -> int | None:
     """Read the start of the text. If that turns out to be all of it, return its size."""
     for source in sources[:_MOST_FILES]:
         if source.format == "parquet" and not source.compression:
+            from pyarrow import parquet
+
             with source.open() as file:
-                file.seek(max(0, source.path.stat().st_size - 4))
-                if file.read() != b"PAR1":
-                    raise source.error("is not a Parquet file, or is cut off. Fetch it again.")
+                parquet.read_metadata(file)
     readable = [source for source in sources[:_MOST_FILES] if source.format != "parquet"]
     total, whole = 0, len(readable) == len(sources)
     for source in readable:

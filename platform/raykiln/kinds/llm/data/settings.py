@@ -86,6 +86,7 @@ TextPatterns = Annotated[
 ]
 HubId = Annotated[str, AfterValidator(_hub_id)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
+Delimiter = Literal["auto", ",", ";", "\t", "|"]
 Quoting = Literal["auto", "csv", "text"]
 
 
@@ -108,6 +109,8 @@ class MixedSource(Settings):
     """In place of data.text_field."""
     encoding: Encoding | None = None
     """In place of data.encoding."""
+    delimiter: Delimiter | None = None
+    """In place of data.delimiter."""
     quotes: Quoting | None = None
     """In place of data.quotes."""
 
@@ -149,6 +152,8 @@ class DataSettings(Settings):
     """The column or JSON key that holds the text or the turns of a chat. A dot goes into it: page.text."""
     encoding: Encoding = "utf-8"
     """The encoding of files without a byte-order mark."""
+    delimiter: Delimiter = "auto"
+    """Between the cells of a .csv or .tsv file. auto takes the one with which the header names text_field."""
     quotes: Quoting = "auto"
     """Whether quotes in a .csv or .tsv file wrap a cell (csv) or are text. auto tells by a .tsv file's rows."""
     tokenizer: Annotated[str, BeforeValidator(_tokenizer), NamesFiles.PATH] = "auto"

@@ -1,33 +1,23 @@
 """The files of a job: the format of each, and its bytes or its text."""
 
-import bz2
 import codecs
+import contextlib
 import glob
-import gzip
 import io
-import lzma
 import os
-import sys
 import sysconfig
 import zipfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal, cast
+from typing import IO, Any, Literal
+
+import webencodings
+from xopen import xopen
 
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.settings import STDLIB, DataSettings
-from raykiln.spec.encoding import sniff_encoding
 from raykiln.spec.files import match_files
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, zstd.ZstdError)
-"""What reading a damaged file can raise."""
 
 Format = Literal["text", "json", "csv", "parquet", "tokens"]
 
@@ -41,7 +31,7 @@ _FORMATS: dict[str, Format] = {
     ".bin": "tokens",
     ".npy": "tokens",
 }
-_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
+_COMPRESSIONS: dict[str, Any] = {".gz": "gz", ".bz2": "bz2", ".xz": "xz", ".zst": "zst", ".zstd": "zst", ".zip": None}
 _CHUNK_BYTES = 1 << 18
 
 
@@ -68,31 +58,27 @@ class Source:
     def format(self) -> Format:
         return _FORMATS.get(self.suffix, "text")
 
-    def open(self) -> IO[bytes]:
-        """The file's bytes, decompressed."""
-        match self.compression:
-            case ".gz":
-                return cast(IO[bytes], gzip.open(self.path))
-            case ".bz2":
-                return bz2.open(self.path)
-            case ".xz":
-                return lzma.open(self.path)
-            case ".zst" | ".zstd":
-                # Large corpora are packed with a window beyond the default limit.
-                return cast(IO[bytes], zstd.open(self.path, options={zstd.DecompressionParameter.window_log_max: 31}))
-            case ".zip":
-                return self._only_member()
-        return self.path.open("rb")
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The file's bytes, decompressed. A failure in the block is put down to the file."""
+        try:
+            if packed := _COMPRESSIONS.get(self.compression):
+                file: IO[bytes] = xopen(self.path, "rb", threads=0, format=packed)
+            else:
+                file = self._only_member() if self.compression else self.path.open("rb")
+            with file:
+                yield file
+        except InputError:
+            raise
+        except Exception as error:  # Each decompressor has error classes of its own, and so has Arrow.
+            raise self.error(f"cannot be read ({error}). Fetch it again, unpack it, or correct its ending.") from None
 
     def _only_member(self) -> IO[bytes]:
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
-                if len(names) == 1:
-                    return archive.open(names[0])
-        except (zipfile.BadZipFile, RuntimeError) as error:
-            raise self.error(f"cannot be opened ({error}). Unpack it, or fetch it again.") from None
-        raise self.error(f"holds {len(names)} files. Unpack it, and name the files in it.")
+        with zipfile.ZipFile(self.path) as archive:
+            names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+            if len(names) != 1:
+                raise self.error(f"holds {len(names)} files. Unpack it, and name the files in it.")
+            return archive.open(names[0])
 
     def error(self, message: str, line: int | None = None) -> InputError:
         return InputError.at(self.key, f"{self.path}{f':{line}' if line else ''} {message}")
@@ -117,35 +103,23 @@ def _match(patterns: list[str], key: str) -> list[Source]:
     return [Source(path, key) for path in match_files(expanded, key)]
 
 
-def read_bytes(source: Source) -> Iterator[bytes]:
-    try:
-        with source.open() as file:
-            while chunk := file.read(_CHUNK_BYTES):
-                yield chunk
-    except DAMAGE as error:
-        raise source.error(f"cannot be read ({error}). Fetch it again, or correct its ending.") from None
-
-
 def read_text(source: Source, encoding: str) -> Iterator[str]:
-    """The file's text in chunks, with no byte-order mark and with every line ending as \\n."""
-    chunks = read_bytes(source)
-    chunk = next(chunks, b"")
-    codec = sniff_encoding(chunk[:4096], encoding)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(codec)(), translate=True)
-    line = 1
-    while True:
-        try:
-            text = decoder.decode(chunk, final=not chunk)
-        except UnicodeError as error:
-            raise _not_decodable(source, codec, error, line) from None
-        if "\0" in text:
-            advice = "has zero bytes, so it is not text. Leave it out, or set data.encoding if it is UTF-16."
-            raise source.error(advice, line + text.count("\n", 0, text.index("\0")))
-        line += text.count("\n")
-        yield text
-        if not chunk:
-            return
-        chunk = next(chunks, b"")
+    """The file's text in chunks, with every line ending as \\n. A byte-order mark wins over `encoding`."""
+    # By name, the library would follow the web's rules, under which latin-1 means cp1252.
+    marked: Any = webencodings.IncrementalDecoder(webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")
+    decoder, line, chunk = io.IncrementalNewlineDecoder(marked, translate=True), 1, None
+    with source.open() as file:
+        while chunk != b"":
+            try:
+                text = decoder.decode(chunk := file.read(_CHUNK_BYTES), final=not chunk)
+            except UnicodeError as error:
+                raise _not_decodable(source, marked.encoding.name, error, line) from None
+            if "\0" in text:
+                advice = "Save UTF-32 as UTF-8, and for UTF-16 with no byte-order mark set data.encoding to utf-16-le."
+                line += text.count("\n", 0, text.index("\0"))
+                raise source.error(f"has zero bytes. Leave it out if it is not text. {advice}", line)
+            line += text.count("\n")
+            yield text
 
 
 def read_lines(source: Source, encoding: str) -> Iterator[str]:
@@ -167,4 +141,4 @@ def _not_decodable(source: Source, codec: str, error: UnicodeError, line: int) -
         line += error.object.count(b"\n", 0, error.start)
         found = f" (byte 0x{error.object[error.start]:02X})"
     advice = "Set data.encoding to its encoding, such as cp1252 or latin-1, or save it as UTF-8."
-    return source.error(f"is not {codec.removesuffix('-sig').upper()} text{found}. {advice}", line)
+    return source.error(f"is not {codec.upper()} text{found}. {advice}", line)

@@ -12,6 +12,7 @@ from raykiln.storage.store import Store
 CONVENTIONS_FILE = "conventions.json"
 """All of it in one file, as a run and the cache keep it."""
 CONFIG_FILE = "config.json"
+INDEX_FILE = "model.safetensors.index.json"
 GENERATION_FILE = "generation_config.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 _SPECIAL_TOKENS_FILE = "special_tokens_map.json"

@@ -15,6 +15,7 @@ from raykiln.kinds.llm.hf.config import config_of
 from raykiln.kinds.llm.hf.conventions import (
     CONFIG_FILE,
     GENERATION_FILE,
+    INDEX_FILE,
     TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
     Conventions,
@@ -25,7 +26,6 @@ from raykiln.kinds.llm.model.shape import Shape
 from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.storage.store import Store
 
-_INDEX_FILE = "model.safetensors.index.json"
 _PRECISIONS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _MODULES = {
     "llama": {
@@ -123,8 +123,8 @@ def _files_by_tensor(folder: Store) -> dict[str, Any]:
     """As in `transformers`, other safetensors files in the folder, such as those of an earlier save, do not count."""
     try:
         names = ["model.safetensors"]
-        if not folder.exists(names[0]) and folder.exists(_INDEX_FILE):
-            names = sorted(set(folder.read_json(_INDEX_FILE)["weight_map"].values()))
+        if not folder.exists(names[0]) and folder.exists(INDEX_FILE):
+            names = sorted(set(folder.read_json(INDEX_FILE)["weight_map"].values()))
         if missing := [name for name in names if not folder.exists(name)]:
             raise InputError(f"{folder} has no {missing[0]}. Fetch it. Pickled weights are not read: convert them.")
         files = [safe_open(folder.path(name), "pt") for name in names]

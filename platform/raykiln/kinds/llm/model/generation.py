@@ -91,17 +91,11 @@ def sample_tokens(
     prompt: Sequence[int],
     *,
     vocab: int,
-    temperature: float = 0.8,
-    top_k: int = 40,
-    rules: Sampling | None = None,
+    rules: Sampling,
     seed: int = 0,
     device: torch.device | None = None,
 ) -> Iterator[int]:
-    """An endless continuation of `prompt`, drawn from the first `vocab` ids. Temperature 0 is greedy.
-
-    `rules` stand in place of the temperature and `top_k`.
-    """
-    rules = rules or Sampling(temperature=temperature, top_k=top_k)
+    """An endless continuation of `prompt`, drawn from the first `vocab` ids."""
     generator = torch.Generator().manual_seed(seed)
     tokens = list(prompt)
     unread = tokens[-shape.context :]

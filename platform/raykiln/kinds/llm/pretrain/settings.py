@@ -131,7 +131,7 @@ class LlmTrainSettings(TrainSettings):
 class PretrainJob(GradientJob):
     """Pretrain a language model on text."""
 
-    RESUMABLE = (*GradientJob.RESUMABLE, "train.sharpness_every", "data.quotes")
+    RESUMABLE = (*GradientJob.RESUMABLE, "train.sharpness_every", "data.encoding", "data.delimiter", "data.quotes")
     FORKABLE = (
         *(GradientJob.FORKABLE or ()),
         *("optimizer.blockwise", "optimizer.schedule", "optimizer.momentum", "data.eval_tokens"),

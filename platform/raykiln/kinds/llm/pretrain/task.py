@@ -16,7 +16,7 @@ from raykiln.engines.gradient.task import Forward
 from raykiln.engines.gradient.trained import load_trained, weights_in
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.windows import Mixture, Windows, spread_windows
-from raykiln.kinds.llm.model.generation import sample_tokens
+from raykiln.kinds.llm.model.generation import Sampling, sample_tokens
 from raykiln.kinds.llm.model.loss import IGNORED
 from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.optim.adam_mini import AdamMini
@@ -131,14 +131,8 @@ class PretrainTask:
         if self._tokenizer is None:
             return {}
         prompt = self._val_tokens[:_PROMPT_TOKENS].tolist()
-        stream = sample_tokens(
-            forward,
-            self._shape,
-            prompt,
-            vocab=self._corpus.vocab,
-            seed=self._job.seed,
-            device=self._world.device,
-        )
+        vocab, seed, device = self._corpus.vocab, self._job.seed, self._world.device
+        stream = sample_tokens(forward, self._shape, prompt, vocab=vocab, rules=Sampling(), seed=seed, device=device)
         # Always the same length, as the workers must stay in step.
         tokens = prompt + list(itertools.islice(stream, _SAMPLE_TOKENS))
         return {"sample": self._tokenizer.decode(tokens, skip_special_tokens=False)}
