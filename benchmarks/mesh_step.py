@@ -19,7 +19,7 @@ from raykiln.engines.gradient.hardware import has_fast_bf16
 from raykiln.engines.gradient.process_groups import World
 from raykiln.kinds.mesh.model.noise import Noise
 from raykiln.kinds.mesh.model.shape import Shape
-from raykiln.kinds.mesh.model.sharding import sum_over_shards
+from raykiln.kinds.mesh.model.tiling import sum_over_shards
 from raykiln.kinds.mesh.model.transolver import Transolver
 from support.direct_transolver import direct_forward
 from support.distributed import on_processes

@@ -14,7 +14,7 @@ from raykiln.checks.job import load_job
 from raykiln.plugins.interface import find_kind
 from raykiln.spec.document import MAX_BYTES, parse_document
 from raykiln.spec.overrides import parse_override, with_spaces
-from raykiln.spec.space import FORMS, parse_axis
+from raykiln.spec.tune import FORMS, parse_axis
 from raykiln.spec.validation import setting_keys
 
 JOBS = [

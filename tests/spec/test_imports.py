@@ -6,8 +6,8 @@ import pytest
 from pydantic import TypeAdapter
 
 from raykiln.errors import InputError
+from raykiln.spec.document import written_text
 from raykiln.spec.imports import ImportPath, import_named, own_code, require_findable
-from raykiln.spec.scalars import written_text
 
 
 @pytest.fixture

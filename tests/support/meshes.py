@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.array_files import polygons
 from raykiln.kinds.mesh.data.synth import ellipsoid_flow, sphere
+from raykiln.kinds.mesh.files.mesh import polygons
 
 
 def ellipsoid(points=60, axes=(1.3, 0.7, 0.5), inward=False):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from raykiln.kinds.mesh.model.noise import Noise
 from raykiln.kinds.mesh.model.shape import Shape
-from raykiln.kinds.mesh.model.sharding import sum_over_shards
+from raykiln.kinds.mesh.model.tiling import sum_over_shards
 from raykiln.kinds.mesh.model.transolver import Transolver
 
 SHAPE = Shape(features=5, outputs=3, conditions=2, width=12, layers=3, heads=2, slices=5, dropout=0.2)

@@ -14,7 +14,7 @@ from raykiln.driver.sweeps.trials import Trial, rank
 from raykiln.errors import InputError
 from raykiln.plugins.interface import Objective
 from raykiln.spec.overrides import with_spaces
-from raykiln.spec.space import parse_axis
+from raykiln.spec.tune import parse_axis
 from support.runs import make_run
 
 LLM = {"kind": "llm.pretrain", "data": {"files": "stdlib:os.py", "tokenizer": "bytes"}}

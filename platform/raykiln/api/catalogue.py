@@ -3,7 +3,7 @@
 from typing import Any
 
 from raykiln.plugins.interface import Kind, find_kind, installed_kinds
-from raykiln.spec.schema import job_schema
+from raykiln.spec.validation import job_schema
 
 
 def list_kinds() -> list[Kind]:

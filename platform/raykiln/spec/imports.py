@@ -19,7 +19,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator
 
 from raykiln.errors import InputError
-from raykiln.spec.scalars import written_text
+from raykiln.spec.document import written_text
 from raykiln.spec.values import absolute_path
 
 _SHIPPED = Path(__file__).parents[2]

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.errors import InputError, Problem
-from raykiln.spec.document import Document, YamlReader
-from raykiln.spec.scalars import read_scalar
-from raykiln.spec.space import is_axis
+from raykiln.spec.document import Document, YamlReader, read_scalar
+from raykiln.spec.tune import is_axis
 
 Overrides = Sequence[str] | Mapping[str, Any]
 

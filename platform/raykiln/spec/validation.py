@@ -1,8 +1,8 @@
-"""Validate a document, and word pydantic's findings as messages that name the key and the fix."""
+"""Hold a job to its types: with messages that name the key and the fix, or with a JSON Schema in an editor."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -27,6 +27,7 @@ _EXPECTED = {
     "dict": "a section of `key: value` lines",
     "model": "a section of `key: value` lines",
 }
+_DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 
 def validate(document: Document, job_type: type[AnyJob]) -> AnyJob:
@@ -127,3 +128,29 @@ def setting_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
         for choice in (info.annotation, *get_args(info.annotation)):
             if isinstance(choice, type) and issubclass(choice, BaseModel):
                 yield from setting_keys(choice, f"{prefix}{name}.")
+
+
+def job_schema(job_types: Mapping[str, type[Job]]) -> dict[str, Any]:
+    """One schema for the given kinds. With several, the value of `kind` selects among them."""
+    if len(job_types) == 1:
+        [(name, job_type)] = job_types.items()
+        return {"$schema": _DIALECT, **_kind_schema(name, job_type, "#/$defs/{model}")}
+    return {
+        "$schema": _DIALECT,
+        "type": "object",
+        "required": ["kind"],
+        "properties": {"kind": {"enum": list(job_types)}},
+        "allOf": [
+            {"if": {"properties": {"kind": {"const": name}}}, "then": {"$ref": f"#/$defs/{name}"}} for name in job_types
+        ],
+        "$defs": {
+            name: _kind_schema(name, job_type, f"#/$defs/{name}/$defs/{{model}}")
+            for name, job_type in job_types.items()
+        },
+    }
+
+
+def _kind_schema(name: str, job_type: type[Job], references: str) -> dict[str, Any]:
+    schema = job_type.model_json_schema(ref_template=references)
+    schema["properties"]["kind"]["const"] = name
+    return schema

@@ -25,7 +25,7 @@ from pydantic import (
 )
 
 from raykiln.errors import InputError
-from raykiln.spec.scalars import WrittenFloat, WrittenInt
+from raykiln.spec.document import WrittenFloat, WrittenInt
 
 _unused_keys: ContextVar[set[str]] = ContextVar("unused_keys")
 

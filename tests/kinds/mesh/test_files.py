@@ -9,10 +9,9 @@ import pytest
 
 import raykiln
 from raykiln import InputError
-from raykiln.kinds.mesh.data.cases import list_cases
+from raykiln.kinds.mesh.data.cases import DataSettings, list_cases
 from raykiln.kinds.mesh.data.dataset import load_dataset
-from raykiln.kinds.mesh.data.reading import inspect_file, read_meshes
-from raykiln.kinds.mesh.data.settings import DataSettings
+from raykiln.kinds.mesh.files.reading import inspect_file, read_meshes
 from raykiln.storage.store import Store
 from support.meshes import ellipsoid, save, write_mixed_set
 

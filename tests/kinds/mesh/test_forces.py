@@ -4,15 +4,12 @@ import pyvista
 from scipy import stats
 from scipy.integrate import quad
 
-from raykiln.kinds.mesh.data.array_files import polygons
-from raykiln.kinds.mesh.data.mesh import in_3d
-from raykiln.kinds.mesh.data.reading import read_meshes
 from raykiln.kinds.mesh.data.surface import surface_areas
 from raykiln.kinds.mesh.data.synth import ellipsoid_flow, sphere
-from raykiln.kinds.mesh.forces import coefficients, load
-from raykiln.kinds.mesh.names import safe_names
-from raykiln.kinds.mesh.scores import agreement
-from raykiln.kinds.mesh.settings import ForceSettings
+from raykiln.kinds.mesh.files.mesh import in_3d, polygons
+from raykiln.kinds.mesh.files.reading import read_meshes
+from raykiln.kinds.mesh.scores import agreement, coefficients, load
+from raykiln.kinds.mesh.settings import ForceSettings, safe_names
 from support.meshes import ellipsoid
 
 

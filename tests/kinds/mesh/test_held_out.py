@@ -10,8 +10,8 @@ import pytest
 import raykiln
 from raykiln import InputError
 from raykiln.checks.job import load_job
-from raykiln.kinds.mesh.data.array_files import polygons
 from raykiln.kinds.mesh.data.conditions import read_conditions
+from raykiln.kinds.mesh.files.mesh import polygons
 from raykiln.kinds.mesh.training import preflight
 from raykiln.storage.store import Store
 from support.meshes import ellipsoid, save

@@ -11,8 +11,8 @@ from scipy.io import savemat
 
 import raykiln
 from raykiln.checks.job import load_job
-from raykiln.kinds.mesh.data.array_files import polygons
 from raykiln.kinds.mesh.data.layouts import LAYOUTS
+from raykiln.kinds.mesh.files.mesh import polygons
 from raykiln.kinds.mesh.training import preflight
 from raykiln.storage.store import Store
 from support.meshes import ellipsoid, save

@@ -12,12 +12,10 @@ import raykiln
 from raykiln import InputError
 from raykiln.checks.job import load_job
 from raykiln.kinds.mesh import commands
-from raykiln.kinds.mesh.data.array_files import polygons
-from raykiln.kinds.mesh.data.ranges import Ranges
-from raykiln.kinds.mesh.data.schema import Schema
+from raykiln.kinds.mesh.data.schema import Ranges, Schema
+from raykiln.kinds.mesh.files.mesh import polygons
 from raykiln.kinds.mesh.model.transolver import Transolver
-from raykiln.kinds.mesh.serving import serve
-from raykiln.kinds.mesh.trained import Description, Surrogate, load_model
+from raykiln.kinds.mesh.trained import Description, Surrogate, load_model, serve
 from raykiln.kinds.mesh.training import preflight
 from raykiln.runs.folder import RunFolder
 from raykiln.storage.store import Store

@@ -14,14 +14,13 @@ import pyvista
 
 import raykiln
 from raykiln import InputError
-from raykiln.kinds.mesh.data.cases import list_cases
+from raykiln.kinds.mesh.data.cases import DataSettings, list_cases
 from raykiln.kinds.mesh.data.dataset import load_samples
-from raykiln.kinds.mesh.data.formats import BadMesh
-from raykiln.kinds.mesh.data.reader_process import in_reader_process
-from raykiln.kinds.mesh.data.reading import inspect_file, read_meshes
-from raykiln.kinds.mesh.data.settings import DataSettings
 from raykiln.kinds.mesh.data.surface import surface_areas
 from raykiln.kinds.mesh.data.table import tabulate
+from raykiln.kinds.mesh.files.formats import BadMesh
+from raykiln.kinds.mesh.files.reader_process import in_reader_process
+from raykiln.kinds.mesh.files.reading import inspect_file, read_meshes
 from raykiln.storage.store import Store
 from support import solver_files
 from support.meshes import ellipsoid, save

@@ -8,7 +8,7 @@ from raykiln.checks.points import spell
 from raykiln.driver.sweeps.trials import Trial
 from raykiln.engines.charts import png
 from raykiln.plugins.interface import Objective
-from raykiln.spec.space import Axis
+from raykiln.spec.tune import Axis
 
 _STYLES = {"succeeded": {"color": "C0"}, "stopped": {"facecolors": "none", "edgecolors": "grey"}}
 

@@ -10,7 +10,7 @@ from raykiln.driver.sweeps.trials import Trial
 from raykiln.errors import InputError
 from raykiln.plugins.interface import Objective
 from raykiln.spec.job import Job
-from raykiln.spec.space import Axis
+from raykiln.spec.tune import Axis
 
 _RANDOM_START = 5
 

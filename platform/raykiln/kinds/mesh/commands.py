@@ -47,7 +47,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Count a file's points and cells, and list its fields with their components."""
-    from raykiln.kinds.mesh.data.reading import inspect_file
+    from raykiln.kinds.mesh.files.reading import inspect_file
 
     facts = inspect_file(file, coordinates, block or ())
     if not as_json:
@@ -102,7 +102,7 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Predict a mesh's fields, and its drag and lift if it is a surface."""
-    from raykiln.kinds.mesh.data.writing import require_output
+    from raykiln.kinds.mesh.prediction import require_output
 
     if output:
         require_output(output, file, overwrite=overwrite)

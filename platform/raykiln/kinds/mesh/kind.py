@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from raykiln.kinds.mesh.names import safe_names
 from raykiln.kinds.mesh.plan import check
-from raykiln.kinds.mesh.settings import TransolverJob
+from raykiln.kinds.mesh.settings import TransolverJob, safe_names
 from raykiln.plugins.interface import Kind, Objective, is_under
 
 
@@ -40,7 +39,7 @@ TRANSOLVER = Kind(
     preflight="raykiln.kinds.mesh.training:preflight",
     run="raykiln.kinds.mesh.training:run",
     load_model="raykiln.kinds.mesh.trained:load_model",
-    serve="raykiln.kinds.mesh.serving:serve",
+    serve="raykiln.kinds.mesh.trained:serve",
     export="raykiln.kinds.mesh.trained:export",
     load_export="raykiln.kinds.mesh.trained:load_export",
     workers_read_cache=True,

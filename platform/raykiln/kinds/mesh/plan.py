@@ -9,9 +9,9 @@ from typing import Any
 from raykiln.engines.gradient.settings import state_bytes
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.cases import describe_copy, list_cases
-from raykiln.kinds.mesh.data.companions import file_problem
 from raykiln.kinds.mesh.data.conditions import read_conditions
-from raykiln.kinds.mesh.data.formats import declared_points
+from raykiln.kinds.mesh.files.companions import file_problem
+from raykiln.kinds.mesh.files.formats import declared_points
 from raykiln.kinds.mesh.model.shape import Shape
 from raykiln.kinds.mesh.settings import TransolverJob
 from raykiln.plugins.interface import Plan

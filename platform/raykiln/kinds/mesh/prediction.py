@@ -1,4 +1,4 @@
-"""A surrogate's answer for one mesh."""
+"""A surrogate's answer for one mesh, and its file for ParaView."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.mesh import Mesh, require
-from raykiln.kinds.mesh.data.writing import require_output, write_vtu
+from raykiln.errors import InputError
+from raykiln.kinds.mesh.files.companions import companions, members
+from raykiln.kinds.mesh.files.mesh import Mesh, require, write_vtu
 from raykiln.kinds.mesh.scores import Scorer
+from raykiln.outputs import require_new
 from raykiln.runs.lookup import PathLike
 
 
@@ -69,3 +71,14 @@ class Prediction:
                 data[f"{name}_error"] = self.values[:, columns] - self.truth[:, columns]
         grid.set_active_scalars(next(iter(schema.targets)), preference=schema.location)
         write_vtu(grid, Path(path), overwrite=overwrite)
+
+
+def require_output(path: Path, source: Path | None, *, overwrite: bool) -> None:
+    """That a prediction for the mesh in `source` may be written there."""
+    if path.suffix != ".vtu":
+        raise InputError(f"{path} must end in .vtu, which is what is written.")
+    for each in (source, *companions(source, members)) if source and path.exists() else ():
+        if each.exists() and path.samefile(each):
+            what = "the input" if each == source else f"a part of the input {source}"
+            raise InputError(f"{path} is {what}, whose own fields would be lost. Choose another name.")
+    require_new(path, overwrite=overwrite)

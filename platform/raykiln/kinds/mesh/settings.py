@@ -1,6 +1,8 @@
 """The settings of a `mesh.transolver` job."""
 
 import math
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
@@ -8,8 +10,7 @@ from pydantic import Field, model_validator
 
 from raykiln.engines.gradient.settings import Beta, GradientJob, TrainSettings
 from raykiln.errors import InputError, nearest_multiples
-from raykiln.kinds.mesh.data.cases import files_to_stage
-from raykiln.kinds.mesh.data.settings import DataSettings
+from raykiln.kinds.mesh.data.cases import DataSettings, files_to_stage
 from raykiln.kinds.mesh.model.shape import Shape
 from raykiln.spec.values import Auto, Count, Label, Positive, Settings
 
@@ -204,3 +205,9 @@ class TransolverJob(GradientJob):
             return peak * step / warmup
         done = (step - warmup) / (self.train.steps - warmup)
         return peak * (floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2)
+
+
+def safe_names(names: Sequence[str]) -> list[str]:
+    """Field names as MLflow and file systems take them, and still distinct."""
+    safe = [re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:80] or "field" for name in names]
+    return [f"{name}_{index + 1}" if safe.count(name) > 1 else name for index, name in enumerate(safe)]

@@ -1,4 +1,4 @@
-"""A trained surrogate, and its predictions on new meshes."""
+"""A trained surrogate, and its predictions on new meshes: from files, or from arrays in MLflow's registry."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -9,19 +9,20 @@ import numpy as np
 import torch
 
 from raykiln.engines.gradient.trained import load_trained, read_weights, weights_in, write_weights
+from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.dataset import Dataset, choose_conditions
-from raykiln.kinds.mesh.data.formats import BadMesh
-from raykiln.kinds.mesh.data.mesh import Mesh, flat_axes
-from raykiln.kinds.mesh.data.ranges import Ranges
-from raykiln.kinds.mesh.data.reading import naming, read_meshes
-from raykiln.kinds.mesh.data.schema import Schema
+from raykiln.kinds.mesh.data.schema import Ranges, Schema
 from raykiln.kinds.mesh.data.table import Table, tabulate
+from raykiln.kinds.mesh.files.formats import BadMesh
+from raykiln.kinds.mesh.files.mesh import Mesh, flat_axes
+from raykiln.kinds.mesh.files.reading import naming, read_meshes
 from raykiln.kinds.mesh.model.noise import sample_key
 from raykiln.kinds.mesh.model.shape import Shape
 from raykiln.kinds.mesh.model.transolver import Transolver, tile_points
 from raykiln.kinds.mesh.prediction import Prediction
 from raykiln.kinds.mesh.scores import Scorer
 from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
+from raykiln.plugins.interface import Served
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.lookup import PathLike
 from raykiln.runs.trained import model_folder, read_description
@@ -189,3 +190,38 @@ def _surrogate(weights: dict[str, torch.Tensor], description: Description) -> Su
     model = Transolver(description.shape)
     load_trained(model, weights)
     return Surrogate(model, description)
+
+
+def serve(surrogate: Surrogate) -> Served:
+    schema, ranges = surrogate.description.schema, surrogate.description.ranges
+    sizes = {"points": 3, **schema.inputs}
+
+    def predict(inputs: Mapping[str, np.ndarray], extrapolate: bool = False) -> dict[str, np.ndarray]:
+        if len(rows := {len(inputs[name]) for name in sizes}) > 1 or 0 in rows:
+            raise InputError(f"{', '.join(sizes)} have {sorted(rows)} rows. Give each one row for every point.")
+        for name in (*sizes, *schema.conditions):
+            if not np.isfinite(inputs[name]).all():
+                raise InputError(f"{name} has NaN or infinity. Give finite numbers.")
+        for name in schema.conditions:
+            if len(np.unique(inputs[name], axis=0)) != 1:
+                raise InputError(f"The condition {name} holds for the whole mesh. Give it one row.")
+        if not extrapolate and (excess := "; ".join(ranges.excesses(inputs["points"], inputs))):
+            advice = "Check the units. To predict anyway, pass params={'extrapolate': True}."
+            raise InputError(f"The input lies far outside what the model was trained on: {excess}. {advice}")
+        conditions = np.array([value for name in schema.conditions for value in inputs[name][0]])
+        values = surrogate.stream([inputs[name] for name in sizes], conditions)
+        return {name: values[:, columns] for name, columns in schema.target_slices().items()}
+
+    return Served(_example(ranges), predict, {"extrapolate": False}, extra="mesh")
+
+
+def _example(ranges: Ranges) -> dict[str, np.ndarray]:
+    """Two points that the model accepts, as MLflow tries the example."""
+    box = ranges.coordinates
+    middle, widths = np.add(box.low, box.high) / 2, np.subtract(box.high, box.low)
+    half = widths / 2 * min(1.0, box.most / (float(np.linalg.norm(widths)) or 1)) / (1 if ranges.exact else 2)
+    example = {"points": np.stack([middle - half, middle + half])}
+    for name, each in ranges.fields.items():
+        larger = np.where(np.abs(each.low) > np.abs(each.high), each.low, each.high)
+        example[name] = np.tile(larger.astype(np.float64), (2, 1))
+    return example

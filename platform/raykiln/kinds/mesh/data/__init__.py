@@ -1,1 +1,1 @@
-"""From solver files to memory-mapped rows of points."""
+"""From a job's mesh files to memory-mapped rows of points."""

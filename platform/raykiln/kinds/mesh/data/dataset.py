@@ -10,27 +10,27 @@ from typing import Any
 import numpy as np
 
 from raykiln.errors import InputError
-from raykiln.kinds.mesh.data.cases import describe_copy
+from raykiln.kinds.mesh.data.cases import DataSettings, describe_copy
 from raykiln.kinds.mesh.data.conditions import ConditionsTable, read_conditions
-from raykiln.kinds.mesh.data.copies import copies_of
 from raykiln.kinds.mesh.data.entries import AREA_COLUMNS, Recipe, describe_entry, rows_file
-from raykiln.kinds.mesh.data.formats import BadMesh
 from raykiln.kinds.mesh.data.layouts import Case
-from raykiln.kinds.mesh.data.mesh import flat_axes
-from raykiln.kinds.mesh.data.moments import Moments
 from raykiln.kinds.mesh.data.parallel import cache_cases
-from raykiln.kinds.mesh.data.ranges import Ranges
-from raykiln.kinds.mesh.data.reading import naming
-from raykiln.kinds.mesh.data.schema import Schema
-from raykiln.kinds.mesh.data.settings import DataSettings
+from raykiln.kinds.mesh.data.schema import Moments, Ranges, Schema
+from raykiln.kinds.mesh.files.formats import BadMesh
+from raykiln.kinds.mesh.files.mesh import flat_axes
+from raykiln.kinds.mesh.files.reading import naming
 from raykiln.storage.store import Store
+
+_ROUNDING = 2e-4
+"""As a part of a column's spread. It covers float32, and text with six digits."""
+_PROBES = 256
 
 
 @dataclass(frozen=True)
 class Sample:
     case: Case
-    rows_file: Path | Store
-    """In a bucket it is the cache entry, so that only a node that reads the rows fetches them."""
+    entry: Store
+    """In the cache. From a bucket, only a node that reads the rows fetches them."""
     first_row: int
     rows: int
     moments: np.ndarray
@@ -43,7 +43,7 @@ class Sample:
     ends: np.ndarray
     """[2, columns]: the lowest and the highest values."""
     pairing: float
-    """As in `copies.pairing`."""
+    """As in `entries.pairing`."""
 
     def read(self, part: range) -> np.ndarray:
         """These rows in their own units, as float64 [rows, columns + areas]. No other row is touched."""
@@ -51,8 +51,7 @@ class Sample:
         if not part:
             return np.empty((0, len(centre)))
         offset, span = 4 * len(centre) * (self.first_row + part.start), len(part)
-        file = rows_file(self.rows_file) if isinstance(self.rows_file, Store) else self.rows_file
-        mapped = np.memmap(file, "<f4", "r", offset, shape=(span, len(centre)))
+        mapped = np.memmap(rows_file(self.entry), "<f4", "r", offset, shape=(span, len(centre)))
         rows: np.ndarray = np.asarray(mapped) + centre
         return rows
 
@@ -121,9 +120,8 @@ def _sample(
         "computed_normals": each["computed_normals"],
     }
     moments, own_digest = np.array(each["moments"]), f"{digest} {first_row}"
-    file = entry if entry.remote else rows_file(entry)
     facts = each["surface"], own_digest, np.array(each["ends"]), each["pairing"]
-    return Sample(case, file, first_row, each["rows"], moments, conditions, form, *facts)
+    return Sample(case, entry, first_row, each["rows"], moments, conditions, form, *facts)
 
 
 def choose_conditions(names: Sequence[str], found: Mapping[str, Any], other_way: str) -> dict[str, list[float]]:
@@ -184,3 +182,51 @@ def _schema(train: list[Sample], data: DataSettings) -> Schema:
         {name: sizes[name] for name in names} for names in (data.inputs, data.targets, data.conditions)
     )
     return Schema(train[0].form["location"], 3 if spread[2] else 2, inputs, targets, conditions, mean, spread)
+
+
+def copies_of(val: Sequence[Sample], train: Sequence[Sample]) -> dict[int, Sample]:
+    """The validation sample that each copy repeats, by the copy's index in `train`. Point order is ignored."""
+    order = np.argsort([each.pairing for each in train])
+    pairings, sizes = np.array([(train[index].pairing, train[index].rows) for index in order]).T
+    summaries = np.stack([_summary(train[index]) for index in order])
+    found: dict[int, Sample] = {}
+    for sample in val:
+        window = slice(*np.searchsorted(pairings, [sample.pairing - 10 * _ROUNDING, sample.pairing + 10 * _ROUNDING]))
+        tolerances = _tolerances(sample)
+        margins = np.concatenate([tolerances, tolerances, 1e-6 * np.abs(sample.condition_values())])
+        near = (sizes[window] == sample.rows) & (np.abs(summaries[window] - _summary(sample)) <= margins).all(axis=1)
+        for index in order[window][near].tolist():
+            if index not in found and _same_rows(train[index], sample, tolerances):
+                found[index] = sample
+    return found
+
+
+def _spreads(sample: Sample) -> np.ndarray:
+    spreads: np.ndarray = np.sqrt(sample.moments[2] / np.maximum(1, sample.moments[0]))
+    return spreads
+
+
+def _summary(sample: Sample) -> np.ndarray:
+    return np.concatenate([sample.moments[1], _spreads(sample), sample.condition_values()])
+
+
+def _tolerances(sample: Sample) -> np.ndarray:
+    spreads = _spreads(sample)
+    spreads[:3] = spreads[:3].max()
+    return np.where(spreads > 0, _ROUNDING * spreads, 1e-6 * np.abs(sample.moments[1]) + 1e-30)
+
+
+def _same_rows(first: Sample, second: Sample, tolerances: np.ndarray) -> bool:
+    from scipy.spatial import KDTree
+
+    if first.digest == second.digest:
+        return True
+    one, other = (
+        np.nan_to_num(each.read(range(each.rows))[:, : len(tolerances)] / tolerances) for each in (first, second)
+    )
+    if (np.abs(one - other) <= 1).all():
+        return True
+    tree = KDTree(other)
+    # A few rows settle most cases, and the search is slow with many columns.
+    parts = (one[:: 1 + len(one) // _PROBES], one)
+    return all(np.isfinite(tree.query(part, p=np.inf, distance_upper_bound=1)[0]).all() for part in parts)

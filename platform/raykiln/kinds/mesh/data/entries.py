@@ -14,13 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.copies import pairing
-from raykiln.kinds.mesh.data.formats import BadMesh, format_of
 from raykiln.kinds.mesh.data.layout_readers import read_case
 from raykiln.kinds.mesh.data.layouts import Case
-from raykiln.kinds.mesh.data.moments import Moments
-from raykiln.kinds.mesh.data.reading import naming
+from raykiln.kinds.mesh.data.schema import Moments
 from raykiln.kinds.mesh.data.table import Location, tabulate
+from raykiln.kinds.mesh.files.formats import BadMesh, format_of
+from raykiln.kinds.mesh.files.reading import naming
 from raykiln.runs.checkpoints import file_digest
 from raykiln.storage.cache import cached
 from raykiln.storage.store import Store
@@ -103,3 +102,13 @@ def describe_entry(entry: Store) -> dict[str, Any]:
 def rows_file(entry: Store) -> Path:
     """On this machine. An entry never changes, so a bucket is asked once."""
     return entry.path(ROWS_FILE)
+
+
+def pairing(blocks: list[np.ndarray], means: np.ndarray, spreads: np.ndarray) -> float:
+    """A number that tells which values share a row, whatever the rows' order. Means and spreads do not."""
+    columns = (column for block in blocks for column in block.T)
+    phases = np.zeros(len(blocks[0]))
+    for index, (column, mean, spread) in enumerate(zip(columns, means, spreads, strict=True)):
+        if spread > 1e-9 * spreads.max():
+            phases += np.nan_to_num(column - mean) / (spread * np.sqrt(2 + index))
+    return float(np.cos(phases + 1).mean())

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.array_files import load_arrays
-from raykiln.kinds.mesh.data.formats import BadMesh
 from raykiln.kinds.mesh.data.layouts import LAYOUTS, Case
-from raykiln.kinds.mesh.data.mesh import Mesh, grid_points, in_3d
-from raykiln.kinds.mesh.data.reading import naming, read_meshes
 from raykiln.kinds.mesh.data.surface import surface_areas, unit
+from raykiln.kinds.mesh.files.array_files import load_arrays
+from raykiln.kinds.mesh.files.formats import BadMesh
+from raykiln.kinds.mesh.files.mesh import Mesh, grid_points, in_3d
+from raykiln.kinds.mesh.files.reading import naming, read_meshes
 
 _DARCY_STRIDE = 5
 _HISTORY_FRAMES = 10

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from raykiln.errors import InputError
-from raykiln.kinds.mesh.data.companions import companions
+from raykiln.kinds.mesh.files.companions import companions
 
 Part = Literal["train", "val"]
 

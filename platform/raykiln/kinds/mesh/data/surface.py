@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.mesh import flat_axes, require, weld
-from raykiln.kinds.mesh.data.packed_grid import cell_list
+from raykiln.kinds.mesh.files.mesh import cell_list, flat_axes, require, weld
 
 _CLOSED, _PANEL = 1e-6, 0.7
 """The length of the summed area vectors over the area: 0 for a closed body, 0.5 for half a sphere, 1 for a plane."""

@@ -10,9 +10,8 @@ import numpy as np
 import psutil
 
 from raykiln.errors import InputError
-from raykiln.kinds.mesh.data.array_files import polygons
 from raykiln.kinds.mesh.data.surface import unit
-from raykiln.kinds.mesh.data.writing import write_vtu
+from raykiln.kinds.mesh.files.mesh import polygons, write_vtu
 
 _LOW_AXES, _HIGH_AXES = (0.8, 0.4, 0.4), (1.6, 1.0, 1.0)
 _NAME = "ellipsoid-{:04}.vtu"

@@ -1,15 +1,15 @@
 """A mesh as the model sees it: one row for each point, or for each cell's centre."""
 
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.formats import BadMesh
-from raykiln.kinds.mesh.data.mesh import Mesh, as_columns
+from raykiln.errors import nearest
 from raykiln.kinds.mesh.data.surface import surface_areas, unit
+from raykiln.kinds.mesh.files.formats import BadMesh
+from raykiln.kinds.mesh.files.mesh import Mesh, as_columns
 
 Location = Literal["point", "cell"]
 
@@ -93,6 +93,6 @@ def _missing(mesh: Mesh, name: str) -> str:
     sorts |= {"arrays of an unknown shape": dict.fromkeys(mesh.unplaced)}
     has = "; ".join(f"{sort} {', '.join(names)}" for sort, names in sorts.items() if names) or "no fields"
     by_case = {each.lower(): each for each in (*mesh.point_fields, *mesh.cell_fields)}
-    near = difflib.get_close_matches(name.lower(), by_case, n=1)
-    advice = f"Did you mean {by_case[near[0]]}?" if near else "Name one of those, or leave the file out."
+    near = nearest(name, by_case)
+    advice = f"Did you mean {by_case[near]}?" if near else "Name one of those, or leave the file out."
     return f"has no field {name!r}. It has {has}. {advice}"

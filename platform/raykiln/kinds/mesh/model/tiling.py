@@ -1,4 +1,4 @@
-"""Exact forward and backward passes that hold one tile's intermediate values at a time.
+"""Exact forward and backward passes that hold one tile's intermediate values at a time, on each shard of a mesh.
 
 The points are kept as a list of tiles, and all that stays between the passes is each block's input and
 temperatures. Every parameter's gradient is handed to autograd once, as DeepSpeed requires.
@@ -9,11 +9,36 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from raykiln.kinds.mesh.model.block import Block, Tile, full_precision
-from raykiln.kinds.mesh.model.sharding import ShardGroup, sum_over_shards
+
+ShardGroup = dist.ProcessGroup | None
+"""The workers that share a mesh. None if one worker has it all."""
+
+
+def sum_over_shards(values: Tensor, group: ShardGroup) -> Tensor:
+    """Its backward pass sums too. So if every shard backpropagates the whole loss, the *mean* of their
+    parameter gradients is the true one, which is what data parallelism computes anyway."""
+    if group is None:
+        return values
+    total: Tensor = _Sum.apply(values, group)
+    return total
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, group: dist.ProcessGroup) -> Tensor:
+        context.group = group
+        total = values.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return sum_over_shards(gradient, context.group), None
 
 
 def pool_tile(block: Block, hidden: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:

@@ -11,8 +11,7 @@ from torch.nn import functional
 from raykiln.kinds.mesh.model.block import Block, Tile
 from raykiln.kinds.mesh.model.noise import Noise
 from raykiln.kinds.mesh.model.shape import Shape
-from raykiln.kinds.mesh.model.sharding import ShardGroup, sum_over_shards
-from raykiln.kinds.mesh.model.tiling import TiledBlock, map_tiles, pool_tile
+from raykiln.kinds.mesh.model.tiling import ShardGroup, TiledBlock, map_tiles, pool_tile, sum_over_shards
 
 _SLICE_GAIN = 3.0
 _QUIET = ("output", "mlp_output", "temperature_output", "head")

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from raykiln.errors import InputError
+from raykiln.spec.document import written_text
 from raykiln.spec.imports import ImportPath
-from raykiln.spec.scalars import written_text
 from raykiln.spec.values import Auto, Label, NamesFiles, Parameters, Settings, absolute_path, as_text
 
 GAMBIT_GAMES = ("efg_game", "nfg_game")

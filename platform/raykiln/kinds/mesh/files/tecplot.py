@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.formats import CUT_OFF, TECPLOT_AXIS, UNREADABLE, BadMesh
-from raykiln.kinds.mesh.data.mesh import require
+from raykiln.kinds.mesh.files.formats import CUT_OFF, TECPLOT_AXIS, UNREADABLE, BadMesh
+from raykiln.kinds.mesh.files.mesh import require
 
 _CORNERS = {"LINESEG": 2, "TRIANGLE": 3, "QUADRILATERAL": 4, "TETRAHEDRON": 4, "BRICK": 8}
 _UNREAD = ("PASSIVEVARLIST", "D", "FACENEIGHBORCONNECTIONS")

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from raykiln.errors import InputError
-from raykiln.kinds.mesh.data.formats import UNREADABLE, BadMesh
+from raykiln.kinds.mesh.files.formats import UNREADABLE, BadMesh
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from raykiln.kinds.mesh.data.formats import (
+from raykiln.kinds.mesh.files.formats import (
     CUT_OFF,
     EXODUS_NAME,
     MULTI_BLOCK,
@@ -21,7 +21,7 @@ from raykiln.kinds.mesh.data.formats import (
     foam_file_ends_early,
     format_of,
 )
-from raykiln.kinds.mesh.data.reader_process import in_reader_process
+from raykiln.kinds.mesh.files.reader_process import in_reader_process
 
 _NO_CASE = "marks an OpenFOAM case, and there is no constant/polyMesh beside it. Put it in the folder of a meshed case."
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from raykiln.kinds.mesh.data.formats import BadMesh
-from raykiln.kinds.mesh.data.mesh import Mesh, as_columns, grid_points, in_3d, require
-from raykiln.kinds.mesh.data.reader_process import TOO_LARGE, in_reader_process
+from raykiln.kinds.mesh.files.formats import BadMesh
+from raykiln.kinds.mesh.files.mesh import Mesh, as_columns, grid_points, in_3d, polygons, require
+from raykiln.kinds.mesh.files.reader_process import TOO_LARGE, in_reader_process
 
 _COORDINATE_NAMES = ("points", "pos", "positions", "xyz", "vertices", "nodes")
 _FACE_NAMES = ("faces", "triangles", "quads", "lines")
@@ -141,12 +141,3 @@ def _meshes(points: np.ndarray, arrays: dict[str, np.ndarray], points_last: bool
         own = in_3d(points[index] if points.ndim == 3 else points)
         grid = None if faces is None else polygons(own, faces)
         yield Mesh(own, fields[0], fields[1], conditions, grid, unplaced=tuple(unplaced))
-
-
-def polygons(points: np.ndarray, faces: np.ndarray, fields: Mapping[str, np.ndarray] | None = None) -> Any:
-    """A surface from rows of point numbers, or a contour if the rows are pairs."""
-    pyvista = require("pyvista")
-    cells = pyvista.CellArray.from_regular_cells(np.ascontiguousarray(faces, np.int64), deep=True)
-    surface = pyvista.PolyData(points, **{"lines" if faces.shape[1] == 2 else "faces": cells})
-    surface.point_data.update(fields or {})
-    return surface

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.formats import CUT_OFF, BadMesh
-from raykiln.kinds.mesh.data.mesh import in_3d, require
+from raykiln.kinds.mesh.files.formats import CUT_OFF, BadMesh
+from raykiln.kinds.mesh.files.mesh import in_3d, require
 
 _SECTION = re.compile(rb"^(?:\xef\xbb\xbf)?\$(\w+)[ \t]*\r?\n", re.MULTILINE)
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from raykiln.kinds.mesh.data.formats import BadMesh
-from raykiln.kinds.mesh.data.mesh import BOOKKEEPING, require, weld
-from raykiln.kinds.mesh.data.packed_grid import cell_list
+from raykiln.kinds.mesh.files.formats import BadMesh
+from raykiln.kinds.mesh.files.mesh import BOOKKEEPING, cell_list, require, weld
 
 _GHOSTS = "vtkGhostType"
 _NOT_ITS_OWN = 1 | 8 | 32

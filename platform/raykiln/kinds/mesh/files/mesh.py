@@ -1,15 +1,20 @@
-"""One mesh with its fields, whatever file it came from."""
+"""One mesh with its fields, whatever file it came from, and the ways between arrays and VTK's cells."""
 
 import importlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from raykiln.errors import InputError
+from raykiln.outputs import new_file
 
 BOOKKEEPING = ("vtk", "CasePath", "ispatch", "issurface")
 """How the names start of arrays that a reader or a filter added."""
+CellList = tuple[np.ndarray, np.ndarray]
+"""Where each cell's point numbers start, and those numbers."""
 
 
 @dataclass(frozen=True)
@@ -78,3 +83,27 @@ def require(module: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError:
         raise InputError(f"This needs {module}. Install Raykiln with its extra: pip install 'PATH[mesh]'.") from None
+
+
+def cell_list(cells: Any) -> CellList:
+    to_numpy = require("vtkmodules.util.numpy_support").vtk_to_numpy
+    return to_numpy(cells.GetOffsetsArray()), to_numpy(cells.GetConnectivityArray())
+
+
+def polygons(points: np.ndarray, faces: np.ndarray, fields: Mapping[str, np.ndarray] | None = None) -> Any:
+    """A surface from rows of point numbers, or a contour if the rows are pairs."""
+    pyvista = require("pyvista")
+    cells = pyvista.CellArray.from_regular_cells(np.ascontiguousarray(faces, np.int64), deep=True)
+    surface = pyvista.PolyData(points, **{"lines" if faces.shape[1] == 2 else "faces": cells})
+    surface.point_data.update(fields or {})
+    return surface
+
+
+def write_vtu(grid: Any, path: Path, *, overwrite: bool) -> None:
+    writer = require("vtkmodules.vtkIOXML").vtkXMLUnstructuredGridWriter()
+    writer.SetInputData(grid.cast_to_unstructured_grid())
+    writer.SetCompressionLevel(1)
+    with new_file(path, overwrite=overwrite) as temporary:
+        writer.SetFileName(str(temporary))
+        if not writer.Write():
+            raise InputError(f"{path} cannot be written. Check that its disk has room.")

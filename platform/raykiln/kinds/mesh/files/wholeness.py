@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from raykiln.kinds.mesh.data.companions import companions, ensight_entries
-from raykiln.kinds.mesh.data.formats import CUT_OFF, BadMesh, format_of
+from raykiln.kinds.mesh.files.companions import companions, ensight_entries
+from raykiln.kinds.mesh.files.formats import CUT_OFF, BadMesh, format_of
 
 _NETCDF_SIZES = (0, 1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8)
 _PLY_SIZES = {"char": 1, "int8": 1, "short": 2, "int16": 2, "double": 8, "float64": 8}

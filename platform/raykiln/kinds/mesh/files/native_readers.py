@@ -12,13 +12,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from raykiln.kinds.mesh.data.blocks import Block
-from raykiln.kinds.mesh.data.companions import foam_roots, last_members
-from raykiln.kinds.mesh.data.formats import CUT_OFF, PARTITIONED, SERIES, UNREADABLE, BadMesh, format_of
-from raykiln.kinds.mesh.data.mesh import require
-from raykiln.kinds.mesh.data.meshio_files import read_gmsh, read_su2
-from raykiln.kinds.mesh.data.tecplot import read_tecplot
-from raykiln.kinds.mesh.data.wholeness import (
+from raykiln.kinds.mesh.files.blocks import Block
+from raykiln.kinds.mesh.files.companions import foam_roots, last_members
+from raykiln.kinds.mesh.files.formats import CUT_OFF, PARTITIONED, SERIES, UNREADABLE, BadMesh, format_of
+from raykiln.kinds.mesh.files.mesh import require
+from raykiln.kinds.mesh.files.meshio_files import read_gmsh, read_su2
+from raykiln.kinds.mesh.files.tecplot import read_tecplot
+from raykiln.kinds.mesh.files.wholeness import (
     ends_inside_data,
     require_whole,
     require_whole_archives,
