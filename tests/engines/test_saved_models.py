@@ -15,7 +15,7 @@ from raykiln.api.registry import copy_model
 from raykiln.cli import models as commands
 from raykiln.engines.gradient.slices import SliceReader
 from raykiln.engines.gradient.trained import write_weights
-from raykiln.engines.rl.saving import Saved
+from raykiln.engines.tasks.saved import Saved
 from raykiln.errors import InputError, StorageError
 from raykiln.kinds.llm.commands import generate
 from raykiln.kinds.llm.origin import Origin, files_of_model

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from raykiln.checks.job import load_job
-from raykiln.engines.rl.work import in_this_process
+from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS
 from raykiln.kinds.robust_rl.plan import preflight
 from raykiln.kinds.robust_rl.planning import plan_policy
 
@@ -32,7 +32,7 @@ def mdp_file(folder, content):
 
 def planned(job, **options):
     problem = preflight(job, 1, None).data[0]
-    return problem, plan_policy(job, problem, in_this_process, **options)
+    return problem, plan_policy(job, problem, IN_THIS_PROCESS, **options)
 
 
 class Tank(gymnasium.Env):

@@ -3,7 +3,7 @@
 import contextlib
 
 from raykiln.checks.job import load_job
-from raykiln.engines.rl.work import Stopwatch
+from raykiln.engines.tasks.loop import Stopwatch
 from raykiln.kinds.psro.loop import Psro
 from raykiln.kinds.psro.oracles.exact import ExactOracle
 from raykiln.kinds.psro.payoffs import Plans

@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 from mlflow import MlflowClient
 
-from raykiln.engines.rl.saving import Saved
+from raykiln.engines.tasks.saved import Saved
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.trained import model_folder
 from raykiln.storage.store import Store

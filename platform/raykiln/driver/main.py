@@ -29,6 +29,7 @@ from raykiln.driver.lifecycle import Lifecycle
 from raykiln.driver.monitor import Monitor
 from raykiln.driver.record_writer import RecordWriter
 from raykiln.driver.requirements import require_packages
+from raykiln.engines.tasks.parallel_map import using_ray
 from raykiln.errors import Diverged, InputError, RaykilnError, ServiceError, Stopped, StorageError, WorkerLost
 from raykiln.plugins.interface import Kind, load_kind
 from raykiln.queue.admission import Admission
@@ -153,7 +154,8 @@ class Driver:
 
         def work() -> None:
             try:
-                outcome.set_result(self._run_job())
+                with using_ray():
+                    outcome.set_result(self._run_job())
             except BaseException as error:
                 outcome.set_exception(error)
 

@@ -30,7 +30,7 @@ def checked_files(kind: Kind, run: RunFolder) -> Store:
 
         return whole_model(run)
     if issubclass(kind.job, RlJob):
-        from raykiln.engines.rl.saving import whole_files
+        from raykiln.engines.tasks.saved import whole_files
 
         return whole_files(run)
     return require_whole(model_folder(run))

@@ -8,7 +8,7 @@ import pytest
 
 import raykiln
 from raykiln.checks.job import load_job
-from raykiln.engines.rl.work import in_this_process
+from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS
 from raykiln.errors import InputError
 from raykiln.kinds.psro import trained
 from raykiln.kinds.psro.games.catalogue import load_game
@@ -164,7 +164,7 @@ def test_the_workers_and_the_export_need_no_file(tmp_path, name):
     job = job_of(tmp_path, (CASES / name).read_text(), iterations=4)
     run, data, export = make_run(tmp_path, job), preflight(job, 1, None).data, Store(tmp_path / "export")
     (tmp_path / "game.txt").unlink()
-    result = train(Attempt(job, run, 1, Placement(1), data=data), in_this_process)
+    result = train(Attempt(job, run, 1, Placement(1), data=data), IN_THIS_PROCESS)
     trained.export(run, export)
     population = trained.load_export(export)
     assert result["values"] == pytest.approx([1 / 7, -1 / 7])

@@ -9,7 +9,7 @@ from open_spiel.python import policy as spiel_policy
 from open_spiel.python.algorithms import exploitability
 
 from raykiln.engines.rl.network import Network
-from raykiln.engines.rl.saving import Saved
+from raykiln.engines.tasks.saved import Saved
 from raykiln.errors import InputError
 from raykiln.kinds.psro import trained
 from raykiln.kinds.psro.exploration import Buffer, best_of, score

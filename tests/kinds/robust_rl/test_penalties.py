@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import raykiln
-from raykiln.engines.rl.work import in_this_process
+from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS
 from raykiln.errors import InputError
 from raykiln.kinds.robust_rl.envs.finite import uncertainty_set
 from raykiln.kinds.robust_rl.evaluation import evaluate
@@ -28,7 +28,7 @@ def with_penalty(penalty):
 def solved(env, learner, uncertainty):
     job = robust_job(env=env, uncertainty=uncertainty, learner={"name": learner})
     problem, learned = planned(job)
-    return learned, evaluate(job, problem, learned.policy, in_this_process)
+    return learned, evaluate(job, problem, learned.policy, IN_THIS_PROCESS)
 
 
 @pytest.mark.parametrize("learner", ["exact", "model-based"])

@@ -1,1 +1,1 @@
-"""What the reinforcement-learning kinds share: their workers, networks, checkpoints and RLlib set-up."""
+"""What the reinforcement-learning kinds share: their settings, networks and RLlib set-up."""

@@ -42,3 +42,9 @@ class Network:
 def softmax(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def draw(probabilities: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """One column for each row. One of probability 0 is never drawn, whatever the rounding."""
+    totals = probabilities.cumsum(axis=1)
+    return (totals <= random.random((len(totals), 1)) * totals[:, -1:]).sum(axis=1)

@@ -5,7 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from raykiln.engines.rl.work import Spread, Stopwatch, in_this_process
+from raykiln.engines.tasks.loop import Stopwatch
+from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS, ParallelMap
 from raykiln.kinds.psro import regret
 from raykiln.kinds.psro.exploration import Buffer, best_of
 from raykiln.kinds.psro.games.catalogue import is_symmetric
@@ -32,12 +33,12 @@ class Psro:
         job: PsroJob,
         oracle: Oracle,
         plans: Plans | None,
-        spread: Spread = in_this_process,
+        parallel_map: ParallelMap = IN_THIS_PROCESS,
         stopwatch: Stopwatch | None = None,
     ) -> None:
         """`plans` is None where the game is too large for a tree."""
         self._job, self._oracle, self._plans = job, oracle, plans
-        self._simulator, self._stopwatch = Simulator(job.game, spread), stopwatch or Stopwatch()
+        self._simulator, self._stopwatch = Simulator(job.game, parallel_map), stopwatch or Stopwatch()
         self._fresh: dict[int, list[Response]] = {}
 
     def first(self) -> State:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raykiln.engines.rl.work import Spread, random_stream
+from raykiln.engines.tasks.parallel_map import ParallelMap, random_stream
 from raykiln.kinds.psro.games.catalogue import load_game
 from raykiln.kinds.psro.games.settings import GameSettings
 from raykiln.kinds.psro.games.tree import Tree
@@ -40,15 +40,15 @@ class Plans:
 
 
 class Simulator:
-    def __init__(self, game: GameSettings, spread: Spread) -> None:
-        self._game, self._spread = game, spread
+    def __init__(self, game: GameSettings, parallel_map: ParallelMap) -> None:
+        self._game, self._map = game, parallel_map
 
     def returns(self, policies: Sequence[Policy], pairs: np.ndarray, swaps: bool, key: tuple[int, ...]) -> np.ndarray:
         """[episodes, 2]: what each of an episode's pair got. With `swaps` they change seats every second episode."""
         swapped = (np.arange(len(pairs)) % 2 * swaps).astype(bool)[:, None]
         lineups, chunk = np.where(swapped, pairs[:, ::-1], pairs), load_game(self._game).chunk
         chunks = [(lineups[first : first + chunk], (*key, first)) for first in range(0, len(lineups), chunk)]
-        returns = np.concatenate(self._spread(_play_chunk, (self._game, policies), chunks))
+        returns = np.concatenate(self._map(_play_chunk, (self._game, policies), chunks))
         return np.where(swapped, returns[:, ::-1], returns)
 
     def extend(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raykiln.engines.rl.work import random_stream
+from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.errors import InputError, TrainingError
 from raykiln.kinds.psro.games.catalogue import is_symmetric, load_game
 from raykiln.kinds.psro.games.files import content_of, self_contained

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from raykiln.engines.rl.work import draw
+from raykiln.engines.rl.network import draw
 from raykiln.errors import TrainingError
 from raykiln.kinds.psro.games.interface import Game, Turn, Views
 from raykiln.kinds.psro.games.spiel_loading import explaining

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from raykiln.engines.rl.work import random_stream
+from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.psro.payoffs import Plans, Simulator
 from raykiln.kinds.psro.policies import Policy
 from raykiln.kinds.psro.state import State

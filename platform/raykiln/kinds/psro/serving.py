@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas
 
-from raykiln.engines.rl.work import random_stream
+from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.errors import InputError
 from raykiln.kinds.psro.arguments import finite_array, require_seat, require_whole
 from raykiln.kinds.psro.games.interface import Views

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from raykiln.engines.rl.network import Network
-from raykiln.engines.rl.saving import Saved
+from raykiln.engines.tasks.saved import Saved
 from raykiln.kinds.psro.exploration import Buffer
 from raykiln.kinds.psro.games.settings import GameSettings
 from raykiln.kinds.psro.play import Steps

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.engines.rl.saving import Saved, read_model
-from raykiln.engines.rl.work import draw, in_this_process
+from raykiln.engines.rl.network import draw
+from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS
+from raykiln.engines.tasks.saved import Saved, read_model
 from raykiln.errors import InputError
 from raykiln.kinds.psro.arguments import finite_array, require_in_space, require_seat, require_state, require_whole
 from raykiln.kinds.psro.games.catalogue import load_game
@@ -56,7 +57,7 @@ class Population:
             [random.choice(size, episodes, p=self.mixtures[seat]) + seat * size for seat in (0, 1)], axis=1
         )
         policies = [*self.state.population(0), *self.state.population(1)]
-        return Simulator(self.settings, in_this_process).returns(policies, pairs, False, (seed,))
+        return Simulator(self.settings, IN_THIS_PROCESS).returns(policies, pairs, False, (seed,))
 
     def is_table(self) -> bool:
         if self.settings.name == "nfg_game":

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from raykiln.engines.rl.crew import run_on_crew
-from raykiln.engines.rl.saving import Saved, Saver
-from raykiln.engines.rl.work import Spread, Stopwatch, naming_step
+from raykiln.engines.tasks.loop import Stopwatch, naming_step
+from raykiln.engines.tasks.parallel_map import ParallelMap
+from raykiln.engines.tasks.saved import Saved, Saver
+from raykiln.engines.tasks.workers import run_on_crew
 from raykiln.errors import Stopped
 from raykiln.kinds.psro.loop import Oracle, Psro
 from raykiln.kinds.psro.oracles.exact import ExactOracle
@@ -32,7 +33,7 @@ def run(attempt: Attempt[PsroJob]) -> dict[str, Any]:
     return run_on_crew(f"{__name__}:train", attempt)
 
 
-def train(attempt: Attempt[PsroJob], spread: Spread) -> dict[str, Any]:
+def train(attempt: Attempt[PsroJob], parallel_map: ParallelMap) -> dict[str, Any]:
     if isinstance(read := attempt.data, ReadGame):
         attempt = replace(attempt, job=attempt.job.model_copy(update={"game": read.settings}), data=read.tree)
     job, stopwatch, plans = attempt.job, Stopwatch(), Plans(attempt.data) if attempt.data else None
@@ -49,7 +50,7 @@ def train(attempt: Attempt[PsroJob], spread: Spread) -> dict[str, Any]:
         Saver(attempt, journal) as saver,
         _oracle(attempt, plans, stopwatch, stop_if_asked) as oracle,
     ):
-        psro, drawn_at = Psro(job, oracle, plans, spread, stopwatch), time.monotonic()
+        psro, drawn_at = Psro(job, oracle, plans, parallel_map, stopwatch), time.monotonic()
         journal.set_progress(Progress(state.iteration if state else 0, job.iterations))
         while state is None or state.iteration < job.iterations:
             stop_if_asked()

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from raykiln.engines.rl.network import Network
-from raykiln.engines.rl.work import Spread, random_stream
+from raykiln.engines.tasks.parallel_map import ParallelMap, random_stream
 from raykiln.kinds.robust_rl.envs.continuing import GymSystem
 from raykiln.kinds.robust_rl.envs.finite import load_mdp, uncertainty_set
 from raykiln.kinds.robust_rl.problem import Problem
@@ -22,11 +22,11 @@ Policy = np.ndarray | Network
 _ROLLOUT_STREAM = 1 << 32
 
 
-def evaluate(job: RobustJob, problem: Problem, policy: Policy, spread: Spread) -> dict[str, Any]:
+def evaluate(job: RobustJob, problem: Problem, policy: Policy, parallel_map: ParallelMap) -> dict[str, Any]:
     grid = job.grid()
     points = [{}, *([{"radius": job.uncertainty.radius}] if problem.model else []), *grid]
     distinct = [point for index, point in enumerate(points) if point not in points[:index]]
-    scored = spread(_score, (job, problem, policy), distinct)
+    scored = parallel_map(_score, (job, problem, policy), distinct)
     # All points get the same random numbers, so a point whose rollouts repeat the nominal ones has changed nothing.
     perturbed = len({score.pop("checksum", None) for score in scored}) > 1
     scores = [scored[distinct.index(point)] for point in points]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.engines.rl.work import Spread
+from raykiln.engines.tasks.parallel_map import ParallelMap
 from raykiln.kinds.robust_rl.envs.finite import uncertainty_set
 from raykiln.kinds.robust_rl.problem import Learned, Problem
 from raykiln.kinds.robust_rl.settings import MOST_SAMPLES, USUAL_SAMPLES, RobustJob
@@ -22,7 +22,11 @@ logger = logging.getLogger(__name__)
 
 
 def plan_policy(
-    job: RobustJob, problem: Problem, spread: Spread, start: Iterate | None = None, watch: Watch | None = None
+    job: RobustJob,
+    problem: Problem,
+    parallel_map: ParallelMap,
+    start: Iterate | None = None,
+    watch: Watch | None = None,
 ) -> Learned:
     model, uncertainty = problem.model, uncertainty_set(job.uncertainty, problem.cost, job.training_radius)
     assert model is not None
@@ -33,7 +37,7 @@ def plan_policy(
     report: dict[str, Any] = {"epsilon": epsilon}
 
     def from_samples(samples: int, start: Iterate | None = None, watch: Watch | None = None) -> Solution:
-        sampled = empirical_model(model, samples, job.seed, spread)
+        sampled = empirical_model(model, samples, job.seed, parallel_map)
         return _solved(lambda: solve_discounted(sampled, uncertainty, epsilon, span, start, watch), proven)
 
     if job.learner.name == "exact":

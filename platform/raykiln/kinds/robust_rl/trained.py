@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from raykiln.engines.rl.network import Network
-from raykiln.engines.rl.saving import Saved, read_model
-from raykiln.engines.rl.work import in_this_process
+from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS
+from raykiln.engines.tasks.saved import Saved, read_model
 from raykiln.errors import InputError
 from raykiln.kinds.robust_rl.envs.continuing import GymSystem
 from raykiln.kinds.robust_rl.evaluation import Policy, evaluate, greedy
@@ -52,7 +52,7 @@ class Controller:
 
     def evaluate(self) -> dict[str, Any]:
         """Score the policy again as the run did."""
-        return evaluate(self.job, self.problem, self.policy, in_this_process)
+        return evaluate(self.job, self.problem, self.policy, IN_THIS_PROCESS)
 
     def saved(self) -> Saved:
         """The model comes along, so that the score does not depend on the user's file staying as it is."""

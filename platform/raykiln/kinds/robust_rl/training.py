@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.engines.rl.crew import run_on_crew
-from raykiln.engines.rl.saving import Saved, Saver
-from raykiln.engines.rl.work import Spread
+from raykiln.engines.tasks.parallel_map import ParallelMap
+from raykiln.engines.tasks.saved import Saved, Saver
+from raykiln.engines.tasks.workers import run_on_crew
 from raykiln.errors import Stopped
 from raykiln.kinds.robust_rl.accuracy import why_missed
 from raykiln.kinds.robust_rl.envs.finite import uncertainty_set
@@ -35,7 +35,7 @@ def run(attempt: Attempt[RobustJob]) -> dict[str, Any]:
     return run_on_crew(f"{__name__}:train", attempt)
 
 
-def train(attempt: Attempt[RobustJob], spread: Spread) -> dict[str, Any]:
+def train(attempt: Attempt[RobustJob], parallel_map: ParallelMap) -> dict[str, Any]:
     job, (problem, _) = attempt.job, attempt.data
     with attempt.journal() as journal:
         if job.trains_a_network():
@@ -43,10 +43,10 @@ def train(attempt: Attempt[RobustJob], spread: Spread) -> dict[str, Any]:
 
             learned = learn(attempt, journal)
         else:
-            learned = _plan(attempt, journal, spread)
+            learned = _plan(attempt, journal, parallel_map)
         journal.set_progress(Progress(learned.step, learned.step))
         Controller(job, problem, learned.policy).saved().write(model_folder(attempt.folder))
-        scores = evaluate(job, problem, learned.policy, spread)
+        scores = evaluate(job, problem, learned.policy, parallel_map)
         curve = scores.pop("curve")
         attempt.folder.artifacts.write_json(_CURVE_FILE, curve)
         result = scores | learned.report | _shortfall(job, problem, learned, scores)
@@ -68,7 +68,7 @@ def train(attempt: Attempt[RobustJob], spread: Spread) -> dict[str, Any]:
     return result
 
 
-def _plan(attempt: Attempt[RobustJob], journal: Journal, spread: Spread) -> Learned:
+def _plan(attempt: Attempt[RobustJob], journal: Journal, parallel_map: ParallelMap) -> Learned:
     saver, start, looked_at = Saver(attempt, journal, holds_model=False), None, 0.0
     if attempt.checkpoint:
         saved = Saved.read(attempt.checkpoint.store)
@@ -94,7 +94,7 @@ def _plan(attempt: Attempt[RobustJob], journal: Journal, spread: Spread) -> Lear
             raise Stopped
 
     with saver:
-        learned = plan_policy(attempt.job, attempt.data[0], spread, start, watch)
+        learned = plan_policy(attempt.job, attempt.data[0], parallel_map, start, watch)
         assert learned.iterate is not None
         save(learned.iterate)
         return learned

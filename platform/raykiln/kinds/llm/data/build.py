@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from raykiln.engines.spreading import on_a_cluster
+from raykiln.engines.tasks.parallel_map import preflight_map
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.corpus import Part, finish_corpus, write_ids
 from raykiln.kinds.llm.data.overlap import merged, outside
@@ -84,7 +84,7 @@ def build_from_mix(
     boundaries = Boundaries.of(tokenizer, Conventions() if first_rules else conventions)
     boundaries = Boundaries(boundaries.end) if first_rules else boundaries
     characters, vocab = sum(text.characters for text in texts.values()), vocab_size(tokenizer)
-    on_cluster = on_a_cluster() and characters > _CLUSTER_CHARACTERS
+    on_cluster = preflight_map().tasks > 0 and characters > _CLUSTER_CHARACTERS
     tokenising = Activity("tokenising on the cluster" if on_cluster else "tokenising", characters)
     counts = {name: {"train_tokens": 0, "val_tokens": 0, "val_bytes": 0} for name in texts}
     unknown: set[str] = set()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from raykiln.engines.spreading import in_ray_tasks
+from raykiln.engines.tasks.parallel_map import preflight_map
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.corpus import id_dtype
 from raykiln.kinds.llm.data.delimited import no_such_field
@@ -53,7 +53,7 @@ def encode_pieces(
 ) -> Iterator[np.ndarray]:
     """The ids, with the boundaries of documents. They do not depend on where they were made."""
     if on_cluster:
-        return in_ray_tasks(_encode_in_a_task, tokenizer.to_str(), _marked(pieces, boundaries))
+        return preflight_map().stream(_encode_in_a_task, tokenizer.to_str(), _marked(pieces, boundaries))
     return map(_Encoder(tokenizer), _marked(pieces, boundaries))
 
 

@@ -12,9 +12,8 @@ import numpy as np
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.cases import DataSettings, describe_copy
 from raykiln.kinds.mesh.data.conditions import ConditionsTable, read_conditions
-from raykiln.kinds.mesh.data.entries import AREA_COLUMNS, Recipe, describe_entry, rows_file
+from raykiln.kinds.mesh.data.entries import AREA_COLUMNS, Recipe, cache_cases, describe_entry, rows_file
 from raykiln.kinds.mesh.data.layouts import Case
-from raykiln.kinds.mesh.data.parallel import cache_cases
 from raykiln.kinds.mesh.data.schema import Moments, Ranges, Schema
 from raykiln.kinds.mesh.files.formats import BadMesh
 from raykiln.kinds.mesh.files.mesh import flat_axes

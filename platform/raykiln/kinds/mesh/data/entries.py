@@ -7,13 +7,17 @@ the small variation of a large value. The last four columns are the area vector 
 import functools
 import hashlib
 import json
+import logging
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from raykiln.engines.tasks.parallel_map import preflight_map
+from raykiln.errors import InputError, WorkerLost
 from raykiln.kinds.mesh.data.layout_readers import read_case
 from raykiln.kinds.mesh.data.layouts import Case
 from raykiln.kinds.mesh.data.schema import Moments
@@ -21,8 +25,12 @@ from raykiln.kinds.mesh.data.table import Location, tabulate
 from raykiln.kinds.mesh.files.formats import BadMesh, format_of
 from raykiln.kinds.mesh.files.reading import naming
 from raykiln.runs.checkpoints import file_digest
+from raykiln.runs.staged import Staged
 from raykiln.storage.cache import cached
+from raykiln.storage.shared_check import CACHE_SETTING, SharedCheck
 from raykiln.storage.store import Store
+
+logger = logging.getLogger(__name__)
 
 ROWS_FILE = "rows.f32"
 AREA_COLUMNS = 4
@@ -40,6 +48,32 @@ class Recipe:
     location: Location | None
     coordinates: str | None
     blocks: tuple[str, ...]
+
+
+def cache_cases(cases: Sequence[Case], recipe: Recipe, cache: Store) -> list[str]:
+    """Each case's name in the cache. On a cluster, Ray tasks read them."""
+    if not (parallel_map := preflight_map()).tasks:
+        return [cache_case(case, recipe, cache) for case in cases]
+    logger.info("Reading %d cases in Ray tasks, %d at a time.", len(cases), parallel_map.tasks)
+    staged = Staged.holding(path for case in cases for path in case.paths)
+    items = ((case, staged and staged.only(case.files())) for case in cases)
+    names = []
+    try:
+        for name in parallel_map.stream(_cache_on_a_node, (recipe, SharedCheck.of(cache, CACHE_SETTING)), items):
+            names.append(name)
+    except WorkerLost:
+        case = cases[len(names)]
+        advice = "crashed its reader twice. It may be damaged, or too large for a node's memory."
+        raise InputError.at(case.key, f"{case.paths[0]} {advice}") from None
+    return names
+
+
+def _cache_on_a_node(shared: tuple[Recipe, SharedCheck], item: tuple[Case, Staged | None]) -> str:
+    (recipe, shared_check), (case, staged) = shared, item
+    shared_check.require()
+    if staged:
+        staged.require()
+    return cache_case(case, recipe, shared_check.store)
 
 
 def cache_case(case: Case, recipe: Recipe, cache: Store) -> str:

@@ -14,7 +14,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from raykiln.engines.rl.algorithm import learner_of, module_of
 from raykiln.engines.rl.network import ILLEGAL_LOGIT
 from raykiln.engines.rl.perceptron import Perceptron
-from raykiln.engines.rl.work import Stopwatch
+from raykiln.engines.tasks.loop import Stopwatch
 from raykiln.kinds.psro.exploration import Buffer, best_of
 from raykiln.kinds.psro.games.catalogue import load_game
 from raykiln.kinds.psro.oracles.runner import Opposition

@@ -9,7 +9,8 @@ import torch
 from gymnasium import spaces
 
 from raykiln.engines.rl.algorithm import built
-from raykiln.engines.rl.work import Stopwatch, random_stream
+from raykiln.engines.tasks.loop import Stopwatch
+from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.psro.games.catalogue import load_game
 from raykiln.kinds.psro.loop import RESPONSE_STREAM, Response
 from raykiln.kinds.psro.oracles import ppo, sac

@@ -12,7 +12,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
 from raykiln.engines.rl.algorithm import FiniteLosses, module_of
-from raykiln.engines.rl.work import random_stream
+from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.psro.oracles.base import GUIDE, MASK, MaskedModule, Responder, forward_kl
 from raykiln.kinds.psro.play import Steps
 from raykiln.kinds.psro.settings import OracleSettings

@@ -13,7 +13,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
 
-from raykiln.engines.rl.work import random_stream
+from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.psro.exploration import Buffer, score
 from raykiln.kinds.psro.games.catalogue import load_game
 from raykiln.kinds.psro.games.settings import GameSettings

@@ -15,7 +15,8 @@ from ray.rllib.core.rl_module.apis import QNetAPI, TargetNetworkAPI
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from raykiln.engines.rl.algorithm import FiniteLosses
-from raykiln.engines.rl.work import Stopwatch, random_stream
+from raykiln.engines.tasks.loop import Stopwatch
+from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.psro.oracles.base import GUIDE, MASK, Lesson, MaskedModule, Responder, forward_kl, masked
 from raykiln.kinds.psro.play import Steps
 from raykiln.kinds.psro.settings import OracleSettings

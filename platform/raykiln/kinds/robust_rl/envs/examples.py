@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, ValidationError, model_validator
 
 from raykiln.engines.rl.settings import Fraction
-from raykiln.engines.rl.work import random_stream
+from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.errors import InputError, suggest
 from raykiln.kinds.robust_rl.tabular.model import Mdp
 from raykiln.spec.values import Count, Positive, Settings

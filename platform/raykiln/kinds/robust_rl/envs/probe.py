@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.engines.rl.work import random_stream
+from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.errors import InputError, TrainingError
 from raykiln.kinds.robust_rl.envs.continuing import GymSystem
 from raykiln.kinds.robust_rl.envs.settings import EnvSettings

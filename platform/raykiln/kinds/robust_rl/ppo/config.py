@@ -8,7 +8,7 @@ import numpy as np
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from raykiln.engines.rl.work import random_stream
+from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.robust_rl.envs.continuing import FiniteSystem, GymSystem, TrainingEnv
 from raykiln.kinds.robust_rl.envs.probe import Scales
 from raykiln.kinds.robust_rl.ppo.module import ActorCritic

@@ -11,8 +11,8 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 
 from raykiln.engines.rl.algorithm import built, learner_of, module_of
 from raykiln.engines.rl.network import Network
-from raykiln.engines.rl.saving import Saved, Saver
-from raykiln.engines.rl.work import naming_step
+from raykiln.engines.tasks.loop import naming_step
+from raykiln.engines.tasks.saved import Saved, Saver
 from raykiln.errors import Diverged, Stopped
 from raykiln.kinds.robust_rl.ppo.config import Task, configure
 from raykiln.kinds.robust_rl.problem import Learned

@@ -4,17 +4,19 @@ import math
 
 import numpy as np
 
-from raykiln.engines.rl.work import Spread, random_stream
+from raykiln.engines.tasks.parallel_map import ParallelMap, random_stream
 from raykiln.kinds.robust_rl.tabular.model import Mdp
 from raykiln.kinds.robust_rl.tabular.sets import UncertaintySet
 
 CONFIDENCE = 0.95
 
 
-def empirical_model(simulator: Mdp, samples: int, seed: int, spread: Spread) -> Mdp:
+def empirical_model(simulator: Mdp, samples: int, seed: int, parallel_map: ParallelMap) -> Mdp:
     """`samples` next states for each state and action. The blocks, and so the draws, follow from the model alone."""
     blocks = simulator.blocks
-    counts = spread(_count_draws, (samples, seed), [(index, block.probabilities) for index, block in enumerate(blocks)])
+    counts = parallel_map(
+        _count_draws, (samples, seed), [(index, block.probabilities) for index, block in enumerate(blocks)]
+    )
     rows = np.concatenate([block.rows.repeat(block.successors.shape[1]) for block in blocks])
     successors = np.concatenate([block.successors.ravel() for block in blocks])
     return Mdp.from_entries(simulator.rewards, rows, successors, np.concatenate([each.ravel() for each in counts]))
