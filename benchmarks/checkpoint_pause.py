@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 
 from raykiln.checks.job import load_job
-from raykiln.engines.gradient.saver import Saver
+from raykiln.engines.gradient.state import Snapshots
 from raykiln.engines.gradient.zero import ZeroEngine
+from raykiln.engines.saver import Saver
 from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.optim.blockwise import blockwise_adamw
 from raykiln.runs.attempt import Attempt
@@ -44,7 +45,9 @@ def measure(world, scratch: str) -> dict[str, list[float]]:
     engine = ZeroEngine(
         model, blockwise_adamw(model, job.optimizer.ratios()), job.train, world, accumulation=1, bf16=False
     )
-    saver = Saver(engine, Attempt(job, RunFolder(Store(Path(scratch))), 1, Placement(world.size)), world)
+    attempt = Attempt(job, RunFolder(Store(Path(scratch))), 1, Placement(world.size))
+    saver = Saver(attempt, attempt.journal() if world.leads else None, world.gather_objects)
+    snapshots = Snapshots(engine, attempt, world)
     tokens = torch.zeros(1, 32, dtype=torch.long)
 
     def step() -> None:
@@ -60,7 +63,7 @@ def measure(world, scratch: str) -> dict[str, list[float]]:
     }
     for number in range(1, ROUNDS + 1):
         seconds["step"].append(timed(step))
-        seconds["ours"].append(timed(lambda number=number: saver.start(number, {})))
+        seconds["ours"].append(timed(lambda number=number: saver.start(number, lambda: snapshots.take(number, {}))))
         seconds["next step"].append(timed(step))
         seconds["rest of the write"].append(timed(saver.finish))
         seconds["DeepSpeed"].append(timed(lambda: engine._engine.save_checkpoint(scratch, "theirs")))

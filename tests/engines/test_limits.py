@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from raykiln.checks.job import load_job
 from raykiln.client.forks import Fork
-from raykiln.engines.gradient.saver import diverged
+from raykiln.engines.gradient.state import diverged
 from raykiln.engines.gradient.untrained import Frozen
 from raykiln.errors import InputError, TrainingError
 from raykiln.runs.attempt import Attempt

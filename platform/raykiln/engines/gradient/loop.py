@@ -1,11 +1,12 @@
 """The training loop: resume, step, log, validate, checkpoint, stop. Every worker runs it."""
 
 import contextlib
+import functools
 import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +15,12 @@ from raykiln.engines.gradient.draws import recomputing_the_same_draws, seed_draw
 from raykiln.engines.gradient.hardware import peak_flops, settle_compile, settle_precision
 from raykiln.engines.gradient.meter import Meter
 from raykiln.engines.gradient.process_groups import World
-from raykiln.engines.gradient.saver import Saver, diverged
 from raykiln.engines.gradient.settings import GradientJob, micro_batches
-from raykiln.engines.gradient.state import load_optimizer, load_own_buffers, load_weights
+from raykiln.engines.gradient.state import Snapshots, diverged, load_optimizer, load_own_buffers, load_weights
 from raykiln.engines.gradient.task import Measuring, Task
 from raykiln.engines.gradient.trained import export_weights
 from raykiln.engines.gradient.zero import ZeroEngine
+from raykiln.engines.saver import Saver, Snapshot
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.journal import Journal, Progress
 from raykiln.runs.trained import WEIGHTS_FILE, model_folder, seal_model
@@ -41,10 +42,11 @@ class _Unread(NamedTuple):
 
 def train(task: Task, attempt: Attempt[GradientJob], world: World) -> None:
     """Train to the last step or to a stop request. Either way the newest checkpoint tells the outcome."""
-    with contextlib.ExitStack() as leading:
-        journal = leading.enter_context(attempt.journal()) if world.leads else None
-        stop = leading.enter_context(_watching_for_a_stop(attempt)) if world.leads else threading.Event()
-        finished = _Loop(task, attempt, world, journal).run(stop)
+    with contextlib.ExitStack() as stack:
+        journal = stack.enter_context(attempt.journal()) if world.leads else None
+        stop_requested = stack.enter_context(_watching_for_a_stop(attempt)) if world.leads else lambda: False
+        saver = stack.enter_context(Saver(attempt, journal, world.gather_objects))
+        finished = _Loop(task, attempt, world, journal, saver).run(stop_requested)
     if finished and world.leads and (checkpoint := attempt.newest_checkpoint()):
         # Written again, so that no checksum is taken of a file that has lain there for days.
         _describe_model(task, attempt)
@@ -57,8 +59,11 @@ def _describe_model(task: Task, attempt: Attempt[GradientJob]) -> None:
 
 
 @contextlib.contextmanager
-def _watching_for_a_stop(attempt: Attempt[GradientJob]) -> Iterator[threading.Event]:
-    """In a thread, so that no step waits for the storage."""
+def _watching_for_a_stop(attempt: Attempt[GradientJob]) -> Iterator[Callable[[], bool]]:
+    """In a thread, so that no step waits for the storage. A local run asks its own disk, and so stops at once."""
+    if attempt.local and not attempt.folder.store.remote:
+        yield attempt.stop_requested
+        return
     stop = threading.Event()
 
     def watch() -> None:
@@ -66,16 +71,20 @@ def _watching_for_a_stop(attempt: Attempt[GradientJob]) -> Iterator[threading.Ev
             if attempt.stop_requested():
                 stop.set()
 
-    threading.Thread(target=watch, daemon=True).start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
-        yield stop
+        yield stop.is_set
     finally:
         stop.set()
+        watcher.join()
 
 
 class _Loop:
-    def __init__(self, task: Task, attempt: Attempt[GradientJob], world: World, journal: Journal | None) -> None:
-        self.task, self.attempt, self.world, self.journal = task, attempt, world, journal
+    def __init__(
+        self, task: Task, attempt: Attempt[GradientJob], world: World, journal: Journal | None, saver: Saver
+    ) -> None:
+        self.task, self.attempt, self.world, self.journal, self.saver = task, attempt, world, journal, saver
         self.settings = attempt.job.train
         self.micro_batches = micro_batches(world.replica_share(self.settings.batch), task.micro_batch)
         self.measuring = task if isinstance(task, Measuring) else None
@@ -88,8 +97,7 @@ class _Loop:
         self.meter = Meter(saved.get("timed_steps", 0), saved.get("timed_seconds", 0.0))
         self.validation: dict[str, float] = saved.get("validation", {})
         self.peak_memory_mib = 0.0
-        self.saver = Saver(self.engine, attempt, world, journal.flush if journal else lambda: None)
-        self.saved_at = self.read_at = time.monotonic()
+        self.snapshots, self.read_at = Snapshots(self.engine, attempt, world), time.monotonic()
         if world.leads:
             _describe_model(task, attempt)
 
@@ -114,7 +122,7 @@ class _Loop:
             logger.info("Training on %s: ZeRO-%d, %s, accumulation %d.", world.device, settings.zero, how, accumulation)
         return engine
 
-    def run(self, stop_requested: threading.Event) -> bool:
+    def run(self, stop_requested: Callable[[], bool]) -> bool:
         """Whether the last step was reached."""
         last = self.settings.steps
         first = self.attempt.checkpoint.step + 1 if self.attempt.checkpoint else 1
@@ -126,12 +134,7 @@ class _Loop:
                 self._step(step)
 
             # One exchange carries the leader's word on stopping, saving and reading, and who has written.
-            now, checkpoint = time.monotonic(), self.attempt.job.checkpoint
-            own = [
-                stop_requested.is_set(),
-                checkpoint.due(step, now - self.saved_at),
-                now - self.read_at > _READ_SECONDS,
-            ]
+            own = [stop_requested(), self.saver.due(step), time.monotonic() - self.read_at > _READ_SECONDS]
             (stop, *_), (due, *_), (read, *_), written = self.world.gather([*own, self.saver.written()])
             save = stop or due or step == last
             validate = step % self.task.eval_every == 0 or step == last
@@ -151,8 +154,7 @@ class _Loop:
             if readings:
                 self._show(step)
             if save:
-                with self.journal.saving() if self.journal else contextlib.nullcontext():
-                    self._save(step, wait=bool(stop) or step == last)
+                self.saver.start(step, functools.partial(self._snapshot, step))
             if stop and step < last:
                 return False
         return True
@@ -231,16 +233,13 @@ class _Loop:
                 else:
                     self.journal.log_picture(step, name, sample)
 
-    def _save(self, step: int, *, wait: bool) -> None:
+    def _snapshot(self, step: int) -> Snapshot:
         result: dict[str, Any] = {name.replace("/", "_"): value for name, value in self.validation.items()}
         result[f"{self.task.unit}_per_second"] = self._speed(self.meter.mean_step_seconds())
         result["peak_memory_mib"] = self.peak_memory_mib
         timing = {"timed_steps": self.meter.steps, "timed_seconds": self.meter.seconds}
         extra = {"result": result, "validation": self.validation, **timing}
-        self.saver.start(step, extra | ({"task": self.measuring.remembered()} if self.measuring else {}))
-        self.saved_at = time.monotonic()
-        if wait:
-            self.saver.finish()
+        return self.snapshots.take(step, extra | ({"task": self.measuring.remembered()} if self.measuring else {}))
 
 
 @contextlib.contextmanager

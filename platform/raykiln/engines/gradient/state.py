@@ -1,19 +1,24 @@
 """A sharded model's and optimiser's state as named slices, which load under any other sharding."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from raykiln.engines.gradient.buffers import load_buffers, owner_of
 from raykiln.engines.gradient.process_groups import World
-from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.gradient.sharded import STEP, ShardedOptimizer
 from raykiln.engines.gradient.slices import BUFFER, WEIGHT, SliceReader, slice_key
+from raykiln.engines.gradient.tensor_file import write_tensors
 from raykiln.engines.gradient.zero import ZeroEngine
-from raykiln.errors import InputError
+from raykiln.engines.saver import Snapshot
+from raykiln.errors import Diverged, InputError
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.checkpoints import Checkpoint
+from raykiln.spec.job import Job, flatten
+from raykiln.storage.store import Store
 
 _WHOLE = "whole"
 
@@ -43,17 +48,6 @@ def untrained_copies(engine: ZeroEngine, world: World) -> dict[str, torch.Tensor
 
 def _whole_state(engine: ZeroEngine) -> dict[str, torch.Tensor]:
     return engine.optimizer.whole_state if isinstance(engine.optimizer, ShardedOptimizer) else {}
-
-
-def save_checkpoint(
-    engine: ZeroEngine, attempt: Attempt[GradientJob], world: World, step: int, extra: Mapping[str, Any]
-) -> None:
-    """Save, and wait for it. Every worker calls this."""
-    from raykiln.engines.gradient.saver import Saver
-
-    saver = Saver(engine, attempt, world)
-    saver.start(step, extra)
-    saver.finish()
 
 
 def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
@@ -93,3 +87,47 @@ def load_optimizer(engine: ZeroEngine, checkpoint: Checkpoint) -> None:
         }
     # A parameter that was frozen has no state.
     reader.read_all(each for each in wanted if reader.has(each[1], each[2]))
+
+
+class Snapshots:
+    """Copies a worker's slices for each checkpoint."""
+
+    def __init__(self, engine: ZeroEngine, attempt: Attempt[Job], world: World) -> None:
+        self._engine, self._attempt, self._world = engine, attempt, world
+        self._copies: dict[str, torch.Tensor] = {}
+
+    def take(self, step: int, extra: Mapping[str, Any]) -> Snapshot:
+        slices, on_gpu = owned_slices(self._engine), self._world.device.type == "cuda"
+        if self._copies.keys() != slices.keys():
+            # One block, used again each time, so that only the first checkpoint pays for fresh pages.
+            sizes = [len(view) for view in slices.values()]
+            dtype = functools.reduce(torch.promote_types, {view.dtype for view in slices.values()}, torch.float32)
+            block = torch.empty(sum(sizes), dtype=dtype, pin_memory=on_gpu)
+            self._copies = dict(zip(slices, block.split(sizes), strict=True))
+        for key, view in slices.items():
+            self._copies[key].copy_(view, non_blocking=True)
+        if on_gpu:
+            torch.cuda.synchronize(self._world.device)
+        description = {"shapes": self._engine.shapes, "optimizer_fields": optimizer_fields(self._engine), **extra}
+        untrained = untrained_copies(self._engine, self._world)
+        return Snapshot(functools.partial(self._write, step, untrained), description)
+
+    def _write(self, step: int, untrained: Mapping[str, torch.Tensor], folder: Store) -> dict[str, str]:
+        for key, values in self._copies.items():
+            if not np.isfinite(values.numpy()).all():
+                field, name, _ = key.split("|")
+                raise diverged(self._attempt, step, f"{name} ({field}) is not finite")
+        file = f"rank-{self._world.rank:05}.safetensors"
+        return {file: write_tensors(folder, file, {**self._copies, **untrained})}
+
+
+def diverged(attempt: Attempt[Job], step: int, sign: str) -> Diverged:
+    """The same job would diverge again from any checkpoint, so the advice is always another job."""
+    rate = dict(flatten(attempt.job.values())).get("optimizer.lr")
+    advice = "Start a new run with a lower learning rate."
+    if rate is not None:
+        now = f", such as optimizer.lr={rate / 10:.3g}" if isinstance(rate, float) else ""
+        advice = f"Start a new run with a lower optimizer.lr{now}."
+        if checkpoint := attempt.newest_checkpoint():
+            advice += f" With --from {attempt.folder.store.name} it begins at step {checkpoint.step} of this one."
+    return Diverged(f"Training diverged: {sign} at step {step}. Those weights were not saved. {advice}")

@@ -3,9 +3,12 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
-import ray.tune.trainable.trainable
+import gymnasium
+import ray
 import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -17,7 +20,6 @@ from raykiln.spec.placement import Placement
 @contextlib.contextmanager
 def built(config: AlgorithmConfig, placement: Placement) -> Iterator[Any]:
     """The learner is in this process. So is the env runner, where there is only one."""
-    torch.set_num_threads(placement.cpus_per_worker)
     config.learners(num_learners=0, num_gpus_per_learner=placement.gpus_per_worker)
     runners = placement.workers if placement.workers > 1 else 0
     config.env_runners(num_env_runners=runners, num_cpus_per_env_runner=0, sample_timeout_s=None)
@@ -27,14 +29,51 @@ def built(config: AlgorithmConfig, placement: Placement) -> Iterator[Any]:
     )
     config.reporting(min_time_s_per_iteration=None, min_sample_timesteps_per_iteration=0)
     config.debugging(log_sys_usage=False)
-    with tempfile.TemporaryDirectory(prefix="raykiln-rllib-") as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="raykiln-rllib-") as scratch,
         # Outside Tune, every Algorithm leaves an empty folder in ~/ray_results, and no setting moves it.
-        ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH = scratch
+        mock.patch("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", scratch),
+        _torch_settings(placement.cpus_per_worker),
+        contextlib.nullcontext() if runners else _without_ray(),
+    ):
         algorithm = config.build_algo()
         try:
             yield algorithm
         finally:
             algorithm.stop()
+            # Gymnasium would warn when the next run of this process registers its own environment under this name.
+            gymnasium.registry.pop("rllib-single-agent-env-v0", None)
+
+
+@contextlib.contextmanager
+def _without_ray() -> Iterator[None]:
+    """Stands in for two calls whose answers only remote runners need, in the two modules that make them.
+
+    `EnvRunnerGroup` puts the config and each update's weights into the object store, which starts Ray. `Trainable`
+    asks for the node's address, which a Ray that is not running finds by connecting a socket to a public name server.
+    """
+    util = SimpleNamespace(**vars(ray.util) | {"get_node_ip_address": lambda: "127.0.0.1"})
+    stand_in = SimpleNamespace(**vars(ray) | {"put": lambda value: value, "util": util})
+    with (
+        mock.patch("ray.rllib.env.env_runner_group.ray", stand_in),
+        mock.patch("ray.tune.trainable.trainable.ray", stand_in),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _torch_settings(threads: int) -> Iterator[None]:
+    """Sets the thread count. Afterwards it puts that back, and the switches that RLlib sets when it is given a seed."""
+    cudnn, earlier_threads = torch.backends.cudnn, torch.get_num_threads()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only, switches = torch.is_deterministic_algorithms_warn_only_enabled(), (cudnn.deterministic, cudnn.benchmark)
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(earlier_threads)
+        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        cudnn.deterministic, cudnn.benchmark = switches
 
 
 def learner_of(algorithm: Any) -> Any:

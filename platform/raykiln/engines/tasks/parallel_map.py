@@ -86,7 +86,7 @@ def _fetch(reference: Any) -> Any:
     try:
         outcome = ray.get(reference)
     except ray.exceptions.WorkerCrashedError as error:
-        raise WorkerLost("a worker died") from error
+        raise WorkerLost("a worker died", died=True) from error
     if isinstance(outcome, RaykilnError):
         raise outcome
     return outcome

@@ -1,23 +1,21 @@
 """Checkpoints and models that are one JSON value and some named arrays."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
-import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from raykiln.engines.saver import Snapshot
 from raykiln.errors import InputError
-from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.journal import Journal
 from raykiln.runs.trained import (
     WEIGHTS_FILE,
     Pinned,
@@ -30,7 +28,6 @@ from raykiln.runs.trained import (
     read_checksums,
     require_checkpoint,
 )
-from raykiln.spec.job import Job
 from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
@@ -45,8 +42,11 @@ class Saved:
     arrays: Mapping[str, np.ndarray]
 
     def write(self, folder: Store) -> None:
-        for name, data in self.files().items():
-            folder.write(name, data)
+        _write(self.files(), folder)
+
+    def snapshot(self, holds_model: bool) -> Snapshot:
+        """Without `holds_model`, the checkpoint holds a method's progress, from which no model can be read."""
+        return Snapshot(functools.partial(_write, self.files()), {} if holds_model else {_HOLDS_MODEL: False})
 
     def files(self) -> dict[str, bytes]:
         arrays = save({name: np.array(array, order="C") for name, array in self.arrays.items()})
@@ -59,6 +59,12 @@ class Saved:
             name = _VALUES_FILE if values is None else _ARRAYS_FILE
             raise InputError(f"{folder / name} is damaged or gone. Restore it from a copy.")
         return cls(values, arrays)
+
+
+def _write(files: Mapping[str, bytes], folder: Store) -> dict[str, str]:
+    for name, data in files.items():
+        folder.write(name, data)
+    return {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
 
 
 def _arrays_in(folder: Store) -> dict[str, np.ndarray] | None:
@@ -106,53 +112,3 @@ def _agreement(folder: Store, checkpoint: Saved) -> list[bool]:
         kept = {name: array for name, array in checkpoint.arrays.items() if name in arrays}
         agreeing.append(save(arrays) == save(kept))
     return agreeing
-
-
-class Saver:
-    """Saves an attempt's checkpoints as its job asks. Inside `with`, they are written in the background."""
-
-    def __init__(self, attempt: Attempt[Job], journal: Journal, *, holds_model: bool = True) -> None:
-        """Without `holds_model`, the checkpoints hold a method's progress, from which no model can be read."""
-        self._state = {} if holds_model else {_HOLDS_MODEL: False}
-        self._attempt, self._journal = attempt, journal
-        self._saved_at = time.monotonic()
-        self._saved_step = attempt.checkpoint.step if attempt.checkpoint else -1
-        self._thread: ThreadPoolExecutor | None = None
-        self._writing: Future[None] | None = None
-
-    def __enter__(self) -> Self:
-        self._thread = ThreadPoolExecutor(1)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        with self._journal.saving():
-            self._finish()
-
-    def due(self, step: int) -> bool:
-        if self._writing and self._writing.done():
-            self._finish()
-        return self._attempt.job.checkpoint.due(step, time.monotonic() - self._saved_at)
-
-    def save(self, step: int, saved: Saved) -> None:
-        if step == self._saved_step:
-            return
-        with self._journal.saving():
-            self._finish()
-            if self._thread:
-                self._writing = self._thread.submit(self._write, step, saved.files())
-            else:
-                self._write(step, saved.files())
-        self._saved_at, self._saved_step = time.monotonic(), step
-
-    def _finish(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
-
-    def _write(self, step: int, files: Mapping[str, bytes]) -> None:
-        checkpoints, number = self._attempt.folder.checkpoints, self._attempt.number
-        for name, data in files.items():
-            checkpoints.folder(step, number).write(name, data)
-        digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-        self._journal.flush()
-        checkpoints.commit(step, number, digests, self._state, self._attempt.job.checkpoint.keep)

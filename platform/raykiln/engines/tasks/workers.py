@@ -96,5 +96,5 @@ def _explain(error: BaseException, job: Job) -> Exception:
         return out_of_memory(job.MEMORY_ADVICE)
     logger.error("A worker failed.", exc_info=error)
     if isinstance(cause, ray.exceptions.RayError) and not getattr(cause, "actor_init_failed", False):
-        return WorkerLost("a worker died")
+        return WorkerLost("a worker died", died=True)
     return TrainingError(f"A worker raised {type(cause).__name__}: {cause}")

@@ -1,17 +1,17 @@
 """Run a `psro` job on its workers: iterate, log, checkpoint and stop."""
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from raykiln.engines.tasks.loop import Stopwatch, naming_step
+from raykiln.engines.tasks.loop import Stopwatch, TaskLoop, naming_step
 from raykiln.engines.tasks.parallel_map import ParallelMap
-from raykiln.engines.tasks.saved import Saved, Saver
+from raykiln.engines.tasks.saved import Saved
 from raykiln.engines.tasks.workers import run_on_crew
-from raykiln.errors import Stopped
 from raykiln.kinds.psro.loop import Oracle, Psro
 from raykiln.kinds.psro.oracles.exact import ExactOracle
 from raykiln.kinds.psro.payoffs import Plans
@@ -38,31 +38,23 @@ def train(attempt: Attempt[PsroJob], parallel_map: ParallelMap) -> dict[str, Any
         attempt = replace(attempt, job=attempt.job.model_copy(update={"game": read.settings}), data=read.tree)
     job, stopwatch, plans = attempt.job, Stopwatch(), Plans(attempt.data) if attempt.data else None
     state = State.restore(Saved.read(attempt.checkpoint.store)) if attempt.checkpoint else None
-
-    def stop_if_asked() -> None:
-        if attempt.stop_requested():
-            if state:
-                saver.save(state.iteration, state.saved(job.game))
-            raise Stopped
-
     with (
         attempt.journal() as journal,
-        Saver(attempt, journal) as saver,
-        _oracle(attempt, plans, stopwatch, stop_if_asked) as oracle,
+        TaskLoop(attempt, journal) as loop,
+        _oracle(attempt, plans, stopwatch, loop.stop_if_asked) as oracle,
     ):
         psro, drawn_at = Psro(job, oracle, plans, parallel_map, stopwatch), time.monotonic()
         journal.set_progress(Progress(state.iteration if state else 0, job.iterations))
         while state is None or state.iteration < job.iterations:
-            stop_if_asked()
+            loop.stop_if_asked()
             started = time.monotonic()
             with naming_step(state.iteration + 1 if state else 0):
                 state = psro.next(state) if state else psro.first()
-            _log(journal, job, state, stopwatch.take(), time.monotonic() - started)
+            progress = _log(journal, job, state, stopwatch.take(), time.monotonic() - started)
             if state.iteration == job.iterations or time.monotonic() - drawn_at > _PICTURE_SECONDS:
                 _draw(journal, state)
                 drawn_at = time.monotonic()
-            if state.iteration == job.iterations or saver.due(state.iteration):
-                saver.save(state.iteration, state.saved(job.game))
+            loop.end_step(progress, functools.partial(state.saved, job.game))
     replace(state, buffer=None).saved(job.game).write(model_folder(attempt.folder))
     return _result(job, state)
 
@@ -77,14 +69,14 @@ def _oracle(
     return learned_oracle(attempt.job, attempt.placement, stopwatch, between_batches)
 
 
-def _log(journal: Journal, job: PsroJob, state: State, times: dict[str, float], seconds: float) -> None:
+def _log(journal: Journal, job: PsroJob, state: State, times: dict[str, float], seconds: float) -> Progress:
     step, measures = state.iteration, state.measures
     journal.log(step, measures | times | {"seconds/iteration": seconds})
     shown = {name.replace("_", " "): measures[name] for name in _SHOWN if name in measures}
-    journal.set_progress(Progress(step, job.iterations, (job.iterations - step) * seconds if step else None, shown))
     logger.info("Iteration %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in shown.items()))
     if not measures["solver/finished"]:
         logger.warning("Iteration %d: %s reached its cap, and gave the best mixture that it had met.", step, job.solver)
+    return Progress(step, job.iterations, (job.iterations - step) * seconds if step else None, shown)
 
 
 def _draw(journal: Journal, state: State) -> None:

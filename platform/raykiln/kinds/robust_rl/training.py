@@ -1,16 +1,16 @@
 """Run a `robust-rl` job on its workers: learn, evaluate, and report."""
 
+import functools
 import logging
 import math
-import time
 from typing import Any
 
 import numpy as np
 
+from raykiln.engines.tasks.loop import TaskLoop
 from raykiln.engines.tasks.parallel_map import ParallelMap
-from raykiln.engines.tasks.saved import Saved, Saver
+from raykiln.engines.tasks.saved import Saved
 from raykiln.engines.tasks.workers import run_on_crew
-from raykiln.errors import Stopped
 from raykiln.kinds.robust_rl.accuracy import why_missed
 from raykiln.kinds.robust_rl.envs.finite import uncertainty_set
 from raykiln.kinds.robust_rl.evaluation import evaluate
@@ -69,35 +69,29 @@ def train(attempt: Attempt[RobustJob], parallel_map: ParallelMap) -> dict[str, A
 
 
 def _plan(attempt: Attempt[RobustJob], journal: Journal, parallel_map: ParallelMap) -> Learned:
-    saver, start, looked_at = Saver(attempt, journal, holds_model=False), None, 0.0
+    start, last_excess = None, math.inf
     if attempt.checkpoint:
         saved = Saved.read(attempt.checkpoint.store)
         start = Iterate(saved.arrays["values"], saved.values["discount"], attempt.checkpoint.step)
-    last_excess = math.inf
-
-    def save(now: Iterate) -> None:
-        saver.save(now.sweeps, Saved({"discount": now.discount}, {"values": now.values}))
 
     def watch(now: Iterate, excess: float) -> None:
-        nonlocal looked_at, last_excess
+        nonlocal last_excess
         # A small model makes thousands of sweeps a second, so only some are logged.
         if now.sweeps % (1 << max(0, now.sweeps.bit_length() - 7)) == 0:
             journal.log(now.sweeps, {"train/residual_over_tolerance": excess, "train/discount": now.discount})
         left = math.log(excess) / math.log(last_excess / excess) if excess < last_excess else now.sweeps
-        stop, last_excess = False, excess
-        if time.monotonic() - looked_at > _LOOK_SECONDS:
-            journal.set_progress(Progress(now.sweeps, now.sweeps + 1 + round(left)))
-            looked_at, stop = time.monotonic(), attempt.stop_requested()
-        if stop or saver.due(now.sweeps):
-            save(now)
-        if stop:
-            raise Stopped
+        last_excess = excess
+        loop.end_step(Progress(now.sweeps, now.sweeps + 1 + round(left)), functools.partial(_saved, now))
 
-    with saver:
+    with TaskLoop(attempt, journal, holds_model=False, look_seconds=_LOOK_SECONDS) as loop:
         learned = plan_policy(attempt.job, attempt.data[0], parallel_map, start, watch)
         assert learned.iterate is not None
-        save(learned.iterate)
+        loop.save(learned.iterate.sweeps, functools.partial(_saved, learned.iterate))
         return learned
+
+
+def _saved(now: Iterate) -> Saved:
+    return Saved({"discount": now.discount}, {"values": now.values})
 
 
 def _shortfall(job: RobustJob, problem: Problem, learned: Learned, scores: dict[str, Any]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Train robust PPO: iterate, halve 1 - discount while the critic asks for it, log and checkpoint."""
 
+import functools
 import math
 import time
 from typing import Any
@@ -11,9 +12,9 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 
 from raykiln.engines.rl.algorithm import built, learner_of, module_of
 from raykiln.engines.rl.network import Network
-from raykiln.engines.tasks.loop import naming_step
-from raykiln.engines.tasks.saved import Saved, Saver
-from raykiln.errors import Diverged, Stopped
+from raykiln.engines.tasks.loop import TaskLoop, naming_step
+from raykiln.engines.tasks.saved import Saved
+from raykiln.errors import Diverged
 from raykiln.kinds.robust_rl.ppo.config import Task, configure
 from raykiln.kinds.robust_rl.problem import Learned
 from raykiln.kinds.robust_rl.settings import RobustJob
@@ -25,7 +26,7 @@ from raykiln.runs.journal import Journal, Progress
 
 def learn(attempt: Attempt[RobustJob], journal: Journal) -> Learned:
     job, (problem, scales) = attempt.job, attempt.data
-    task, saver = Task.of(job, problem.model, scales), Saver(attempt, journal)
+    task = Task.of(job, problem.model, scales)
     scale = task.scales.reward_range
     epsilon, (span, source) = epsilon_of(job, scale), known_span(job, scale)
     saved = Saved.read(attempt.checkpoint.store) if attempt.checkpoint else None
@@ -34,7 +35,8 @@ def learn(attempt: Attempt[RobustJob], journal: Journal) -> Learned:
     if saved:
         discount, found = saved.values["discount"], saved.values["value_span"]
 
-    with saver, built(configure(task, discount, done, attempt.placement.workers), attempt.placement) as algorithm:
+    config = configure(task, discount, done, attempt.placement.workers)
+    with TaskLoop(attempt, journal) as loop, built(config, attempt.placement) as algorithm:
         learner = learner_of(algorithm)
         if saved:
             _restore(algorithm, learner, saved)
@@ -54,16 +56,9 @@ def learn(attempt: Attempt[RobustJob], journal: Journal) -> Learned:
             journal.log(
                 step, {f"train/{name}": value for name, value in figures.items()} | {"perf/steps_per_second": speed}
             )
-            journal.set_progress(
-                Progress(step, last, (last - step) * seconds, {"reward per step": reward, "steps/s": speed})
-            )
-            stop = attempt.stop_requested() and step < last
-            if stop or step == last or saver.due(step):
-                usable = Controller(job, problem, policy).saved()
-                values = usable.values | {"discount": discount, "value_span": found}
-                saver.save(step, Saved(values, {**usable.arrays, **_learner_arrays(learner)}))
-            if stop:
-                raise Stopped
+            progress = Progress(step, last, (last - step) * seconds, {"reward per step": reward, "steps/s": speed})
+            controller = Controller(job, problem, policy)
+            loop.end_step(progress, functools.partial(_saved, controller, learner, discount, found))
         report = {"epsilon": epsilon, "discount": discount, "span": found if span is None else span, "span_is": source}
         report |= {"loss_bound": (1 - discount) * found, "loss_bound_is": "a diagnostic"}
         return Learned(_policy(learner, task), last, report)
@@ -98,11 +93,13 @@ def _policy(learner: Any, task: Task) -> np.ndarray | Network:
     return np.where(task.model.allowed, network(np.eye(task.model.states, dtype=np.float32)), -np.inf).argmax(axis=1)
 
 
-def _learner_arrays(learner: Any) -> dict[str, np.ndarray]:
+def _saved(controller: Controller, learner: Any, discount: float, value_span: float) -> Saved:
+    """A model that can be used as it is, and what the learner needs to go on."""
     tensors = {f"module.{name}": tensor for name, tensor in module_of(learner).state_dict().items()}
     for index, moments in learner.get_optimizer().state_dict()["state"].items():
         tensors |= {f"adam.{index}.{name}": tensor for name, tensor in moments.items()}
-    return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+    model, arrays = controller.saved(), {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+    return Saved(model.values | {"discount": discount, "value_span": value_span}, {**model.arrays, **arrays})
 
 
 def _restore(algorithm: Any, learner: Any, saved: Saved) -> None:
