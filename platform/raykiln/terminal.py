@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
+from rich.cells import cell_len, set_cell_size
 
 CLUSTER_VARIABLE = "RAYKILN_CLUSTER"
 LOCAL_VERBS = ("up", "down", "kinds", "init", "schema", "cluster", "node")
@@ -90,10 +91,10 @@ def show_duration(seconds: float) -> str:
 
 
 def columns(rows: Iterable[Iterable[str]], indent: str = "") -> str:
-    """Rows of cells as aligned plain text."""
-    table = [list(row) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in table)
+    """Rows of cells as aligned plain text. A wide character, as in Chinese, takes two places."""
+    table = [list(map(printable, row)) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    return "\n".join((indent + "  ".join(map(set_cell_size, row, widths))).rstrip() for row in table)
 
 
 def command(*words: str, cluster: str | None = None) -> str:

@@ -87,15 +87,6 @@ def test_a_head_that_went_down_says_why_and_its_log_is_kept(cli):
     assert cause in (said := cli("up").stderr) and "ray.log.1" in said
     assert "The end of raylet.out" in (cli.home / "services/ray.log.1").read_text()
 
-    # Services that an earlier release started are closed by the next command that needs them.
-    state = json.loads((path := cli.home / "services/state.json").read_text())
-    path.write_text(json.dumps({key: value for key, value in state.items() if key != "private"}))
-    os.chmod(state["ray_temp"], 0o777)
-    assert cli("up").stderr.startswith("Starting MLflow.")
-    after = json.loads(path.read_text())
-    assert (after["ports"], after["services"]["ray"]) == (state["ports"], state["services"]["ray"])
-    assert os.stat(state["ray_temp"]).st_mode & 0o077 == 0 and not Service(**state["services"]["mlflow"]).alive()
-
 
 def test_down_spares_a_process_that_has_taken_a_recorded_id(tmp_path):
     stranger = Service.spawn(["sleep", "60"], {"PATH": os.defpath}, tmp_path, tmp_path / "log", mark=str(tmp_path))

@@ -1,15 +1,19 @@
 """The parts that keep other accounts out, and that explain a service's end, without the services."""
 
 import contextlib
+import json
 import os
 import socket
 import stat
+from dataclasses import asdict
 
 import pytest
 
 from raykiln import InputError
+from raykiln.services.embedded import Embedded
 from raykiln.services.logs import cause_in, keep_rays_logs, rotate
 from raykiln.services.owner_only import account_at
+from raykiln.services.processes import Service, end_services
 from raykiln.storage.home import home
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs the right to become another account")
@@ -82,6 +86,32 @@ def test_the_other_end_of_a_connection_is_known_until_it_is_closed(account, fami
             assert account_at(peer, link.getsockname()) == account
             client.close()
             assert account_at(peer, link.getsockname()) is None
+
+
+@pytest.fixture
+def stand_in(tmp_path):
+    """A process that is recorded as the embedded MLflow, in the way of release 0.1.0."""
+    service = Service.spawn(["sleep", "600"], {"PATH": os.defpath}, tmp_path, tmp_path / "log", mark=str(tmp_path))
+    (home() / "services").mkdir()
+    (home() / "services/state.json").write_text(json.dumps({"services": {"mlflow": asdict(service)}}))
+    yield service
+    end_services([service])
+
+
+def test_nothing_starts_beside_an_earlier_releases_open_services_until_they_are_down(stand_in):
+    with pytest.raises(InputError, match="raykiln down"):
+        Embedded().start([], keep=True, notify=print)
+    assert stand_in.alive()
+    assert Embedded().stop() == ["mlflow"]
+    Embedded().start([], keep=True, notify=print)
+
+
+def test_a_service_that_is_not_kept_ends_with_its_last_user(stand_in):
+    with Embedded().in_use():
+        with Embedded().in_use():
+            pass
+        assert stand_in.alive()
+    assert not stand_in.alive()
 
 
 def test_the_last_five_logs_are_kept(tmp_path):

@@ -1,13 +1,12 @@
 """A folder and a bucket on a real S3 server must behave alike."""
 
+import errno
+import fcntl
 import os
-import re
-import select
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -25,7 +24,6 @@ from raykiln.runs.lookup import require_writable
 from raykiln.storage.cache import cached
 from raykiln.storage.shared_check import SharedCheck
 from raykiln.storage.store import Store, open_store
-from support.cli import eventually
 from support.runs import make_run
 
 
@@ -107,14 +105,14 @@ def build(store):
     input()
     store.write("second", sys.argv[2].encode())
 
+def sleep(seconds, sleep=time.sleep):
+    print(flush=True)  # It has found the lock taken.
+    sleep(seconds)
+
+time.sleep = sleep
 found = cached(open_store(sys.argv[1]), "key", build)
 print(found.read("first").decode(), found.read("second").decode())
 """
-
-
-def builds_or_waits(builder):
-    waiting = re.search(rf"-> FLOCK .* {builder.pid} ", Path("/proc/locks").read_text())
-    return waiting or select.select([builder.stdout], [], [], 0)[0]
 
 
 def test_a_killed_builder_and_two_at_once_leave_one_whole_cache(store):
@@ -127,9 +125,27 @@ def test_a_killed_builder_and_two_at_once_leave_one_whole_cache(store):
     with start("one") as one:
         one.stdout.readline()
         with start("two") as two:
-            eventually(lambda: builds_or_waits(two))  # In a bucket it builds too. In a folder it waits for the first.
+            two.stdout.readline()  # In a bucket it builds too. In a folder it waits for the first.
             assert [each.communicate("\n")[0].split() for each in (one, two)] == [["one", "one"]] * 2
     assert cached(store, "key", None).read("second") == b"one"
+
+
+def test_a_caches_lock_is_as_shareable_as_its_files_and_needs_the_kernel(tmp_path, monkeypatch):
+    def build(entry):
+        entry.write("file", b"")
+
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "No locks here")
+
+    umask = os.umask(0o002)
+    try:
+        cached(Store(tmp_path / "team"), "key", build)
+    finally:
+        os.umask(umask)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("team", "team/.key.lock")] == [0o775, 0o664]
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    with pytest.raises(OSError, match="No locks here"):
+        cached(Store(tmp_path), "key", build)
 
 
 def test_a_worker_tells_another_folder_of_the_same_path(tmp_path):

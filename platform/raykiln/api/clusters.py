@@ -17,6 +17,7 @@ from raykiln.runs.lookup import PathLike
 from raykiln.services.embedded import BOTH, Embedded
 from raykiln.storage.store import open_store
 from raykiln.tracking.links import experiments_page, run_page, without_password
+from raykiln.tracking.variables import swap
 
 _before: dict[str, str | None] = {}
 _CHECKPOINT_SECONDS = 300
@@ -25,18 +26,9 @@ _CHECKPOINT_SECONDS = 300
 def use_cluster(name: str | None) -> None:
     """Take the address, storage and tracking of this process's later calls from a profile. None undoes that."""
     variables = profile_variables(name) if name else {}
-    _set(_before)
+    swap(_before)
     _before.clear()
-    _before.update({variable: os.environ.get(variable) for variable in variables})
-    _set(variables)
-
-
-def _set(variables: dict[str, str | None]) -> None:
-    for variable, value in variables.items():
-        if value is None:
-            os.environ.pop(variable, None)
-        else:
-            os.environ[variable] = value
+    _before.update(swap(variables))
 
 
 def add_cluster(name: str, **settings: str | None) -> dict[str, str]:

@@ -1,10 +1,13 @@
 """Runs side by side: the settings that differ, the results over seeds, and the steps to a common level."""
 
+import base64
+import io
 import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from raykiln.api.comparison_rows import LeftOut, Member, data_of, into_rows, read_other_data, trials_of
@@ -16,6 +19,9 @@ from raykiln.plugins.interface import Objective, load_kind
 from raykiln.runs.lookup import PathLike
 from raykiln.spec.job import Job
 from raykiln.terminal import show, show_spread
+
+_PAGE = Path(__file__).with_name("comparison.html.jinja")
+_MOST_POINTS = 1000
 
 
 @dataclass(frozen=True)
@@ -106,11 +112,21 @@ class Comparison:
         return rows
 
     def html(self) -> str:
-        """One page that needs no other file and runs no script."""
-        from raykiln.api.comparison_page import render
+        """One page that needs no other file and runs no script. None of the user's text enters a chart."""
+        from jinja2 import Template
+        from matplotlib.colors import TABLEAU_COLORS
 
-        first = self.objective.metric if self.objective else None
-        return render(self.table(), self.notes(), [group.curves for group in self.groups], first)
+        lines = itertools.product(("solid", "dashed", "dotted"), TABLEAU_COLORS.values())
+        styles = [(str(colour), dashes) for (dashes, colour), _ in zip(itertools.cycle(lines), self.groups)]
+        names = {name for group in self.groups for name, curve in group.curves.items() if len(curve) > 1}
+        first = self.objective and self.objective.metric
+        charts = {
+            name: _chart([group.curves.get(name, ()) for group in self.groups], styles)
+            for name in sorted(names, key=lambda name: (name != first, "loss" not in name, name))
+        }
+        header, *rows = self.table()
+        page = Template(_PAGE.read_text(encoding="utf-8"), autoescape=True, keep_trailing_newline=True)
+        return page.render(header=header, rows=zip(styles, rows, strict=True), notes=self.notes(), charts=charts)
 
 
 def compare(*runs: Run | PathLike, storage: PathLike | None = None) -> Comparison:
@@ -185,3 +201,18 @@ def _curves(runs: Sequence[Run]) -> dict[str, Curve]:
         steps = sorted(set(by_step[0]).intersection(*by_step[1:]))
         curves[name] = [(step, statistics.fmean(each[step] for each in by_step)) for step in steps]
     return curves
+
+
+def _chart(curves: Sequence[Curve], styles: Sequence[tuple[str, str]]) -> str:
+    """An SVG, in base 64."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for curve, (colour, dashes) in zip(curves, styles, strict=True):
+        if shown := curve[::-1][:: 1 + len(curve) // _MOST_POINTS]:
+            axes.plot(*zip(*shown, strict=True), color=colour, linestyle=dashes, marker="." if len(shown) < 30 else "")
+    axes.set_xlabel("step")
+    axes.grid(alpha=0.3)
+    figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
+    return base64.b64encode(buffer.getvalue()).decode()

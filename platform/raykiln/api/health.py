@@ -85,7 +85,7 @@ def _examine(target: Target, storage: Store, notify: Notify) -> Iterator[Finding
 
 def _from_this_machine(uri: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
     """`sync` and `register` run here."""
-    from raykiln.tracking.probe import try_reading, try_registry
+    from raykiln.tracking.probe import try_reading
     from raykiln.tracking.server import Server
 
     server = Server(uri, registry_uri=os.environ.get(variables.REGISTRY) or None, **settings)
@@ -94,7 +94,7 @@ def _from_this_machine(uri: str, settings: Mapping[str, Any]) -> Iterator[Findin
         yield Finding(
             "tracking", "warning", message, fault.fix or "To open its pages here, check the address and any tunnel."
         )
-    if not server.is_its_own_registry and (fault := try_registry(server)):
+    if not server.is_its_own_registry and (fault := try_reading(server, registry=True)):
         message = f"The registry at {variables.registry()}, from this machine: {fault.cause}"
         yield Finding("tracking", "warning", message, fault.fix or f"Correct {variables.REGISTRY}, or unset it.")
 

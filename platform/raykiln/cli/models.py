@@ -45,12 +45,8 @@ def register(
     if as_json:
         say_json(registered)
     else:
-        version = f"version {registered['version']} of {name}"
-        say(
-            f"Run {registered['run']} is {version}."
-            if registered["new"]
-            else f"Run {registered['run']} is {version} already."
-        )
+        already = "" if registered["new"] else " already"
+        say(f"Run {registered['run']} is version {registered['version']} of {name}{already}.")
         calls = {"set_tracking_uri": registered["tracking_uri"], "set_workspace": registered["workspace"]}
         if registered["registry_uri"] != registered["tracking_uri"]:
             calls["set_registry_uri"] = registered["registry_uri"]

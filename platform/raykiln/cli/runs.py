@@ -44,15 +44,8 @@ def _row(run: api.Run) -> tuple[str, ...]:
     damaged = run.damaged_files()
     headline = f"damaged: {', '.join(damaged)}" if damaged else headline.partition("\n")[0]
     age = show_duration(max(0, time.time() - run.record.created_at)) if run.record.created_at else "-"
-    return (
-        run.id,
-        run.name,
-        run.kind,
-        run.status,
-        steps_done(run),
-        age,
-        headline[:70] + "..." * (len(headline) > 70),
-    )
+    shortened = headline[:70] + "..." * (len(headline) > 70)
+    return run.id, run.name, run.kind, run.status, steps_done(run), age, shortened
 
 
 def status(run: RunName, storage: StorageOption = None, as_json: AsJson = False) -> None:
@@ -108,23 +101,11 @@ def metrics(
     elif names:
         by_step = [dict(series[name]) for name in names]
         steps = sorted({step for points in by_step for step in points})
-        say(
-            columns(
-                [
-                    ("step", *names),
-                    *((str(step), *(show(each.get(step)) for each in by_step)) for step in steps),
-                ]
-            )
-        )
+        rows = [(str(step), *(show(each.get(step)) for each in by_step)) for step in steps]
+        say(columns([("step", *names), *rows]))
     elif series:
-        say(
-            columns(
-                [
-                    ("METRIC", "POINTS", "FIRST", "LAST", "MIN", "MAX"),
-                    *(_summary(*each) for each in series.items()),
-                ]
-            )
-        )
+        rows = [_summary(name, points) for name, points in series.items()]
+        say(columns([("METRIC", "POINTS", "FIRST", "LAST", "MIN", "MAX"), *rows]))
     else:
         note("No metrics yet.")
 

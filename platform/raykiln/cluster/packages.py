@@ -45,6 +45,7 @@ def use_packages(hidden: Sequence[str]) -> str:
     environment, done = folder / ".venv", folder / ".installed"
     packages = environment / f"lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
     with (folder / ORDER_FILE).open("r+") as file:
+        # Not `filelock`: the job may bring its own version, and pip must inherit the lock.
         fcntl.flock(file, fcntl.LOCK_EX)
         if not done.exists():
             _create(environment, packages)

@@ -44,8 +44,8 @@ class _State(BaseModel):
     cpus: int = 0
     ray_temp: str | None = None
     """A private folder around Ray's own, which Ray opens to every account."""
-    private: set[Name] = Field(default_factory=set)
-    """Those that were started closed to other accounts."""
+    owner_only: bool = False
+    """False in the file of release 0.1.0, whose services are open to other accounts."""
     falls: dict[Name, str] = Field(default_factory=dict)
     """Why a service went down, from the time that its remains are cleared until it is started or taken down."""
 
@@ -110,10 +110,12 @@ class Embedded:
     ) -> None:
         """Start those of `names` that are not running, side by side, and wait until all answer."""
         with self._locked() as state:
+            if not state.owner_only and any(map(self.running, BOTH)):
+                raise InputError("An earlier release's services are up, and open to others. Run `raykiln down` first.")
+            state.owner_only = True
             if "ray" in names and self.running("ray") and cpus not in (None, state.cpus):
                 raise InputError(f"Ray is already up with {state.cpus} CPUs. Run `raykiln down` first.")
             kept = {name for name in state.kept if self.running(name)}
-            self._close_open_services(state, names)
             missing = [name for name in names if not self.running(name)]
             for words in filter(None, map(self.why_down, missing)):
                 notify(f"warning: {words.removesuffix('.')}.1.")  # That is the log's name after this start.
@@ -124,7 +126,6 @@ class Embedded:
             try:
                 for name in missing:
                     state.falls.pop(name, None)
-                    state.private.add(name)
                     state.services[name] = self._spawn_ray(state, cpus) if name == "ray" else self._spawn_mlflow(state)
                     self._save(state)
                 for name in names:
@@ -133,15 +134,6 @@ class Embedded:
                 self._end(state, missing)
                 raise
             state.kept |= set(names) if keep else kept
-
-    def _close_open_services(self, state: _State, names: Collection[Name]) -> None:
-        """Those that an earlier release has left running. A run goes on while its MLflow restarts."""
-        if state.ray_temp and "ray" not in state.private:
-            with contextlib.suppress(OSError):
-                os.chmod(state.ray_temp, 0o700)
-        if "mlflow" in names and self.running("mlflow") and "mlflow" not in state.private:
-            self._end(state, ["mlflow"])
-            self._save(state)
 
     def stop(self) -> list[Name]:
         """End both services, and return those that were running."""
@@ -155,6 +147,7 @@ class Embedded:
     def in_use(self) -> Iterator[None]:
         """On leaving, end the services that are not kept, unless another command or job needs them."""
         self._store.root.mkdir(parents=True, exist_ok=True, mode=0o700)
+        # The shared lock of `filelock` is an SQLite database, which asks more of a file system than this does.
         with self._store.path("users.lock").open("w") as users:
             fcntl.flock(users, fcntl.LOCK_SH)
             try:
@@ -177,8 +170,7 @@ class Embedded:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[_State]:
         self._store.root.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with self._store.path("state.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with self._store.lock("state.lock"):
             state = self._state()
             try:
                 yield state
@@ -197,7 +189,6 @@ class Embedded:
         end_services(state.services[name] for name in names if name in state.services)
         state.services = {name: service for name, service in state.services.items() if name not in names}
         state.kept -= set(names)
-        state.private -= set(names)
         if "ray" in names and state.ray_temp:
             shutil.rmtree(state.ray_temp, ignore_errors=True)
             state.ray_temp = None
@@ -205,12 +196,9 @@ class Embedded:
     def _spawn_ray(self, state: _State, cpus: int | None) -> Service:
         store = self._store / "ray"
         if not self.token_path.exists():
-            with store.writing("token") as path:
-                path.touch(mode=0o600)
-                path.write_text(secrets.token_hex(32))
+            write_token(self.token_path)
         state.cpus = cpus or int(this_machine().cpus)
-        # Ray puts sockets here, whose paths may have 107 bytes at most.
-        state.ray_temp = tempfile.mkdtemp(prefix="raykiln-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp")
+        state.ray_temp = str(rays_folder())
         env = {
             **_environment(),
             **LOOPBACK,
@@ -252,12 +240,7 @@ class Embedded:
     def _spawn(
         self, name: Name, words: list[str], options: dict[str, object], env: dict[str, str], folder: Path
     ) -> Service:
-        command = [
-            sys.executable,
-            "-m",
-            *words,
-            *(f"--{option}={value}" for option, value in options.items()),
-        ]
+        command = [sys.executable, "-m", *words, *(f"--{option}={value}" for option, value in options.items())]
         rotate(self._log(name))
         return Service.spawn(command, env, folder, self._log(name), secrets.token_hex(8))
 
@@ -276,6 +259,19 @@ class Embedded:
 
 def _session_logs(state: _State) -> Path | None:
     return Path(state.ray_temp, "ray/session_latest/logs") if state.ray_temp else None
+
+
+def write_token(target: Path) -> None:
+    with Store(target.parent).writing(target.name) as path:
+        path.touch(mode=0o600)
+        path.write_text(secrets.token_hex(32))
+
+
+def rays_folder(inside: str | None = None) -> Path:
+    """A new private one. Ray puts sockets below it, whose paths may have 107 bytes at most."""
+    inside = inside or (tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp")
+    os.makedirs(inside, mode=0o700, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix="raykiln-", dir=inside)).absolute()
 
 
 def private_home(folder: Store) -> dict[str, str]:

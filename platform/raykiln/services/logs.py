@@ -1,7 +1,6 @@
 """The logs of an embedded service's last few starts, and what they say of its end."""
 
 import contextlib
-import itertools
 import os
 import re
 from pathlib import Path
@@ -24,10 +23,9 @@ _RAYS_LOGS = {
 
 def rotate(log: Path) -> None:
     """ray.log becomes ray.log.1, and so on."""
-    names = [log, *(log.with_name(f"{log.name}.{age}") for age in range(1, _EARLIER_LOGS + 1))]
-    for newer, older in reversed(list(itertools.pairwise(names))):
-        with contextlib.suppress(FileNotFoundError):
-            newer.replace(older)
+    from logging.handlers import RotatingFileHandler
+
+    RotatingFileHandler(log, backupCount=_EARLIER_LOGS, delay=True).doRollover()
 
 
 def keep_rays_logs(log: Path, session_logs: Path) -> None:

@@ -3,10 +3,8 @@
 import argparse
 import contextlib
 import os
-import secrets
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +16,7 @@ from raykiln.cluster.machine import is_loopback
 from raykiln.cluster.worker_setup import HOME_VARIABLE
 from raykiln.errors import InputError, ServiceError
 from raykiln.offline import SWITCHES
-from raykiln.services.embedded import private_home
+from raykiln.services.embedded import private_home, rays_folder, write_token
 from raykiln.services.processes import free_ports
 from raykiln.storage.home import home
 from raykiln.storage.store import Store
@@ -47,9 +45,7 @@ def ensure_token() -> Path | None:
     """The file of the token that this made, if there was none."""
     if users_token():
         return None
-    with Store(token_path().parent).writing(token_path().name) as path:
-        path.touch(mode=0o600)
-        path.write_text(secrets.token_hex(32))
+    write_token(token_path())
     return token_path()
 
 
@@ -98,13 +94,6 @@ def _own_address() -> str | None:
     return None
 
 
-def _new_private_folder(inside: str | None) -> Path:
-    # Ray puts sockets below it, whose paths may have 107 bytes at most.
-    usual = os.environ.get("RAY_TMPDIR") or (tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp")
-    os.makedirs(inside or usual, mode=0o700, exist_ok=True)
-    return Path(tempfile.mkdtemp(prefix="raykiln-", dir=inside or usual)).absolute()
-
-
 def _ray_start(ip: str | None, options: list[str], variables: dict[str, str]) -> RayStart:
     env = {name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")}
     env |= {**SWITCHES, "RAY_AUTH_MODE": "token", "RAYKILN_HOME": str(home()), HOME_VARIABLE: os.path.expanduser("~")}
@@ -116,6 +105,6 @@ def _ray_start(ip: str | None, options: list[str], variables: dict[str, str]) ->
     parser = argparse.ArgumentParser("raykiln node", add_help=False, allow_abbrev=False)
     parser.add_argument("--temp-dir")
     given, options = parser.parse_known_args(options)
-    folder = _new_private_folder(given.temp_dir)
+    folder = rays_folder(given.temp_dir or os.environ.get("RAY_TMPDIR"))
     command = [sys.executable, "-m", "raykiln.services.ray_start", "start", "--block", f"--temp-dir={folder / 'ray'}"]
     return RayStart([*command, *usual, *options], env | variables, folder)

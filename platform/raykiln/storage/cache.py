@@ -1,6 +1,5 @@
 """Folders that are costly to make and are shared between runs."""
 
-import fcntl
 import logging
 import secrets
 import tempfile
@@ -22,23 +21,18 @@ def cached(cache: Store, key: str, build: Callable[[Store], None]) -> Store:
     if cache.remote:
         return _cached_in_bucket(cache, key, build)
     if not _is_whole(cache / key):
-        partial = f".{key}.partial"
-        with naming_refusals(cache.root):
-            cache.root.mkdir(parents=True, exist_ok=True)
-            # The kernel frees this lock when its holder dies, so a killed job holds up no other.
-            with cache.path(f".{key}.lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if not _is_whole(cache / key):
-                    if cache.exists(key):
-                        logger.info("Making %s anew, as its checksums do not match.", cache / key)
+        with naming_refusals(cache.root), cache.lock(f".{key}.lock"):
+            if not _is_whole(cache / key):
+                if cache.exists(key):
+                    logger.info("Making %s anew, as its checksums do not match.", cache / key)
+                cache.remove(partial := f".{key}.partial")
+                try:
+                    build(cache / partial)
+                    _seal(cache / partial)
+                    cache.remove(key)
+                    cache.path(partial).rename(cache.path(key))
+                finally:
                     cache.remove(partial)
-                    try:
-                        build(cache / partial)
-                        _seal(cache / partial)
-                        cache.remove(key)
-                        cache.path(partial).rename(cache.path(key))
-                    finally:
-                        cache.remove(partial)
     return cache / key
 
 

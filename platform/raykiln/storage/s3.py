@@ -1,7 +1,6 @@
 """A store in an S3 bucket. It uses boto3, as `pyarrow.fs` has no conditional write, which a lease needs."""
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import itertools
@@ -46,14 +45,11 @@ class S3Store(Store):
         key = hashlib.sha256(f"{self / name} {self.version(name)}".encode()).hexdigest()[:32]
         folder = Store(home() / "cache/downloads" / key)
         if not _is_whole(copy := folder.path(Path(name).name)):
-            with naming_refusals(folder.root):
-                folder.root.mkdir(parents=True, exist_ok=True)
-                with folder.path(".lock").open("w") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-                    if not _is_whole(copy):
-                        self._object(name).download(partial := folder.path(".partial"))
-                        partial.rename(copy)
-                        folder.write_json(_DIGEST_FILE, remembered_digest(copy))
+            with naming_refusals(folder.root), folder.lock(".lock"):
+                if not _is_whole(copy):
+                    self._object(name).download(partial := folder.path(".partial"))
+                    partial.rename(copy)
+                    folder.write_json(_DIGEST_FILE, remembered_digest(copy))
         return copy
 
     def version(self, name: str) -> str:

@@ -179,6 +179,13 @@ class Store:
             if not (link and self.exists(name)):
                 self.write_chunks(name, source.chunks(name))
 
+    def lock(self, name: str) -> contextlib.AbstractContextManager[object]:
+        """For a folder on this machine. The kernel frees it when its holder dies, so a killed job holds up no other."""
+        from filelock import FileLock
+
+        # Where the kernel has no locks, the library's substitute is a marker file, which can outlive its holder.
+        return FileLock(self.root / name, fallback_to_soft=False)
+
     def write_pauses(self) -> Iterator[float]:
         """The seconds between the writes of something that grows all the time, such as a log."""
         return itertools.repeat(0.5)

@@ -8,19 +8,10 @@ from raykiln.tracking.server import Fault, Server
 _NAME = "raykiln-doctor"
 
 
-def try_reading(server: Server) -> Fault | None:
+def try_reading(server: Server, *, registry: bool = False) -> Fault | None:
     try:
         with server.client() as client:
-            client.search_experiments(max_results=1)
-    except Fault as fault:
-        return fault
-    return None
-
-
-def try_registry(server: Server) -> Fault | None:
-    try:
-        with server.client() as client:
-            client.search_registered_models(max_results=1)
+            (client.search_registered_models if registry else client.search_experiments)(max_results=1)
     except Fault as fault:
         return fault
     return None

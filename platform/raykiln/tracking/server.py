@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,8 +87,12 @@ class Server:
         changes |= _QUIET | variables.carried_certificates()
         if self.embedded:
             changes |= dict.fromkeys((variables.SIGV4, variables.AUTH))
-        with _environment(changes), WorkspaceContext(self.workspace):
-            yield
+        before = variables.swap(changes)
+        try:
+            with WorkspaceContext(self.workspace):
+                yield
+        finally:
+            variables.swap(before)  # The user's own calls to MLflow, in this process, keep the user's settings.
 
     @contextlib.contextmanager
     def client(self, **patience: int) -> Iterator[Any]:
@@ -133,25 +137,6 @@ class Server:
     def _command(self, words: str) -> str:
         given = {"MLFLOW_TRACKING_URI": without_password(self.uri), variables.WORKSPACE: self.workspace}
         return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in given.items() if value), "mlflow", words])
-
-
-@contextlib.contextmanager
-def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """The user's own calls to MLflow, in this process, keep the user's settings."""
-
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in changes}
-    apply(changes)
-    try:
-        yield
-    finally:
-        apply(before)
 
 
 def fault_of(error: Exception) -> Fault:

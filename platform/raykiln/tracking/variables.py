@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
@@ -48,6 +49,17 @@ _SETTINGS = (
     "DATABRICKS_HOST",
 )
 _NAMES = ("MLFLOW_TRACKING_USERNAME", "DATABRICKS_CLIENT_ID", "DATABRICKS_CONFIG_PROFILE")
+
+
+def swap(changes: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Set these variables, or with None unset them, and return the changes that undo it."""
+    before = {name: os.environ.get(name) for name in changes}
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    return before
 
 
 def workspace() -> str | None:
