@@ -75,16 +75,22 @@ def cli(tmp_path):
     """The command line, with a home of its own in which nothing is up."""
     cli = Cli(tmp_path / "home", cwd=tmp_path)
     yield cli
-    if (cli.home / "services").exists():
+    if any(cli.home.glob("services/*.log")):
         cli("down")
 
 
 @pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
-    """The command line, with the embedded services that the end-to-end tests share."""
+def shared_cli(tmp_path_factory):
+    """The command line, with the home whose embedded services the tests share."""
     folder = tmp_path_factory.mktemp("shared")
     cli = Cli(folder / "home of é", cwd=folder)
-    # Started without the test plug-in on its path, so that kind runs only if the job ships it.
-    cli.services = cli.json("up", "--cpus", "2", env={"PYTHONPATH": ""})
     yield cli
     cli("down")
+
+
+@pytest.fixture(scope="session")
+def cluster(shared_cli):
+    """That command line, once Ray and MLflow are up."""
+    # Started without the test plug-in on its path, so that kind runs only if the job ships it.
+    shared_cli.services = shared_cli.json("up", "--cpus", "2", env={"PYTHONPATH": ""})
+    return shared_cli

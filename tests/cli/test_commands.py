@@ -7,7 +7,13 @@ import pytest
 
 import raykiln
 from raykiln.services.processes import free_ports
+from support.cli import Cli
 from support.runs import make_run
+
+
+@pytest.fixture
+def cli(cli):
+    return cli.in_process()
 
 
 @pytest.fixture
@@ -36,9 +42,11 @@ def test_a_plug_in_is_listed_with_the_built_in_kinds(cli):
 @pytest.mark.parametrize("words", [["--help"], ["check", "job.yaml"], ["ls"], ["status", "abc"], ["metrics", "abc"]])
 def test_quick_commands_import_nothing_heavy(cli, job, words):
     make_run(cli.home / "runs", run_id="abc", status="stopped")
-    imported = set(re.findall(r"\| +(\w+)$", cli(*words, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr, re.MULTILINE))
+    profile = Cli(cli.home, cli.cwd)(*words, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    imported = set(re.findall(r"\| +(\w+)$", profile, re.MULTILINE))
     assert "pydantic" in imported
     assert not imported & {"torch", "ray", "mlflow", "numpy", "pyarrow", "datasets", "deepspeed", "requests"}
+    assert not imported & {"boto3", "matplotlib"}
 
 
 @pytest.mark.parametrize(
@@ -85,6 +93,13 @@ def test_runs_read_without_a_cluster(cli):
     assert re.search(r"abc +\[red\]x +llm.pretrain +failed .* a bug", cli("ls").stdout)
     assert "Did you mean loss?" in cli("metrics", "abc", "los", code=2).stderr
     assert "no checkpoint yet" in cli("llm", "generate", "abc", code=2).stderr
+
+
+def test_a_table_aligns_wide_characters_and_never_wraps(cli):
+    make_run(cli.home / "runs", run_id="a", name="模型", status="stopped")
+    make_run(cli.home / "runs", run_id="b", name="x" * 60, status="stopped")
+    lines = cli("ls", env={"COLUMNS": "20"}).stdout.replace("模型", "wide").splitlines()
+    assert len(lines) == 3 and {line.index("llm.pretrain") for line in lines[1:]} == {lines[0].index("KIND")}
 
 
 def test_resume_refuses_another_job_and_a_finished_one(cli):

@@ -15,6 +15,11 @@ NASTY = '<script>alert(1)</script> $x^$ & "q"'
 
 
 @pytest.fixture
+def cli(cli):
+    return cli.in_process()
+
+
+@pytest.fixture
 def runs(cli):
     def finished(name, lr, seed, losses, **others):
         values = {

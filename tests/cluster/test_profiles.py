@@ -11,6 +11,11 @@ from raykiln.cluster.versions import compare_versions, installed_versions
 from support.runs import make_run
 
 
+@pytest.fixture
+def cli(cli):
+    return cli.in_process()
+
+
 @pytest.fixture(autouse=True)
 def no_cluster_afterwards():
     yield

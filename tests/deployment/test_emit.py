@@ -19,6 +19,11 @@ NAME = "9 it's $(touch x) `y` @JOB@ é"
 
 
 @pytest.fixture
+def cli(cli):
+    return cli.in_process()
+
+
+@pytest.fixture
 def job(cli, prose):
     return cli.job("job", kind="llm.pretrain", name=NAME, data={"files": str(prose)}, resources={"workers": 12})
 

@@ -1,14 +1,21 @@
 """Run the real command line."""
 
+import contextlib
+import io
 import json
+import logging
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import yaml
+
+import raykiln
+from raykiln.cli.app import main
 
 PLUGIN = Path(__file__).parent / "plugin"
 
@@ -28,8 +35,18 @@ class Cli:
             "stderr": subprocess.PIPE,
         }
 
+    def _run(self, **options):
+        return subprocess.run(**options, timeout=280)
+
+    def in_process(self):
+        """The same program inside the test's process, which saves its imports.
+
+        It suits a command that starts no service, gets no signal and imports no module of the user's.
+        """
+        return _InProcess(self.home, self.cwd)
+
     def __call__(self, *words, code=0, env=None):
-        result = subprocess.run(**self._options(words, env), timeout=280)
+        result = self._run(**self._options(words, env))
         assert result.returncode == code, f"exit {result.returncode}\n{result.stdout}\n{result.stderr}"
         assert "Traceback" not in result.stderr
         return result
@@ -66,6 +83,26 @@ class Cli:
         path = self.cwd / f"{name}.yaml"
         path.write_text(yaml.safe_dump(values, sort_keys=False))
         return path
+
+
+class _InProcess(Cli):
+    def _run(self, args, env, cwd, **_):
+        words, code = args[args.index("raykiln") :], 0
+        with (
+            mock.patch.dict(os.environ, env),
+            mock.patch.multiple(sys, argv=words, path=[*env["PYTHONPATH"].split(os.pathsep), *sys.path]),
+            mock.patch.object(logging.getLogger("raykiln"), "handlers", []),
+            contextlib.chdir(cwd),
+            contextlib.redirect_stdout(io.StringIO()) as stdout,
+            contextlib.redirect_stderr(io.StringIO()) as stderr,
+        ):
+            try:
+                main()
+            except SystemExit as ending:
+                code = ending.code
+            finally:
+                raykiln.use_cluster(None)
+        return subprocess.CompletedProcess(args, code, stdout.getvalue(), stderr.getvalue())
 
 
 def eventually(condition, seconds=150):

@@ -3,9 +3,10 @@ import pytest
 from support.mlflow_proxy import mlflow_proxy
 
 
-@pytest.fixture
-def uri(cluster):
-    return cluster.services["tracking_uri"]
+@pytest.fixture(scope="session")
+def uri(shared_cli):
+    """The shared MLflow. These tests do not wait for Ray."""
+    return shared_cli.json("ui", env={"PYTHONPATH": ""})["tracking_uri"]
 
 
 @pytest.fixture
