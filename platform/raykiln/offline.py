@@ -17,11 +17,11 @@ SWITCHES = {
     "HF_XET_TELEMETRY_ENABLED": "0",
 }
 
+LOOPBACK_COLLECTIVES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 LOOPBACK = {
     # Despite its name this applies on Linux: without it Ray swaps 127.0.0.1 for the routable address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    **LOOPBACK_COLLECTIVES,
 }
 
 

@@ -11,8 +11,9 @@ import yaml
 import raykiln
 from raykiln.api.scheduled import try_on_kuberay
 from raykiln.checks.job import load_job
+from raykiln.driver.node_watch import PREEMPTED
 from raykiln.errors import InputError, Problem
-from raykiln.runs.folder import PREEMPTED, SCHEDULER_JOB_VARIABLE, StopRequest
+from raykiln.runs.folder import SCHEDULER_JOB_VARIABLE, StopRequest
 from support.cli import Cli, eventually
 from support.runs import make_run
 

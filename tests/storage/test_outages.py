@@ -3,15 +3,17 @@
 import itertools
 import os
 import random
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import boto3
 import pytest
 
 from raykiln.api import runs
-from raykiln.driver import lifecycle as attempts
 from raykiln.driver import record_writer as writer
+from raykiln.driver.attempt_loop import AttemptLoop
 from raykiln.driver.sweeps import scheduling
 from raykiln.driver.sweeps.trials import Trial, write_trials
 from raykiln.errors import StorageError, StorageUnavailable
@@ -185,20 +187,16 @@ def held(store, monkeypatch):
     monkeypatch.setattr(writer.RecordWriter, "_keep_renewing", lambda self: None)
     folder = make_run(store, status="running")
     folder.leases.claim(1)
-    return writer.RecordWriter(folder)
+    return writer.RecordWriter(folder, give_up=sys.exit)
 
 
 def test_a_record_that_has_waited_does_not_overwrite_that_of_a_second_driver(held, proxy, clock, monkeypatch):
-    def exit_now(code):
-        raise SystemExit(code)
-
     def down_from_the_write_on(request):
         if request.method == "PUT" and request.path.endswith("run.json"):
             outage(proxy, clock, 1, at_its_end=lambda: held.folder.leases.claim(2))
             return DROP
         return None
 
-    monkeypatch.setattr(os, "_exit", exit_now)
     proxy.fault = down_from_the_write_on
     with pytest.raises(SystemExit):
         held.set(reason="the first driver's")
@@ -213,12 +211,10 @@ def test_an_outage_that_outlasts_the_wait_takes_a_retry(held, proxy, clock, monk
         held.folder.artifacts.write("model", b"")
         return {"attempt": held.number}
 
-    for name in ("HangWatch", "may_scale"):
-        monkeypatch.setattr(attempts, name, lambda *_: None)
-    monkeypatch.setattr(attempts.Lifecycle, "_prepare", lambda self: None)
-    monkeypatch.setattr(attempts.Lifecycle, "_attempt", lambda self, *_: attempt(self))
-    job = SimpleNamespace(retries=retries, hang_seconds=lambda: (1, 1))
-    run = attempts.Lifecycle(SimpleNamespace(children=lambda job: {}), job, held, None, None).run
+    monkeypatch.setattr(AttemptLoop, "_prepare", lambda self: None)
+    monkeypatch.setattr(AttemptLoop, "_attempt", lambda self, *_: attempt(self))
+    job = SimpleNamespace(retries=retries)
+    run = AttemptLoop(SimpleNamespace(children=lambda job: {}), job, held, Mock(), None).run
     if succeeds:
         assert run() == {"attempt": 2}
         assert held.folder.record().attempts[0].outcome == "the storage did not answer"

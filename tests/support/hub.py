@@ -4,16 +4,17 @@ import hashlib
 import json
 import os
 import re
+import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 from raykiln.checks.inputs import data_changes
 from raykiln.checks.job import load_document
-from raykiln.driver import lifecycle as attempts
+from raykiln.driver.attempt_loop import AttemptLoop
+from raykiln.driver.local import LocalDriver
 from raykiln.driver.record_writer import RecordWriter
 from raykiln.kinds.llm.hf.hub import HubRepo
-from raykiln.spec.placement import Node
 
 _FILE = re.compile(r"/(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
 _API = re.compile(
@@ -84,9 +85,11 @@ def prepare(folder):
     """What the run's driver does before it asks for workers."""
     loaded = load_document(folder.job_document())
     folder.leases.claim(1)
-    no_cluster = {"cluster_nodes": lambda: [Node(2)], "may_scale": lambda: False, "HangWatch": mock.Mock()}
-    with mock.patch.multiple(attempts, **no_cluster), mock.patch.object(RecordWriter, "_keep_renewing"):
-        return attempts.Lifecycle(loaded.kind, loaded.job, RecordWriter(folder), None, None)._prepare()
+    writer = RecordWriter(folder, give_up=sys.exit)
+    try:
+        return AttemptLoop(loaded.kind, loaded.job, writer, LocalDriver(print, print), None)._prepare()
+    finally:
+        writer.release()
 
 
 def changes_of_data(folder):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,9 +16,10 @@ from raykiln.client.repeats import require_same_data_and_code, require_same_job,
 from raykiln.client.submission import Notify, require_valid_id, submit_again, submit_new
 from raykiln.client.target import Target, given_address
 from raykiln.cluster.environment import missing_secrets
+from raykiln.driver.local import LocalDriver
 from raykiln.errors import InputError
 from raykiln.plugins.interface import Plan
-from raykiln.runs.folder import DRIVER_DIED, RECORD_FILE, RunFolder
+from raykiln.runs.folder import INTERRUPTED_BY_USER, RECORD_FILE, RunFolder
 from raykiln.runs.lookup import PathLike, cache_for, open_storage, require_writable
 from raykiln.services.embedded import Embedded
 from raykiln.spec.job import Job
@@ -106,7 +108,12 @@ def submit(
     """Hand a job to a cluster and return at once. Embedded services that it needs stay up until `down`."""
     loaded = load_job(job, overrides)
     if earlier := _earlier(run_id, loaded, from_run, from_step, storage):
-        return _go_on(earlier, loaded, address, keep=True, notify=notify)
+        if earlier.status == "succeeded" or earlier.record.active:
+            require_same_data_and_code(earlier.folder, loaded)
+        else:
+            notify(f"Resuming run {earlier.id}.")
+            submit_again(earlier.folder, (), address, keep_services=True, notify=notify, job=loaded)
+        return earlier.refresh()
     _require_rankable(loaded)
     fork, target = _fork(loaded, from_run, from_step, storage), Target.choose(address)
     return Run(
@@ -144,15 +151,6 @@ def _named_for_good(run: Run | PathLike, storage: PathLike | None) -> RunFolder 
     return None
 
 
-def _go_on(run: Run, loaded: LoadedJob, address: str | None, *, keep: bool, notify: Notify) -> Run:
-    if run.status == "succeeded" or run.record.active:
-        require_same_data_and_code(run.folder, loaded)
-    else:
-        notify(f"Resuming run {run.id}.")
-        submit_again(run.folder, (), address, keep_services=keep, notify=notify, job=loaded)
-    return run.refresh()
-
-
 def _fork(loaded: LoadedJob, run: Run | PathLike | None, step: int | None, storage: PathLike | None) -> Fork | None:
     if run is None and step is not None:
         raise InputError("--from-step picks a checkpoint of the run that --from names. Give both.")
@@ -168,6 +166,7 @@ def run(
     from_run: Run | PathLike | None = None,
     from_step: int | None = None,
     run_id: str | None = None,
+    local: bool = False,
     notify: Notify = log_notice,
     watch: Watcher | None = None,
 ) -> Run:
@@ -175,6 +174,7 @@ def run(
 
     With `run_id` it is safe to repeat: if that run is there, it is followed or resumed, and else it is made.
     With `from_run` it starts at that run's newest checkpoint, or at that of `from_step`.
+    With `local` it runs in this process, on one worker, with no Ray and no MLflow.
     Raises InputError or RunFailed if it fails. Ctrl-C stops it at a checkpoint, and a second one at once.
     """
     loaded = load_job(job, overrides)
@@ -182,17 +182,21 @@ def run(
     if earlier is None:
         _require_rankable(loaded)
     fork = None if earlier else _fork(loaded, from_run, from_step, storage)
-    with Embedded().in_use():
+    with using_services(local):
         if earlier is None:
-            target, store = Target.choose(address), open_storage(storage)
+            target, store = Target.choose(address, local=local), open_storage(storage)
             folder = submit_new(loaded, target, store, keep_services=False, notify=notify, fork=fork, run_id=run_id)
-            return follow(Run(folder), notify, watch)
+            return follow(Run(folder), notify, watch, local=local)
         # On another machine, a dead driver looks alive until its lease lapses.
-        if earlier.record.active and earlier.wait(watch=watch).reason != DRIVER_DIED:
+        if earlier.status == "succeeded" or (
+            earlier.record.active and not earlier.wait(watch=watch).record.driver_died
+        ):
             if earlier.status == "succeeded":
                 require_same_data_and_code(earlier.folder, loaded)
             return earlier.raise_if_failed()
-        return follow(_go_on(earlier, loaded, address, keep=False, notify=notify), notify, watch)
+        notify(f"Resuming run {earlier.id}.")
+        stored = submit_again(earlier.folder, (), address, keep_services=False, notify=notify, job=loaded, local=local)
+        return follow(earlier, notify, watch, local=local, stored_code=stored)
 
 
 def tune(
@@ -200,12 +204,14 @@ def tune(
     overrides: Overrides = (),
     *,
     detach: bool = False,
+    local: bool = False,
     address: str | None = None,
     storage: PathLike | None = None,
     notify: Notify = log_notice,
     watch: Watcher | None = None,
 ) -> Run:
     """Run a sweep. An override whose value is a space, such as `grid(1, 2)`, goes into `tune.space`."""
+    _require_one_of(detach, local)
     changes = with_spaces(overrides)
     if load_job(job, changes).job.tune is None:
         raise InputError(
@@ -213,7 +219,7 @@ def tune(
         )
     if detach:
         return submit(job, changes, address=address, storage=storage, notify=notify)
-    return run(job, changes, address=address, storage=storage, notify=notify, watch=watch)
+    return run(job, changes, address=address, storage=storage, local=local, notify=notify, watch=watch)
 
 
 def resume(
@@ -221,6 +227,7 @@ def resume(
     overrides: Overrides = (),
     *,
     detach: bool = False,
+    local: bool = False,
     new_code: bool = False,
     address: str | None = None,
     storage: PathLike | None = None,
@@ -231,24 +238,58 @@ def resume(
 
     It runs the user's modules as the run stored them, or with `new_code` as they are now.
     """
+    _require_one_of(detach, local)
     opened = open_run(run, storage=storage)
-    with Embedded().in_use():
-        submit_again(opened.folder, overrides, address, keep_services=detach, notify=notify, new_code=new_code)
-        return opened.refresh() if detach else follow(opened, notify, watch)
+    with using_services(local):
+        stored = submit_again(
+            opened.folder, overrides, address, keep_services=detach, notify=notify, new_code=new_code, local=local
+        )
+        return opened.refresh() if detach else follow(opened, notify, watch, local=local, stored_code=stored)
 
 
-def follow(run: Run, notify: Notify, watch: Watcher | None) -> Run:
+def _require_one_of(detach: bool, local: bool) -> None:
+    if detach and local:
+        raise InputError("--local runs the job in this process, so it cannot --detach. Remove one.")
+
+
+def using_services(local: bool) -> contextlib.AbstractContextManager[None]:
+    """Embedded services that are started inside the block end with it."""
+    return contextlib.nullcontext() if local else Embedded().in_use()
+
+
+def follow(run: Run, notify: Notify, watch: Watcher | None, *, local: bool = False, stored_code: bool = False) -> Run:
+    """See a run that was just submitted to its end. A local one is driven here."""
+
+    def say_stopping(interrupts: int) -> None:
+        notify("Stopping now." if interrupts > 1 else "Stopping at a checkpoint. Ctrl-C again stops at once.")
+
+    def look() -> None:
+        if watch and run.refresh().record.active:
+            watch(run)
+
+    cause = None
+    if local:
+        look()
+        driver = LocalDriver(say_stopping, look)
+        cause, interrupted = driver.drive(run.folder, stored_code=stored_code), bool(driver.interrupts)
+        run.refresh()
+    else:
+        interrupted = _wait(run, say_stopping, watch)
+    if interrupted and run.status == "stopped":
+        raise KeyboardInterrupt
+    return run.raise_if_failed(cause)
+
+
+def _wait(run: Run, say_stopping: Callable[[int], None], watch: Watcher | None) -> bool:
+    """Whether the user interrupted it."""
     interrupts = 0
     while True:
         try:
             if interrupts:
-                notify("Stopping now." if interrupts > 1 else "Stopping at a checkpoint. Ctrl-C again stops at once.")
-                run.stop(now=interrupts > 1, wait=False, reason="the user interrupted it")
+                say_stopping(interrupts)
+                run.stop(now=interrupts > 1, wait=False, reason=INTERRUPTED_BY_USER)
             run.wait(watch=watch)
-            break
+            return interrupts > 0
         except KeyboardInterrupt:
             if (interrupts := interrupts + 1) > 2:
                 raise
-    if interrupts and run.status == "stopped":
-        raise KeyboardInterrupt
-    return run.raise_if_failed()

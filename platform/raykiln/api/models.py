@@ -11,7 +11,7 @@ from typing import Any
 from raykiln.api.runs import Run, open_run
 from raykiln.errors import InputError
 from raykiln.plugins.interface import load_kind
-from raykiln.plugins.models import _load_export, checked_files, modules_of, using_modules
+from raykiln.plugins.models import checked_files, load_export_folder, modules_of, using_modules
 from raykiln.runs.exports import LABEL_FILE, write_label
 from raykiln.runs.folder import CODE_FILE
 from raykiln.runs.lookup import PathLike
@@ -22,7 +22,7 @@ from raykiln.storage.store import Store
 def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
     """The trained model of a run or an exported folder, in the form that its kind documents."""
     if not isinstance(run, Run) and (exported := Store(Path(run).expanduser())).exists(LABEL_FILE):
-        return _load_export(exported)
+        return load_export_folder(exported)
     opened = open_run(run, storage=storage).with_model()
     kind = load_kind(opened.record.entry)
     if kind.load_model is None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.client.startup_status import current_state, end_unstarted, with_last_words
+from raykiln.client.submission import give_children_tracking, tracked_by
 from raykiln.client.target import Target, jobs_of
 from raykiln.driver.sweeps.trials import Trial, read_trials
 from raykiln.errors import DamagedFile, InputError, RaykilnError
@@ -18,7 +19,7 @@ from raykiln.runs.folder import RECORD_FILE, MirrorState, RunFolder, StopRequest
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.runs.logs import LogReader
 from raykiln.runs.lookup import PathLike, Unreadable, all_runs, find_run, name_in_commands, open_storage
-from raykiln.runs.record import AttemptRecord, Record, Status, Submission
+from raykiln.runs.record import NOWHERE, AttemptRecord, Record, Status, Submission
 from raykiln.runs.trained import run_with_model
 from raykiln.services.embedded import Embedded
 from raykiln.tracking.links import run_page
@@ -163,6 +164,7 @@ class Run:
             "name": self.name,
             "kind": self.kind,
             "parent": record.parent,
+            "local": record.submission.local,
             "status": self.status,
             "reason": self.reason,
             "step": self.step,
@@ -175,7 +177,7 @@ class Run:
             "ended_at": record.ended_at,
             "dir": str(self.dir),
             "mlflow": {
-                "tracking_uri": record.submission.tracking_uri,
+                "tracking_uri": record.submission.tracking_uri or None,
                 **{key: getattr(self.mirror, key) for key in ("run_id", "experiment_id", "error")},
                 "url": self.mlflow_url,
             },
@@ -238,7 +240,7 @@ class Run:
         lease = self.folder.leases.newest()
         if lease and not lease.started and lease.attempt == self.record.attempts[-1].number:
             end_unstarted(self.folder, self.record.ended("stopped", reason, time.time()))
-            if not self._inside_its_parent():
+            if not (self.record.submission.local or self._inside_its_parent()):
                 with contextlib.suppress(RaykilnError):
                     jobs_of(self.record.submission).stop(self.record.submission.job_id)
         return self.wait() if wait else self.refresh()
@@ -248,8 +250,10 @@ class Run:
         return self.record.parent is not None and self.id not in self.record.submission.job_id
 
     def sync(self) -> "Run":
-        """Send MLflow what it missed. A run that is still going does that by itself."""
+        """Send MLflow what it missed, or all of a local run. A run that is going on a cluster does that itself."""
         if self.refresh().record.active:
+            if self.record.submission.local:
+                raise InputError(f"Run {self.id} is still going, with --local. Sync it when it has ended.")
             return self
         from raykiln.tracking.family import sync_family
 
@@ -257,14 +261,33 @@ class Run:
         with embedded.in_use():
             if target.tracking_uri is None:
                 embedded.start(["mlflow"], keep=False, notify=lambda message: None)
-            sync_family(self.folder, target.tracking())
+            with self._tracked_by(target):
+                sync_family(self.folder, target.tracking())
+        self.folder.note_mirrored(time.time())
         return self.refresh()
 
-    def raise_if_failed(self) -> "Run":
+    @contextlib.contextmanager
+    def _tracked_by(self, target: Target) -> Iterator[None]:
+        """A local run gets its MLflow at the first sync that reaches one."""
+
+        def write(submission: Submission) -> None:
+            self.folder.write_record(self.folder.record().but(submission=submission))
+            give_children_tracking(self.folder, submission)
+
+        if untracked := not (before := self.record.submission).tracking_uri:
+            write(tracked_by(target, before))
+        try:
+            yield
+        finally:
+            if untracked and not self.folder.mirror_state().run_id:
+                write(before)
+
+    def raise_if_failed(self, cause: BaseException | None = None) -> "Run":
+        """`cause` is the exception that a local run ended with, which a debugger can then step into."""
         if self.record.problems:
-            raise InputError(*self.record.problems)
+            raise InputError(*self.record.problems) from cause
         if self.status == "failed":
-            raise RunFailed(self)
+            raise RunFailed(self) from cause
         return self
 
 
@@ -273,7 +296,6 @@ class _DamagedRun(Run):
 
     def __init__(self, unreadable: Unreadable) -> None:
         self.folder, self.progress, self.mirror = unreadable.folder, None, MirrorState()
-        nowhere = Submission(address="", job_id="", embedded_ray=True, tracking_uri="", embedded_mlflow=True, cache="")
         self.record = Record(
             id=self.folder.store.name,
             name=unreadable.setting("name") or "?",
@@ -282,7 +304,7 @@ class _DamagedRun(Run):
             status="damaged",
             reason=str(unreadable.error),
             created_at=0,
-            submission=nowhere,
+            submission=NOWHERE,
             attempts=[AttemptRecord(number=1, queued_at=0)],
         )
 

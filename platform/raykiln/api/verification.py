@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from raykiln.api.jobs import follow, log_notice
+from raykiln.api.jobs import follow, log_notice, using_services
 from raykiln.api.runs import Run, RunFailed, Watcher
 from raykiln.checks.job import JobSource, LoadedJob, load_job
 from raykiln.client.submission import Notify, submit_again, submit_new
 from raykiln.client.target import Target
 from raykiln.errors import InputError
-from raykiln.runs.folder import DRIVER_DIED
+from raykiln.runs.fault_injection import Fault
 from raykiln.runs.lookup import PathLike, open_storage
 from raykiln.runs.trained import model_folder
-from raykiln.services.embedded import Embedded
 from raykiln.spec.overrides import Overrides, override_pairs
 
 _WEIGHTS_FILE = "model.safetensors"
@@ -60,17 +59,22 @@ def verify(
     tolerance: float = 1e-4,
     address: str | None = None,
     storage: PathLike | None = None,
+    local: bool = False,
     notify: Notify = log_notice,
     watch: Watcher | None = None,
 ) -> Verification:
-    """Run a short version of the job twice, kill a worker in the second, and compare. Overrides outrank the cuts."""
+    """Run a short version of the job twice, kill a worker in the second, and compare. Overrides outrank the cuts.
+
+    With `local` no process is killed: the second run's attempt is dropped with all that it holds.
+    """
     given, runs = load_job(job, overrides).job, []
-    with Embedded().in_use():
-        for label in ("unbroken", "broken"):
-            usual = {"tune": None, "time_limit": None, "retries": max(1, given.retries), **given.shortened()}
-            name = f"{given.name[:180]}-verify-{label}"
-            loaded = load_job(job, {**usual, **dict(override_pairs(overrides)), "name": name})
-            runs.append(_run(loaded, label == "broken", address, storage, notify, watch))
+    faults: dict[str, Fault | None] = {"unbroken": None, "broken": "kill"}
+    with using_services(local):
+        for label, fault in faults.items():
+            loaded = short_version(job, overrides, f"{given.name[:180]}-verify-{label}")
+            target = Target.choose(address, local=local)
+            folder = submit_new(loaded, target, open_storage(storage), keep_services=False, notify=notify, fault=fault)
+            runs.append(_finish(Run(folder), bool(fault), address, local, notify, watch))
     unbroken, broken = runs
     if len(broken.record.attempts) < 2:
         raise InputError(f"No worker of run {broken.id} was killed, as its kind reports no progress to kill it by.")
@@ -79,16 +83,18 @@ def verify(
     return Verification(unbroken, broken, differences, tolerance, given.resumes_exactly())
 
 
-def _run(
-    loaded: LoadedJob, fault: bool, address: str | None, storage: PathLike | None, notify: Notify, watch: Watcher | None
-) -> Run:
-    target = Target.choose(address)
-    run = Run(submit_new(loaded, target, open_storage(storage), keep_services=False, notify=notify, fault=fault))
+def short_version(job: JobSource, overrides: Overrides, name: str) -> LoadedJob:
+    given = load_job(job, overrides).job
+    usual = {"tune": None, "time_limit": None, "retries": max(1, given.retries), **given.shortened()}
+    return load_job(job, {**usual, **dict(override_pairs(overrides)), "name": name})
+
+
+def _finish(run: Run, broken: bool, address: str | None, local: bool, notify: Notify, watch: Watcher | None) -> Run:
     try:
-        follow(run, notify, watch)
+        follow(run, notify, watch, local=local)
     except RunFailed:
         # A kind without workers does its work in the driver, so it is the driver that was killed.
-        if not (fault and run.reason == DRIVER_DIED):
+        if not (broken and run.record.driver_died):
             raise
         submit_again(run.folder, (), address, keep_services=False, notify=notify)
         follow(run, notify, watch)

@@ -27,6 +27,9 @@ FromRun = Annotated[
 RunId = Annotated[
     str | None, typer.Option("--id", metavar="ID", help="The run's id. If that run exists, go on with it instead.")
 ]
+Local = Annotated[
+    bool, typer.Option("--local", help="Run in this process, on one worker, with no Ray and no MLflow server.")
+]
 FromStep = Annotated[int | None, typer.Option(min=0, help="With --from: a kept checkpoint other than the newest.")]
 
 
@@ -65,6 +68,7 @@ def run(
     from_run: FromRun = None,
     from_step: FromStep = None,
     run_id: RunId = None,
+    local: Local = False,
 ) -> None:
     """Run a job with live progress. Ctrl-C stops it at a checkpoint."""
 
@@ -77,11 +81,12 @@ def run(
             from_run=from_run,
             from_step=from_step,
             run_id=run_id,
+            local=local,
             notify=view.notify,
             watch=view.watch,
         )
 
-    _follow(start, as_json)
+    _follow(start, as_json, local)
 
 
 def submit(
@@ -136,6 +141,7 @@ def tune(
         typer.Argument(metavar="[KEY=SPACE]...", help="Spaces, such as 'optimizer.lr=grid(1e-3,3e-3)', and overrides."),
     ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once the sweep is submitted.")] = False,
+    local: Local = False,
     address: Address = None,
     storage: StorageOption = None,
     as_json: AsJson = False,
@@ -144,13 +150,20 @@ def tune(
 
     def start(view: ProgressView) -> api.Run:
         return api.tune(
-            job, overrides or (), detach=detach, address=address, storage=storage, notify=view.notify, watch=view.watch
+            job,
+            overrides or (),
+            detach=detach,
+            local=local,
+            address=address,
+            storage=storage,
+            notify=view.notify,
+            watch=view.watch,
         )
 
     if detach:
         _print_submitted(start(ProgressView()), as_json)
     else:
-        _follow(start, as_json)
+        _follow(start, as_json, local)
 
 
 def stop(
@@ -170,6 +183,7 @@ def resume(
     run: RunName,
     overrides: OverrideWords = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once the run is submitted.")] = False,
+    local: Local = False,
     new_code: Annotated[
         bool, typer.Option("--new-code", help="Take your modules as they are now, not as the run stored them.")
     ] = False,
@@ -184,6 +198,7 @@ def resume(
             run,
             overrides or (),
             detach=detach,
+            local=local,
             new_code=new_code,
             address=address,
             storage=storage,
@@ -194,7 +209,7 @@ def resume(
     if detach:
         _print_submitted(start(ProgressView()), as_json)
     else:
-        _follow(start, as_json)
+        _follow(start, as_json, local)
 
 
 def _print_submitted(run: api.Run, as_json: bool) -> None:
@@ -205,8 +220,8 @@ def _print_submitted(run: api.Run, as_json: bool) -> None:
         print_next_commands(run)
 
 
-def _follow(start: Callable[[ProgressView], api.Run], as_json: bool) -> None:
-    view = ProgressView()
+def _follow(start: Callable[[ProgressView], api.Run], as_json: bool, local: bool) -> None:
+    view = ProgressView(plain=local)
     try:
         with view:
             run = start(view)

@@ -19,7 +19,9 @@ _LINE_SECONDS = 10.0
 
 
 class ProgressView:
-    def __init__(self) -> None:
+    def __init__(self, plain: bool = False) -> None:
+        """`plain` gives lines on a terminal too. A bar would draw over a debugger's prompt and the job's own output."""
+        self._plain = plain
         self.run: Run | None = None
         """The run being followed, once it exists."""
         self._live: Live | None = None
@@ -29,7 +31,7 @@ class ProgressView:
         self._step_line: str | None = None
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not self._plain:
             from rich.console import Console
             from rich.live import Live
 
@@ -41,6 +43,7 @@ class ProgressView:
         if self._live:
             self._live.stop()
         elif self.run:
+            self._announce(self.run)
             self._catch_up(self.run)
 
     def notify(self, message: str) -> None:
@@ -54,7 +57,8 @@ class ProgressView:
         self._announce(run)
         attempt, progress = run.record.attempts[-1], run.progress
         stepping = run.status == "running" and progress is not None and progress.attempt == attempt.number
-        phase = run.reason or (None if stepping else f"starting the {'sweep' if run.record.sweep else 'workers'}")
+        workers = "job" if run.record.submission.local else "workers"
+        phase = run.reason or (None if stepping else f"starting the {'sweep' if run.record.sweep else workers}")
         if phase or progress is None:
             line, done = f"{(phase or '')[:1].upper()}{(phase or '')[1:]}...", None
         else:

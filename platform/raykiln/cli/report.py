@@ -1,5 +1,6 @@
 """Print a run."""
 
+import math
 import textwrap
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -9,7 +10,7 @@ import typer
 from raykiln.api import Run
 from raykiln.checks.changes import lower_rates
 from raykiln.cli.trials import ranking_table, trial_table
-from raykiln.runs.folder import DRIVER_DIED, JOB_FILE
+from raykiln.runs.folder import JOB_FILE
 from raykiln.services.embedded import Embedded
 from raykiln.spec.placement import Placement
 from raykiln.terminal import columns, command, note, say, say_json, show, show_duration
@@ -54,7 +55,7 @@ def exit_with(run: Run, as_json: bool) -> NoReturn:
 def print_run(run: Run, as_json: bool, *, with_attempts: bool = False, with_texts: bool = False) -> None:
     if run.mirror.error:
         note(f"warning: MLflow is behind the run folder: {run.mirror.error}")
-    if run.reason == DRIVER_DIED and run.record.submission.embedded_ray:
+    if run.record.driver_died and run.record.submission.embedded_ray and not run.record.submission.local:
         (embedded := Embedded()).await_fall()
         if words := embedded.why_down("ray"):
             note(f"warning: {words}")
@@ -106,7 +107,8 @@ def _duration(seconds: float) -> str:
 
 
 def print_next_commands(run: Run) -> None:
-    steps = {"ui": "open it in MLflow"}
+    local, behind = run.record.submission.local, run.folder.mirrored_at() < (run.record.ended_at or math.inf)
+    steps = {} if local and not run.mirror.run_id else {"ui": "open it in MLflow"}
     if run.record.active:
         steps = {"wait": "follow its progress", **steps, "stop": "checkpoint and stop"}
     elif run.status == "succeeded":
@@ -115,9 +117,13 @@ def print_next_commands(run: Run) -> None:
         steps = {"metrics": "see where it diverged", "logs": "read its log", **steps}
     else:
         steps = {"resume": "go on from the last checkpoint", "logs": "read its log", **steps}
-    if (run.mirror.error and not run.record.active) or run.reason == DRIVER_DIED:
-        steps["sync"] = "send MLflow what it missed"
-    commands = {command(verb, run.reference): why for verb, why in steps.items()}
+    if not run.record.active and (run.mirror.error or run.record.driver_died or (local and behind)):
+        steps["sync"] = "send MLflow what it missed" if run.mirror.run_id or not local else "send it to MLflow"
+    flags = ["--local"] * local
+    commands = {command(verb, run.reference, *flags * (verb == "resume")): why for verb, why in steps.items()}
     if run.record.diverged and (lower := lower_rates(run.folder)):
-        commands = {command("run", str(run.folder.store / JOB_FILE), *lower): "start anew at a lower rate", **commands}
+        commands = {
+            command("run", str(run.folder.store / JOB_FILE), *lower, *flags): "start anew at a lower rate",
+            **commands,
+        }
     note("\nNext:\n" + columns(((words, f"# {why}") for words, why in commands.items()), indent="  "))

@@ -11,7 +11,7 @@ from raykiln.cluster.jobs_client import Unreachable
 from raykiln.cluster.packages import pip_failure_in
 from raykiln.driver.record_writer import UNRECORDED
 from raykiln.errors import Problem, RaykilnError
-from raykiln.runs.folder import DRIVER_DIED, RunFolder
+from raykiln.runs.folder import RunFolder
 from raykiln.runs.lease import machine_id
 from raykiln.runs.record import Record
 from raykiln.services.embedded import Embedded
@@ -30,7 +30,9 @@ def current_state(folder: RunFolder) -> Record:
     """The run's state. Until its driver has started, only Ray knows whether it ever will."""
     # The lease is read first: once its driver has let go, it looks like one that has not started.
     lease, state = folder.leases.newest(), folder.state()
-    if lease and state.reason == DRIVER_DIED and folder.store.remote and lease.machine != machine_id():
+    if state.submission.local:
+        return state
+    if lease and state.driver_died and folder.store.remote and lease.machine != machine_id():
         # Its lease also lapses while only the cluster is cut off from the bucket.
         with contextlib.suppress(RaykilnError):
             job = jobs_of(state.submission).job(state.submission.job_id)
@@ -73,9 +75,10 @@ def current_state(folder: RunFolder) -> Record:
 
 def with_last_words(state: Record) -> Record:
     """A driver that its storage shut out looks dead. It has left the cause in the Ray job's log."""
-    if state.reason == DRIVER_DIED:
+    if state.driver_died and not state.submission.local:
         with contextlib.suppress(RaykilnError):
             _, found, words = jobs_of(state.submission).log(state.submission.job_id).rpartition(UNRECORDED)
             if found:
-                return state.but(reason=f"the storage did not take its last record, that it {words.splitlines()[0]}")
+                reason = f"the storage did not take its last record, that it {words.splitlines()[0]}"
+                return state.but(reason=reason, driver_died=False)
     return state

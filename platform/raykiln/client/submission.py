@@ -26,10 +26,10 @@ from raykiln.cluster.worker_setup import python_command
 from raykiln.errors import InputError, Problem
 from raykiln.plugins.interface import is_under
 from raykiln.queue.ledger import Ticket
-from raykiln.runs.fault_injection import order_fault
+from raykiln.runs.fault_injection import Fault, order_fault
 from raykiln.runs.folder import CODE_FILE, JOB_FILE, RECORD_FILE, RunFolder
 from raykiln.runs.lookup import cache_for, name_in_commands, open_storage, require_writable
-from raykiln.runs.record import AttemptRecord, Record, Submission
+from raykiln.runs.record import NOWHERE, AttemptRecord, Record, Submission
 from raykiln.runs.staged import MANIFEST_FILE
 from raykiln.runs.stored_code import code_digest
 from raykiln.spec.overrides import Overrides
@@ -53,7 +53,7 @@ def submit_new(
     keep_services: bool,
     notify: Notify,
     fork: Fork | None = None,
-    fault: bool = False,
+    fault: Fault | None = None,
     run_id: str | None = None,
 ) -> RunFolder:
     folder = RunFolder(storage / (run_id or new_run_id()))
@@ -90,7 +90,7 @@ def submit_new(
         _remove_own_files(folder, there_before)
         raise
     if fault:
-        order_fault(folder)
+        order_fault(folder, fault)
     _hand_over(folder, record, loaded, target, bundle, placement)
     return folder
 
@@ -136,8 +136,12 @@ def submit_again(
     notify: Notify,
     job: LoadedJob | None = None,
     new_code: bool = False,
-) -> None:
-    """`job` takes the place of the stored one, from which it may differ as far as overrides may."""
+    local: bool = False,
+) -> bool:
+    """`job` takes the place of the stored one, from which it may differ as far as overrides may.
+
+    Returns whether the run goes on with stored modules that are not the same as this machine's.
+    """
     record = current_state(folder)
     lease = folder.leases.newest()
     if lease and lease.alive():
@@ -153,8 +157,9 @@ def submit_again(
     _require_own_trials(folder, record)
     folder.checkpoints.require_usable()
     carried = Bundle.kept_in(folder)
-    resumed = code_to_resume(folder, record, carried.code, own_code_of(loaded, carried.code), new=new_code)
-    target, storage = Target.choose(address, record.submission), folder.store.parent
+    today = own_code_of(loaded, carried.code)
+    resumed = code_to_resume(folder, record, carried.code, today, new=new_code)
+    target, storage = Target.choose(address, record.submission, local=local), folder.store.parent
     bundle, placement = _make_ready(loaded, target, storage, carried, keep_services, notify)
 
     number = max(lease.attempt if lease else 0, record.attempts[-1].number) + 1
@@ -164,7 +169,9 @@ def submit_again(
     submission = _submission(target, f"{record.id}-{number}", cache_for(storage), record.submission)
     record = resumed.noted_in(record.reopened(number, submission, _STARTING, time.time()))
     bundle = replace(bundle, code=resumed.code)
+    give_children_tracking(folder, submission)
     _hand_over(folder, record, loaded, target, bundle, placement)
+    return code_digest(resumed.code) != code_digest(today)
 
 
 def _require_own_trials(folder: RunFolder, record: Record) -> None:
@@ -226,18 +233,34 @@ def _make_ready(
 
 
 def _submission(target: Target, job_id: str, cache: Store, earlier: Submission | None = None) -> Submission:
-    return Submission(
-        address=without_password(target.jobs().address),
-        # Runs on two storages may have the same --id, and a copy's id is its folder's name.
-        job_id=f"raykiln-{re.sub(r'[^A-Za-z0-9-]', '-', job_id)}-{secrets.token_hex(2)}",
-        embedded_ray=target.address is None,
-        tracking_uri=without_password(target.tracking()),
-        embedded_mlflow=target.tracking_uri is None,
-        cache=str(cache),
-        workspace=earlier.workspace if earlier else target.tracking_uri and mlflow_variables.workspace(),
-        registry_uri=earlier.registry_uri if earlier else mlflow_variables.registry(),
-        cluster=os.environ.get(CLUSTER_VARIABLE) or None,
-    )
+    # Runs on two storages may have the same --id, and a copy's id is its folder's name.
+    job_id = f"raykiln-{re.sub(r'[^A-Za-z0-9-]', '-', job_id)}-{secrets.token_hex(2)}"
+    common = {"job_id": job_id, "cache": str(cache), "cluster": os.environ.get(CLUSTER_VARIABLE) or None}
+    submission = (earlier or NOWHERE).model_copy(update=common | {"local": target.local})
+    if target.local:
+        return submission
+    cluster = {"address": without_password(target.jobs().address), "embedded_ray": target.address is None}
+    return tracked_by(target, submission).model_copy(update=cluster)
+
+
+def tracked_by(target: Target, submission: Submission) -> Submission:
+    """With the target's MLflow. A run that had one keeps its workspace and its registry."""
+    values: dict[str, object] = {
+        "tracking_uri": without_password(target.tracking()),
+        "embedded_mlflow": target.tracking_uri is None,
+    }
+    if not submission.tracking_uri:
+        values["workspace"] = target.tracking_uri and mlflow_variables.workspace()
+        values["registry_uri"] = mlflow_variables.registry()
+    return submission.model_copy(update=values)
+
+
+def give_children_tracking(folder: RunFolder, submission: Submission) -> None:
+    """Those that ran locally go to the MLflow that their parent now has."""
+    tracking = submission.model_dump(include={"tracking_uri", "embedded_mlflow", "workspace", "registry_uri"})
+    for child in folder.children():
+        if (record := child.state()).submission.local and not (record.active or child.mirror_state().run_id):
+            child.write_record(child.record().but(submission=record.submission.model_copy(update=tracking)))
 
 
 def _hand_over(
@@ -247,6 +270,9 @@ def _hand_over(
         bundle.keep_in(folder)
         folder.write_job(loaded.job)
         folder.write_record(record)
+        if target.local:
+            folder.leases.renew(record.attempts[-1].number)  # This process is its driver.
+            return
         jobs = target.jobs()
         code = jobs.upload(pack_code(loaded.entry, bundle.code))
         in_bucket = folder.store.remote or open_store(record.submission.cache).remote

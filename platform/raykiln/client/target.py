@@ -29,14 +29,21 @@ class Target:
 
     address: str | None
     tracking_uri: str | None
+    local: bool = False
+    """The job runs in this process, and needs neither."""
 
     @classmethod
-    def choose(cls, address: str | None, earlier: Submission | None = None) -> "Target":
+    def choose(cls, address: str | None, earlier: Submission | None = None, *, local: bool = False) -> "Target":
         """From the argument and the environment. A resumed run keeps its MLflow, and by default its cluster."""
+        if local:
+            if address:
+                raise InputError("--local runs the job in this process, and --address on a cluster. Remove one.")
+            return cls(None, None, local=True)
         address, uri = given_address(address), os.environ.get("MLFLOW_TRACKING_URI") or None
         require_well_formed(uri or "", "MLFLOW_TRACKING_URI")
         if earlier:
             address = address or (None if earlier.embedded_ray else earlier.address)
+        if earlier and earlier.tracking_uri:
             if earlier.embedded_mlflow:
                 uri = None
             elif not uri or without_password(uri).rstrip("/") != without_password(earlier.tracking_uri):
@@ -48,7 +55,7 @@ class Target:
 
     def start_services(self, *, keep: bool, notify: Callable[[str], None]) -> None:
         needed: dict[Name, str | None] = {"ray": self.address, "mlflow": self.tracking_uri}
-        if names := [name for name, given in needed.items() if given is None]:
+        if names := [name for name, given in needed.items() if given is None and not self.local]:
             Embedded().start(names, keep=keep, notify=notify)
 
     def jobs(self) -> JobsClient:
@@ -59,6 +66,8 @@ class Target:
 
     def place(self, job: Job) -> Placement:
         """Refuse a job that the cluster can never hold. This starts no service."""
+        if self.local:
+            return requested(job, [])[-1]  # The driver cuts it down to one worker.
         if self.address is None:
             return place(job, [Embedded().node()], embedded=True)
         nodes = self.jobs().nodes()

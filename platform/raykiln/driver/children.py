@@ -1,20 +1,15 @@
-"""A run that another run starts. It is an ordinary one, whose driver is a process under the parent's."""
+"""A run that another run starts. It is an ordinary one, whose driver ends with the parent's."""
 
-import contextlib
 import hashlib
-import subprocess
-import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from raykiln.errors import StorageError
-from raykiln.runs.folder import CODE_FILE, RECORD_FILE, RunFolder, StopRequest
+from raykiln.driver.backend import Backend, StopRequests, poll_seconds
+from raykiln.runs.folder import CODE_FILE, RECORD_FILE, RunFolder
 from raykiln.runs.record import AttemptRecord, Record
 from raykiln.runs.staged import MANIFEST_FILE
 from raykiln.spec.job import Job, flatten
 
-_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.1, 1.0
 _STARTING = "starting the driver"
 
 
@@ -41,30 +36,23 @@ class Child:
     def state(self) -> Record | None:
         return self.folder.state() if self.folder.store.exists(RECORD_FILE) else None
 
-    def finish(self, job: Job, stop_request: Callable[[], StopRequest | None]) -> Record:
+    def finish(self, job: Job, backend: Backend, stop_request: StopRequests) -> Record:
         """Start the run or take it up again, pass on any stop, and return how it ended."""
         for _ in range(job.retries):
-            state = self._drive(job, stop_request)
+            state = self._drive(job, backend, stop_request)
             # A record that is still open was left by a driver that died.
             if not self.folder.record().active or stop_request():
                 return state
-        return self._drive(job, stop_request)
+        return self._drive(job, backend, stop_request)
 
-    def _drive(self, job: Job, stop_request: Callable[[], StopRequest | None]) -> Record:
-        pause = _BUCKET_POLL_SECONDS if self.folder.store.remote else _POLL_SECONDS
+    def _drive(self, job: Job, backend: Backend, stop_request: StopRequests) -> Record:
         while (number := self._open(job)) is None:
             if (state := self.state()) and state.status == "succeeded":
                 return state
             if request := stop_request():
                 self.folder.request_stop(request)
-            time.sleep(pause)
-        command = [sys.executable, "-m", "raykiln.driver.main", str(self.folder.store), str(number), "--child"]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as driver:
-            while driver.poll() is None:
-                if request := stop_request():
-                    with contextlib.suppress(StorageError):
-                        self.folder.request_stop(request)
-                time.sleep(pause)
+            time.sleep(poll_seconds(self.folder))
+        backend.drive_child(self.folder, number, stop_request)
         self.folder.leases.release(number)
         state, request = self.folder.state(), self.folder.stop_request()
         if request and request.interruption and state.status == "stopped":

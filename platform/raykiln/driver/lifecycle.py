@@ -1,249 +1,137 @@
-"""Take a job from its preflight to its result, in as many attempts as it needs."""
+"""A run from its job file to its last record. It knows nothing of Ray: a backend says where the work happens."""
 
+import bdb
 import contextlib
+import json
 import logging
-import pkgutil
+import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from raykiln.checks.inputs import begun_on, require_same_inputs
-from raykiln.checks.job import preflight
-from raykiln.cluster.nodes import cluster_nodes, live_nodes
-from raykiln.driver.children import Child
-from raykiln.driver.hang_watch import HangWatch
-from raykiln.driver.node_watch import NodeWatch
+import raykiln
+from raykiln.checks.inputs import require_same_trial_data
+from raykiln.checks.sweep import check_sweep
+from raykiln.cluster.versions import installed_versions
+from raykiln.driver.attempt_loop import AttemptLoop
+from raykiln.driver.backend import Backend
 from raykiln.driver.record_writer import RecordWriter
-from raykiln.driver.requirements import install_packages, require_packages
-from raykiln.errors import (
-    Diverged,
-    InputError,
-    Stopped,
-    StorageUnavailable,
-    TrainingError,
-    WorkerLost,
-    WorkersNotPlaced,
-)
-from raykiln.plugins.interface import Kind, Plan, Prepared
-from raykiln.queue.admission import Admission
-from raykiln.queue.ledger import Ticket
-from raykiln.queue.scaling import Demand, may_scale
-from raykiln.runs import activity
-from raykiln.runs.attempt import Attempt
-from raykiln.runs.checkpoints import Checkpoint
-from raykiln.runs.folder import RunFolder
-from raykiln.runs.pins import choose_pins, with_pins
-from raykiln.runs.staged import Staged
-from raykiln.runs.trained import seal_model
+from raykiln.driver.sweeps.sweep import run_sweep
+from raykiln.errors import Diverged, InputError, RaykilnError, ServiceError, Stopped, StorageError, WorkerLost
+from raykiln.plugins.interface import Kind, load_kind
+from raykiln.runs.folder import INTERRUPTED_BY_USER, SCHEDULER_JOB_VARIABLE, StopRequest
+from raykiln.spec.document import locate
 from raykiln.spec.job import Job
-from raykiln.spec.placement import Node, Placement, place, requested, resized
-from raykiln.storage import aws_credentials
-from raykiln.storage.shared_check import CACHE_SETTING, STORAGE_SETTING, SharedCheck
+from raykiln.spec.validation import validate
+from raykiln.spec.values import seconds
+from raykiln.storage.outages import LONG_SECONDS, waiting_up_to
 from raykiln.storage.store import open_store
 
 logger = logging.getLogger("raykiln.driver")
 
-_NO_GPU_NODE = (
-    "No GPU node is up, so the job may train on CPUs. To have one started, set resources.gpus_per_worker to 1. "
-    "If CPUs are meant, set it to 0."
-)
-
-
-class _AsReason(logging.Handler):
-    def __init__(self, writer: RecordWriter) -> None:
-        super().__init__()
-        self._writer = writer
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._writer.set(reason=record.getMessage())
-
 
 class Lifecycle:
-    def __init__(
-        self, kind: Kind, job: Job, writer: RecordWriter, admission: Admission, started: Callable[[], None]
-    ) -> None:
-        self._kind, self._job, self._writer, self._admission, self._started = kind, job, writer, admission, started
-        self._folder, self._cache = writer.folder, open_store(writer.record.submission.cache)
-        self._staged = writer.staged
-        self._located = self._staged.relocate(job) if self._staged else job
-        """The job with the paths that its files have on the nodes."""
-        self._hangs = HangWatch(job.hang_seconds()[0])
-        self._last_placement: Placement | None = None
-        self._resized: Placement | None = None
-        self._scales, self._losses = may_scale(), 0
+    def __init__(self, writer: RecordWriter, backend: Backend) -> None:
+        self.writer, self.folder, self._backend = writer, writer.folder, backend
+        self._seconds_allowed = math.inf
+        self._running_since: float | None = None
 
-    def run(self) -> dict[str, Any]:
-        ready, cause = None, None
-        while True:
-            try:
-                if cause:
-                    self._writer.open_next_attempt(cause)
-                if ready is None:
-                    prepared, jobs = self._prepare(), self._kind.children(self._job)
-                    ready = prepared, {name: self._finish_child(name, job) for name, job in jobs.items()}
-                if isinstance(outcome := self._attempt(*ready), dict):
-                    return outcome
-                cause = outcome
-            except StorageUnavailable as outage:
-                logger.warning("%s", outage)
-                self._outlast(outage)
-                cause = "the storage did not answer"
-
-    def _attempt(self, prepared: Prepared, children: dict[str, RunFolder]) -> dict[str, Any] | str:
-        """The result, or the cause for which another attempt follows."""
-        job = self._job
-        while True:
-            attempt = self._begin(prepared, children)
-            nodes, watch = live_nodes(), NodeWatch(attempt, self._admission)
-            try:
-                with watch:
-                    result = dict(pkgutil.resolve_name(self._kind.run)(attempt) or {})
-                seal_model(self._folder)
-                return result
-            except WorkersNotPlaced:
-                logger.warning("Ray found no room for the workers in time. Waiting again.")
-                if watch.cause:
-                    return watch.cause
-                self._writer.set(status="queued", reason="waiting for free nodes")
-            except Stopped:
-                if not watch.cause:
-                    raise
-                return watch.cause
-            except WorkerLost as loss:
-                gone = not nodes.keys() <= live_nodes(asking=True).keys()
-                cause = self._hangs.take_cause() or ("a node left" if gone else str(loss))
-                if not self._use_a_retry():
-                    hint = f". If the system killed it, it ran out of memory. {job.MEMORY_ADVICE}" * ("died" in cause)
-                    raise WorkerLost(f"{cause}, and the job's {job.retries} retries are used up{hint}") from None
-                return cause
-
-    def _outlast(self, outage: StorageUnavailable) -> None:
-        """Each further long wait takes a retry."""
-        while self._use_a_retry():
-            if self._writer.await_storage():
-                return
-        raise StorageUnavailable(f"{outage} The job's {self._job.retries} retries are used up.") from None
-
-    def _use_a_retry(self) -> bool:
-        self._losses += 1
-        return self._losses <= self._job.retries
-
-    def _prepare(self) -> Prepared:
-        writer, job, nodes = self._writer, self._job, cluster_nodes()
-        embedded = writer.record.submission.embedded_ray
-        placement = requested(job, nodes)[0] if self._scales else place(job, nodes, embedded=embedded)
-        if self._kind.packages and not (embedded or writer.record.parent):
-            require_packages(self._kind)
-        activity.logger.addHandler(shown := _AsReason(writer))
+    def record_outcome(self, supervised_work: Callable[[], dict[str, Any]]) -> BaseException | None:
+        """Call the function, which calls `work` and watches for stops. Returns the exception that it ended with."""
+        writer = self.writer
         try:
-            earlier = begun_on(self._folder, writer.record)
-            pins = choose_pins(self._folder, job, self._kind.pins(job))
-            prepared = preflight(self._kind, with_pins(self._located, pins), placement.workers, self._cache, earlier)
-        finally:
-            activity.logger.removeHandler(shown)
-        if self._staged:
-            prepared = _as_users(prepared, self._staged)
-        require_same_inputs(self._folder, writer.record, prepared)
-        for key, value in pins.items():
-            self._folder.settle(key, value)
-        warnings = [*prepared.plan.warnings, *aws_credentials.warnings()]
-        left_open = job.resources.gpus_per_worker == "auto"
-        if self._scales and left_open and job.gpu_workers() != 0 and not placement.gpus_per_worker:
-            warnings.append(_NO_GPU_NODE)
-        for warning in warnings:
-            logger.warning("%s", warning)
-        writer.set(data_fingerprint=prepared.fingerprint, plan=prepared.plan.facts, warnings=warnings)
-        return prepared
+            writer.reserve_room()
+            writer.set(versions={"raykiln": raykiln.__version__, **installed_versions()}, reason="checking the data")
+            result = json.loads(json.dumps(supervised_work(), default=float))
+            writer.end("succeeded", None, result=self._masked(result))
+        except BaseException as error:
+            self._record_error(error)
+            return error
+        return None
 
-    def _finish_child(self, name: str, job: Job) -> RunFolder:
-        """This run holds no workers meanwhile, so it cannot keep its child from getting any."""
-        child = Child.of(self._folder, self._writer.record, name)
-        self._writer.set(status="running", reason=f"running its {name}, {child.id}")
-        self._started()
-        state = child.finish(job, self._folder.stop_request)
-        if state.status == "stopped":
-            raise Stopped
-        if state.status == "failed":
-            if state.problems:
-                raise InputError(*state.problems)
-            raise (Diverged if state.diverged else TrainingError)(f"its {name} failed: {state.reason}")
-        self._writer.set(status="queued", reason="asking the cluster for room")
-        return child.folder
+    def work(self) -> dict[str, Any]:
+        kind = load_kind(self.writer.record.entry)
+        job = validate(self.folder.job_document(), kind.job)
+        self._backend.begin(kind, job)
+        if job.time_limit:
+            self._seconds_allowed = seconds(job.time_limit) - self._seconds_in_earlier_tries()
+        if self.writer.staged:
+            self.writer.set(reason="fetching the data")
+            self.writer.staged.require()
+            self.writer.set(reason="checking the data")
+        if job.tune:
+            return self._run_sweep(kind, job)
+        return AttemptLoop(kind, job, self.writer, self._backend, self._start_the_clock).run()
 
-    def _begin(self, prepared: Prepared, children: dict[str, RunFolder]) -> Attempt[Job]:
-        writer = self._writer
-        if self._last_placement:
-            # It goes on with what is free now, and does not wait for other jobs, or for an autoscaler's nodes.
-            self._take_what_is_there(self._last_placement)
-        placement = self._wait_for_room()
-        install_packages()
-        self._last_placement, started_at, checkpoint = placement, time.time(), self._choose_checkpoint()
-        step = checkpoint.step if checkpoint else 0
-        started = {"started_at": started_at, "from_step": step, "placement": placement}
-        writer.change(lambda record: record.with_attempt(**started).but(status="running", reason=None))
-        self._started()
-        self._hangs.take_cause()
-        logger.info("Attempt %d starts from step %d on %s.", writer.number, step, placement)
-        shared_checks: list[SharedCheck | Staged] = [SharedCheck.of(self._folder.control, STORAGE_SETTING)]
-        # A kind that keeps nothing in the cache does not need its workers to see it.
-        shared_checks += [SharedCheck.of(self._cache, CACHE_SETTING)] if self._kind.workers_read_cache else []
-        shared_checks += [self._staged] if self._staged and self._kind.workers_read_files else []
-        return Attempt(
-            self._located,
-            self._folder,
-            writer.number,
-            placement,
-            checkpoint,
-            prepared.data,
-            children,
-            tuple(shared_checks),
-        )
+    def urgent_stop(self) -> StopRequest | None:
+        """Call it often while the work goes on. It enforces the time limit, and gives a stop that cannot wait."""
+        if self._running_since and time.monotonic() - self._running_since > self._seconds_allowed:
+            self.folder.request_stop(StopRequest("it reached its time limit"))
+        request = self.folder.stop_request()
+        # Before the kind runs, there is nothing to save.
+        return request if request and (request.now or self.writer.record.status == "queued") else None
 
-    def _take_what_is_there(self, placement: Placement) -> Placement | None:
-        if len(self._job.worker_counts()) > 1:
-            live = cluster_nodes(asking=True)
-            self._resized = self._admission.resize(resized(self._job, placement, live), live)
-        return self._resized
+    def _record_error(self, error: BaseException) -> None:
+        writer = self.writer
+        if isinstance(error, Stopped | KeyboardInterrupt | bdb.BdbQuit):
+            with waiting_up_to(LONG_SECONDS):
+                request = self.folder.stop_request()
+            unasked = "the job stopped itself" if isinstance(error, Stopped) else INTERRUPTED_BY_USER
+            writer.end("stopped", request.reason if request else unasked)
+        elif isinstance(error, InputError):
+            problems = locate(error, writer.record.places).problems
+            masked = [replace(problem, message=writer.mask(problem.message)) for problem in problems]
+            writer.end("failed", str(InputError(*masked)), problems=masked)
+        elif isinstance(error, StorageError):
+            with contextlib.suppress(OSError):
+                self.folder.checkpoints.remove_unfinished()
+            writer.end("failed", f"{error} The earlier checkpoints are whole, so `resume` can then go on.")
+        elif isinstance(error, RaykilnError):
+            diverged = isinstance(error, Diverged) or self._all_trials_diverged()
+            writer.end("failed", str(error), diverged=diverged, own_fault=self._is_own_fault(error))
+        else:
+            logger.error("The job raised an exception.", exc_info=error)
+            writer.end("failed", f"{type(error).__name__}: {error}", own_fault=self._is_own_fault(error))
 
-    def _wait_for_room(self) -> Placement:
-        demand = Demand()
+    def _is_own_fault(self, error: BaseException) -> bool:
+        """While its machines are being taken away, a job may fail in any way."""
+        request = self.folder.stop_request()
+        taken_away = request is not None and request.interruption
+        return self._backend.is_own_fault(error) and not (taken_away or isinstance(error, WorkerLost | ServiceError))
 
-        def waiting(reason: str) -> None:
-            if self._scales:
-                demand.show(self._ticket(cluster_nodes()).placement)
-            self._writer.set(reason=reason + " (the autoscaler has been asked for nodes)" * self._scales)
+    def _all_trials_diverged(self) -> bool:
+        with contextlib.suppress(InputError, OSError):
+            trials = self.folder.own_children() if self.writer.record.sweep else []
+            return bool(trials) and all(trial.record().diverged for trial in trials)
+        return False
 
-        try:
-            placement = self._admission.wait(self._ticket, waiting, self._nodes).placement
-        finally:
-            demand.withdraw()
-        return (self._scales and self._take_what_is_there(placement)) or placement
+    def _masked(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._masked(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._masked(each) for each in value]
+        # An access key's id may be a word, such as the bucket's name.
+        is_text = isinstance(value, str) and not value.startswith(str(self.folder.store))
+        return self.writer.mask(value) if is_text else value
 
-    def _choose_checkpoint(self) -> Checkpoint | None:
-        checkpoint, warnings = self._folder.checkpoints.choose()
-        if checkpoint is None and (origin := self._writer.record.forked_from):
-            raise InputError(f"The checkpoint taken from run {origin.run} is gone. Fork it again.")
-        self._folder.checkpoints.remove_unfinished()
-        for warning in warnings:
-            logger.warning("%s", warning)
-        self._writer.change(lambda record: record.but(warnings=list(dict.fromkeys([*record.warnings, *warnings]))))
-        return checkpoint
+    def _seconds_in_earlier_tries(self) -> float:
+        """The tries of one scheduler's job share a time limit, which they might otherwise never reach."""
+        scheduler_job = os.environ.get(SCHEDULER_JOB_VARIABLE)
+        first = self.folder.first_attempt_of(scheduler_job) if scheduler_job else None
+        return self.writer.record.seconds_run_since(first) if first else 0.0
 
-    def _nodes(self) -> list[Node]:
-        return cluster_nodes(asking=self._last_placement is not None)
+    def _run_sweep(self, kind: Kind, job: Job) -> dict[str, Any]:
+        """A sweep holds no workers. Its trials ask for theirs."""
+        staged = self.writer.staged
+        here = replace(kind, check=lambda job, workers: kind.check(staged.relocate(job) if staged else job, workers))
+        plan = check_sweep(here, job)
+        require_same_trial_data(self.folder, kind, open_store(self.writer.record.submission.cache), staged)
+        started = {"status": "running", "reason": None, "plan": plan.facts, "warnings": list(plan.warnings)}
+        self.writer.change(lambda record: record.with_attempt(started_at=time.time()).but(**started))
+        self._start_the_clock()
+        return run_sweep(kind, job, self.folder, self.writer.record, self._backend)
 
-    def _ticket(self, nodes: list[Node]) -> Ticket:
-        # Where nodes come on demand, or one that the job needs has gone, it waits for its fewest workers.
-        placement = self._resized or requested(self._job, nodes)[-1]
-        if not (self._resized or self._scales):
-            with contextlib.suppress(InputError):
-                placement = place(self._job, nodes)
-        return Ticket.of(str(self._folder.store), self._writer.record.created_at, placement, self._job.priority)
-
-
-def _as_users(prepared: Prepared, staged: Staged) -> Prepared:
-    plan = prepared.plan
-    facts = {name: staged.as_users(fact) if isinstance(fact, str) else fact for name, fact in plan.facts.items()}
-    parts = {staged.as_users(name): digest for name, digest in prepared.parts.items()}
-    return replace(prepared, plan=Plan(facts, tuple(map(staged.as_users, plan.warnings))), parts=parts)
+    def _start_the_clock(self) -> None:
+        self._running_since = self._running_since or time.monotonic()

@@ -34,7 +34,6 @@ class Monitor:
         self._journal: Journal | None = None
         self._sampled = -1
         self._written: int | None = None
-        self.diverged = False
         threading.Thread(target=self._keep_going, daemon=True).start()
 
     def _keep_going(self) -> None:
@@ -48,7 +47,8 @@ class Monitor:
             time.sleep(_SECONDS)
 
     def _export(self) -> None:
-        for name, value in self._readings.read(self._writer.record, time.time(), self.diverged).items():
+        record = self._writer.record
+        for name, value in self._readings.read(record, time.time(), record.diverged).items():
             self._gauges[name].set(value, self._labels)
 
     def _sample(self) -> None:

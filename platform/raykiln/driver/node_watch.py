@@ -15,12 +15,13 @@ from raykiln.cluster.nodes import draining_nodes, live_nodes, nodes_of_own_actor
 from raykiln.queue.admission import Admission
 from raykiln.queue.scaling import Demand, may_scale
 from raykiln.runs.attempt import Attempt
-from raykiln.runs.folder import PREEMPTED, StopRequest
+from raykiln.runs.folder import StopRequest
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Placement, resized
 
 logger = logging.getLogger("raykiln.driver")
 
+PREEMPTED = "a node got a preemption notice"
 _POLL_SECONDS = 0.5
 _SETTLING_SECONDS = 5.0
 """Nodes tend to join in bunches, and each restart costs time."""

@@ -6,10 +6,10 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from raykiln.cluster.environment import secret_values
-from raykiln.errors import Stopped, StorageUnavailable
+from raykiln.errors import RaykilnError, Stopped, StorageUnavailable
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.record import AttemptRecord, Record, Status
 from raykiln.runs.staged import Staged
@@ -27,13 +27,15 @@ _LAST_WORD_TRIES = 5
 
 
 class RecordWriter:
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.record = folder, folder.record()
+    def __init__(self, folder: RunFolder, give_up: Callable[[], NoReturn]) -> None:
+        """`give_up` is called, in any thread, once another driver owns the run."""
+        self.folder, self.record, self._give_up = folder, folder.record(), give_up
         self._secrets = secret_values(folder.job_document().values["env"]["secrets"], os.environ)
         self.staged = Staged.of(folder)
         self._changing = threading.RLock()
-        self._released = False
-        threading.Thread(target=self._keep_renewing, daemon=True).start()
+        self._released = threading.Event()
+        self._renewing = threading.Thread(target=self._keep_renewing, daemon=True)
+        self._renewing.start()
 
     @property
     def number(self) -> int:
@@ -91,9 +93,10 @@ class RecordWriter:
     def release(self) -> None:
         """A lease that lapses tells `status` that the record is out of date, so only a closed run's is released."""
         with self._changing, contextlib.suppress(OSError):
-            self._released = True
+            self._released.set()
             if not self.record.active:
                 self.folder.leases.release(self.number)
+        self._renewing.join()
 
     def _write(self, record: Record) -> None:
         self._hold_lease()
@@ -101,11 +104,10 @@ class RecordWriter:
 
     def _hold_lease(self) -> None:
         if not self.folder.leases.renew(self.number):
-            os._exit(1)  # Another driver owns the run now. Ray ends this one's workers with it.
+            self._give_up()
 
     def _keep_renewing(self) -> None:
-        while True:
-            time.sleep(_RENEW_SECONDS)
-            with self._changing, contextlib.suppress(OSError):
-                if not self._released:
+        while not self._released.wait(_RENEW_SECONDS):
+            with self._changing, contextlib.suppress(OSError, RaykilnError):
+                if not self._released.is_set():
                     self._hold_lease()

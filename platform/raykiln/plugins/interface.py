@@ -106,6 +106,11 @@ class Kind:
     """`load_export(store)`, which gives the model from such files."""
     serve: str | None = None
     """`serve(model) -> Served`, for `register`. The model must load from the run's `artifacts/model` alone."""
+    examples: str | None = None
+    """`examples(folder) -> {name: overrides}`, for `raykiln.testing`: changes that make the template a job of seconds,
+    one set for each of the kind's methods. It writes any data that the template names into `folder`."""
+    score: str | None = None
+    """`score(model, job, data) -> {result: value}`, for `raykiln.testing`: scores a loaded model as the run did."""
     workers_read_cache: bool = False
     """Whether `attempt.require_shared_storage` also checks the cache that the preflight filled."""
     workers_read_files: bool = True

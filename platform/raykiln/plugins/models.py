@@ -36,7 +36,7 @@ def checked_files(kind: Kind, run: RunFolder) -> Store:
     return require_whole(model_folder(run))
 
 
-def _load_export(folder: Store) -> Any:
+def load_export_folder(folder: Store) -> Any:
     label = read_label(folder)
     kind = find_kind(label["kind"])[0]
     if kind.load_export is None:
@@ -65,8 +65,12 @@ def modules_in(export: Store) -> bytes | None:
 @contextlib.contextmanager
 def using_modules(code: bytes | None) -> Iterator[None]:
     """Settings that are read inside this block name these modules."""
-    with naming_copies_in(Path(_unpacked(code).name)) if code else contextlib.nullcontext():
+    with naming_copies_in(unpacked(code)) if code else contextlib.nullcontext():
         yield
+
+
+def unpacked(code: bytes) -> Path:
+    return Path(_unpacked(code).name)
 
 
 @functools.cache

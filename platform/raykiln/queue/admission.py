@@ -68,8 +68,7 @@ class Admission:
 
     def resize(self, choices: list[Placement], nodes: list[Node]) -> Placement | None:
         """Swap the granted ticket for the first of these that the ledger has room for. It keeps that for the job."""
-        # A ledger that an older release has made has no such method.
-        with self._calling, contextlib.suppress(ray.exceptions.RayError, AttributeError):
+        with self._calling, contextlib.suppress(ray.exceptions.RayError):
             if self._ticket and (
                 chosen := ray.get(self._ledger.resize.remote(self._ticket, choices, nodes), timeout=10)
             ):

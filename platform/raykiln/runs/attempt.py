@@ -42,7 +42,7 @@ class Attempt(Generic[JobT]):
     def journal(self) -> Journal:
         """A context manager that logs metrics. Open it in one process at a time."""
         self.require_shared_storage()
-        arm_fault(self.folder, self.number, journal := self.folder.journal(self.number))
+        arm_fault(self.folder, self.number, journal := self.folder.journal(self.number), self.local)
         return journal
 
     def newest_checkpoint(self) -> Checkpoint | None:
@@ -53,4 +53,5 @@ class Attempt(Generic[JobT]):
     def stop_requested(self) -> bool:
         """Once this is true, save a checkpoint and raise `Stopped`."""
         request = self.folder.stop_request()
-        return not request.now if request else self.folder.restart_requested(self.number)
+        # A cluster's driver ends its workers for a stop that cannot wait. A local run may have no one to do so.
+        return (self.local or not request.now) if request else self.folder.restart_requested(self.number)

@@ -22,8 +22,7 @@ JOB_FILE = "job.yaml"
 CODE_FILE = "code.zip"
 STOP_FILE = "control/stop.json"
 MIRROR_FILE = "mlflow.json"
-DRIVER_DIED = "the driver died, or its cluster did"
-PREEMPTED = "a node got a preemption notice"
+INTERRUPTED_BY_USER = "the user interrupted it"
 SCHEDULER_JOB_VARIABLE = "RAYKILN_SCHEDULER_JOB"
 """On the nodes of a RayJob or a Slurm job. It is the same in each of that job's tries."""
 _RESOLVED_FILE = "resolved.json"
@@ -44,6 +43,8 @@ class StopRequest:
     """The machines are being taken away, and nobody chose to end the run."""
     cleanup: bool = False
     """The run is failing, and this only ends its children."""
+    behind: bool = False
+    """It is a trial that its sweep has given up."""
 
     @property
     def chosen(self) -> bool:
@@ -183,7 +184,8 @@ class RunFolder:
             return record
         if record.active and not alive:
             last_seen = record.with_attempt(ended_at=lease.renewed_at if lease else None)
-            return last_seen.but(status="failed", reason=DRIVER_DIED)
+            reason = "its process died" if record.submission.local else "the driver died, or its cluster did"
+            return last_seen.but(status="failed", reason=reason, driver_died=True)
         if not record.active and alive and lease and lease.started:
             return record.but(status="running", reason="finishing")
         return record

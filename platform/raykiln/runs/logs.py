@@ -4,7 +4,8 @@ import codecs
 import contextlib
 import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 
 from raykiln.storage.outages import BRIEF_SECONDS, waiting_up_to
 from raykiln.storage.store import Store
@@ -14,7 +15,28 @@ _PART_BYTES = 1 << 18
 
 def log_to_stderr() -> None:
     """Send Raykiln's own messages to standard error, which the driver collects from itself and the workers."""
-    handler = logging.StreamHandler()
+    _log_only_to(logging.StreamHandler())
+
+
+@contextlib.contextmanager
+def logging_to(write: Callable[[str], None]) -> Iterator[None]:
+    """Hand each of Raykiln's own messages to `write`, and to no one else, until the block ends."""
+    logger = logging.getLogger("raykiln")
+    handlers, propagate, level = logger.handlers, logger.propagate, logger.level
+
+    def write_if_possible(text: str) -> None:
+        with contextlib.suppress(OSError):  # A full disk is reported by what cannot do without it.
+            write(text)
+
+    _log_only_to(logging.StreamHandler(SimpleNamespace(write=write_if_possible)))
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
+
+
+def _log_only_to(handler: logging.Handler) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger = logging.getLogger("raykiln")
     logger.handlers, logger.propagate = [handler], False
@@ -30,8 +52,9 @@ class LogWriter:
         self._attempt, self._part, self._text = 0, 0, b""
         self._flushing = threading.Lock()
         self._closed = threading.Event()
+        self._flusher = threading.Thread(target=self._keep_flushing, daemon=True)
         if logs.remote:
-            threading.Thread(target=self._keep_flushing, daemon=True).start()
+            self._flusher.start()
 
     def write(self, attempt: int, data: bytes) -> None:
         if self._logs.remote:
@@ -41,6 +64,8 @@ class LogWriter:
 
     def close(self) -> None:
         self._closed.set()
+        if self._logs.remote:
+            self._flusher.join()
         self.flush()
 
     def _keep_flushing(self) -> None:

@@ -44,7 +44,7 @@ class Submission(BaseModel):
     """The Ray job's submission id."""
     embedded_ray: bool
     tracking_uri: str
-    """Without its password."""
+    """Without its password. Empty while a local run has not been sent to any MLflow."""
     embedded_mlflow: bool
     cache: str
     cluster: str | None = None
@@ -53,6 +53,12 @@ class Submission(BaseModel):
     """MLflow's, if not its default one."""
     registry_uri: str | None = None
     """Without its password. None if the shell named no registry."""
+    local: bool = False
+    """Whether it runs in the submitter's own process. The cluster above is then the one that it had before, if any."""
+
+
+NOWHERE = Submission(address="", job_id="", embedded_ray=True, tracking_uri="", embedded_mlflow=True, cache="")
+"""Of a run that no cluster and no MLflow has had."""
 
 
 class Origin(BaseModel):
@@ -83,6 +89,8 @@ class Record(BaseModel):
     """Whether it failed as its numbers were no longer finite, which a resume would only repeat."""
     own_fault: bool = False
     """Whether the job itself failed, and not the machines or the storage under it."""
+    driver_died: bool = Field(default=False, exclude=True)
+    """Never written: `RunFolder.state` finds it from the lease."""
     user: str | None = None
     parent: str | None = None
     """The id of the run that started this one. Both lie in one storage."""
@@ -124,7 +132,7 @@ class Record(BaseModel):
         """The record of a run that has ended, with a new attempt in the queue."""
         closed = self.with_attempt(outcome=self.attempts[-1].outcome or self.reason)
         attempts = [*closed.attempts, AttemptRecord(number=number, queued_at=now, cause="resumed")]
-        cleared = {"problems": [], "diverged": False, "own_fault": False, "ended_at": None}
+        cleared = {"problems": [], "diverged": False, "own_fault": False, "driver_died": False, "ended_at": None}
         return self.but(status="queued", reason=reason, submission=submission, attempts=attempts, **cleared)
 
     def ended(self, status: Status, reason: str | None, now: float, **changes: Any) -> "Record":

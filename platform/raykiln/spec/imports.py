@@ -7,11 +7,12 @@ import importlib
 import importlib.util
 import operator
 import os
+import re
 import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,7 +23,9 @@ from raykiln.errors import InputError
 from raykiln.spec.document import written_text
 from raykiln.spec.values import absolute_path
 
-_SHIPPED = Path(__file__).parents[2]
+_SHIPPED: ContextVar[Path] = ContextVar("shipped", default=Path(__file__).parents[2])
+"""On a node, the job's modules are unpacked beside Raykiln."""
+_OWN_PACKAGE = re.compile(r"^raykiln_user_\w+\.")
 _ROOT_MARK = "/./"
 """In a file's path, it ends the folder to import from. A package need not have an __init__.py to show that."""
 _COPIES: ContextVar[Path | None] = ContextVar("copies", default=None)
@@ -59,6 +62,18 @@ def naming_copies_in(folder: Path) -> Iterator[None]:
         _COPIES.reset(token)
 
 
+@contextlib.contextmanager
+def as_shipped(folder: Path) -> Iterator[None]:
+    """Inside this block the modules in `folder` win over the user's files, as a job's shipped ones do on a node."""
+    token = _SHIPPED.set(folder)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        _SHIPPED.reset(token)
+
+
 def _copy_of(path: str) -> str:
     if (folder := _COPIES.get()) is None:
         return path
@@ -86,7 +101,7 @@ def _locate(path: str) -> tuple[Path | None, str]:
         return root, ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     if not file.exists():  # On a node, the shipped copy tells which folders are packages.
         for root in reversed(file.parents):
-            if (_SHIPPED / (inner := file.relative_to(root))).is_file():
+            if (_SHIPPED.get() / (inner := file.relative_to(root))).is_file():
                 return root, ".".join(inner.with_suffix("").parts).removesuffix(".__init__")
     root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
     while (root / "__init__.py").is_file():
@@ -149,7 +164,7 @@ def import_named(path: str, key: str) -> Any:
     _look_last_in(root)
     is_copy = root in _FOLDERS_OF_COPIES
     if root and not is_copy and (own := own_code(path)) and (found := _found_at(module.partition(".")[0])) != own:
-        shipped = found is not None and found.parent == _SHIPPED
+        shipped = found is not None and found.parent == _SHIPPED.get()
         if not shipped:  # Another folder's module has taken the name, so this one goes into a package of its own.
             package = f"raykiln_user_{hashlib.sha256(os.fsencode(root)).hexdigest()[:12]}"
             sys.modules.setdefault(package, types.ModuleType(package)).__path__ = [str(root)]
@@ -161,19 +176,22 @@ def import_named(path: str, key: str) -> Any:
         raise InputError.at(key, f"importing {path} raised {type(error).__name__}: {error}. Correct it.") from error
 
 
+def take_out_modules(tops: Collection[str]) -> dict[str, types.ModuleType]:
+    """Remove these modules and packages from `sys.modules`, with their copies in another folder's own package."""
+    found = (name for name in list(sys.modules) if _OWN_PACKAGE.sub("", name).partition(".")[0] in tops)
+    return {name: sys.modules.pop(name) for name in found}
+
+
 @functools.cache
 def _import_apart(root: Path, module: str) -> types.ModuleType:
     """The modules in `root` see each other, and neither see nor replace others of their names in this process."""
     tops = {each.stem for each in root.iterdir()}
 
-    def take_out() -> dict[str, types.ModuleType]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
-
-    others = take_out()
+    others = take_out_modules(tops)
     sys.path.insert(0, str(root))
     try:
         return importlib.import_module(module)
     finally:
         sys.path.remove(str(root))
-        take_out()
+        take_out_modules(tops)
         sys.modules.update(others)

@@ -159,6 +159,10 @@ class Job(Settings):
         """Whether a resumed run gives the numbers of an unbroken one."""
         return True
 
+    def draws(self) -> bool:
+        """Whether another seed must give another result."""
+        return False
+
     def hang_seconds(self) -> tuple[float, float]:
         """How long a worker may be frozen, and how long the others wait for one that is not."""
         if self.hang_timeout == "auto":
@@ -172,6 +176,10 @@ class Job(Settings):
         workers = self.resources.workers
         least, most = (workers, workers) if isinstance(workers, int) else workers
         return list(range(min(most, least + 100_000), least - 1, -1))
+
+    def on_one_worker(self) -> Self:
+        """The job as `--local` runs it."""
+        return self.model_copy(update={"resources": self.resources.model_copy(update={"workers": 1})})
 
     def gpu_workers(self) -> int | None:
         """How many of the workers can use a GPU, if not all can."""

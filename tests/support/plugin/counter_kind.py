@@ -17,6 +17,8 @@ class CounterJob(Job):
     pause: float = 0.0
     stride: float = 1.0
     fault: str | None = None
+    laggard_waits: bool = False
+    """With a stride of 1, its first attempt waits at step 3 until it is asked to stop."""
     echo: list[str] = []  # noqa: RUF012
     imports: str | None = None
     ballast: int = 0
@@ -67,6 +69,10 @@ def count(attempt, ask_workers):
             pids = {f"pid {index}": pid for index, pid in enumerate(ask_workers())}
             journal.log(step, {"count": step * job.stride * (1 + (job.fault == "amnesia" and attempt.number > 1))})
             journal.set_progress(Progress(step, job.steps, shown=pids))
+            while (
+                job.laggard_waits and (job.stride, step, attempt.number) == (1, 3, 1) and not attempt.stop_requested()
+            ):
+                time.sleep(0.01)
             if (stop := attempt.stop_requested()) or job.checkpoint.due(step, 0):
                 journal.flush()
                 (folder := checkpoints.folder(step, attempt.number)).write("ballast", os.urandom(job.ballast))
@@ -75,7 +81,7 @@ def count(attempt, ask_workers):
                 raise Stopped
 
 
-def run(attempt):
+def count_on_ray(attempt):
     import ray
 
     job = attempt.job
@@ -90,23 +96,41 @@ def run(attempt):
     try:
         count(attempt, lambda: ray.get([worker.step.remote(attempt) for worker in workers]))
     except ray.exceptions.RayActorError:
-        raise WorkerLost("a worker died") from None
+        raise WorkerLost("a worker died", died=True) from None
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None
     finally:
         for worker in workers:
             ray.kill(worker)
+
+
+def on_a_worker(attempt, function, *arguments):
+    if attempt.local:
+        return function(*arguments)
+    import ray
+
+    return ray.get(ray.remote(function).remote(*arguments))
+
+
+def run(attempt):
+    job = attempt.job
+    if not attempt.local or job.on_workers:
+        count_on_ray(attempt)
+    elif job.fault == "deaf":
+        Deaf().count(attempt)
+    else:
+        count(attempt, list)
     if job.fault == "bug":
         raise ZeroDivisionError("a bug in the kind")
     if job.fault == "loss":
-        raise WorkerLost("a worker died")
+        raise WorkerLost("a worker died", died=True)
     result = {"count": job.steps * job.stride}
     if job.echo:
         result["driver"] = read_variables(job.echo)
-        result["worker"] = ray.get(ray.remote(read_variables).remote(job.echo))
+        result["worker"] = on_a_worker(attempt, read_variables, job.echo)
     if job.imports:
         result["imported"] = importlib.import_module(job.imports).VALUE
-        result["imported_by_worker"] = ray.get(ray.remote(lambda: importlib.import_module(job.imports).VALUE).remote())
+        result["imported_by_worker"] = on_a_worker(attempt, lambda: importlib.import_module(job.imports).VALUE)
     return result
 
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 from raykiln.kinds.llm.kind import PRETRAIN
 
 
-def task(attempt, team):
+def task(attempt, world):
     from raykiln.kinds.llm.pretrain.task import PretrainTask
 
     class Stalling(PretrainTask):
         def loss(self, forward, step, rows):
-            if (attempt.number, team.rank, step) == (1, 1, 15):
+            if (attempt.number, world.rank, step) == (1, 1, 15):
                 time.sleep(1000)
             return super().loss(forward, step, rows)
 
-    return Stalling(attempt, team)
+    return Stalling(attempt, world)
 
 
 def run(attempt):

@@ -1,14 +1,15 @@
 """A sweep's list of trials, which is its checkpoint, and their ranking."""
 
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from raykiln.checks.objective import badness, value_of
 from raykiln.plugins.interface import Objective
 from raykiln.runs.folder import RECORD_FILE, RunFolder
-from raykiln.runs.journal import read_metrics
+from raykiln.runs.journal import JournalReader, read_metrics
 
 _FILE = "trials.json"
 
@@ -35,6 +36,21 @@ def read_trials(sweep: RunFolder) -> list[Trial]:
 
 def write_trials(sweep: RunFolder, trials: Sequence[Trial]) -> None:
     sweep.store.write_json(_FILE, [asdict(trial) for trial in trials])
+
+
+class Curve:
+    """A trial's objective while it runs, in the form that ASHA takes."""
+
+    def __init__(self, run: RunFolder, objective: Objective) -> None:
+        self._run, self._names = run, (objective.metric, *objective.also)
+        self._reader, self._last = JournalReader(run.metrics), 0
+
+    def new_points(self) -> Iterator[dict[str, float]]:
+        for entry in self._reader.new_entries() if self._run.store.exists(RECORD_FILE) else ():
+            value = next((entry.metrics[name] for name in self._names if name in entry.metrics), math.nan)
+            if entry.step > self._last and math.isfinite(value):
+                self._last = entry.step
+                yield {"step": entry.step, "objective": value}
 
 
 def trials_to_resume(sweep: RunFolder, objective: Objective) -> list[Trial]:

@@ -89,6 +89,13 @@ class GradientJob(Job):
         every = {"checkpoint.every": max(1, steps // 3), "train.log_every": 1, "train.eval_every": steps}
         return {"train.steps": steps, "optimizer.warmup_steps": "auto", **every}
 
+    def draws(self) -> bool:
+        return True
+
+    def on_one_worker(self) -> Self:
+        unsharded = {"train": self.train.model_copy(update={"shards": 1})} if self.shards > 1 else {}
+        return super().on_one_worker().model_copy(update=unsharded)
+
     def worker_counts(self) -> list[int]:
         whole_groups = (count for count in super().worker_counts() if count % self.shards == 0)
         return [count for count in whole_groups if self.train.batch % (count // self.shards) == 0]

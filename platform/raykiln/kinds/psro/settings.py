@@ -146,6 +146,9 @@ class PsroJob(RlJob):
         steps = {"oracle.steps": min(self.oracle.steps, 4 * self.oracle.batch)} if self.trains_a_network() else {}
         return {"iterations": min(self.iterations, 3), "checkpoint.every": 1, **steps}
 
+    def draws(self) -> bool:
+        return self.trains_a_network()
+
     def import_paths(self) -> list[str]:
         return [self.game.pettingzoo] if self.game.pettingzoo else []
 

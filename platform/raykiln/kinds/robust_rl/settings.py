@@ -139,6 +139,9 @@ class RobustJob(RlJob):
         steps = min(self.learner.steps, 6 * self.learner.batch)
         return {"learner.steps": steps, "checkpoint.every": 1, "baseline": False}
 
+    def draws(self) -> bool:
+        return self.learner.name != "exact"
+
     def resumes_exactly(self) -> bool:
         """A checkpoint cannot hold the simulators' states, so PPO begins new episodes."""
         return not self.trains_a_network()

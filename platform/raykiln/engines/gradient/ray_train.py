@@ -1,0 +1,87 @@
+"""Run one attempt's workers with Ray Train. This is the driver's side, and imports no torch."""
+
+import logging
+import tempfile
+from collections.abc import Iterable
+from typing import Any
+
+import ray.exceptions
+from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError, WorkerHealthCheckFailedError
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from raykiln.engines.gradient.settings import GradientJob
+from raykiln.errors import RaykilnError, TrainingError, WorkerLost, WorkersNotPlaced, out_of_memory
+from raykiln.runs.attempt import Attempt
+from raykiln.runs.logs import log_to_stderr
+
+logger = logging.getLogger(__name__)
+
+
+class _SharedGpus(Backend):  # type: ignore[misc]
+    share_cuda_visible_devices = True  # NCCL needs to see the node's other GPUs to talk to them directly.
+
+
+class _SharedGpusConfig(BackendConfig):  # type: ignore[misc]
+    backend_cls = _SharedGpus
+
+
+def run_workers(task_path: str, attempt: Attempt[GradientJob]) -> None:
+    placement = attempt.placement
+    resources = {"CPU": placement.cpus_per_worker, "GPU": placement.gpus_per_worker}
+    with tempfile.TemporaryDirectory(prefix="raykiln-train-", ignore_cleanup_errors=True) as scratch:
+        trainer = DataParallelTrainer(
+            _work,
+            train_loop_config={"task_path": task_path, "attempt": attempt},
+            backend_config=_SharedGpusConfig(),
+            scaling_config=ScalingConfig(
+                num_workers=placement.workers,
+                use_gpu=placement.gpus_per_worker > 0,
+                resources_per_worker={name: count for name, count in resources.items() if count},
+                accelerator_type=placement.gpu_type,
+            ),
+            # The driver owns recovery and the run folder holds the checkpoints, so Train gets neither.
+            run_config=RunConfig(
+                name=f"{attempt.folder.store.name}-{attempt.number}",
+                storage_path=scratch,
+                failure_config=FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0),
+            ),
+        )
+        try:
+            trainer.fit()
+        except WorkerGroupError as error:
+            logger.error("%s", error)
+            raise root_cause(error.worker_failures.values(), attempt.job.MEMORY_ADVICE) from None
+        except ControllerError as error:
+            if isinstance(error.controller_failure, WorkerGroupStartupTimeoutError):
+                raise WorkersNotPlaced from error
+            raise WorkerLost("the workers did not start") from error
+        except (ray.exceptions.RayActorError, ray.train.TrainingFailedError) as error:
+            raise WorkerLost("Ray Train's controller died, or a node was taken away", died=True) from error
+
+
+def _work(config: dict[str, Any]) -> None:
+    from raykiln.engines.gradient.worker import work_on_ray
+
+    log_to_stderr()
+    work_on_ray(config["task_path"], config["attempt"])
+
+
+def root_cause(failures: Iterable[Exception], memory_advice: str = GradientJob.MEMORY_ADVICE) -> RaykilnError:
+    """One worker's fault makes the others fail too, in any way at all. A bug that a death hides shows at the retry."""
+    failures = list(failures)
+    deaths = [
+        each for each in failures if isinstance(each, WorkerHealthCheckFailedError | ray.exceptions.RayActorError)
+    ]
+    if any(isinstance(getattr(each, "health_check_failure", None), ray.exceptions.OutOfMemoryError) for each in deaths):
+        return out_of_memory(memory_advice)
+    for failure in failures:
+        if isinstance(failure, RaykilnError) and not isinstance(failure, WorkerLost):
+            return failure
+    if deaths:
+        return WorkerLost("a worker died", died=True)
+    for failure in failures:
+        if not isinstance(failure, WorkerLost):
+            return TrainingError(f"A worker raised {type(failure).__name__}: {failure}")
+    return WorkerLost(str(failures[0]))

@@ -1,0 +1,24 @@
+"""Every built-in kind is held to the conformance suite."""
+
+from pathlib import Path
+
+import pytest
+
+from raykiln.plugins.interface import installed_kinds
+from raykiln.testing import CHECKS, Subject
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture(
+    scope="module", params=[name for name, entry in installed_kinds().items() if entry.dist.name == "raykiln"]
+)
+def subject(request, tmp_path_factory):
+    """A kind's page is the one whose title is its name."""
+    [page] = (each for each in DOCS.glob("*.md") if each.read_text().startswith(f"# {request.param}\n"))
+    return Subject(request.param, tmp_path_factory.mktemp("kind"), manual=page)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_a_kind_conforms(subject, check):
+    check(subject)
