@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-from raykiln.kinds.robust_rl.envs.finite import uncertainty_set  # noqa: E402
-from raykiln.kinds.robust_rl.tabular.iteration import gain_of, solve_average  # noqa: E402
+from raykiln.kinds.robust_rl.problem import uncertainty_set  # noqa: E402
+from raykiln.kinds.robust_rl.tabular.iteration import solve_average, solve_policy  # noqa: E402
 from support.controlling import planned, robust_job  # noqa: E402
 
 SAMPLES, MODELS = (10, 30, 100, 300, 1000, 3000, 10_000, 100_000), 20
@@ -26,7 +26,7 @@ def loss_and_bound(name: str, samples: int, seed: int) -> tuple[float, float]:
     )
     (problem, learned), uncertainty = planned(job), uncertainty_set(job.uncertainty, None)
     best = solve_average(problem.model, uncertainty).least_gain
-    return best - gain_of(learned.policy, problem.model, uncertainty), learned.report["loss_bound"]
+    return best - solve_policy(learned.policy, problem.model, uncertainty).least_gain, learned.report["loss_bound"]
 
 
 def main() -> None:

@@ -8,10 +8,11 @@ import torch
 from raykiln.engines.gradient.trained import load_trained, read_weights
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import read_metrics
+from raykiln.spec.job import Checkpointing
 from raykiln.storage.store import Store
 from support.distributed import on_processes
 from support.own_kind import Net, OwnJob, plain_loop, validation_loss
-from support.own_runs import train_cases
+from support.own_runs import stop_and_fail_locally, train_cases
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -152,3 +153,8 @@ def test_an_automatic_precision_stays_as_the_first_attempt_chose_it(runs):
 def test_a_precision_that_is_given_at_a_resume_wins(runs):
     assert runs.losses("overruled") != runs.losses("bf16")[HALF:]
     assert runs.folder("overruled").settled()["train.precision"] == "fp32"
+
+
+def test_a_local_run_stops_at_the_next_step_and_no_run_leaves_a_thread(tmp_path):
+    every_step = job(eval_every=1).model_copy(update={"checkpoint": Checkpointing(every=1)})
+    assert on_processes(1, stop_and_fail_locally, Store(tmp_path), every_step) == [(3, [])]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from raykiln.engines.gradient.plain_data import from_bytes, to_bytes
+from raykiln.engines.gradient.process_groups import from_bytes, to_bytes
 from raykiln.errors import StorageError
 from support.distributed import on_processes
 

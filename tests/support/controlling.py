@@ -9,6 +9,7 @@ from raykiln.checks.job import load_job
 from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS
 from raykiln.kinds.robust_rl.plan import preflight
 from raykiln.kinds.robust_rl.planning import plan_policy
+from raykiln.kinds.robust_rl.tabular.iteration import solve_policy
 
 MDP_A = {"P": [[[0.5, 0.5], [0.9, 0.1]], [[0.1, 0.9], [0.5, 0.5]]], "r": [[0, 0.2], [0.7, 1]]}
 MDP_B = {
@@ -33,6 +34,10 @@ def mdp_file(folder, content):
 def planned(job, **options):
     problem = preflight(job, 1, None).data[0]
     return problem, plan_policy(job, problem, IN_THIS_PROCESS, **options)
+
+
+def gain_of(policy, model, uncertainty):
+    return solve_policy(policy, model, uncertainty).least_gain
 
 
 class Tank(gymnasium.Env):

@@ -4,8 +4,7 @@ import contextlib
 
 from raykiln.checks.job import load_job
 from raykiln.engines.tasks.loop import Stopwatch
-from raykiln.kinds.psro.loop import Psro
-from raykiln.kinds.psro.oracles.exact import ExactOracle
+from raykiln.kinds.psro.loop import ExactOracle, Psro
 from raykiln.kinds.psro.payoffs import Plans
 from raykiln.kinds.psro.plan import ReadGame, preflight
 from raykiln.spec.placement import Placement

@@ -95,6 +95,12 @@ def test_windows_files_are_read(tmp_path, encoding):
     assert solved(job_of(tmp_path, text, encoding)) == pytest.approx((0.2, -0.2))
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_a_file_in_a_rare_encoding_is_refused_with_the_fix(tmp_path, encoding):
+    with pytest.raises(InputError, match=r"game\.txt is not text in UTF-8.*Save it as UTF-8"):
+        solved(job_of(tmp_path, (CASES / "bluff.efg").read_text(), encoding))
+
+
 LEAVES = 't "" 1 "" { 1 -1 }\nt "" 2 "" { 2 -2 }\n'
 MOVE = 'p "" 1 1 "" { "a" "b" } 0\n'
 

@@ -11,8 +11,7 @@ from raykiln.kinds.psro.games import harvest
 from raykiln.kinds.psro.games.catalogue import is_symmetric, load_game
 from raykiln.kinds.psro.games.settings import GameSettings
 from raykiln.kinds.psro.plan import preflight
-from raykiln.kinds.psro.play import play, record
-from raykiln.kinds.psro.policies import Uniform
+from raykiln.kinds.psro.play import Uniform, play, record
 from support.equilibria import iterate, psro_job
 
 BIDS = "support.zoo_games:Bids"

@@ -9,7 +9,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from raykiln.engines.rl.algorithm import module_of
 from raykiln.kinds.psro.oracles import ppo, sac
 from raykiln.kinds.psro.oracles.base import GUIDE, MASK, forward_kl, masked
-from raykiln.kinds.psro.oracles.cloning import clone
+from raykiln.kinds.psro.oracles.learned import clone
 from raykiln.kinds.psro.play import Steps
 from raykiln.kinds.psro.settings import OracleSettings
 

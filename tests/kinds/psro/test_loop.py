@@ -14,12 +14,10 @@ from raykiln.errors import InputError
 from raykiln.kinds.psro import trained
 from raykiln.kinds.psro.exploration import Buffer, best_of, score
 from raykiln.kinds.psro.games.catalogue import load_game
-from raykiln.kinds.psro.games.walk import walk
-from raykiln.kinds.psro.loop import Psro
-from raykiln.kinds.psro.oracles.exact import ExactOracle
+from raykiln.kinds.psro.games.tree import walk
+from raykiln.kinds.psro.loop import ExactOracle, Psro
 from raykiln.kinds.psro.payoffs import Plans
-from raykiln.kinds.psro.play import record
-from raykiln.kinds.psro.policies import Neural, Uniform
+from raykiln.kinds.psro.play import Neural, Uniform, record
 from raykiln.kinds.psro.state import State
 from raykiln.runs.trained import model_folder
 from raykiln.storage.store import Store

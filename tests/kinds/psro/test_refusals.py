@@ -8,7 +8,7 @@ import raykiln
 from raykiln.engines.rl.network import Network
 from raykiln.errors import InputError
 from raykiln.kinds.psro.games.catalogue import load_game
-from raykiln.kinds.psro.policies import Neural
+from raykiln.kinds.psro.play import Neural
 from raykiln.kinds.psro.serving import serve
 from raykiln.kinds.psro.state import State
 from raykiln.kinds.psro.trained import Population

@@ -9,13 +9,12 @@ import raykiln
 from raykiln.checks.job import load_job
 from raykiln.engines.rl.network import Network
 from raykiln.errors import InputError
-from raykiln.kinds.robust_rl.accuracy import why_missed
 from raykiln.kinds.robust_rl.envs.continuing import GymSystem
 from raykiln.kinds.robust_rl.kind import ROBUST_RL
 from raykiln.kinds.robust_rl.plan import check, preflight
 from raykiln.kinds.robust_rl.problem import Problem
-from raykiln.kinds.robust_rl.serving import serve
-from raykiln.kinds.robust_rl.trained import Controller
+from raykiln.kinds.robust_rl.trained import Controller, serve
+from raykiln.kinds.robust_rl.training import why_missed
 from support.controlling import MDP_B, mdp_file, planned, robust_job
 
 PPO = {"learner": {"name": "ppo"}, "uncertainty": {"set": "contamination", "radius": 0.01}}

@@ -11,11 +11,10 @@ import torch
 import raykiln
 from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS
 from raykiln.errors import InputError
-from raykiln.kinds.robust_rl.envs.finite import uncertainty_set
 from raykiln.kinds.robust_rl.evaluation import evaluate
-from raykiln.kinds.robust_rl.tabular.iteration import gain_of
+from raykiln.kinds.robust_rl.problem import uncertainty_set
 from raykiln.kinds.robust_rl.tabular.model import Mdp
-from support.controlling import mdp_file, planned, robust_job
+from support.controlling import gain_of, mdp_file, planned, robust_job
 
 CASE = json.loads((Path(__file__).parents[2] / "fixtures/cases/forbidden.json").read_text())
 TV = {"set": "tv", "radius": 0.05}

@@ -7,15 +7,16 @@ from hypothesis import strategies as st
 
 from raykiln.errors import TrainingError
 from raykiln.kinds.robust_rl.envs.examples import Garnet, Inventory, MachineReplacement
-from raykiln.kinds.robust_rl.envs.finite import load_cost, uncertainty_set
+from raykiln.kinds.robust_rl.planning import empirical_model
+from raykiln.kinds.robust_rl.problem import load_cost, uncertainty_set
 from raykiln.kinds.robust_rl.settings import Uncertainty
-from raykiln.kinds.robust_rl.tabular.iteration import Iterate, gain_of, iterate, solve_average
+from raykiln.kinds.robust_rl.tabular.iteration import Iterate, iterate, solve_average
 from raykiln.kinds.robust_rl.tabular.model import Mdp
-from raykiln.kinds.robust_rl.tabular.sampling import empirical_model
-from raykiln.kinds.robust_rl.tabular.sets import NOMINAL
+from raykiln.kinds.robust_rl.tabular.sets import UncertaintySet
 from support import primal
-from support.controlling import MDP_A, MDP_B, mdp_file, planned, robust_job
+from support.controlling import MDP_A, MDP_B, gain_of, mdp_file, planned, robust_job
 
+NOMINAL = UncertaintySet("contamination", 0.0)
 SETS = ["contamination", "tv", "chi2", "kl", "wasserstein", "double-sampling"]
 A, B = (Mdp.from_dense(np.array(each["P"]), np.array(each["r"])) for each in (MDP_A, MDP_B))
 

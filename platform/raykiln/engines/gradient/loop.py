@@ -6,14 +6,15 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from raykiln.engines.gradient.draws import recomputing_the_same_draws, seed_draws
 from raykiln.engines.gradient.hardware import peak_flops, settle_compile, settle_precision
-from raykiln.engines.gradient.meter import Meter
 from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import GradientJob, micro_batches
 from raykiln.engines.gradient.state import Snapshots, diverged, load_optimizer, load_own_buffers, load_weights
@@ -252,3 +253,27 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     model.train()
     for module in kept_in_eval:
         module.training = False
+
+
+@dataclass
+class Meter:
+    """Counts steps alone: neither validation and checkpoints, nor an attempt's slow first step."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    _recent: deque[float] = field(default_factory=lambda: deque(maxlen=20))
+    _first: float | None = None
+
+    def add(self, seconds: float) -> None:
+        if self._first is None:
+            self._first = seconds
+            return
+        self.steps += 1
+        self.seconds += seconds
+        self._recent.append(seconds)
+
+    def recent_step_seconds(self) -> float:
+        return sum(self._recent) / len(self._recent) if self._recent else self.mean_step_seconds()
+
+    def mean_step_seconds(self) -> float:
+        return self.seconds / self.steps if self.steps else self._first or float("inf")

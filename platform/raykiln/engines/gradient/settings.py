@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from raykiln.errors import InputError, nearest_multiples, out_of_memory
+from raykiln.errors import InputError, nearest_multiples
 from raykiln.spec.job import Job
 from raykiln.spec.values import Auto, Count, Settings
 
@@ -117,9 +117,6 @@ class GradientJob(Job):
             advice = "a worker drives one GPU. Set it to 1, and resources.workers to the number of GPUs."
             raise InputError.at("resources.gpus_per_worker", advice)
         return self
-
-
-OUT_OF_MEMORY = str(out_of_memory(GradientJob.MEMORY_ADVICE))
 
 
 def micro_batches(rows: range, most: int) -> list[range]:

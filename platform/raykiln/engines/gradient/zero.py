@@ -127,9 +127,6 @@ class ZeroEngine:
                 self._unsharded_norm = torch.nn.utils.clip_grad_norm_(self._trained.values(), self._clip or math.inf)
         self._engine.step()
 
-    def gradient_norm(self) -> float:
-        return float(self.unread_gradient_norm())
-
     def unread_gradient_norm(self) -> torch.Tensor | float:
         """The last step's norm before clipping, still on the device. It is not finite if the update was skipped."""
         if not self._engine.was_step_applied():

@@ -1,8 +1,9 @@
-"""Build an RLlib Algorithm on an attempt's workers."""
+"""An RLlib Algorithm on an attempt's workers, and the parts that its learners are made of."""
 
 import contextlib
+import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -13,6 +14,7 @@ import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 
+from raykiln.engines.rl.network import Network
 from raykiln.errors import Diverged
 from raykiln.spec.placement import Placement
 
@@ -91,3 +93,32 @@ class FiniteLosses:
         if not all(loss.isfinite().all() for loss in loss_per_module.values()):
             raise Diverged("Training diverged: the loss is not finite. Lower the learner's lr, or scale the rewards.")
         return super().compute_gradients(loss_per_module, **options)  # type: ignore[misc]
+
+
+class Perceptron(torch.nn.Sequential):
+    """The torch side of `Network`."""
+
+    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, last_gain: float) -> None:
+        linear = [torch.nn.Linear(*sizes) for sizes in itertools.pairwise([inputs, *hidden, outputs])]
+        super().__init__(*[part for layer in linear[:-1] for part in (layer, torch.nn.Tanh())], linear[-1])
+        self._last_gain = last_gain
+        self.restart()
+
+    def _linear(self) -> list[torch.nn.Linear]:
+        return [part for part in self if isinstance(part, torch.nn.Linear)]
+
+    @torch.no_grad()
+    def restart(self) -> None:
+        """Fresh weights, drawn on the CPU so that a seed means the same on every device."""
+        for layer in self._linear():
+            gain = self._last_gain if layer is self[-1] else 2**0.5
+            layer.weight.copy_(torch.nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+            layer.bias.zero_()
+
+    def frozen(self, rate_key: str) -> Network:
+        """A copy that later training leaves alone. `rate_key` is the setting to blame if it is not finite."""
+        layers = [(layer.weight.T, layer.bias) for layer in self._linear()]
+        network = Network(tuple((w.numpy(force=True).copy(), b.numpy(force=True).copy()) for w, b in layers))
+        if not network.finite():
+            raise Diverged(f"Training diverged: a network's weights are not finite. Lower {rate_key}.")
+        return network

@@ -7,11 +7,10 @@ import numpy as np
 
 from raykiln.engines.tasks.loop import Stopwatch
 from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS, ParallelMap
-from raykiln.kinds.psro import regret
 from raykiln.kinds.psro.exploration import Buffer, best_of
 from raykiln.kinds.psro.games.catalogue import is_symmetric
-from raykiln.kinds.psro.payoffs import Plans, Simulator
-from raykiln.kinds.psro.policies import Policy, Uniform
+from raykiln.kinds.psro.payoffs import Plans, Simulator, best_known, exact_values, simulated_values
+from raykiln.kinds.psro.play import Policy, Tabular, Uniform
 from raykiln.kinds.psro.settings import PsroJob
 from raykiln.kinds.psro.solvers import CORRELATED, solve
 from raykiln.kinds.psro.state import Populations, State
@@ -20,6 +19,7 @@ PAYOFF_STREAM, REGRET_STREAM, RESPONSE_STREAM = range(3)
 
 Response = tuple[Policy, Buffer | None]
 """With the best episodes of its training, if the job keeps any."""
+_TREMBLE = 1e-9
 
 
 class Oracle(Protocol):
@@ -94,16 +94,16 @@ class Psro:
     def _measure(self, state: State) -> dict[str, float]:
         job, best, measures = self._job, None, {}
         if self._plans:
-            values, best = regret.exact_values(state, self._plans)
+            values, best = exact_values(state, self._plans)
         else:
-            values, measures["welfare_standard_error"] = regret.simulated_values(state)
+            values, measures["welfare_standard_error"] = simulated_values(state)
             if state.iteration % job.regret.every == 0 or state.iteration == job.iterations:
                 fresh, key = (
                     [policy for policy, _ in self._respond(state, 0)],
                     (job.seed, REGRET_STREAM, state.iteration),
                 )
                 with self._stopwatch.timing("payoffs"):
-                    best, error = regret.best_known(state, fresh, self._simulator, job.regret.episodes, key)
+                    best, error = best_known(state, fresh, self._simulator, job.regret.episodes, key)
                 measures["nash_conv_standard_error"] = float(np.hypot(error, measures["welfare_standard_error"]))
         measures |= {"welfare": float(values.sum()), "value/0": float(values[0]), "value/1": float(values[1])}
         together = (state.joint * state.payoffs).sum(axis=(1, 2))
@@ -115,3 +115,17 @@ class Psro:
             if job.solver in CORRELATED:
                 measures[f"cce_gap{label}"] = float(np.maximum(best - together, 0).sum())
         return measures
+
+
+class ExactOracle:
+    """The best response, from the game tree."""
+
+    def __init__(self, plans: Plans) -> None:
+        self._plans = plans
+        self._numbers = [{key: index for index, key in enumerate(side.views.keys)} for side in plans.tree.sides]
+
+    def respond(self, state: State, seat: int, beta: float) -> Response:
+        # Where the mixture never goes, every action ties. A trace of random play picks a sound one there.
+        mixture = state.mixture(1 - seat) + _TREMBLE * (np.arange(state.iteration + 1) == 0)
+        tree, other = self._plans.tree, self._plans.mixed(1 - seat, state.population(1 - seat), mixture)
+        return Tabular(self._numbers[seat], tree.sides[seat].best(tree.gains(seat, other))[1]), None

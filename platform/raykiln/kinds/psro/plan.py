@@ -9,15 +9,12 @@ import numpy as np
 
 from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.errors import InputError, TrainingError
-from raykiln.kinds.psro.games.catalogue import is_symmetric, load_game
-from raykiln.kinds.psro.games.files import content_of, self_contained
+from raykiln.kinds.psro.games.catalogue import content_of, is_symmetric, load_game, self_contained
 from raykiln.kinds.psro.games.interface import Game, Views
 from raykiln.kinds.psro.games.screening import require_playable
 from raykiln.kinds.psro.games.settings import GameSettings
-from raykiln.kinds.psro.games.tree import Tree
-from raykiln.kinds.psro.games.walk import NoTree, require_plausible, walk
-from raykiln.kinds.psro.play import play
-from raykiln.kinds.psro.policies import Uniform
+from raykiln.kinds.psro.games.tree import NoTree, Tree, require_plausible, walk
+from raykiln.kinds.psro.play import Uniform, play
 from raykiln.kinds.psro.settings import PsroJob
 from raykiln.plugins.interface import Plan, Prepared
 from raykiln.spec.imports import require_findable

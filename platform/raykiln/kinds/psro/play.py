@@ -1,15 +1,48 @@
-"""Play episodes between policies, with one call of each policy per turn."""
+"""A population's policies, and episodes between them, with one call of each policy per turn.
 
-from collections.abc import Sequence
+A policy is played by sampling, in training, payoffs and NashConv alike.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
 
-from raykiln.engines.rl.network import draw
-from raykiln.errors import TrainingError
+from raykiln.engines.rl.network import ILLEGAL_LOGIT, Network, draw, softmax
+from raykiln.errors import InputError, TrainingError
 from raykiln.kinds.psro.games.interface import Game, Turn, Views
-from raykiln.kinds.psro.games.spiel_loading import explaining
-from raykiln.kinds.psro.policies import Policy, Tabular
+from raykiln.kinds.psro.games.spiel import explaining
+
+
+@dataclass(frozen=True)
+class Uniform:
+    def probabilities(self, views: Views) -> np.ndarray:
+        return views.masks / views.masks.sum(axis=1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Neural:
+    network: Network
+
+    def probabilities(self, views: Views) -> np.ndarray:
+        return softmax(np.where(views.masks, self.network(views.observations), np.float32(ILLEGAL_LOGIT)))
+
+
+@dataclass(frozen=True)
+class Tabular:
+    numbers: Mapping[str, int]
+    """Each information state's place in `choices`. A population's members share it."""
+    choices: np.ndarray
+
+    def probabilities(self, views: Views) -> np.ndarray:
+        try:
+            chosen = self.choices[[self.numbers[key] for key in views.keys]]
+        except KeyError as error:
+            raise InputError(f"The game that was solved has no state {error!s:.200}. Give one of its own.") from None
+        return (chosen[:, None] == np.arange(views.masks.shape[1])).astype(np.float64)
+
+
+Policy = Uniform | Neural | Tabular
 
 
 @dataclass(frozen=True)

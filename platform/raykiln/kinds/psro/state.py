@@ -9,8 +9,7 @@ from raykiln.engines.rl.network import Network
 from raykiln.engines.tasks.saved import Saved
 from raykiln.kinds.psro.exploration import Buffer
 from raykiln.kinds.psro.games.settings import GameSettings
-from raykiln.kinds.psro.play import Steps
-from raykiln.kinds.psro.policies import Neural, Policy, Tabular, Uniform
+from raykiln.kinds.psro.play import Neural, Policy, Steps, Tabular, Uniform
 
 Populations = tuple[tuple[Policy, ...], ...]
 """One for each seat, or in a symmetric game one for both. Member i was added by iteration i."""

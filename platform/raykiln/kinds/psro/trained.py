@@ -12,18 +12,17 @@ from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS
 from raykiln.engines.tasks.saved import Saved, read_model
 from raykiln.errors import InputError
 from raykiln.kinds.psro.arguments import finite_array, require_in_space, require_seat, require_state, require_whole
-from raykiln.kinds.psro.games.catalogue import load_game
-from raykiln.kinds.psro.games.files import SelfContained
+from raykiln.kinds.psro.games.catalogue import SelfContained, load_game
 from raykiln.kinds.psro.games.harvest import VIEW_SHAPE
 from raykiln.kinds.psro.games.interface import Game, Views
 from raykiln.kinds.psro.games.lockstep import views_of
 from raykiln.kinds.psro.games.settings import GameSettings
 from raykiln.kinds.psro.games.spiel import SpielGame
 from raykiln.kinds.psro.games.table import TableGame
-from raykiln.kinds.psro.games.walk import NoTree, walk
+from raykiln.kinds.psro.games.tree import NoTree, walk
 from raykiln.kinds.psro.games.zoo import ZooGame, action_mask
 from raykiln.kinds.psro.payoffs import Plans, Simulator
-from raykiln.kinds.psro.policies import Tabular
+from raykiln.kinds.psro.play import Tabular
 from raykiln.kinds.psro.state import State
 from raykiln.runs.folder import RunFolder
 from raykiln.storage.store import Store

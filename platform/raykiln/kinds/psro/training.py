@@ -12,8 +12,7 @@ from raykiln.engines.tasks.loop import Stopwatch, TaskLoop, naming_step
 from raykiln.engines.tasks.parallel_map import ParallelMap
 from raykiln.engines.tasks.saved import Saved
 from raykiln.engines.tasks.workers import run_on_crew
-from raykiln.kinds.psro.loop import Oracle, Psro
-from raykiln.kinds.psro.oracles.exact import ExactOracle
+from raykiln.kinds.psro.loop import ExactOracle, Oracle, Psro
 from raykiln.kinds.psro.payoffs import Plans
 from raykiln.kinds.psro.plan import ReadGame
 from raykiln.kinds.psro.settings import PsroJob

@@ -11,8 +11,7 @@ from gymnasium import spaces
 from raykiln.engines.rl.network import Network
 from raykiln.engines.tasks.parallel_map import ParallelMap, random_stream
 from raykiln.kinds.robust_rl.envs.continuing import GymSystem
-from raykiln.kinds.robust_rl.envs.finite import load_mdp, uncertainty_set
-from raykiln.kinds.robust_rl.problem import Problem
+from raykiln.kinds.robust_rl.problem import Problem, load_mdp, uncertainty_set
 from raykiln.kinds.robust_rl.settings import RobustJob
 from raykiln.kinds.robust_rl.tabular.iteration import solve_policy
 

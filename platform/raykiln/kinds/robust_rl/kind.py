@@ -54,5 +54,5 @@ ROBUST_RL = Kind(
     load_model="raykiln.kinds.robust_rl.trained:load_model",
     export="raykiln.kinds.robust_rl.trained:export",
     load_export="raykiln.kinds.robust_rl.trained:load_export",
-    serve="raykiln.kinds.robust_rl.serving:serve",
+    serve="raykiln.kinds.robust_rl.trained:serve",
 )

@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,13 @@ import numpy as np
 from raykiln.errors import InputError, suggest
 from raykiln.kinds.robust_rl.envs.examples import EXAMPLES, example
 from raykiln.kinds.robust_rl.envs.files import unpacked_bytes
-from raykiln.kinds.robust_rl.envs.finite import load_cost, load_mdp, uncertainty_set
-from raykiln.kinds.robust_rl.problem import Problem
+from raykiln.kinds.robust_rl.problem import Problem, load_cost, load_mdp, uncertainty_set
 from raykiln.kinds.robust_rl.settings import LARGEST_RADIUS, RobustJob
+from raykiln.kinds.robust_rl.tabular.iteration import Iterate, iterate
 from raykiln.kinds.robust_rl.tabular.model import Mdp
 from raykiln.kinds.robust_rl.tabular.penalties import usual_range, without_penalties
 from raykiln.kinds.robust_rl.tabular.reduction import discount_for, epsilon_of, known_span
-from raykiln.kinds.robust_rl.tabular.ties import why_all_tie
+from raykiln.kinds.robust_rl.tabular.sets import UncertaintySet
 from raykiln.plugins.interface import Plan, Prepared
 from raykiln.spec.imports import require_findable
 from raykiln.storage.store import Store
@@ -29,6 +30,8 @@ _QUICK_WORK, _DEEP_WORK = 3_000_000, 200_000_000
 _MOST_STATES_FOR_PPO, _MOST_NUMBERS = 10_000, 2_000_000_000
 _QUICK_SIMULATORS = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text")
 _NOT_TRIED = "Only `check --deep` and the run try this system, and tell whether its policies all tie."
+_TIE = 1e-9
+"""As a share of the rewards' range."""
 
 
 def check(job: RobustJob) -> Plan:
@@ -166,3 +169,39 @@ def _is_quick_to_play(job: RobustJob) -> bool:
 
     spec = None if job.env.pip else registry.get(job.env.id or "")
     return spec is not None and str(spec.entry_point).startswith(_QUICK_SIMULATORS)
+
+
+class _OutOfSweeps(Exception):
+    pass
+
+
+def why_all_tie(model: Mdp, uncertainty: UncertaintySet, most_sweeps: int) -> str | None:
+    """None if the best policy gains more than the worst, or if so many sweeps do not tell."""
+    highest, allowed = float(model.rewards.max()), model.allowed
+    if allowed.sum() == model.states:
+        return "each state allows only one action. Give some state a second one."
+    if not (scale := usual_range(model)):
+        return f"every allowed action pays {highest:g}. Pay more for the outcomes that you want."
+
+    def watch(now: Iterate, excess: float) -> None:
+        if now.sweeps >= most_sweeps:
+            raise _OutOfSweeps
+
+    def worst_actions(returns: np.ndarray) -> np.ndarray:
+        return np.where(allowed, returns, np.inf).argmin(axis=1)
+
+    shifted, start = replace(model, rewards=model.rewards - highest), Iterate(np.zeros(model.states))
+    for tolerance in (0.1 * scale, 1e-3 * scale, 0.1 * _TIE * scale):
+        try:
+            best = iterate(shifted, uncertainty, start, tolerance, watch)
+            worst = iterate(shifted, uncertainty, start, tolerance, watch, worst_actions)
+        except _OutOfSweeps:
+            return None
+        if best.least_gain - worst.most_gain > _TIE * scale or not (best.settled and worst.settled):
+            return None
+    if best.most_gain - worst.least_gain > _TIE * max(scale, abs(best.most_gain) * 1e-4):
+        return None
+    return (
+        f"the best and the worst both gain {highest + best.most_gain:.6g} a step. The gain counts only what is paid "
+        "again and again, so if the model has a final state, lead from it back to a start."
+    )

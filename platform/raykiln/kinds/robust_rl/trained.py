@@ -1,6 +1,7 @@
 """A run's policy, acting greedily."""
 
 import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from raykiln.kinds.robust_rl.observations import flattened, require_flat, requir
 from raykiln.kinds.robust_rl.problem import Problem
 from raykiln.kinds.robust_rl.settings import RobustJob
 from raykiln.kinds.robust_rl.tabular.model import Mdp
+from raykiln.plugins.interface import Served
 from raykiln.runs.folder import RunFolder
 from raykiln.storage.store import Store
 
@@ -84,3 +86,25 @@ def export(run: RunFolder, target: Store) -> None:
     controller.saved().write(target)
     if isinstance(controller.policy, np.ndarray):
         target.write_json("policy.json", controller.policy.tolist())
+
+
+def serve(controller: Controller) -> Served:
+    """For MLflow's registry: states or flat observations in, actions out."""
+    if isinstance(controller.policy, Network):
+        example, act, wanted = controller.flat_example()[None], controller.act_on_flat, "a flat observation in each row"
+    else:
+        example, act, wanted = np.zeros(1, dtype=np.int64), controller.act, "a list of states"
+
+    def predict(inputs: Any) -> np.ndarray:
+        rows, actions = np.asarray(inputs, dtype=None if isinstance(inputs, np.ndarray) else object), []
+        if rows.ndim != example.ndim:
+            raise InputError(f"The input has the shape {rows.shape}. Give {wanted}, as in {example.shape}.")
+        for index, row in enumerate(rows.tolist()):
+            try:
+                actions.append(act(row))
+            except InputError as error:
+                raise InputError(f"Row {index}: {error}") from None
+        return np.array(actions)
+
+    # The example has made the environment, which imports its simulator.
+    return Served(example, predict, extra="mujoco" if "mujoco" in sys.modules else None)

@@ -16,12 +16,10 @@ import psutil
 import pyspiel
 
 from raykiln.errors import InputError, TrainingError
-from raykiln.kinds.psro.games.catalogue import load_game
-from raykiln.kinds.psro.games.files import SelfContained, self_contained
+from raykiln.kinds.psro.games.catalogue import SelfContained, load_game, self_contained
 from raykiln.kinds.psro.games.interface import MOST_MOVES
 from raykiln.kinds.psro.games.settings import GAMBIT_GAMES, GameSettings
-from raykiln.kinds.psro.games.spiel import SpielGame
-from raykiln.kinds.psro.games.spiel_loading import reason_of, unplayable
+from raykiln.kinds.psro.games.spiel import SpielGame, reason_of, unplayable
 
 _MOST_MIB = 512
 _MOST_CPU_SECONDS = 5

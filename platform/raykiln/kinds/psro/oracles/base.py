@@ -11,15 +11,13 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from raykiln.engines.rl.algorithm import learner_of, module_of
+from raykiln.engines.rl.algorithm import Perceptron, learner_of, module_of
 from raykiln.engines.rl.network import ILLEGAL_LOGIT
-from raykiln.engines.rl.perceptron import Perceptron
 from raykiln.engines.tasks.loop import Stopwatch
 from raykiln.kinds.psro.exploration import Buffer, best_of
 from raykiln.kinds.psro.games.catalogue import load_game
 from raykiln.kinds.psro.oracles.runner import Opposition
-from raykiln.kinds.psro.play import Steps
-from raykiln.kinds.psro.policies import Neural, Policy
+from raykiln.kinds.psro.play import Neural, Policy, Steps
 from raykiln.kinds.psro.settings import OracleSettings
 
 MASK, GUIDE = "action_mask", "guide_probabilities"

@@ -1,29 +1,30 @@
 """The oracle that learns. One RLlib Algorithm trains every response of a run."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from raykiln.engines.rl.algorithm import built
+from raykiln.engines.rl.algorithm import Perceptron, built
 from raykiln.engines.tasks.loop import Stopwatch
 from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.psro.games.catalogue import load_game
 from raykiln.kinds.psro.loop import RESPONSE_STREAM, Response
 from raykiln.kinds.psro.oracles import ppo, sac
-from raykiln.kinds.psro.oracles.base import Lesson
-from raykiln.kinds.psro.oracles.cloning import clone
+from raykiln.kinds.psro.oracles.base import Lesson, masked
 from raykiln.kinds.psro.oracles.runner import MatchRunner, Opposition
 from raykiln.kinds.psro.plan import random_play
-from raykiln.kinds.psro.policies import Policy, Uniform
+from raykiln.kinds.psro.play import Neural, Policy, Steps, Uniform
 from raykiln.kinds.psro.settings import PsroJob
 from raykiln.kinds.psro.state import State
 from raykiln.spec.placement import Placement
 
 _LEAST_WEIGHT = 1e-9
+_CLONING_BATCH = 256
+_CLONING_RATE = 3e-3
 
 
 class LearnedOracle:
@@ -79,3 +80,16 @@ def learned_oracle(
     config.env_runners(env_runner_cls=MatchRunner, merge_env_runner_states=False, broadcast_env_runner_states=False)
     with built(config, placement) as algorithm:
         yield LearnedOracle(job, algorithm, stopwatch, between_batches)
+
+
+def clone(steps: Steps, hidden: Sequence[int], gradient_steps: int) -> Neural:
+    """Fit Ex²PSRO's exploration policy to the buffer."""
+    observations, masks, actions = map(torch.tensor, (steps.observations, steps.masks, steps.actions))
+    network = Perceptron(observations.shape[1], hidden, masks.shape[1], last_gain=0.01)
+    optimiser = torch.optim.Adam(network.parameters(), _CLONING_RATE)
+    for _ in range(gradient_steps):
+        rows = torch.randint(len(steps), (_CLONING_BATCH,)) if len(steps) > _CLONING_BATCH else slice(None)
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(masked(network(observations[rows]), masks[rows]), actions[rows]).backward()
+        optimiser.step()
+    return Neural(network.frozen("the size of the game's observations"))

@@ -17,8 +17,7 @@ from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.psro.exploration import Buffer, score
 from raykiln.kinds.psro.games.catalogue import load_game
 from raykiln.kinds.psro.games.settings import GameSettings
-from raykiln.kinds.psro.play import Steps, record
-from raykiln.kinds.psro.policies import Policy
+from raykiln.kinds.psro.play import Policy, Steps, record
 from raykiln.kinds.psro.settings import ExplorationSettings
 
 

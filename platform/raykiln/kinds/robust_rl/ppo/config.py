@@ -11,8 +11,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.robust_rl.envs.continuing import FiniteSystem, GymSystem, TrainingEnv
 from raykiln.kinds.robust_rl.envs.probe import Scales
-from raykiln.kinds.robust_rl.ppo.module import ActorCritic
-from raykiln.kinds.robust_rl.ppo.target import RobustLearner
+from raykiln.kinds.robust_rl.ppo.learner import ActorCritic, RobustLearner
 from raykiln.kinds.robust_rl.settings import RobustJob
 from raykiln.kinds.robust_rl.tabular.model import Mdp
 from raykiln.kinds.robust_rl.tabular.penalties import without_penalties

@@ -203,10 +203,6 @@ def solve_average(
 
 
 def solve_policy(policy: np.ndarray, model: Mdp, uncertainty: UncertaintySet) -> Solution:
+    """The policy's robust gain. Where that depends on the start, `least_gain` is a lower bound for every start."""
     chain = model.under(policy)
     return _with_rounding(iterate(chain, uncertainty, Iterate(np.zeros(model.states))), chain, uncertainty)
-
-
-def gain_of(policy: np.ndarray, model: Mdp, uncertainty: UncertaintySet) -> float:
-    """The policy's robust gain. Where that depends on the start, a lower bound for every start."""
-    return solve_policy(policy, model, uncertainty).least_gain
