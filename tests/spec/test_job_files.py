@@ -49,7 +49,7 @@ SAVED_FORMS = {
     "bom": CLEAN.encode("utf-8-sig"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "unmarked utf-16": CLEAN.encode("utf-16-le"),
+    "big-endian utf-16": f"\ufeff{CLEAN}".encode("utf-16-be"),
     "exponents": CLEAN.replace("0.0003", "3e-4").replace("50000", "5e4").replace("h: 10", "h: 1E1"),
     "underscores": CLEAN.replace("50000", "50_000"),
     "leading zero": CLEAN.replace("h: 10", "h: 010"),
@@ -120,9 +120,20 @@ def test_all_mistakes_of_type_are_reported_together(job_file):
     assert [problem.key for problem in caught.value.problems] == ["model.wide", "optimizer.lr"]
 
 
-def test_a_job_file_that_is_not_utf8_names_the_line(job_file):
-    with pytest.raises(InputError, match=r"job.yaml:2: this is not UTF-8"):
-        load_job(job_file(CLEAN.encode("cp1252")))
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-32", 1), ("utf-32-be", 1), ("utf-16-le", 1)])
+def test_a_job_file_in_another_encoding_names_the_line_and_the_fix(job_file, encoding, line):
+    with pytest.raises(InputError, match=rf"job.yaml:{line}: this is not UTF-8.*Save the file as UTF-8"):
+        load_job(job_file(CLEAN.encode(encoding)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("new", "message"),
+    [("\twidth", ":6: .*Indent with spaces"), ("  wi\x1bdth", r":6: holds the control character U\+001B")],
+)
+def test_an_invisible_mistake_is_named_in_either_encoding(job_file, encoding, new, message):
+    with pytest.raises(InputError, match=message):
+        load_job(job_file(CLEAN.replace("  width", new).encode(encoding)))
 
 
 def test_an_alias_bomb_is_refused(job_file):

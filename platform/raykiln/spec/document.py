@@ -11,7 +11,6 @@ from typing import Any
 import yaml
 
 from raykiln.errors import InputError, Problem
-from raykiln.spec.encoding import sniff_encoding
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -67,8 +66,8 @@ def read_scalar(text: str, folder: Path) -> Any:
 class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
     """LibYAML's parser, which allows a tab after a value, with PyYAML's composer, which survives deep nesting."""
 
-    def __init__(self, text: str) -> None:
-        yaml.CSafeLoader.__init__(self, text)
+    def __init__(self, raw: bytes) -> None:
+        yaml.CSafeLoader.__init__(self, raw)
         yaml.composer.Composer.__init__(self)
         self._nodes = 0
 
@@ -150,15 +149,8 @@ def parse_document(raw: bytes, path: str, folder: Path) -> Document:
     """`path` names the file in messages, and relative paths start at `folder`."""
     if len(raw) > MAX_BYTES:
         raise InputError(Problem("a job file may hold 1 MiB at most. Is this a data file?", place=path))
-    codec = sniff_encoding(raw[:4096])
-    try:
-        text = raw.decode(codec)
-    except UnicodeError as error:
-        line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise InputError(Problem("this is not UTF-8. Save the file as UTF-8.", place=f"{path}:{line}")) from None
-
     reader = YamlReader(path, folder)
-    values = reader.read(text)
+    values = reader.read(raw)
     if not isinstance(values, dict):
         message = "a job file is a list of `key: value` lines. `raykiln init KIND` prints one."
         raise InputError(Problem(message, place=path))
@@ -176,14 +168,19 @@ class YamlReader:
     _count: int = 0
     _characters: int = 0
 
-    def read(self, text: str, key: str = "") -> Any:
+    def read(self, text: str | bytes, key: str = "") -> Any:
+        """LibYAML reads bytes as UTF-8, or as UTF-16 if they start with its byte-order mark."""
         try:
-            node = _Loader(text).get_single_node()
+            raw = text.encode() if isinstance(text, str) else text
+            node = _Loader(raw).get_single_node()
         except yaml.MarkedYAMLError as error:
-            raise self._syntax_error(error, text, key) from None
+            raise self._syntax_error(error, raw, key) from None
         except yaml.reader.ReaderError as error:
-            message = f"holds the control character U+{error.character:04X}. Remove it."
-            raise self._error(text.encode().count(b"\n", 0, error.position), key, message) from None
+            # Only LibYAML's wording tells the two apart. UTF-32, or UTF-16 with no mark, shows as a zero.
+            message = "this is not UTF-8, nor UTF-16 with a byte-order mark. Save the file as UTF-8."
+            if error.reason.startswith("control") and error.character:
+                message = f"holds the control character U+{error.character:04X}. Remove it."
+            raise self._error(raw.count(b"\n", 0, error.position), key, message) from None
         except _TooMany:
             raise self._error(0, key, f"a job may hold {MAX_VALUES:,} values. Is this a data file?") from None
         except RecursionError:
@@ -238,7 +235,9 @@ class YamlReader:
             values[name] = self._value(value_node, key, depth + 1)
         return values
 
-    def _syntax_error(self, error: yaml.MarkedYAMLError, text: str, key: str) -> InputError:
+    def _syntax_error(self, error: yaml.MarkedYAMLError, raw: bytes, key: str) -> InputError:
+        """LibYAML has one type for all of these, so the advice follows from its wording and from the line."""
+        text = raw.replace(b"\0", b"").decode(errors="ignore")  # Enough to find a tab in UTF-16 too.
         found = " ".join(filter(None, (error.context, error.problem)))
         advice = "Check the indentation, brackets and quotes."
         mark = error.problem_mark or error.context_mark

@@ -1,5 +1,6 @@
 """The base class of settings, and the value types that kinds build theirs from."""
 
+import codecs
 import contextlib
 import enum
 import glob
@@ -133,6 +134,14 @@ def _duration(text: str) -> str:
     return text
 
 
+def known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except (LookupError, ValueError):
+        raise ValueError(f"there is no encoding {name!r}. Common ones are utf-8, cp1252 and latin-1.") from None
+
+
 def _one_line(text: str) -> str:
     if not text.strip() or any(unicodedata.category(each) in ("Cc", "Cs", "Zl", "Zp") for each in text):
         raise ValueError(f"expected one line of text, got {text!r}.")
@@ -161,6 +170,8 @@ Positive = Annotated[float, Field(gt=0)]
 Text = Annotated[str, BeforeValidator(as_text, json_schema_input_type=_SCALAR)]
 Label = Annotated[Text, AfterValidator(_one_line), Field(max_length=200)]
 Duration = Annotated[str, BeforeValidator(as_text), AfterValidator(_duration)]
+Encoding = Annotated[str, AfterValidator(known_encoding)]
+Delimiter = Literal["auto", ",", ";", "\t", "|"]
 OneOrMany = BeforeValidator(as_list, json_schema_input_type=str | list[str])
 Labels = Annotated[list[Label], OneOrMany]
 Parameters = dict[Label, Annotated[JsonValue, BeforeValidator(_plain)]]

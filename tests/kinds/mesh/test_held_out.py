@@ -10,13 +10,16 @@ import pytest
 import raykiln
 from raykiln import InputError
 from raykiln.checks.job import load_job
+from raykiln.kinds.mesh.data.cases import DataSettings, table_conditions
 from raykiln.kinds.mesh.data.conditions import read_conditions
+from raykiln.kinds.mesh.data.layouts import Case
 from raykiln.kinds.mesh.files.mesh import polygons
 from raykiln.kinds.mesh.training import preflight
 from raykiln.storage.store import Store
 from support.meshes import ellipsoid, save
 
 CASES = Path(__file__).parents[2] / "fixtures/cases"
+WING = Path("/wing-001.vtu")
 
 
 def body(number):
@@ -94,7 +97,7 @@ def test_two_files_of_one_name_do_not_share_a_row(tmp_path):
 
 def test_an_exact_column_wins_and_another_case_counts_only_alone(tmp_path):
     def row(path, *wanted):
-        return read_conditions(path, wanted).of(Path("/wing-001.vtu"))
+        return read_conditions(path, wanted, [WING])[WING]
 
     assert row(CASES / "conditions-T-and-t.csv", "T") == {"T": [300]}
     assert row(CASES / "conditions-T-and-t.csv", "t", "T") == {"t": [0.5], "T": [300]}
@@ -105,3 +108,43 @@ def test_an_exact_column_wins_and_another_case_counts_only_alone(tmp_path):
     assert row(table, "T", "t") == {"t": [1]}
     with pytest.raises(InputError, match=r"'re' more than once"):
         row(table, "re")
+
+
+@pytest.mark.parametrize(
+    ("content", "keys"),
+    [
+        (b"\xef\xbb\xbffile,mach\rwing-001.vtu,0.8\r", {}),
+        (b'"file"\t"mach"\n"wing-001"\t"0.8"\n', {}),
+        (b"file | mach | note\nwing-001 | 0.8\n", {}),
+        (b"sep=;\nMach sweep, Mach 0.5 to 0.9\nfile;speed, m/s;mach\nwing-001;270,5;0.8\n", {}),
+        (b'file,"a note;\nin two lines",mach\nwing-001,7,0.8\n', {}),
+        (b"file,a;b,mach\nwing-001,7,0.8\n", {"delimiter": ","}),
+        ("file,°C,mach\nwing-001,7,0.8\n".encode("cp1252"), {"encoding": "cp1252"}),
+        ("file,°C,mach\nwing-001,7,0.8\n".encode("utf-16"), {"encoding": "cp1252"}),
+        ("file,mach\nwing-001,0.8\n".encode("utf-16-le"), {"encoding": "utf-16-le"}),
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content, keys):
+    (table := tmp_path / "runs.csv").write_bytes(content)
+    data = DataSettings(train=str(WING), targets="cp", conditions="mach", conditions_file=table, **keys)
+    assert table_conditions([Case((WING,), "train")], data) == {WING: {"mach": [0.8]}}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        *(
+            ("file,°C,mach\nwing-001,7,0.8\n".encode(encoding), r"is not UTF-8 text.*data\.encoding")
+            for encoding in ("cp1252", "utf-32", "utf-16-be")
+        ),
+        (b"file,a;b,mach\nwing-001,7,0.8\n", r"has no column mach.*';'.*data\.delimiter"),
+        (b"", "has no column mach"),
+        (b"file;mach\nwing-001;0,8\n", "csv:2 has '0,8' as mach"),
+        (b"file,mach\nwing-001,0,8\n", "csv:2 has more cells than the header"),
+        (b"file,mach\nwing-002,0.8\n", r"has no row for /wing-001\.vtu"),
+    ],
+)
+def test_a_table_that_could_be_misread_names_the_cause(tmp_path, content, message):
+    (table := tmp_path / "runs.csv").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_conditions(table, ["mach"], [WING])

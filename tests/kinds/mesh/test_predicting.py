@@ -122,6 +122,18 @@ def test_eval_scores_a_mesh_in_pieces_once(run_command, tmp_path):
         run_command("eval", "run", *halves, *options)
 
 
+def test_eval_takes_conditions_from_a_table(run_command, tmp_path):
+    path = save(body(), tmp_path / "a.vtu")
+    (tmp_path / "runs.csv").write_bytes("file,°C;K,reynolds\na,20,4e6\n".encode("cp1252"))
+    table = ("--conditions-file", "runs.csv", "--delimiter", ",", "--encoding")
+    from_table, given, own = (
+        json.loads(run_command("eval", "run", path, "--json", *options).stdout)
+        for options in ((*table, "cp1252"), ("--condition", "reynolds=4e6"), ())
+    )
+    assert from_table == given != own
+    assert run_command("eval", "run", path, *table, "ansi-ish").exit_code == 2
+
+
 def test_the_refusal_gives_both_ranges(run_command, tmp_path):
     path = save(body(scale=1000), tmp_path / "a.vtu")
     for verb in ("predict", "eval"):

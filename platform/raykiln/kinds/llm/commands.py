@@ -10,12 +10,13 @@ import typer
 from pydantic import ValidationError
 
 from raykiln.errors import InputError, Problem
-from raykiln.kinds.llm.data.settings import DataSettings, Delimiter, Quoting
+from raykiln.kinds.llm.data.settings import DataSettings, Quoting
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.model.shape import MOST_NEW_TOKENS
 from raykiln.kinds.llm.origin import Origin, is_hub_id, locate_model
 from raykiln.runs.lookup import find_run_of
 from raykiln.spec.files import RELATIVE_PATHS
+from raykiln.spec.values import Delimiter
 from raykiln.storage.store import open_store
 from raykiln.terminal import AsJson, StorageOption, columns, note, printable, say, say_json, show
 

@@ -7,6 +7,7 @@ import typer
 
 from raykiln.errors import InputError
 from raykiln.runs.lookup import find_run_of
+from raykiln.spec.values import Delimiter, known_encoding
 from raykiln.terminal import AsJson, RunName, StorageOption, columns, command, note, say, say_json, show
 
 if TYPE_CHECKING:
@@ -122,6 +123,8 @@ def evaluate(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Meshes that have the targets.")],
     condition: ConditionWords = None,
     conditions_file: Annotated[Path | None, typer.Option(help="A CSV table of each file's conditions.")] = None,
+    encoding: Annotated[str, typer.Option(parser=known_encoding, metavar="NAME", help="That table's.")] = "utf-8",
+    delimiter: Annotated[Delimiter, typer.Option(metavar="CHARACTER", help="Between its cells.")] = "auto",
     block: BlockNames = None,
     extrapolate: Extrapolate = False,
     storage: StorageOption = None,
@@ -134,10 +137,9 @@ def evaluate(
     files = without_companions(files)
     refuse_pieces(files)
     conditions, surrogate = _parse_conditions(condition), _load(run, storage)
-    table = conditions_file and read_conditions(conditions_file, list(surrogate.description.schema.conditions))
-    if table:
-        table.require_own_rows(path.absolute() for path in files)
-    given = {path: (table.of(path.absolute()) if table else {}) | conditions for path in files}
+    names, meshes = list(surrogate.description.schema.conditions), map(Path.absolute, files)
+    table = read_conditions(conditions_file, names, meshes, encoding, delimiter) if conditions_file else {}
+    given = {path: table.get(path.absolute(), {}) | conditions for path in files}
     _print(surrogate.evaluate(given, blocks=block or (), extrapolate=extrapolate), as_json)
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from raykiln.engines.gradient.settings import state_bytes
 from raykiln.errors import InputError
-from raykiln.kinds.mesh.data.cases import describe_copy, list_cases
-from raykiln.kinds.mesh.data.conditions import read_conditions
+from raykiln.kinds.mesh.data.cases import describe_copy, list_cases, table_conditions
 from raykiln.kinds.mesh.files.companions import file_problem
 from raykiln.kinds.mesh.files.formats import declared_points
 from raykiln.kinds.mesh.model.shape import Shape
@@ -28,9 +27,7 @@ def check(job: TransolverJob, workers: int) -> Plan:
     for case in cases[:_PEEKED_FILES]:
         if problem := file_problem(case.paths[0]):
             raise InputError.at(case.key, f"{case.paths[0]} {problem}")
-    if data.conditions_file:
-        table = read_conditions(Path(data.conditions_file), data.conditions)
-        table.require_own_rows(case.paths[0] for case in cases)
+    table_conditions(cases, data)
 
     switches = [name for name in ("adaptive_temperature", "gumbel") if getattr(model, name)]
     variant = {0: "Transolver", 2: "Transolver++"}.get(len(switches)) or f"Transolver with {switches[0]}"

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -144,7 +144,7 @@ class ForceSettings(Settings):
 class TransolverJob(GradientJob):
     """Train a surrogate on a solver's meshes."""
 
-    RESUMABLE: ClassVar[tuple[str, ...]] = (*GradientJob.RESUMABLE, "train.shards", "train.tile")
+    RESUMABLE = (*GradientJob.RESUMABLE, "train.shards", "train.tile", "data.encoding", "data.delimiter")
     FORKABLE = (*(GradientJob.FORKABLE or ()), "train.loss", "forces")
     MEMORY_ADVICE = (
         "Resume with a lower train.tile or train.micro_batch, or on more workers with a higher train.shards."

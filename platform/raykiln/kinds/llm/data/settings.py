@@ -1,6 +1,5 @@
 """The `data` section of an LLM job."""
 
-import codecs
 import contextlib
 import os
 import re
@@ -16,6 +15,8 @@ from raykiln.kinds.llm.model.shape import LARGEST
 from raykiln.spec.values import (
     Auto,
     Count,
+    Delimiter,
+    Encoding,
     Label,
     NamesFiles,
     OneOrMany,
@@ -73,20 +74,10 @@ def _source_name(name: str) -> str:
     return name
 
 
-def _encoding(name: str) -> str:
-    try:
-        "".encode(name)
-        return codecs.lookup(name).name
-    except (LookupError, ValueError):
-        raise ValueError(f"there is no encoding {name!r}. Common ones are utf-8, cp1252 and latin-1.") from None
-
-
 TextPatterns = Annotated[
     list[Annotated[str, Field(min_length=1), BeforeValidator(_pattern)]], OneOrMany, NamesFiles.PATTERN
 ]
 HubId = Annotated[str, AfterValidator(_hub_id)]
-Encoding = Annotated[str, AfterValidator(_encoding)]
-Delimiter = Literal["auto", ",", ";", "\t", "|"]
 Quoting = Literal["auto", "csv", "text"]
 
 

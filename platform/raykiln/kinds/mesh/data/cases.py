@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from raykiln.errors import InputError, suggest
+from raykiln.kinds.mesh.data.conditions import Row, read_conditions
 from raykiln.kinds.mesh.data.layouts import LAYOUTS, Case, Part, layout_cases, layout_files
 from raykiln.kinds.mesh.files.companions import companions, members
 from raykiln.kinds.mesh.files.formats import ARRAY_SUFFIXES, PARTITIONED, SERIES, UNKNOWN_FORMAT, format_of, is_mesh
 from raykiln.spec.files import files_of, match_files
-from raykiln.spec.values import Auto, FilePath, Label, Labels, Patterns, Settings
+from raykiln.spec.values import Auto, Delimiter, Encoding, FilePath, Label, Labels, Patterns, Settings
 
 Names = Annotated[Labels, Field(max_length=1000)]
 
@@ -38,6 +39,10 @@ class DataSettings(Settings):
     """Numbers that hold for a whole sample, such as its Mach number."""
     conditions_file: FilePath | None = None
     """A CSV table of conditions, whose first column is the mesh file's name."""
+    encoding: Encoding = "utf-8"
+    """The encoding of conditions_file, if it has no byte-order mark."""
+    delimiter: Delimiter = "auto"
+    """Between the cells of conditions_file. auto finds it in the header."""
     location: Literal["point", "cell"] | Auto = "auto"
     """Learn on the points, or on the cells' centres. auto is points if all targets are point fields."""
     coordinates: Label | None = None
@@ -59,15 +64,8 @@ class DataSettings(Settings):
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.layout:
-            self.refuse_if_set(
-                "data",
-                "train",
-                "val",
-                "val_fraction",
-                "coordinates",
-                "blocks",
-                because="does not apply beside data.layout",
-            )
+            unused = ("train", "val", "val_fraction", "coordinates", "blocks")
+            self.refuse_if_set("data", *unused, because="does not apply beside data.layout")
             if not self.root:
                 raise InputError.at("data.root", "is required with data.layout. Give the data set's folder.")
         else:
@@ -78,6 +76,8 @@ class DataSettings(Settings):
             self.refuse_if_set("data", "val_fraction", because="does not apply beside data.val")
         if not self.conditions:
             self.refuse_if_set("data", "conditions_file", because="needs data.conditions to name its columns")
+        if not self.conditions_file:
+            self.refuse_if_set("data", "encoding", "delimiter", because="applies only with data.conditions_file")
         if not self.targets:
             raise InputError.at("data.targets", "is required. `raykiln mesh inspect FILE` lists a file's fields.")
         names = [*self.inputs, *self.targets, *self.conditions]
@@ -93,6 +93,14 @@ def list_cases(data: DataSettings) -> list[Case]:
     cases = file_cases(data.train, "train") + file_cases(data.val, "val")
     refuse_pieces([case.paths[0] for case in cases], "data")
     return cases
+
+
+def table_conditions(cases: Sequence[Case], data: DataSettings) -> dict[Path, Row]:
+    """What the job's table has for each case, by its first file."""
+    meshes = [case.paths[0] for case in cases]
+    if not data.conditions_file:
+        return {mesh: {} for mesh in meshes}
+    return read_conditions(Path(data.conditions_file), data.conditions, meshes, data.encoding, data.delimiter)
 
 
 def file_cases(patterns: Sequence[str], part: Part) -> list[Case]:

@@ -1,73 +1,79 @@
 """Per-sample conditions from a CSV table."""
 
+import codecs
 import csv
 import io
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
+import webencodings
+
 from raykiln.errors import InputError
-from raykiln.spec.encoding import sniff_encoding
+
+Row = dict[str, list[float]]
 
 _KEY = "data.conditions_file"
 
 
-@dataclass(frozen=True)
-class ConditionsTable:
-    path: Path
-    rows: dict[str, dict[str, list[float]]]
-
-    def of(self, mesh_path: Path) -> dict[str, list[float]]:
-        return self.rows[self.row_name(mesh_path)]
-
-    def require_own_rows(self, mesh_paths: Iterable[Path]) -> None:
-        served: dict[str, Path] = {}
-        for path in mesh_paths:
-            other = served.setdefault(name := self.row_name(path), path)
-            if other.resolve() != path.resolve():
-                depth = next(n for n in range(1, len(path.parts) + 1) if path.parts[-n:] != other.parts[-n:])
-                ends = " and ".join(Path(*each.parts[-depth:]).as_posix() for each in (other, path))
-                problem = f"{other} and {path} would share the row {name} of {self.path}."
-                raise InputError.at(_KEY, f"{problem} Give each its own, starting with {ends}.")
-
-    def row_name(self, mesh_path: Path) -> str:
-        """The row that names the longest end of the mesh's path, with or without its ending."""
-        for depth in range(len(mesh_path.parts), 0, -1):
-            end = Path(*mesh_path.parts[-depth:])
-            for name in (end.as_posix(), end.with_suffix("").as_posix()):
-                if name in self.rows:
-                    return name
-        advice = f"Add one that starts with {mesh_path.name}: the first column names the files."
-        raise InputError.at(_KEY, f"{self.path} has no row for {mesh_path}. {advice}")
-
-
-def read_conditions(path: Path, names: Sequence[str]) -> ConditionsTable:
-    """Those of `names` that the table has. Its header is the first line that has one of them."""
+def read_conditions(
+    path: Path, names: Sequence[str], meshes: Iterable[Path], encoding: str = "utf-8", delimiter: str = "auto"
+) -> dict[Path, Row]:
+    """For each of `meshes`, those of `names` that the table has. Its header is the first line that has one of them."""
     try:
-        raw = path.read_bytes()
-        return _parse(raw.decode(sniff_encoding(raw[:4096])), path, names)
+        text, _ = webencodings.decode(
+            path.read_bytes(), webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict"
+        )
+        if "\0" in text[:8]:  # UTF-32, or UTF-16 with no byte-order mark.
+            raise UnicodeError
+        rows = _parse(io.StringIO(text, newline=None).readlines(), path, names, delimiter)
     except OSError as error:
         raise InputError.at(_KEY, f"{path}: {error.strerror}. Check the path.") from None
     except UnicodeError:
-        raise InputError.at(_KEY, f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+        advice = "Save it as CSV UTF-8, or name its encoding, such as cp1252, in data.encoding or --encoding."
+        raise InputError.at(_KEY, f"{path} is not {encoding.upper()} text. {advice}") from None
     except csv.Error as error:
         raise InputError.at(_KEY, f"{path} is not a CSV table ({error}). Save it as CSV UTF-8.") from None
+    return {mesh: rows[name] for mesh, name in _row_names(meshes, rows, path).items()}
 
 
-def _parse(text: str, path: Path, names: Sequence[str]) -> ConditionsTable:
-    wanted = {name.casefold() for name in names}
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-        lines = ([cell.strip() for cell in row] for row in reader)
-        if header := next((row for row in lines if wanted.intersection(map(str.casefold, row[1:]))), None):
-            break
-    else:
-        raise InputError.at(_KEY, f"{path} has no column {' or '.join(names)}. Name it in the header line.")
+def _row_names(meshes: Iterable[Path], rows: Container[str], path: Path) -> dict[Path, str]:
+    """Each mesh gets the row that names the longest end of its path, with or without its ending."""
+    found, served = {}, dict[str, Path]()
+    for mesh in meshes:
+        ends = (Path(*mesh.parts[start:]) for start in range(len(mesh.parts)))
+        spellings = (each.as_posix() for end in ends for each in (end, end.with_suffix("")))
+        if not (name := next((each for each in spellings if each in rows), None)):
+            advice = f"Add one that starts with {mesh.name}: the first column names the files."
+            raise InputError.at(_KEY, f"{path} has no row for {mesh}. {advice}")
+        if (other := served.setdefault(name, mesh)).resolve() != mesh.resolve():
+            depth = next(n for n in range(1, len(mesh.parts) + 1) if mesh.parts[-n:] != other.parts[-n:])
+            both = " and ".join(Path(*each.parts[-depth:]).as_posix() for each in (other, mesh))
+            problem = f"{other} and {mesh} would share the row {name} of {path}."
+            raise InputError.at(_KEY, f"{problem} Give each its own, starting with {both}.")
+        found[mesh] = name
+    return found
+
+
+def _parse(lines: list[str], path: Path, names: Sequence[str], delimiter: str) -> dict[str, Row]:
+    if delimiter == "auto":
+        # The sniffer sees only the header, as a title above it or a short row would mislead it.
+        is_header = re.compile(rf'(?i)[,;\t|][ "\xa0]*({"|".join(map(re.escape, names))})[ "\xa0]*([,;\t|]|$)').search
+        sniffer = csv.Sniffer()
+        sniffer.preferred = list(";|\t,")  # Beside another of these, a comma is likely a part of a name.
+        delimiter = sniffer.sniff(next(filter(is_header, lines), ","), ",;\t|").delimiter
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    table, wanted = ([cell.strip() for cell in row] for row in reader), set(map(str.casefold, names))
+    if not (header := next((row for row in table if wanted.intersection(map(str.casefold, row[1:]))), None)):
+        advice = (
+            f"Name it in the header line. If {delimiter!r} is not between its cells, set data.delimiter or --delimiter."
+        )
+        raise InputError.at(_KEY, f"{path} has no column {' or '.join(names)}. {advice}")
 
     columns = _columns(header, names, f"{path}:{reader.line_num}")
-    rows: dict[str, dict[str, list[float]]] = {}
-    for row in filter(any, lines):
+    rows: dict[str, Row] = {}
+    for row in filter(any, table):
         place, name = f"{path}:{reader.line_num}", row[0].replace("\\", "/").removeprefix("./")
         if name in rows:
             raise InputError.at(_KEY, f"{place} names {name} a second time. Keep one row.")
@@ -75,7 +81,7 @@ def _parse(text: str, path: Path, names: Sequence[str]) -> ConditionsTable:
             raise InputError.at(_KEY, f"{place} has more cells than the header. Write numbers like 0.85.")
         cells = row + [""] * len(header)
         rows[name] = {column: [_number(cells[index], column, place)] for column, index in columns.items()}
-    return ConditionsTable(path, rows)
+    return rows
 
 
 def _columns(header: list[str], names: Sequence[str], place: str) -> dict[str, int]:

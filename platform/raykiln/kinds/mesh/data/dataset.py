@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from raykiln.errors import InputError
-from raykiln.kinds.mesh.data.cases import DataSettings, describe_copy
-from raykiln.kinds.mesh.data.conditions import ConditionsTable, read_conditions
+from raykiln.kinds.mesh.data.cases import DataSettings, describe_copy, table_conditions
+from raykiln.kinds.mesh.data.conditions import Row
 from raykiln.kinds.mesh.data.entries import AREA_COLUMNS, Recipe, cache_cases, describe_entry, rows_file
 from raykiln.kinds.mesh.data.layouts import Case
 from raykiln.kinds.mesh.data.schema import Moments, Ranges, Schema
@@ -85,16 +85,16 @@ def _fingerprint(train: list[Sample], val: list[Sample], schema: Schema) -> str:
 def load_samples(cases: Sequence[Case], data: DataSettings, cache: Store) -> list[Sample]:
     location = None if data.location == "auto" else data.location
     recipe = Recipe(tuple(data.inputs), tuple(data.targets), location, data.coordinates, tuple(data.blocks))
-    table = read_conditions(Path(data.conditions_file), data.conditions) if data.conditions_file else None
-    if table:
-        table.require_own_rows(case.paths[0] for case in cases)
+    table = table_conditions(cases, data)
     samples: list[Sample] = []
     for case, key in zip(cases, cache_cases(cases, recipe, cache / "meshes"), strict=True):
         entry, first_row = cache / "meshes" / key, 0
         described = describe_entry(entry)
         for each in described["samples"]:
             with naming(case.paths[0], case.key):
-                sample = _sample(case, entry, first_row, each, described["digest"], data, table)
+                found = each["conditions"] | table[case.paths[0]]
+                conditions = choose_conditions(data.conditions, found, "or give a table in data.conditions_file")
+                sample = _sample(case, entry, first_row, each, described["digest"], conditions)
                 if samples:
                     _require_same_form(sample, samples[0])
             samples.append(sample)
@@ -102,17 +102,7 @@ def load_samples(cases: Sequence[Case], data: DataSettings, cache: Store) -> lis
     return samples
 
 
-def _sample(
-    case: Case,
-    entry: Store,
-    first_row: int,
-    each: dict[str, Any],
-    digest: str,
-    data: DataSettings,
-    table: ConditionsTable | None,
-) -> Sample:
-    found = each["conditions"] | (table.of(case.paths[0]) if table else {})
-    conditions = choose_conditions(data.conditions, found, "or give a table in data.conditions_file")
+def _sample(case: Case, entry: Store, first_row: int, each: dict[str, Any], digest: str, conditions: Row) -> Sample:
     form = {
         "location": each["location"],
         "components": each["components"] | {name: len(values) for name, values in conditions.items()},
