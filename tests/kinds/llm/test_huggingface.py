@@ -78,6 +78,7 @@ def test_an_export_loads_in_transformers_with_our_logits_and_tokens_and_comes_ba
 
 def test_eval_scores_every_token_once_and_sharpness_names_five_blocks(tmp_path, prose, cli):
     run = finished_run(tmp_path, prose, MODELS["llama"] | {"name": "my résumé"})
+    cli = cli.in_process()
     (tmp_path / "my résumé").mkdir()  # A folder of the run's name, which is no model.
     (tmp_path / "a.txt").write_text(TEXT * 400)
     trained = raykiln.load_model(run)
@@ -91,6 +92,10 @@ def test_eval_scores_every_token_once_and_sharpness_names_five_blocks(tmp_path, 
     assert scores["loss"] == pytest.approx(nats.item() / (len(ids) - 1), rel=1e-5)
     assert scores["bits_per_byte"] == pytest.approx(nats.item() / math.log(2) / len((TEXT * 400).encode()), rel=1e-3)
     assert sorted(cli.json("llm", "sharpness", run.name)["order"]) == ["emb", "ffn", "norm", "qk", "vo"]
+    assert cli.json("llm", "sharpness", run.name, "a.txt", "--probes", 2)["tokens"] == 2048
+    (cli.cwd / "a.csv").write_text("text\nThe fox, the jug.\n")
+    assert "correct --delimiter or --quotes" in cli("llm", "eval", run.name, "a.csv", code=2).stderr
+    assert cli.json("llm", "eval", run.name, "a.csv", "--delimiter", ";")["bytes"] == len("The fox, the jug.")
     assert "No run 'typo'" in cli("llm", "eval", "typo", "a.txt", code=2).stderr
     (cli.cwd / "b.jsonl").write_text('{"body": "words"}\n')
     refusal = cli("llm", "eval", run.name, "b.jsonl", code=2).stderr

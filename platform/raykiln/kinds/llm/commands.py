@@ -145,14 +145,15 @@ def sharpness(
     from raykiln.kinds.llm import scoring
     from raykiln.kinds.llm.pretrain.driver import validation_tokens
 
+    trained = _load(origin)
     if origin.run and not files:
         tokens = validation_tokens(origin.run, open_store(origin.run.record().submission.cache))
-        found = scoring.sharpness_on(_load(origin), tokens, context, probes)
     else:
         if not files:
             note("No text was given, so it is measured on Python's own manual. Name files to use yours.")
         data = _data(files or [_USUAL_TEXT], text_field, encoding, delimiter, quotes)
-        found = scoring.sharpness(_load(origin), data, context, probes)
+        tokens = scoring.first_tokens(trained, data)
+    found = scoring.sharpness(trained, tokens, context, probes)
     if as_json:
         say_json(found)
         return

@@ -13,7 +13,7 @@ from raykiln.kinds.llm.data.pieces import encode_pieces, text_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.hf.tokenizer import LARGEST_LOSS, Boundaries, loss_notes, lost_share, unknown_characters
-from raykiln.kinds.llm.optim.sharpness import BLOCKS, PROBES, average, probe, probe_batches
+from raykiln.kinds.llm.optim.sharpness import BLOCKS, average, probe, probe_batches
 from raykiln.kinds.llm.trained import LanguageModel
 
 logger = logging.getLogger(__name__)
@@ -85,10 +85,8 @@ def _batches(chunks: Iterator[np.ndarray], context: int) -> Iterator[np.ndarray]
         yield rest[None]
 
 
-def sharpness(
-    trained: LanguageModel, data: DataSettings, context: int | None = None, probes: int = PROBES
-) -> dict[str, Any]:
-    """On batches that are spread over the first million tokens."""
+def first_tokens(trained: LanguageModel, data: DataSettings) -> np.ndarray:
+    """The first million or so, to measure sharpness on."""
     chunks: list[np.ndarray] = []
     for chunk in _Text(trained, data).chunks():
         chunks.append(chunk)
@@ -96,10 +94,10 @@ def sharpness(
             break
     if sum(map(len, chunks)) < 2:
         raise InputError("The text has fewer than two tokens. Give more.")
-    return sharpness_on(trained, np.concatenate(chunks), context, probes)
+    return np.concatenate(chunks)
 
 
-def sharpness_on(trained: LanguageModel, tokens: np.ndarray, context: int | None, probes: int) -> dict[str, Any]:
+def sharpness(trained: LanguageModel, tokens: np.ndarray, context: int | None, probes: int) -> dict[str, Any]:
     model = trained.model
     batches = probe_batches(tokens, _context(trained, context), probes)
     readings = [probe(model, batch.to(model.lm_head.weight.device), BLOCKS, seed) for seed, batch in enumerate(batches)]

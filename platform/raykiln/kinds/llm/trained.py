@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -43,23 +42,9 @@ class LanguageModel:
     """None if the run was given token files and no tokenizer."""
     conventions: Conventions = field(default_factory=Conventions)
 
-    def generate(
-        self,
-        prompt: str = "",
-        *,
-        max_tokens: int | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        seed: int = 0,
-        chat: bool = False,
-    ) -> str:
-        """What follows `prompt`, up to `max_tokens` or an end token. A setting that is None is the model's own.
-
-        With `chat`, the prompt is a user's message, and goes through the model's chat template.
-        """
-        return "".join(
-            self.stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed, chat=chat)
-        )
+    def generate(self, prompt: str = "", **settings: Any) -> str:
+        """What follows `prompt`, as one text. It takes the settings of `stream`."""
+        return "".join(self.stream(prompt, **settings))
 
     def stream(
         self,
@@ -71,7 +56,10 @@ class LanguageModel:
         seed: int = 0,
         chat: bool = False,
     ) -> Iterator[str]:
-        """Like `generate`, piece by piece."""
+        """What follows `prompt`, in pieces, up to `max_tokens` or an end token. A None takes the model's own setting.
+
+        With `chat`, the prompt is a user's message, and goes through the model's chat template.
+        """
         tokenizer = self.tokenizer
         if tokenizer is None:
             raise InputError("This run has no tokenizer, so it cannot read text. Train with data.tokenizer set.")
@@ -135,7 +123,10 @@ def describe_model(folder: Store, shape: Shape, corpus: Corpus) -> None:
 
 
 def load_model(run: RunFolder) -> LanguageModel:
-    return _from_weights(read_weights(run), model_folder(run))
+    weights, folder = read_weights(run), model_folder(run)
+    model = Transformer(read_description(folder, SHAPE_FILE, lambda values: Shape(**values)), seed=None)
+    load_trained(model, weights)
+    return _with_tokenizer(model, folder)
 
 
 def load_origin(origin: Origin) -> LanguageModel:
@@ -143,12 +134,6 @@ def load_origin(origin: Origin) -> LanguageModel:
         return load_model(origin.run)
     require_whole_export(origin.files)
     return _with_tokenizer(read_model(origin.files, origin.shape), origin.files)
-
-
-def _from_weights(weights: dict[str, torch.Tensor], folder: Store) -> LanguageModel:
-    model = Transformer(read_description(folder, SHAPE_FILE, lambda values: Shape(**values)), seed=None)
-    load_trained(model, weights)
-    return _with_tokenizer(model, folder)
 
 
 def _with_tokenizer(model: Transformer, folder: Store) -> LanguageModel:

@@ -25,93 +25,14 @@ from raykiln.offline import silence_telemetry
 
 _BATCH_CHARACTERS = 1 << 20
 _TABLE_ROWS = 1000
-
-_Batch = list[tuple[list[int], str]]
-"""Each text, after the ids that go before it."""
 _PIECE_CHARACTERS = 1 << 15
 # Tokenizers attach white space to what follows it, so a cut just before it leaves the tokens as they were.
 _UP_TO_LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 Piece = tuple[int, str]
 """A document's number, and a part of its text."""
-
-
-def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, characters = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        # Even a short string costs memory.
-        if (characters := characters + len(piece[1]) + 64) >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
-
-
-def encode_pieces(
-    pieces: Iterable[Piece], tokenizer: Tokenizer, boundaries: Boundaries, *, on_cluster: bool = False
-) -> Iterator[np.ndarray]:
-    """The ids, with the boundaries of documents. They do not depend on where they were made."""
-    if on_cluster:
-        return preflight_map().stream(_encode_in_a_task, tokenizer.to_str(), _marked(pieces, boundaries))
-    return map(_Encoder(tokenizer), _marked(pieces, boundaries))
-
-
-def _marked(pieces: Iterable[Piece], boundaries: Boundaries) -> Iterator[_Batch]:
-    last_document, last_text = None, None
-    for batch in in_batches(pieces):
-        marked = []
-        for document, text in batch:
-            marked.append(([] if document == last_document else boundaries.before(text, last_text), text))
-            last_document, last_text = document, text
-        yield marked
-
-
-class _Encoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._dtype = tokenizer, id_dtype(vocab_size(tokenizer))
-
-    def __call__(self, batch: _Batch) -> np.ndarray:
-        ids: list[int] = []
-        encodings = self._tokenizer.encode_batch_fast([text for _, text in batch], add_special_tokens=False)
-        for (before, _), encoding in zip(batch, encodings, strict=True):
-            ids += before
-            ids += encoding.ids
-        return np.array(ids, dtype=self._dtype)
-
-
-@functools.lru_cache(maxsize=1)
-def _encoder_of(description: str) -> _Encoder:
-    return _Encoder(Tokenizer.from_str(description))
-
-
-def _encode_in_a_task(description: str, batch: _Batch) -> np.ndarray:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # There is a task for each core.
-    return _encoder_of(description)(batch)
-
-
-def cut_into_pieces(chunks: Iterable[str]) -> Iterator[str]:
-    """A document in pieces of bounded length. Where the cuts fall depends on the text alone."""
-    rest = ""
-    for chunk in chunks:
-        rest, start = rest + chunk, 0
-        while len(rest) - start > _PIECE_CHARACTERS:
-            match = _UP_TO_LAST_WORD_END.match(rest, start, start + _PIECE_CHARACTERS)
-            end = match.end() if match else start + _PIECE_CHARACTERS
-            yield rest[start:end]
-            start = end
-        rest = rest[start:]
-    if rest:
-        yield rest
-
-
-def text_pieces(
-    sources: list[Source], hub_dataset: Any, data: DataSettings, conventions: Conventions
-) -> Iterator[Piece]:
-    for number, document in enumerate(_documents(sources, hub_dataset, data)):
-        if isinstance(document, Chat) and conventions.chat_template:
-            document = [document.in_template(conventions)]
-        yield from ((number, piece) for piece in cut_into_pieces(document))
+_Batch = list[tuple[list[int], str]]
+"""Each text, after the ids that go before it."""
 
 
 def _datasets() -> Any:
@@ -171,3 +92,81 @@ def _documents(sources: list[Source], hub_dataset: Any, data: DataSettings) -> I
                 yield from row_documents(row, data.text_field, source.error)
         else:
             yield from read_documents(source, data)
+
+
+def cut_into_pieces(chunks: Iterable[str]) -> Iterator[str]:
+    """A document in pieces of bounded length. Where the cuts fall depends on the text alone."""
+    rest = ""
+    for chunk in chunks:
+        rest, start = rest + chunk, 0
+        while len(rest) - start > _PIECE_CHARACTERS:
+            match = _UP_TO_LAST_WORD_END.match(rest, start, start + _PIECE_CHARACTERS)
+            end = match.end() if match else start + _PIECE_CHARACTERS
+            yield rest[start:end]
+            start = end
+        rest = rest[start:]
+    if rest:
+        yield rest
+
+
+def text_pieces(
+    sources: list[Source], hub_dataset: Any, data: DataSettings, conventions: Conventions
+) -> Iterator[Piece]:
+    for number, document in enumerate(_documents(sources, hub_dataset, data)):
+        if isinstance(document, Chat) and conventions.chat_template:
+            document = [document.in_template(conventions)]
+        yield from ((number, piece) for piece in cut_into_pieces(document))
+
+
+def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, characters = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        # Even a short string costs memory.
+        if (characters := characters + len(piece[1]) + 64) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def encode_pieces(
+    pieces: Iterable[Piece], tokenizer: Tokenizer, boundaries: Boundaries, *, on_cluster: bool = False
+) -> Iterator[np.ndarray]:
+    """The ids, with the boundaries of documents. They do not depend on where they were made."""
+    if on_cluster:
+        return preflight_map().stream(_encode_in_a_task, tokenizer.to_str(), _marked(pieces, boundaries))
+    return map(_Encoder(tokenizer), _marked(pieces, boundaries))
+
+
+def _marked(pieces: Iterable[Piece], boundaries: Boundaries) -> Iterator[_Batch]:
+    last_document, last_text = None, None
+    for batch in in_batches(pieces):
+        marked = []
+        for document, text in batch:
+            marked.append(([] if document == last_document else boundaries.before(text, last_text), text))
+            last_document, last_text = document, text
+        yield marked
+
+
+class _Encoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._dtype = tokenizer, id_dtype(vocab_size(tokenizer))
+
+    def __call__(self, batch: _Batch) -> np.ndarray:
+        ids: list[int] = []
+        encodings = self._tokenizer.encode_batch_fast([text for _, text in batch], add_special_tokens=False)
+        for (before, _), encoding in zip(batch, encodings, strict=True):
+            ids += before
+            ids += encoding.ids
+        return np.array(ids, dtype=self._dtype)
+
+
+@functools.lru_cache(maxsize=1)
+def _encoder_of(description: str) -> _Encoder:
+    return _Encoder(Tokenizer.from_str(description))
+
+
+def _encode_in_a_task(description: str, batch: _Batch) -> np.ndarray:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # There is a task for each core.
+    return _encoder_of(description)(batch)
