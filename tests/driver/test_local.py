@@ -11,6 +11,7 @@ import sys
 import threading
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -36,6 +37,7 @@ def state_of_the_process():
     return {
         "variables": {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"},
         "threads": set(threading.enumerate()),
+        "sockets": len(psutil.Process().net_connections()),
         "places": (os.getcwd(), sys.path[:]),
         "streams": (sys.stdout, sys.stderr, os.fstat(1).st_ino, os.fstat(2).st_ino),
         "hooks": (sys.excepthook, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)),

@@ -47,7 +47,11 @@ def train(task: Task, attempt: Attempt[GradientJob], world: World) -> None:
         journal = stack.enter_context(attempt.journal()) if world.leads else None
         stop_requested = stack.enter_context(_watching_for_a_stop(attempt)) if world.leads else lambda: False
         saver = stack.enter_context(Saver(attempt, journal, world.gather_objects))
-        finished = _Loop(task, attempt, world, journal, saver).run(stop_requested)
+        loop = _Loop(task, attempt, world, journal, saver)
+        if attempt.local:  # A worker's process ends with the attempt, and the caller's goes on.
+            stack.callback(loop.engine.release)
+            stack.callback(getattr(task, "close", lambda: None))
+        finished = loop.run(stop_requested)
     if finished and world.leads and (checkpoint := attempt.newest_checkpoint()):
         # Written again, so that no checksum is taken of a file that has lain there for days.
         _describe_model(task, attempt)

@@ -20,6 +20,7 @@ class Task(Protocol):
     they come, and would add up unrelated ones without noticing.
 
     The loop seeds the global generators of torch, NumPy and Python before it builds the task, and before each call.
+    A task that starts threads ends them in a method `close`, which a local run calls.
     """
 
     model: torch.nn.Module

@@ -53,8 +53,9 @@ class Unused:
         self._used: set[int] = set()
         self._unused: set[str] = set()
         self._before: list[tuple[Shard, torch.Tensor, dict[str, torch.Tensor]]] = []
-        for tensor in trained.values():
-            tensor.register_post_accumulate_grad_hook(lambda tensor: self._used.add(id(tensor)))
+        self.hooks = [
+            each.register_post_accumulate_grad_hook(lambda tensor: self._used.add(id(tensor))) for each in trained.values()
+        ]
         optimizer.register_step_pre_hook(lambda *_: self._remember())
         optimizer.register_step_post_hook(lambda *_: self._restore())
 

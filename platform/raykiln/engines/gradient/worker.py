@@ -1,5 +1,7 @@
 """What each worker runs: join the others, build the task, train."""
 
+import gc
+import importlib
 import ipaddress
 import os
 import pkgutil
@@ -13,7 +15,7 @@ from datetime import timedelta
 import psutil
 import torch
 import torch.distributed as dist
-from torch.distributed import FileStore, HashStore, TCPStore  # type: ignore[attr-defined]
+from torch.distributed import FileStore, HashStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from raykiln.engines.gradient.draws import seed_draws
 from raykiln.engines.gradient.loop import train
@@ -32,16 +34,18 @@ def work_alone(task_path: str, attempt: Attempt[GradientJob]) -> None:
     """In the caller's process, which can train again afterwards."""
     if dist.is_initialized():
         raise InputError("This process already has a torch.distributed group. Destroy it, or run without --local.")
-    threads = torch.get_num_threads()
+    threads, linear = torch.get_num_threads(), torch.nn.functional.linear
     try:
         _work(task_path, attempt, _join_no_one)
     finally:
         torch.set_num_threads(threads)
+        torch.nn.functional.linear = linear  # ZeRO-3 replaces it for good.
         if dist.is_initialized():
             dist.destroy_process_group()
         if deepspeed := sys.modules.get("deepspeed"):
             # It keeps the process group in these, and has no call that forgets it.
             deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
+        gc.collect()  # The model's memory, and the group's threads and sockets, go with the engine.
 
 
 def _work(task_path: str, attempt: Attempt[GradientJob], join: Callable[[bool, timedelta], World]) -> None:
@@ -68,6 +72,8 @@ def _work(task_path: str, attempt: Attempt[GradientJob], join: Callable[[bool, t
 
 def _join_no_one(uses_gpu: bool, patience: timedelta) -> World:
     device = torch.device("cuda", torch.cuda.current_device()) if uses_gpu else torch.device("cpu")
+    # Imported later, as it would be, its functions would keep this group for good as a default argument.
+    importlib.import_module("torch.distributed.nn")
     return _join(HashStore(), 0, 1, device.index or 0, device, patience)
 
 
@@ -93,7 +99,7 @@ def _join_ray_workers(uses_gpu: bool, patience: timedelta) -> World:
     if ipaddress.ip_address(host).is_loopback or context.get_local_world_size() == size:
         # Even on loopback, a TCPStore would ask the name server who its peer is. The current folder is a scratch one.
         path = os.path.abspath(f"rendezvous-{secrets.token_hex(8)}")
-        store: dist.Store = FileStore(broadcast_from_rank_zero(path if rank == 0 else None), size)
+        store: Store = FileStore(broadcast_from_rank_zero(path if rank == 0 else None), size)
     else:
         address, descriptor = None, None
         if rank == 0:
@@ -105,7 +111,7 @@ def _join_ray_workers(uses_gpu: bool, patience: timedelta) -> World:
     return _join(store, rank, size, device.index if uses_gpu else context.get_local_rank(), device, patience)
 
 
-def _join(store: dist.Store, rank: int, size: int, local_rank: int, device: torch.device, patience: timedelta) -> World:
+def _join(store: Store, rank: int, size: int, local_rank: int, device: torch.device, patience: timedelta) -> World:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank))
     on_gpu = device.type == "cuda"
     dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, timeout=patience)

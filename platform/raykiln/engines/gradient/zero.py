@@ -104,6 +104,12 @@ class ZeroEngine:
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         return self._engine(*inputs, **options)
 
+    def release(self) -> None:
+        """Remove the hooks on the parameters. The collector cannot see through them, so they would keep all alive."""
+        self._engine.destroy()
+        for hook in self._unused.hooks:
+            hook.remove()
+
     def compile(self) -> None:
         """A model with a method `compile_parts` knows better what repays compiling."""
         getattr(self._model, "compile_parts", self._engine.compile)()

@@ -95,6 +95,9 @@ class PretrainTask:
         total: torch.Tensor = forward(windows[:, :-1], targets)
         return total / targets.numel()
 
+    def close(self) -> None:
+        self._reader.shutdown()
+
     def _read(self, step: int, rows: range) -> torch.Tensor:
         windows = torch.from_numpy(self._windows.take((step - 1) * self._job.train.batch + rows.start, len(rows)))
         if self._world.device.type != "cuda":
