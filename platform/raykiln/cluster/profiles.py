@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.errors import InputError, suggest
-from raykiln.spec.encoding import sniff_encoding
+import webencodings
 from raykiln.storage.home import CONFIG_FILE, home
 from raykiln.storage.store import Store
 from raykiln.terminal import CLUSTER_VARIABLE
@@ -109,8 +109,7 @@ def write_profile(name: str, profile: Profile | None) -> None:
 
 def _text() -> str:
     try:
-        raw = config_path().read_bytes()
-        return raw.decode(sniff_encoding(raw[:4096]))
+        return webencodings.decode(config_path().read_bytes(), "utf-8", "strict")[0]
     except FileNotFoundError:
         return ""
     except UnicodeError:
