@@ -12,10 +12,9 @@ from raykiln.api.runs import Run, open_run
 from raykiln.errors import InputError
 from raykiln.plugins.interface import load_kind
 from raykiln.plugins.models import checked_files, load_export_folder, modules_of, using_modules
-from raykiln.runs.exports import LABEL_FILE, write_label
 from raykiln.runs.folder import CODE_FILE
 from raykiln.runs.lookup import PathLike
-from raykiln.runs.trained import pinned, steps_of
+from raykiln.runs.trained import LABEL_FILE, pinned, steps_of, write_label
 from raykiln.storage.store import Store
 
 

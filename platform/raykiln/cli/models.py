@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from raykiln import api
-from raykiln.runs.exports import read_label
-from raykiln.runs.trained import step_words
+from raykiln.runs.trained import read_label, step_words
 from raykiln.storage.store import Store
 from raykiln.terminal import AsJson, RunName, StorageOption, note, say, say_json
 

@@ -6,8 +6,7 @@ import time
 from typing import TYPE_CHECKING, Self
 
 from raykiln.api import Run
-from raykiln.cli.report import steps_done
-from raykiln.cli.trials import describe_trial, trial_table
+from raykiln.cli.report import describe_trial, steps_done, trial_table
 from raykiln.driver.sweeps.trials import read_trials
 from raykiln.runs.journal import Progress
 from raykiln.terminal import note, printable, show, show_duration

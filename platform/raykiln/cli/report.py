@@ -1,4 +1,4 @@
-"""Print a run."""
+"""Print a run, and a sweep's trials."""
 
 import math
 import textwrap
@@ -9,11 +9,12 @@ import typer
 
 from raykiln.api import Run
 from raykiln.checks.changes import lower_rates
-from raykiln.cli.trials import ranking_table, trial_table
+from raykiln.checks.points import describe, spell
+from raykiln.driver.sweeps.trials import Trial
 from raykiln.runs.folder import JOB_FILE
 from raykiln.services.embedded import Embedded
 from raykiln.spec.placement import Placement
-from raykiln.terminal import columns, command, note, say, say_json, show, show_duration
+from raykiln.terminal import columns, command, note, say, say_json, show, show_duration, show_spread
 
 _EXIT_CODES = {"succeeded": 0, "failed": 1}
 _BAD_INPUT, _INTERRUPTED = 2, 130
@@ -127,3 +128,30 @@ def print_next_commands(run: Run) -> None:
             **commands,
         }
     note("\nNext:\n" + columns(((words, f"# {why}") for words, why in commands.items()), indent="  "))
+
+
+def describe_trial(trial: Trial) -> str:
+    value = "" if trial.objective is None else f" at {show(trial.objective)}"
+    return f"Trial {trial.number} ({trial.id}) {trial.outcome}{value}: {describe(trial.settings)}"
+
+
+def trial_table(sweep: Run, most_rows: int | None = None) -> str:
+    """The newest trials, if not all fit."""
+    if not (trials := sweep.trials(newest=most_rows)):
+        return ""
+    rows = [("TRIAL", "RUN", *trials[0][0].settings, "SEED", "STATUS", "STEP", "OBJECTIVE")]
+    for trial, run in trials:
+        figures = show(trial.objective) if trial.outcome else show(run.progress.shown if run.progress else None)
+        step = f"{run.step}/{run.progress.total_steps}" if run.progress else "-"
+        settings = map(spell, trial.settings.values())
+        rows.append((str(trial.number), run.id, *settings, str(trial.seed), trial.outcome or run.status, step, figures))
+    return columns(rows, indent="  ")
+
+
+def ranking_table(result: Mapping[str, Any]) -> str:
+    rows = [("RANK", *result["ranking"][0]["settings"], result["objective"]["metric"], "OUTCOME", "RUNS")]
+    for rank, each in enumerate(result["ranking"], start=1):
+        place = str(rank) if "succeeded" in each["outcome"] else "-"
+        value = show_spread(each["mean"], each["spread"])
+        rows.append((place, *map(spell, each["settings"].values()), value, each["outcome"], " ".join(each["runs"])))
+    return columns(rows, indent="  ")

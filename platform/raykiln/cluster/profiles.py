@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from raykiln.errors import InputError, suggest
 import webencodings
+
+from raykiln.errors import InputError, suggest
 from raykiln.storage.home import CONFIG_FILE, home
 from raykiln.storage.store import Store
 from raykiln.terminal import CLUSTER_VARIABLE

@@ -3,11 +3,13 @@
 import contextlib
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -17,7 +19,6 @@ import ray.exceptions
 from raykiln.cluster.nodes import end_idle_coordinator, end_own_actors
 from raykiln.cluster.worker_setup import collect_garbage_less_often, forget_variables
 from raykiln.driver.backend import StopRequests, poll_seconds
-from raykiln.driver.capture import captured_output
 from raykiln.driver.hang_watch import forget_own_workers
 from raykiln.driver.lifecycle import Lifecycle
 from raykiln.driver.monitor import Monitor
@@ -40,6 +41,10 @@ _MLFLOW_SECONDS = 40.0
 _CHILDREN_SECONDS = 15.0
 _SCRAPE_SECONDS = 25.0
 """A failed run's driver stays this long, so that Prometheus sees its last gauges."""
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_MANY_PROCESSES = re.compile(rb"WARNING: \d+ PYTHON worker processes have been started")
+"""Ray tells every driver this for each job in a long queue, as each has a supervisor on the head."""
+_LONGEST_LINE = 1 << 20
 
 
 class Driver:
@@ -169,3 +174,38 @@ def main(path: str, attempt: str, *flags: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+
+
+@contextlib.contextmanager
+def captured_output(clean: Callable[[str], str], write: Callable[[bytes], None]) -> Iterator[None]:
+    """Works on the file descriptors, so it catches native code and child processes too."""
+    original = os.dup(1)
+    read_end, write_end = os.pipe()
+    last_line = os.urandom(16).hex().encode() + b"\n"
+
+    def copy() -> None:
+        with open(read_end, "rb", closefd=False) as pipe:
+            # Child processes hold the pipe open, so its end is marked instead.
+            while not (line := pipe.readline(_LONGEST_LINE)).endswith(last_line):
+                if _MANY_PROCESSES.search(line):
+                    continue
+                data = clean(_COLOUR.sub("", line.decode(errors="replace"))).encode()
+                # A full disk must not block the pipe, and with it the driver.
+                with contextlib.suppress(OSError):
+                    write(data)
+                with contextlib.suppress(OSError):
+                    os.write(original, data)
+
+    copier = threading.Thread(target=copy, daemon=True)
+    copier.start()
+    for descriptor in (1, 2):
+        os.dup2(write_end, descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for descriptor in (1, 2):
+            os.dup2(original, descriptor)
+        os.write(write_end, last_line)
+        copier.join(5)

@@ -14,10 +14,9 @@ from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.rl.settings import RlJob
 from raykiln.errors import InputError
 from raykiln.plugins.interface import Kind, find_kind
-from raykiln.runs.exports import read_label, require_whole_export
 from raykiln.runs.folder import CODE_FILE, RunFolder
 from raykiln.runs.stored_code import is_intact, unzip, zip_files
-from raykiln.runs.trained import model_folder, require_whole
+from raykiln.runs.trained import model_folder, read_label, require_whole, require_whole_export
 from raykiln.spec.imports import naming_copies_in
 from raykiln.storage.store import Store
 

@@ -54,7 +54,8 @@ class Unused:
         self._unused: set[str] = set()
         self._before: list[tuple[Shard, torch.Tensor, dict[str, torch.Tensor]]] = []
         self.hooks = [
-            each.register_post_accumulate_grad_hook(lambda tensor: self._used.add(id(tensor))) for each in trained.values()
+            each.register_post_accumulate_grad_hook(lambda tensor: self._used.add(id(tensor)))
+            for each in trained.values()
         ]
         optimizer.register_step_pre_hook(lambda *_: self._remember())
         optimizer.register_step_post_hook(lambda *_: self._restore())

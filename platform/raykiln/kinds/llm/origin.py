@@ -11,7 +11,6 @@ from raykiln.kinds.llm.hf.config import read_shape
 from raykiln.kinds.llm.hf.conventions import CONFIG_FILE, HUB_FILES, INDEX_FILE, convention_files
 from raykiln.kinds.llm.hf.hub import HUB_ID, HubRepo
 from raykiln.kinds.llm.model.shape import SHAPE_FILE, Shape
-from raykiln.runs.exports import require_whole_export
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.lookup import PathLike, find_run, open_storage
 from raykiln.runs.trained import (
@@ -20,6 +19,7 @@ from raykiln.runs.trained import (
     described_model,
     model_folder,
     require_checkpoint,
+    require_whole_export,
     run_with_model,
 )
 from raykiln.spec.values import absolute_path

@@ -29,9 +29,8 @@ from raykiln.kinds.llm.model.shape import SHAPE_FILE, Shape
 from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.origin import Origin
 from raykiln.plugins.interface import Served
-from raykiln.runs.exports import require_whole_export
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.trained import model_folder, read_description
+from raykiln.runs.trained import model_folder, read_description, require_whole_export
 from raykiln.storage.store import Store
 
 

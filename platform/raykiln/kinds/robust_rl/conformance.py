@@ -8,7 +8,13 @@ from raykiln.kinds.robust_rl.trained import Controller
 
 
 def examples(folder: Path) -> dict[str, dict[str, Any]]:
-    ppo = {"learner": {"name": "ppo"}, "learner.steps": 600, "learner.batch": 200, "learner.minibatch": 100}
+    ppo = {
+        "learner.name": "ppo",
+        "learner.samples": None,
+        "learner.steps": 600,
+        "learner.batch": 200,
+        "learner.minibatch": 100,
+    }
     return {"model-based": {"baseline": True}, "ppo": ppo | {"uncertainty.set": "contamination"}}
 
 
