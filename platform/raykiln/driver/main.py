@@ -172,10 +172,6 @@ def main(path: str, attempt: str, *flags: str) -> None:
     os._exit(1 if status == "failed" else 0)
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
-
-
 @contextlib.contextmanager
 def captured_output(clean: Callable[[str], str], write: Callable[[bytes], None]) -> Iterator[None]:
     """Works on the file descriptors, so it catches native code and child processes too."""
@@ -209,3 +205,7 @@ def captured_output(clean: Callable[[str], str], write: Callable[[bytes], None])
             os.dup2(original, descriptor)
         os.write(write_end, last_line)
         copier.join(5)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
