@@ -6,9 +6,11 @@ from pathlib import Path
 
 import datasets
 import pandas
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from raykiln import InputError
 from raykiln.kinds.llm.data.cache import prepare_corpus
@@ -178,6 +180,13 @@ def test_parquet_has_dotted_fields_and_chats_too(tmp_path):
         data = DataSettings(files=str(tmp_path / "a.parquet"), text_field=field, tokenizer="bytes")
         corpus = prepare_corpus(data, Store(tmp_path / "cache"))
         assert bytes(corpus.tokens("train")) + bytes(corpus.tokens("val")) == text.encode()
+
+
+def test_the_type_of_another_parquet_column_does_not_matter(tmp_path):
+    labels = pyarrow.array([[("year", 1851)]], pyarrow.map_(pyarrow.string(), pyarrow.int64()))
+    parquet.write_table(pyarrow.table({"labels": labels, "text": [TWO[0]]}), tmp_path / "a.parquet")
+    corpus = prepare_corpus(DataSettings(files=str(tmp_path / "a.parquet"), tokenizer="bytes"), Store(tmp_path / "c"))
+    assert bytes(corpus.tokens("train")) + bytes(corpus.tokens("val")) == TWO[0].encode()
 
 
 def test_chats_that_datasets_saved_as_json_in_parquet_are_chats(tmp_path):

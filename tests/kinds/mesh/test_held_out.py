@@ -118,7 +118,10 @@ def test_an_exact_column_wins_and_another_case_counts_only_alone(tmp_path):
         (b"file | mach | note\nwing-001 | 0.8\n", {}),
         (b"sep=;\nMach sweep, Mach 0.5 to 0.9\nfile;speed, m/s;mach\nwing-001;270,5;0.8\n", {}),
         (b'file,"a note;\nin two lines",mach\nwing-001,7,0.8\n', {}),
-        (b"file,a;b,mach\nwing-001,7,0.8\n", {"delimiter": ","}),
+        (b"file,note (a;b),mach\nwing-001,7,0.8\n", {}),
+        (b"file,mach,|U|\nwing-001,0.8,270\n", {}),
+        (b"file,\tmach\nwing-001,\t0.8\n", {}),
+        (b"Sweep of angle, mach\nfile;mach\nwing-001;0.8\n", {"delimiter": ";"}),
         ("file,°C,mach\nwing-001,7,0.8\n".encode("cp1252"), {"encoding": "cp1252"}),
         ("file,°C,mach\nwing-001,7,0.8\n".encode("utf-16"), {"encoding": "cp1252"}),
         ("file,mach\nwing-001,0.8\n".encode("utf-16-le"), {"encoding": "utf-16-le"}),
@@ -137,7 +140,6 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content, keys):
             ("file,°C,mach\nwing-001,7,0.8\n".encode(encoding), r"is not UTF-8 text.*data\.encoding")
             for encoding in ("cp1252", "utf-32", "utf-16-be")
         ),
-        (b"file,a;b,mach\nwing-001,7,0.8\n", r"has no column mach.*';'.*data\.delimiter"),
         (b"", "has no column mach"),
         (b"file;mach\nwing-001;0,8\n", "csv:2 has '0,8' as mach"),
         (b"file,mach\nwing-001,0,8\n", "csv:2 has more cells than the header"),
@@ -148,3 +150,9 @@ def test_a_table_that_could_be_misread_names_the_cause(tmp_path, content, messag
     (table := tmp_path / "runs.csv").write_bytes(content)
     with pytest.raises(InputError, match=message):
         read_conditions(table, ["mach"], [WING])
+
+
+def test_a_delimiter_that_the_table_lacks_is_named_as_the_cause(tmp_path):
+    (table := tmp_path / "runs.csv").write_text("file,mach\nwing-001,0.8\n")
+    with pytest.raises(InputError, match=r"has no column mach.*data\.delimiter"):
+        read_conditions(table, ["mach"], [WING], delimiter=";")

@@ -72,7 +72,8 @@ def _parquet_rows(source: Source, field: str) -> Iterator[dict[str, Any]]:
         table = parquet.ParquetFile(file, pre_buffer=False, buffer_size=0 if source.compression else 1 << 20)
         name = _column_name(table.schema_arrow.names, field, source.error)
         # `datasets` saves objects of mixed shapes, such as chats with tool calls, as JSON, and decodes them again.
-        features = datasets.Features.from_arrow_schema(table.schema_arrow)
+        # It is shown only this column, as it refuses types that another may have, such as a map.
+        features = datasets.Features.from_arrow_schema(table.schema_arrow.empty_table().select([name]).schema)
         for batch in table.iter_batches(_TABLE_ROWS, columns=[name], use_threads=False):
             yield from ({name: value} for value in features.decode_column(batch[name].to_pylist(), name))
 

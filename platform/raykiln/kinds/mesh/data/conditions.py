@@ -4,7 +4,6 @@ import codecs
 import csv
 import io
 import math
-import re
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
@@ -22,12 +21,11 @@ def read_conditions(
 ) -> dict[Path, Row]:
     """For each of `meshes`, those of `names` that the table has. Its header is the first line that has one of them."""
     try:
-        text, _ = webencodings.decode(
-            path.read_bytes(), webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict"
-        )
+        unmarked = webencodings.Encoding(encoding, codecs.lookup(encoding))
+        text, _ = webencodings.decode(path.read_bytes(), unmarked, "strict")
         if "\0" in text[:8]:  # UTF-32, or UTF-16 with no byte-order mark.
             raise UnicodeError
-        rows = _parse(io.StringIO(text, newline=None).readlines(), path, names, delimiter)
+        rows = _parse(text, path, names, delimiter)
     except OSError as error:
         raise InputError.at(_KEY, f"{path}: {error.strerror}. Check the path.") from None
     except UnicodeError:
@@ -56,20 +54,17 @@ def _row_names(meshes: Iterable[Path], rows: Container[str], path: Path) -> dict
     return found
 
 
-def _parse(lines: list[str], path: Path, names: Sequence[str], delimiter: str) -> dict[str, Row]:
-    if delimiter == "auto":
-        # The sniffer sees only the header, as a title above it or a short row would mislead it.
-        is_header = re.compile(rf'(?i)[,;\t|][ "\xa0]*({"|".join(map(re.escape, names))})[ "\xa0]*([,;\t|]|$)').search
-        sniffer = csv.Sniffer()
-        sniffer.preferred = list(";|\t,")  # Beside another of these, a comma is likely a part of a name.
-        delimiter = sniffer.sniff(next(filter(is_header, lines), ","), ",;\t|").delimiter
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    table, wanted = ([cell.strip() for cell in row] for row in reader), set(map(str.casefold, names))
-    if not (header := next((row for row in table if wanted.intersection(map(str.casefold, row[1:]))), None)):
-        advice = (
-            f"Name it in the header line. If {delimiter!r} is not between its cells, set data.delimiter or --delimiter."
-        )
-        raise InputError.at(_KEY, f"{path} has no column {' or '.join(names)}. {advice}")
+def _parse(text: str, path: Path, names: Sequence[str], delimiter: str) -> dict[str, Row]:
+    wanted = set(map(str.casefold, names))
+    # The names tell the delimiter. `csv.Sniffer` does not know them, and would split `file,mach,|U|` at the bars.
+    for each in ",;\t|" if delimiter == "auto" else delimiter:
+        reader = csv.reader(io.StringIO(text, newline=None), delimiter=each, skipinitialspace=True)
+        table = ([cell.strip() for cell in row] for row in reader)
+        if header := next((row for row in table if wanted.intersection(map(str.casefold, row[1:]))), None):
+            break
+    else:
+        other = "" if delimiter == "auto" else ", or correct data.delimiter or --delimiter"
+        raise InputError.at(_KEY, f"{path} has no column {' or '.join(names)}. Name it in the header line{other}.")
 
     columns = _columns(header, names, f"{path}:{reader.line_num}")
     rows: dict[str, Row] = {}
