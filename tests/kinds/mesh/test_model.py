@@ -26,15 +26,6 @@ SHAPES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """On tensors this small, threads only wait for each other, and for long if the cores are busy."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 def step(model, forward):
     """The outputs, and the gradients of the parameters and the inputs."""
     features, conditions, targets = inputs()

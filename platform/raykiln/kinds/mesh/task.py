@@ -82,7 +82,7 @@ class TransolverTask:
 
         self.model: torch.nn.Module = Transolver(shape, job.seed)
         self.units_per_sample = float(np.mean([sample.rows for sample in data.train]))
-        # On a CPU a tile stays in the cache, and compiled steps were measured to be no faster.
+        # On a CPU a tile stays in the cache, so compiled steps are no faster.
         self.compilable_flops = 8 * shape.parameters() * self.units_per_sample * (world.device.type != "cpu")
         largest = max(sample.rows for sample in data.train + data.val)
         fitting = self._tile // math.ceil(largest / world.shards)
