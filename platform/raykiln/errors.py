@@ -26,6 +26,10 @@ class Problem:
         return f"{prefix}: {self.message}" if prefix else self.message
 
 
+class UnknownKey(Problem):
+    """The job has no setting of this name."""
+
+
 class InputError(RaykilnError):
     """The job, its data or the command was wrong. Never retried."""
 

@@ -1,5 +1,6 @@
 """`--local`: the whole life cycle in the calling process."""
 
+import bdb
 import json
 import logging
 import os
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -228,3 +230,25 @@ def test_a_stopped_sweep_reruns_no_finished_trial():
     assert [(sweep.status, run.status) for _, run in sweep.trials()] == [("stopped", "succeeded"), ("stopped",) * 2]
     trials = raykiln.resume(sweep, local=True).result["trials"]
     assert [(trial["result"]["count"], trial["attempts"]) for trial in trials] == [(15, 1), (5, 2), (10, 1)]
+
+
+def test_quitting_the_debugger_in_a_trial_stops_the_sweep_and_keeps_the_trial(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("counter_kind.count", Mock(side_effect=bdb.BdbQuit))
+        sweep = raykiln.tune({"kind": "counter"}, ["stride=grid(1,2)"], local=True)
+    assert (sweep.status, sweep.reason, len(sweep.trials())) == ("stopped", "the user interrupted it", 1)
+    assert [trial["status"] for trial in raykiln.resume(sweep, local=True).result["trials"]] == ["succeeded"] * 2
+
+
+def test_the_work_ends_once_another_driver_has_the_run(monkeypatch):
+    monkeypatch.setattr("raykiln.driver.record_writer._RENEW_SECONDS", 0.01)
+    with pytest.raises(raykiln.RaykilnError, match="resumed elsewhere"):
+        raykiln.run(ENDLESS, local=True, run_id="taken", watch=lambda run: run.step and run.folder.leases.claim(2))
+    run = raykiln.open_run("taken")
+    assert run.step < ENDLESS["steps"] and run.folder.record().active and run.folder.leases.newest().alive()
+
+
+def test_a_run_that_was_never_driven_can_be_resumed_while_its_process_lives():
+    with pytest.raises(KeyError):
+        raykiln.run({"kind": "counter"}, local=True, run_id="left", watch=Mock(side_effect=KeyError))
+    assert raykiln.resume("left", local=True).status == "succeeded"

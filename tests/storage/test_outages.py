@@ -14,7 +14,7 @@ import pytest
 from raykiln.api import runs
 from raykiln.driver import record_writer as writer
 from raykiln.driver.attempt_loop import AttemptLoop
-from raykiln.driver.sweeps import scheduling
+from raykiln.driver.sweeps import ray_tune
 from raykiln.driver.sweeps.trials import Trial, write_trials
 from raykiln.errors import StorageError, StorageUnavailable
 from raykiln.runs import lease
@@ -254,16 +254,16 @@ def test_following_a_run_lists_the_bucket_seldom(held, proxy, clock, monkeypatch
             write_trials(folder, [replace(trial, outcome="stopped")])
             folder.write_record(held.record.ended("stopped", None, clock.now))
 
-    for module in (runs, scheduling):
+    for module in (runs, ray_tune):
         monkeypatch.setattr(module, "time", SimpleNamespace(sleep=sleep, monotonic=clock.monotonic))
-    monkeypatch.setattr(scheduling.tune, "report", lambda values: None)
+    monkeypatch.setattr(ray_tune.tune, "report", lambda values: None)
     run = runs.Run(folder)
     proxy.requests.clear()
     if who == "a sweep's watcher":
         s3_client._server.cache_clear()  # It is a new process.
         outage(proxy, clock, 0.5, at_its_end=proxy.requests.clear)
         began += 35
-        scheduling._watch({"number": 1}, str(folder.store), ())
+        ray_tune._watch({"number": 1}, str(folder.store), None)
     else:
         run.wait() if who == "wait" else list(run.follow_logs())
     assert sum("list-type=" in each.path for each in proxy.requests) in range(1, 21)

@@ -220,3 +220,11 @@ def test_a_job_its_resume_and_its_model_keep_to_their_workspace_and_registry(clu
             assert MlflowClient(team_server).get_model_version(name, "1").run_id == game.mirror_state().run_id
         expected = raykiln.load_model(game.store.root).strategies()[0]
         np.testing.assert_allclose(follow_the_advice(said.stderr, "pandas.DataFrame({'seat': [0]})"), expected)
+
+
+def test_a_local_run_keeps_the_mlflow_that_it_was_registered_in(uri, tmp_path, monkeypatch):
+    (job := tmp_path / "job.yaml").write_text(raykiln.init("robust-rl"))
+    run = raykiln.run(job, raykiln.check(job).job.shortened(), local=True)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    assert raykiln.register(run, f"local-{run.id}")["version"] == 1
+    assert (run.refresh().record.submission.tracking_uri, run.record.submission.embedded_mlflow) == (uri, False)

@@ -104,9 +104,7 @@ def ui(
 ) -> dict[str, str | None]:
     """Start MLflow if it is the embedded one, and open its page, or a run's. Ray's opens too if it is up."""
     opened = open_run(run, storage=storage) if run else None
-    target, embedded = Target.choose("local", opened.record.submission if opened else None), Embedded()
-    if target.tracking_uri is None:
-        embedded.start(["mlflow"], keep=True, notify=notify)
+    target, embedded = Target.of_tracking(opened and opened.record.submission, keep=True, notify=notify), Embedded()
     uri = without_password(target.tracking())
     page = (opened and run_page(uri, opened.mirror.experiment_id, opened.mirror.run_id)) or experiments_page(uri)
     ray_address = embedded.ray_address if embedded.running("ray") else None

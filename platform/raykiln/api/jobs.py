@@ -269,7 +269,6 @@ def follow(run: Run, notify: Notify, watch: Watcher | None, *, local: bool = Fal
 
     cause = None
     if local:
-        look()
         driver = LocalDriver(say_stopping, look)
         cause, interrupted = driver.drive(run.folder, stored_code=stored_code), bool(driver.interrupts)
         run.refresh()

@@ -13,21 +13,18 @@ from raykiln.api.jobs import log_notice
 from raykiln.api.models import load_model
 from raykiln.api.runs import Run, open_run
 from raykiln.client.submission import Notify
-from raykiln.client.target import Target
 from raykiln.errors import InputError, ServiceError
 from raykiln.plugins.interface import Served, load_kind
 from raykiln.plugins.models import checked_files, modules_of
 from raykiln.runs.folder import CODE_FILE, JOB_FILE, RunFolder
 from raykiln.runs.lookup import PathLike
 from raykiln.runs.trained import model_folder, read_checksums, seal_model, step_words, steps_of
-from raykiln.services.embedded import Embedded
 from raykiln.storage.store import Store
 from raykiln.tracking.links import without_password
 from raykiln.tracking.withheld import Withheld
 
 if TYPE_CHECKING:
     from raykiln.tracking.registry import Model
-    from raykiln.tracking.server import Server
 
 
 def register(
@@ -54,16 +51,14 @@ def register(
         raise InputError(f"{state}, and only a finished model is registered. Let it finish, or export it as it is.")
     served: Served = pkgutil.resolve_name(kind.serve)(load_model(opened))
 
-    target = Target.choose("local", opened.record.submission)
-    if target.tracking_uri is None:
-        Embedded().start(["mlflow"], keep=True, notify=notify)
     # These import MLflow.
-    from raykiln.tracking.registry import add_version
+    from raykiln.tracking.registry import add_version, tracked_id
     from raykiln.tracking.server import Fault, Server
 
-    server = Server.of(opened.folder, target.tracking())
     try:
-        run_id = _tracked_id(opened, server, notify)
+        with opened.tracking(keep=True, notify=notify) as uri:
+            run_id = tracked_id(server := Server.of(opened.folder, uri), opened.folder, notify)
+        opened.refresh()
         with tempfile.TemporaryDirectory(prefix="raykiln-register-") as scratch:
             version, new = add_version(server, run_id, name, aliases, _model(opened, served, Path(scratch)))
     except Fault as fault:
@@ -93,21 +88,6 @@ def copy_model(run: RunFolder, copy: RunFolder) -> None:
     copy.write_record(withheld.from_record(run.record()))
     if modules_of(run):
         copy.control.copy_from(run.control, [CODE_FILE])
-
-
-def _tracked_id(run: Run, server: "Server", notify: Notify) -> str:
-    """A version needs a run in MLflow, but not all of that run's metrics and artifacts."""
-    from raykiln.tracking.mirror import Mirror, sync_once
-    from raykiln.tracking.registry import is_tracked
-    from raykiln.tracking.server import Fault
-
-    if not is_tracked(server, run.mirror.run_id) or run.mirror.error:
-        error = sync_once(Mirror(run.folder, server.uri), run.folder, run.record)
-        if error and not is_tracked(server, run.refresh().mirror.run_id):
-            raise Fault(error)
-        if error:
-            notify(f"warning: MLflow is behind the run folder: {error}")
-    return run.refresh().mirror.run_id or ""
 
 
 def _model(run: Run, served: Served, scratch: Path) -> "Model":

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.client.startup_status import current_state, end_unstarted, with_last_words
-from raykiln.client.submission import give_children_tracking, tracked_by
+from raykiln.client.submission import Notify, give_children_tracking, tracked_by
 from raykiln.client.target import Target, jobs_of
 from raykiln.driver.sweeps.trials import Trial, read_trials
 from raykiln.errors import DamagedFile, InputError, RaykilnError
@@ -257,27 +257,24 @@ class Run:
             return self
         from raykiln.tracking.family import sync_family
 
-        target, embedded = Target.choose("local", self.record.submission), Embedded()
-        with embedded.in_use():
-            if target.tracking_uri is None:
-                embedded.start(["mlflow"], keep=False, notify=lambda message: None)
-            with self._tracked_by(target):
-                sync_family(self.folder, target.tracking())
+        with Embedded().in_use(), self.tracking(keep=False, notify=lambda message: None) as uri:
+            sync_family(self.folder, uri)
         self.folder.note_mirrored(time.time())
         return self.refresh()
 
     @contextlib.contextmanager
-    def _tracked_by(self, target: Target) -> Iterator[None]:
-        """A local run gets its MLflow at the first sync that reaches one."""
+    def tracking(self, *, keep: bool, notify: Notify) -> Iterator[str]:
+        """The address of its MLflow, which is up. A local run keeps the first that takes it inside such a block."""
 
         def write(submission: Submission) -> None:
             self.folder.write_record(self.folder.record().but(submission=submission))
             give_children_tracking(self.folder, submission)
 
-        if untracked := not (before := self.record.submission).tracking_uri:
+        target = Target.of_tracking(before := self.record.submission, keep=keep, notify=notify)
+        if untracked := not before.tracking_uri:
             write(tracked_by(target, before))
         try:
-            yield
+            yield target.tracking()
         finally:
             if untracked and not self.folder.mirror_state().run_id:
                 write(before)

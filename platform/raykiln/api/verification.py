@@ -96,8 +96,8 @@ def _finish(run: Run, broken: bool, address: str | None, local: bool, notify: No
         # A kind without workers does its work in the driver, so it is the driver that was killed.
         if not (broken and run.record.driver_died):
             raise
-        submit_again(run.folder, (), address, keep_services=False, notify=notify)
-        follow(run, notify, watch)
+        submit_again(run.folder, (), address, keep_services=False, notify=notify, local=local)
+        follow(run, notify, watch, local=local)
     if run.status != "succeeded":
         raise RunFailed(run)
     return run

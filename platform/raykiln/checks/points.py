@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from raykiln.errors import InputError, Problem
+from raykiln.errors import InputError, Problem, UnknownKey
 from raykiln.spec.document import Document
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import apply_overrides
@@ -55,7 +55,7 @@ def blame(error: InputError, point: Mapping[str, Any]) -> InputError:
     """`error`, worded as a mistake in the space."""
     problem = error.problems[0]
     key = next((key for key in point if f"{key}.".startswith(f"{problem.key}.")), None)
-    if key and problem.message.startswith("unknown key"):
+    if key and isinstance(problem, UnknownKey):
         return InputError.at(f"tune.space.{key}", problem.message)
     cause = Problem(problem.message, problem.key)
     return InputError.at(

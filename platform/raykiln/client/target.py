@@ -53,6 +53,13 @@ class Target:
         own_mlflow = not uri or embedded.is_mlflow(uri)
         return cls(None if own_ray else dashboard_url(address or ""), None if own_mlflow else _checked_uri(uri or ""))
 
+    @classmethod
+    def of_tracking(cls, earlier: Submission | None, *, keep: bool, notify: Callable[[str], None]) -> "Target":
+        """For a command that needs only MLflow. The embedded one is started."""
+        if (target := cls.choose("local", earlier)).tracking_uri is None:
+            Embedded().start(["mlflow"], keep=keep, notify=notify)
+        return target
+
     def start_services(self, *, keep: bool, notify: Callable[[str], None]) -> None:
         needed: dict[Name, str | None] = {"ray": self.address, "mlflow": self.tracking_uri}
         if names := [name for name, given in needed.items() if given is None and not self.local]:

@@ -3,6 +3,7 @@
 One more thread watches for stops. When the run ends, the process is as it was found.
 """
 
+import bdb
 import contextlib
 import logging
 import os
@@ -25,6 +26,7 @@ from raykiln.plugins.interface import Kind
 from raykiln.plugins.models import modules_of, unpacked
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import CODE_FILE, INTERRUPTED_BY_USER, RunFolder, StopRequest
+from raykiln.runs.lease import machine_id
 from raykiln.runs.logs import LogWriter, logging_to
 from raykiln.runs.stored_code import top_names, unzip
 from raykiln.spec.imports import as_shipped, take_out_modules
@@ -63,6 +65,8 @@ class _Open:
 
     lifecycle: Lifecycle
     stop_requests: StopRequests
+    lost: threading.Event
+    """Set once another driver owns the run."""
     working: bool = False
     """Only its work may be interrupted, and not the writing of its last record."""
 
@@ -83,6 +87,8 @@ class LocalDriver:
         in_main_thread, over = threading.current_thread() is threading.main_thread(), threading.Event()
         watcher = threading.Thread(target=self._watch, args=(over, poll_seconds(folder), in_main_thread), daemon=True)
         with contextlib.ExitStack() as stack:
+            stack.callback(_let_go, folder)
+            self._look()
             stack.enter_context(_leaving_the_process_as_found())
             stack.enter_context(_keeping_ray_from_starting())
             stack.enter_context(_importing_users_modules(folder, stored_code))
@@ -102,7 +108,11 @@ class LocalDriver:
     def drive_child(self, folder: RunFolder, number: int, stop_requests: StopRequests) -> None:
         if folder.leases.renew(number):
             with _leaving_the_process_as_found():
-                self._drive(folder, stop_requests)
+                error = self._drive(folder, stop_requests)
+            # Who quits the debugger in one trial does not want the next.
+            if isinstance(error, KeyboardInterrupt | bdb.BdbQuit) and not folder.stop_request():
+                for parent in self._open:
+                    parent.lifecycle.folder.request_stop(StopRequest(INTERRUPTED_BY_USER))
 
     def run_trials(self, sweep: Sweep) -> None:
         sweep.run_one_by_one()
@@ -112,10 +122,11 @@ class LocalDriver:
 
     def _drive(self, folder: RunFolder, stop_requests: StopRequests) -> BaseException | None:
         def give_up() -> NoReturn:
+            lost.set()
             raise RaykilnError(f"Run {folder.store.name} was stopped or resumed elsewhere, so this process left it.")
 
-        writer, log = RecordWriter(folder, give_up), LogWriter(folder.logs)
-        run = _Open(Lifecycle(writer, self), stop_requests)
+        lost, writer, log = threading.Event(), RecordWriter(folder, give_up), LogWriter(folder.logs)
+        run = _Open(Lifecycle(writer, self), stop_requests, lost)
 
         def work() -> dict[str, Any]:
             try:
@@ -151,7 +162,7 @@ class LocalDriver:
                 for run in self._open[:]:
                     if request := run.stop_requests():
                         run.lifecycle.folder.request_stop(request)
-                    urgent = run if run.working and run.lifecycle.urgent_stop() else None
+                    urgent = run if run.working and (run.lost.is_set() or run.lifecycle.urgent_stop()) else None
                 if can_interrupt and urgent and urgent is not interrupted:
                     self._to_interrupt = interrupted = urgent
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
@@ -162,6 +173,14 @@ class LocalDriver:
             except Exception:
                 logger.exception("Showing the run's progress failed.")
             over.wait(pause)
+
+
+def _let_go(folder: RunFolder) -> None:
+    """A notebook outlives a run that could not be closed, and its lease would keep that run from being resumed."""
+    with contextlib.suppress(OSError):
+        for run in (folder, *folder.children()):
+            if (lease := run.leases.newest()) and (lease.machine, lease.pid) == (machine_id(), os.getpid()):
+                run.leases.release(lease.attempt)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from raykiln.errors import InputError, Problem, nearest, suggest
+from raykiln.errors import InputError, Problem, UnknownKey, nearest, suggest
 from raykiln.spec.document import Document, locate
 from raykiln.spec.job import Job
 from raykiln.spec.values import as_text
@@ -42,7 +42,7 @@ def validate(document: Document, job_type: type[AnyJob]) -> AnyJob:
             findings.setdefault(_key_of(finding, document.values), []).append(finding)
         sections = {key[:index] for key in findings for index, letter in enumerate(key) if letter == "."}
         keys = [key for key in findings if key not in sections]
-        problems = [Problem(_describe(key, findings[key], job_type), key) for key in keys[:_MOST_PROBLEMS]]
+        problems = [_problem(key, findings[key], job_type) for key in keys[:_MOST_PROBLEMS]]
         if more := keys[_MOST_PROBLEMS:]:
             problems.append(Problem(f"The job has {len(more):,} more mistakes. Is this a job file?"))
         raise locate(InputError(*problems), document.places) from None
@@ -61,10 +61,14 @@ def _key_of(finding: ErrorDetails, values: Any) -> str:
     return ".".join(parts)
 
 
-def _describe(key: str, findings: list[ErrorDetails], job_type: type[Job]) -> str:
+def _problem(key: str, findings: list[ErrorDetails], job_type: type[Job]) -> Problem:
+    if findings[0]["type"] == "extra_forbidden":
+        return UnknownKey(f"unknown key. {_nearest_key(key, job_type)}", key)
+    return Problem(_describe(findings), key)
+
+
+def _describe(findings: list[ErrorDetails]) -> str:
     first = findings[0]
-    if first["type"] == "extra_forbidden":
-        return f"unknown key. {_nearest_key(key, job_type)}"
     if first["type"] == "missing" and isinstance(first["loc"][-1], str):
         return "is required. Add it; `raykiln init KIND` prints an example."
     value = first["input"]

@@ -5,12 +5,14 @@ import logging
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raykiln.tracking.server import MlflowException, Server
+from raykiln.runs.folder import RunFolder
+from raykiln.tracking.mirror import Mirror, sync_once
+from raykiln.tracking.server import Fault, MlflowException, Server
 
 _DIGEST_TAG = "raykiln.digest"
 
@@ -29,10 +31,21 @@ class Model:
     tags: Mapping[str, str]
 
 
-def is_tracked(server: Server, run_id: str | None) -> bool:
+def tracked_id(server: Server, run: RunFolder, notify: Callable[[str], None]) -> str:
+    """A version needs a run in MLflow, but not all of that run's metrics and artifacts."""
+    if not _is_tracked(server, run) or run.mirror_state().error:
+        error = sync_once(Mirror(run, server.uri), run, run.state())
+        if error and not _is_tracked(server, run):
+            raise Fault(error)
+        if error:
+            notify(f"warning: MLflow is behind the run folder: {error}")
+    return run.mirror_state().run_id or ""
+
+
+def _is_tracked(server: Server, folder: RunFolder) -> bool:
     """Raises `Deleted` for a run that is in MLflow's bin."""
     with server.client() as client:
-        if run := server.find_run(client, run_id):
+        if run := server.find_run(client, folder.mirror_state().run_id):
             server.require_undeleted(client, run)
         return run is not None
 
