@@ -13,6 +13,12 @@ def mlflow_client(cluster):
     return MlflowClient(cluster.services["tracking_uri"])
 
 
+@pytest.fixture(scope="session")
+def here(cluster):
+    """The command line inside the test's process, for `--local` and for commands that only read."""
+    return cluster.in_process()
+
+
 @pytest.fixture(autouse=True)
 def private_home(cluster, monkeypatch):
     """Calls from Python use the shared cluster too, and a failed test leaves no run on it."""

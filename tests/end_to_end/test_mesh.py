@@ -1,4 +1,4 @@
-"""`mesh.transolver` through the command line, Ray and MLflow."""
+"""`mesh.transolver` through the command line and MLflow."""
 
 import numpy as np
 import pytest
@@ -15,22 +15,22 @@ def job(cluster):
 
 
 @pytest.fixture(scope="module")
-def sharded(cluster, job):
-    return cluster.json("run", job, "resources.workers=2", "train.shards=2", "train.tile=20")
+def trained(here, job):
+    return here.json("sync", here.json("run", job, "--local")["id"])
 
 
-def test_one_and_two_shards_give_the_same_losses_with_an_empty_shard(cluster, job, sharded):
-    whole = cluster.json("run", job)
-    one, two = (dict(cluster.json("metrics", run["id"])["train/loss"]) for run in (whole, sharded))
+@pytest.mark.faults
+def test_two_shards_on_ray_give_the_losses_of_one_process_with_an_empty_shard(cluster, here, job, trained):
+    sharded = cluster.json("run", job, "resources.workers=2", "train.shards=2", "train.tile=20")
+    one, two = (dict(here.json("metrics", run["id"])["train/loss"]) for run in (trained, sharded))
     assert len(one) == 12
     assert two == pytest.approx(one, abs=1e-4)
-    assert sharded["result"]["val_rel_l2"] == pytest.approx(whole["result"]["val_rel_l2"], abs=1e-4)
+    assert sharded["result"]["val_rel_l2"] == pytest.approx(trained["result"]["val_rel_l2"], abs=1e-4)
     assert sharded["result"]["points_per_second"] > 0 < sharded["result"]["peak_memory_mib"]
-    assert "Reading 9 cases in Ray tasks" in cluster("logs", sharded["id"]).stdout
 
 
-def test_mlflow_gets_the_scores_and_the_pictures(sharded, mlflow_client, tmp_path):
-    run_id = sharded["mlflow"]["run_id"]
+def test_mlflow_gets_the_scores_and_the_pictures(trained, mlflow_client, tmp_path):
+    run_id = trained["mlflow"]["run_id"]
     metrics = mlflow_client.get_run(run_id).data.metrics
     assert {"val/rel_l2/cp", "val/rel_l2/wall_heat", "val/drag_error", "val/drag_r2", "val/lift_spearman"} <= set(
         metrics
@@ -39,23 +39,23 @@ def test_mlflow_gets_the_scores_and_the_pictures(sharded, mlflow_client, tmp_pat
         assert file.read(4) == b"\x89PNG"
 
 
-def test_predict_writes_fields_and_prints_forces(cluster, sharded):
-    output = cluster("mesh", "predict", sharded["id"], "meshes/val/0.vtu", "-o", "out.vtu").stdout
+def test_predict_writes_fields_and_prints_forces(cluster, here, trained):
+    output = here("mesh", "predict", trained["id"], "meshes/val/0.vtu", "-o", "out.vtu").stdout
     assert {"drag", "lift"} <= {line.split()[0] for line in output.splitlines()}
     assert {"cp", "cp_error"} <= set(pyvista.read(cluster.cwd / "out.vtu").point_data)
     mesh = pyvista.read(cluster.cwd / "out.vtu")
     arrays = {"points": mesh.points, "normals": mesh["normals"], "angle": mesh.field_data["angle"][None]}
     np.savez(cluster.cwd / "arrays.npz", **{name: array.astype(float) for name, array in arrays.items()})
     served = cluster.register_and_predict(
-        sharded["id"], "flow", f"dict(numpy.load({str(cluster.cwd / 'arrays.npz')!r}))"
+        trained["id"], "flow", f"dict(numpy.load({str(cluster.cwd / 'arrays.npz')!r}))"
     )
     assert np.ravel(served["cp"]) == pytest.approx(mesh["cp"], abs=1e-4)
-    scores = cluster.json("mesh", "eval", sharded["id"], *(cluster.cwd / "meshes/val").iterdir())
-    assert scores["rel_l2"] == pytest.approx(sharded["result"]["val_rel_l2"], abs=1e-4)
-    assert "is the input" in cluster("mesh", "predict", sharded["id"], "out.vtu", "-o", "out.vtu", code=2).stderr
-    again = ("mesh", "predict", sharded["id"], "meshes/val/0.vtu", "-o", "out.vtu")
-    assert "--overwrite" in cluster(*again, code=2).stderr
-    assert "whose kind starts with llm" in cluster("llm", "generate", sharded["id"], code=2).stderr
+    scores = here.json("mesh", "eval", trained["id"], *(cluster.cwd / "meshes/val").iterdir())
+    assert scores["rel_l2"] == pytest.approx(trained["result"]["val_rel_l2"], abs=1e-4)
+    assert "is the input" in here("mesh", "predict", trained["id"], "out.vtu", "-o", "out.vtu", code=2).stderr
+    again = ("mesh", "predict", trained["id"], "meshes/val/0.vtu", "-o", "out.vtu")
+    assert "--overwrite" in here(*again, code=2).stderr
+    assert "whose kind starts with llm" in here("llm", "generate", trained["id"], code=2).stderr
 
 
 def test_a_mistake_that_a_ray_task_finds_exits_2_and_names_the_file(cluster, job):

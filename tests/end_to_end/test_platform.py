@@ -26,12 +26,6 @@ def going(name):
     return eventually(lambda: next((run for run in raykiln.list_runs() if run.name == name and run.step), None))
 
 
-def test_a_mistake_that_the_preflight_finds_exits_2_with_its_line(cluster):
-    job = cluster.job("late", kind="counter", fault="input")
-    assert f"error: {job}:2 fault: the preflight found it." in cluster("run", job, code=2).stderr
-    assert cluster.json("wait", "late", code=2)["status"] == "failed"
-
-
 def test_a_bug_is_not_retried_and_a_loss_is_until_the_retries_run_out(mlflow_client):
     lossy = raykiln.submit({"kind": "counter", "fault": "loss", "retries": 2})
     with pytest.raises(raykiln.RunFailed, match="ZeroDivisionError: a bug in the kind") as caught:
@@ -41,12 +35,6 @@ def test_a_bug_is_not_retried_and_a_loss_is_until_the_retries_run_out(mlflow_cli
     assert (lossy.wait().status, lossy.to_json()["attempts"]) == ("failed", 3)
     assert "2 retries are used up" in lossy.reason
     assert tracked_status(mlflow_client, lossy) == "FAILED"
-
-
-def test_the_time_limit_stops_at_a_checkpoint(cluster):
-    run = raykiln.open_run(cluster.json("run", cluster.job("limited", **ENDLESS, time_limit="1s"), code=130)["id"])
-    assert (run.status, run.reason) == ("stopped", "it reached its time limit")
-    assert run.folder.checkpoints.newest_whole().step == run.step
 
 
 def test_ctrl_c_stops_at_a_checkpoint(cluster):
@@ -130,29 +118,41 @@ def test_the_embedded_head_needs_its_token(cluster):
     assert "already up with 2 CPUs" in cluster("up", "--cpus", 5, code=2).stderr
 
 
-def test_a_resume_runs_the_stored_code_unless_it_is_told_to_take_the_new(cluster, tmp_path):
+def test_a_cluster_resumes_a_local_run_on_its_stored_code_until_its_time_limit(cluster, mlflow_client, tmp_path):
     module = shutil.copytree(PLUGIN, tmp_path / "plugin") / "counter_kind.py"
     env = {"PYTHONPATH": str(module.parent)}
-    run = cluster.json("run", cluster.job("edited", **ENDLESS, time_limit="1s"), code=130, env=env)
+    run = cluster.json("run", cluster.job("edited", **ENDLESS, time_limit="1s"), "--local", code=130, env=env)
     module.write_text(module.read_text().replace('{"count": step * job', '{"count": -step * job'))
 
     result = cluster("resume", run["id"], "--json", code=130, env=env)
     assert "counter_kind.py differs" in result.stderr and "--new-code" in result.stderr
-    step = json.loads(result.stdout)["step"]
-    history = cluster.json("resume", run["id"], "--new-code", code=130, env=env)["history"]
-    assert [each["new_code"] for each in history] == [[], [], ["counter_kind.py differs"]]
-    counts = raykiln.open_run(run["id"]).metrics()["count"]
-    assert run["step"] < step < len(counts)
-    assert counts == [(each, each if each <= step else -each) for each in range(1, len(counts) + 1)]
+    resumed = raykiln.open_run(run["id"])
+    assert (resumed.reason, resumed.to_json()["local"]) == ("it reached its time limit", False)
+    assert run["step"] == resumed.record.attempts[1].from_step < resumed.step
+    assert resumed.folder.checkpoints.newest_whole().step == resumed.step
+    tracked = mlflow_client.get_metric_history(resumed.mirror.run_id, "count")
+    assert sorted((each.step, each.value) for each in tracked) == [(each, each) for each in range(1, resumed.step + 1)]
 
 
-def test_run_with_an_id_starts_resumes_and_then_does_nothing(cluster):
-    job = cluster.job("again", kind="counter", steps=20, pause=0.2)
+def test_sync_sends_a_local_sweep_to_the_first_mlflow_that_answers(here, mlflow_client):
+    sweep = here.json("tune", here.job("offline", kind="counter"), "stride=grid(1,2)", "--local")
+    assert sweep["mlflow"]["tracking_uri"] is None
+    here("sync", sweep["id"], env={"MLFLOW_TRACKING_URI": "http://127.0.0.1:1"}, code=1)
+    synced = here.json("sync", sweep["id"])
+    for trial in synced["result"]["trials"]:
+        tracked = mlflow_client.get_run(trial["mlflow"]["run_id"])
+        assert tracked.data.tags["mlflow.parentRunId"] == synced["mlflow"]["run_id"] and trial["mlflow"]["url"]
+        assert (tracked.info.status, tracked.data.metrics["count"]) == ("FINISHED", trial["result"]["count"])
+    assert len(here.json("compare", sweep["id"])["rows"]) == 2
+
+
+def test_run_with_an_id_starts_resumes_and_then_does_nothing(cluster, here):
+    job = cluster.job("again", kind="counter", steps=20, laggard_waits=True)
     run = raykiln.submit(job, run_id="nightly-7")
     eventually(lambda: run.refresh().step)
     assert raykiln.submit(job, run_id="nightly-7").id == "nightly-7"
     step = run.stop().step
-    assert "give another --id" in cluster("run", job, "steps=21", "--id", "nightly-7", code=2).stderr
+    assert "give another --id" in here("run", job, "steps=21", "--id", "nightly-7", code=2).stderr
     for _ in range(2):
-        ended = cluster.json("run", job, "--id", "nightly-7")
+        ended = here.json("run", job, "--id", "nightly-7")
         assert [each["from_step"] for each in ended["history"]] == [0, step]

@@ -52,10 +52,10 @@ def finished(cluster, prose):
     return job, cluster("run", job)
 
 
-def test_a_run_matches_a_plain_loop(cluster, finished):
-    run, expected = cluster.json("status", "tiny"), reference(finished[0])
+def test_a_run_matches_a_plain_loop(here, finished):
+    run, expected = here.json("status", "tiny"), reference(finished[0])
     assert (run["status"], run["step"], run["attempts"]) == ("succeeded", 30, 1)
-    losses = cluster.json("metrics", "tiny")["train/loss"]
+    losses = here.json("metrics", "tiny")["train/loss"]
     assert dict(losses) == pytest.approx(dict(enumerate(expected["losses"], start=1)), abs=1e-4)
     assert run["result"]["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-4)
     # A token is a character, and a few of the characters have two bytes.
@@ -63,16 +63,16 @@ def test_a_run_matches_a_plain_loop(cluster, finished):
     assert run["result"]["tokens_per_second"] > 0
 
 
-def test_the_terminal_gets_plain_progress_and_the_log_gets_the_chatter(cluster, finished):
+def test_the_terminal_gets_plain_progress_and_the_log_gets_the_chatter(here, finished):
     result = finished[1]
     assert re.search(r"^step \d+/30  loss \d\.\d{4}  [\d,.]+ tokens/s", result.stderr, re.MULTILINE)
     assert re.search(r"(?s)succeeded.*val loss +\d.*MLflow +http://127.0.0.1.*Sample:", result.stdout)
     assert not re.search(r"\x1b|\r|pid=", result.stdout + result.stderr)
-    assert re.search(r"RayTrainWorker pid=.*ZeRO-2, fp32", cluster("logs", "tiny").stdout)
+    assert re.search(r"RayTrainWorker pid=.*ZeRO-2, fp32", here("logs", "tiny").stdout)
 
 
-def test_mlflow_has_the_whole_run(cluster, finished, mlflow_client):
-    run = cluster.json("status", "tiny")
+def test_mlflow_has_the_whole_run(cluster, here, finished, mlflow_client):
+    run = here.json("status", "tiny")
     tracked = mlflow_client.get_run(run["mlflow"]["run_id"])
     tags, params = tracked.data.tags, tracked.data.params
     assert (tracked.info.status, tracked.info.run_name, tags["team"]) == ("FINISHED", "tiny", "kiln")
@@ -82,7 +82,7 @@ def test_mlflow_has_the_whole_run(cluster, finished, mlflow_client):
     assert tags["mlflow.source.git.commit"] == commit
     assert {"version.torch", "version.deepspeed", "version.raykiln"} <= set(tags)
 
-    metrics = cluster.json("metrics", "tiny")
+    metrics = here.json("metrics", "tiny")
     assert {"train/grad_norm", "val/loss", "perf/tokens_per_second", "perf/peak_memory_mib"} <= set(metrics)
     assert {name: history(mlflow_client, run, name) for name in metrics} == metrics
     for block, ratio in RATIOS.items():
@@ -93,8 +93,8 @@ def test_mlflow_has_the_whole_run(cluster, finished, mlflow_client):
     assert {"job.yaml", "run.json", "sample/step-0000030.txt"} <= artifacts
 
 
-def test_generate_continues_a_prompt(cluster, finished):
-    answer = cluster.json("llm", "generate", "tiny", "--prompt", "The café", "--max-tokens", 50, "--seed", 3)
+def test_generate_continues_a_prompt(here, finished):
+    answer = here.json("llm", "generate", "tiny", "--prompt", "The café", "--max-tokens", 50, "--seed", 3)
     assert (answer["text"][:8], len(answer["completion"])) == ("The café", 50)
     model = raykiln.load_model("tiny")
     assert model.generate("The café", max_tokens=50, seed=3) == answer["completion"]
@@ -102,13 +102,13 @@ def test_generate_continues_a_prompt(cluster, finished):
         model.generate("ж")
 
 
-def test_the_registered_model_continues_a_prompt_and_links_to_its_run(cluster, finished, mlflow_client):
-    run = cluster.json("status", "tiny")
+def test_the_registered_model_continues_a_prompt_and_links_to_its_run(cluster, here, finished, mlflow_client):
+    run = here.json("status", "tiny")
     inputs = "pandas.DataFrame({'prompt': ['the ']}), params={'max_tokens': 20}"
     expected = raykiln.load_model(run["id"]).generate("the ", max_tokens=20)
     assert cluster.register_and_predict(run["id"], "writer", inputs) == [expected]
     assert mlflow_client.get_model_version_by_alias("writer", "best").run_id == run["mlflow"]["run_id"]
-    assert "cannot be an alias" in cluster("register", run["id"], "writer", "--alias", "latest", code=2).stderr
+    assert "cannot be an alias" in here("register", run["id"], "writer", "--alias", "latest", code=2).stderr
 
 
 @pytest.mark.faults

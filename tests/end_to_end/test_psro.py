@@ -41,12 +41,12 @@ def test_a_killed_env_runner_changes_nothing_and_neither_does_the_worker_count(c
     assert run.result == stag_hunt["result"]
 
 
-def test_an_export_plays_in_a_new_process_and_openspiel_agrees(cluster):
+def test_an_export_plays_in_a_new_process_and_openspiel_agrees(cluster, here):
     job = cluster.job("kuhn", kind="psro", game={"name": "kuhn_poker"}, oracle={"name": "exact"}, iterations=10)
-    run = cluster.json("run", job)
+    run = here.json("run", job, "--local")
     assert run["result"]["nash_conv"] < 1e-6 and run["result"]["values"][0] == pytest.approx(-1 / 18)
-    assert "policy.json" in cluster.json("export", run["id"], "kuhn")["files"]
-    assert "not an empty folder" in cluster("export", run["id"], "kuhn", code=2).stderr
+    assert "policy.json" in here.json("export", run["id"], "kuhn")["files"]
+    assert "not an empty folder" in here("export", run["id"], "kuhn", code=2).stderr
     # Holding the king against a bet, player 1 calls. With the jack, they fold.
     served = cluster.register_and_predict(
         run["id"], "kuhn", "pandas.DataFrame({'seat': 1, 'history': ['0 2 1', '2 0 1']})"
@@ -61,7 +61,7 @@ def test_an_export_plays_in_a_new_process_and_openspiel_agrees(cluster):
     assert float(regret) < 1e-6 and with_torch == "False"
 
 
-def test_sac_learns_the_users_own_environment_and_its_regret_is_called_a_bound(cluster, mlflow_client):
+def test_sac_learns_the_users_own_environment_and_its_regret_is_called_a_bound(cluster, here, mlflow_client):
     shutil.copy(ROOT / "tests/support/zoo_games.py", cluster.cwd / "my_bids.py")
     job = cluster.job(
         "bids",
@@ -72,9 +72,10 @@ def test_sac_learns_the_users_own_environment_and_its_regret_is_called_a_bound(c
         payoffs={"episodes": 100},
         regret={"episodes": 100},
     )
-    run = cluster.json("run", job)
+    run = here.json("run", job, "--local")
     assert run["result"]["welfare"] > 15.5  # Bidding 3, 2, 3 pays each 8, and random bids pay 6.
     assert run["result"]["nash_conv_is"] == "a lower bound"
-    assert dict(cluster.json("metrics", run["id"])["nash_conv_lower_bound"])[0] == pytest.approx(4, abs=0.8)
-    assert mlflow_client.get_run(run["mlflow"]["run_id"]).data.tags["result.nash_conv_is"] == "a lower bound"
+    assert dict(here.json("metrics", run["id"])["nash_conv_lower_bound"])[0] == pytest.approx(4, abs=0.8)
+    tracked = mlflow_client.get_run(here.json("sync", run["id"])["mlflow"]["run_id"])
+    assert tracked.data.tags["result.nash_conv_is"] == "a lower bound"
     assert raykiln.load_model(run["id"]).player(0).act({"observation": 1, "action_mask": [1, 1, 0]}) in (1, 2)

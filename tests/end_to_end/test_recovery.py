@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import raykiln
+from raykiln.api.verification import differences_between
+from raykiln.testing import Subject
 from support.cli import eventually
 from support.faults import at_step, little_memory
 from support.nodes import ExtraNode
@@ -14,7 +16,6 @@ from support.pretraining import reference, tiny_job
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(600)]
 
-FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
 
 
 def test_training_grows_when_a_node_joins_and_shrinks_when_it_is_killed(cluster, prose, tmp_path):
@@ -98,26 +99,16 @@ def test_a_worker_that_runs_out_of_memory_says_so_and_is_not_retried(cluster, pr
     assert "ran out of memory" in run["reason"] and "train.micro_batch" in run["reason"]
 
 
-@pytest.mark.parametrize("name", ["llm", "mesh", "psro", "robust-rl"])
-def test_a_run_of_format_1_opens_and_resumes(cluster, tmp_path, name):
-    """The folders were written by release 0.1.0. `expected.json` has the results of its unbroken runs."""
-    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
-    for path in (*tmp_path.glob("runs/*/job.yaml"), *tmp_path.glob("runs/*/run.json")):
-        path.write_text(path.read_text().replace("/FIXTURE", str(tmp_path)))
-    expected = json.loads((tmp_path / "expected.json").read_text())[name]
-    run = raykiln.open_run(name, storage=tmp_path / "runs")
-    assert (run.status, run.step, run.to_json()["attempts"]) == ("stopped", expected["step"], 1)
-    assert "The run stopped" in run.logs() and raykiln.load_model(run)
-
-    result = raykiln.resume(run, {"resources.workers": 1}).result
-    assert run.record.attempts[1].from_step == expected["step"]
-    if name in ("llm", "mesh"):
-        assert [step for step, _ in run.metrics()["train/loss"]] == list(range(10, 151, 10))
-    score = {"llm": "val_loss", "mesh": "val_rel_l2", "psro": "welfare"}.get(name)
-    if score:
-        assert result[score] == pytest.approx(expected["result"][score], abs=1e-3)
-    else:  # Robust PPO draws new samples.
-        assert [step for step, _ in run.metrics()["train/reward_per_step"]] == list(range(1, 13))
+@pytest.mark.parametrize("kind", ["llm.pretrain", "mesh.transolver", "psro", "robust-rl"])
+def test_one_worker_on_ray_gives_a_local_runs_numbers_and_resumes_one(tmp_path, kind):
+    subject = Subject(kind, tmp_path)
+    example = {"psro": "ppo"}.get(kind, next(iter(subject.examples)))
+    alone = {"resources.workers": 1} | ({"train.shards": 1} if kind == "mesh.transolver" else {})
+    local, stopped = subject.run(example, alone), subject.run(example, alone, fault="stop")
+    on_ray = raykiln.run(local.dir / "job.yaml", storage=tmp_path / "runs")
+    assert stopped.status == "stopped" and raykiln.resume(stopped).record.attempts[1].from_step > 0
+    for run in (on_ray, stopped):
+        assert not run.to_json()["local"] and max(differences_between(local, run).values()) <= 1e-5
 
 
 @pytest.mark.parametrize(

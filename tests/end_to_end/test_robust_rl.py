@@ -17,13 +17,7 @@ from support.leaks import files_that_hold
 pytestmark = pytest.mark.timeout(600)
 
 
-def scored_in_a_new_process(cluster, run_id):
-    cluster("export", run_id, run_id + "-export")
-    script = "import json, sys, raykiln; print(json.dumps(raykiln.load_model(sys.argv[1]).evaluate()))"
-    return json.loads(subprocess.check_output([sys.executable, "-c", script, cluster.cwd / f"{run_id}-export"]))
-
-
-def test_model_based_beats_its_baseline_which_is_a_child_run(cluster, mlflow_client, monkeypatch):
+def test_model_based_beats_its_baseline_which_is_a_child_run(cluster, here, mlflow_client, monkeypatch):
     uncertainty, env = {"set": "contamination", "radius": 0.2}, mdp_file(cluster.cwd, MDP_B)
     monkeypatch.setenv("SECRET", mark := f"mark{secrets.token_hex(12)}")
     env |= {"secrets": ["SECRET"], "vars": {"PLAIN": (plain := f"plain{secrets.token_hex(12)}")}}
@@ -39,25 +33,27 @@ def test_model_based_beats_its_baseline_which_is_a_child_run(cluster, mlflow_cli
         0.998,
         "a guarantee",
     )
-    child = cluster.json("status", result["baseline_run"])
+    child = here.json("status", result["baseline_run"])
     assert (child["parent"], child["status"], child["result"]["policy"]) == (run["id"], "succeeded", [1, 1, 1])
     parent_id = run["mlflow"]["run_id"]
     assert mlflow_client.get_run(child["mlflow"]["run_id"]).data.tags["mlflow.parentRunId"] == parent_id
     for name in ("perturbed/gain", "perturbed/baseline_gain"):
         assert len(mlflow_client.get_metric_history(parent_id, name)) == 5
     wider = "evaluation.perturb={radius: [0.6]}"
-    fork = cluster.json("run", f"{run['dir']}/job.yaml", wider, "baseline=false", "--from", run["id"])["result"]
+    fork = here.json("run", f"{run['dir']}/job.yaml", "--local", wider, "baseline=false", "--from", run["id"])["result"]
     assert (fork["policy"], fork["robust_gain"]) == (result["policy"], result["robust_gain"])
     assert fork["worst_case_at"] == {"radius": 0.6} and fork["worst_case_gain"] < result["worst_case_gain"]
     Path(env["mdp"]).unlink()
     assert cluster.register_and_predict(run["id"], "controller", "numpy.arange(3)") == [0, 1, 1]
-    assert scored_in_a_new_process(cluster, run["id"])["robust_gain"] == result["robust_gain"]
+    exported = raykiln.export(run["id"], cluster.cwd / f"{run['id']}-export")
+    assert raykiln.load_model(exported).evaluate()["robust_gain"] == result["robust_gain"]
     # The cluster's folder has the home, with the runs and MLflow, and the export.
     assert not files_that_hold(mark, cluster.cwd)
     assert not files_that_hold(plain, cluster.home / "mlflow", cluster.cwd / f"{run['id']}-export")
     assert files_that_hold(plain, run["dir"])
 
 
+@pytest.mark.faults
 def test_ppo_learns_the_users_environment_across_a_kill(cluster):
     shutil.copy(Path(__file__).parents[1] / "support/controlling.py", cluster.cwd / "my_tank.py")
     job = cluster.job(
@@ -80,5 +76,7 @@ def test_ppo_learns_the_users_environment_across_a_kill(cluster):
     assert result["nominal_gain"] > rewards[1] / 3 > result["worst_case_gain"]  # No action makes up for that leak.
     assert result["worst_case_at"] == {"leak": 0.7}
     assert result["discount"] > 0.5 and result["loss_bound_is"] == "a diagnostic"
-    assert scored_in_a_new_process(cluster, run.id)["robust_gain"] == pytest.approx(result["robust_gain"])
+    script = "import sys, raykiln; print(raykiln.load_model(sys.argv[1]).evaluate()['robust_gain'])"
+    scored = subprocess.check_output([sys.executable, "-c", script, raykiln.export(run, cluster.cwd / "tank")])
+    assert float(scored) == pytest.approx(result["robust_gain"])
     assert raykiln.load_model(run).act([0.5])[0] > 0.2

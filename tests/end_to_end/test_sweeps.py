@@ -23,14 +23,14 @@ def alive_on_the_cluster(cluster):
     return found
 
 
-def test_asha_stops_the_laggard_a_failure_is_passed_over_and_nothing_is_left(cluster):
-    job = cluster.job("race", kind="counter", steps=60, pause=0.08, resources={"workers": 2})
+def test_asha_stops_the_laggard_a_failure_is_passed_over_and_nothing_is_left(cluster, here):
+    job = cluster.job("race", kind="counter", steps=5, laggard_waits=True, resources={"workers": 2})
     words = ["stride=grid(3,1)", "fault=grid(null,bug)", "tune.scheduler=asha", "tune.grace=2"]
     result = cluster.json("tune", job, *words)["result"]
     assert [trial["status"] for trial in result["trials"]] == ["succeeded", "failed", "stopped", "stopped"]
-    assert result["trials"][2]["step"] < 60 and "ASHA" in result["trials"][2]["reason"]
-    assert (result["best"]["id"], result["best"]["result"]) == (result["trials"][0]["id"], {"count": 180})
-    assert cluster.json("check", result["best_job"])["job"]["stride"] == 3
+    assert result["trials"][2]["step"] < 5 and "ASHA" in result["trials"][2]["reason"]
+    assert (result["best"]["id"], result["best"]["result"]) == (result["trials"][0]["id"], {"count": 15})
+    assert here.json("check", result["best_job"])["job"]["stride"] == 3
     eventually(lambda: not alive_on_the_cluster(cluster), seconds=30)
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from raykiln.cluster.machine import this_machine
 from raykiln.engines.gradient.loop import train
 from raykiln.engines.gradient.process_groups import World
 from raykiln.errors import RaykilnError
@@ -38,7 +39,9 @@ def on_processes(size, function, *arguments, device_type="cpu"):
     """Each rank's `function(world, *arguments)`. The function must be in an importable module."""
     with tempfile.TemporaryDirectory() as folder:
         # Forking a server that has imported torch saves each process some seconds.
-        multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])
+        # DeepSpeed settles on its kind of device when it is imported.
+        preloaded = ["torch._dynamo", "raykiln.engines.gradient.loop", *["deepspeed"] * (not this_machine().gpus)]
+        multiprocessing.set_forkserver_preload(preloaded)
         given = (size, folder, device_type, dict(os.environ), function, arguments)
         torch.multiprocessing.start_processes(_main, given, nprocs=size, daemon=True, start_method="forkserver")
         return [pickle.loads(Path(folder, f"{rank}.pickle").read_bytes()) for rank in range(size)]
