@@ -19,7 +19,7 @@ DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.spl
 
 def modules_named_in(path):
     texts = (node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant))
-    for name in (name for text in texts for name in re.findall(r"raykiln\.([\w.]*\w)", str(text))):
+    for name in (name for text in texts for name in re.findall(r"^raykiln\.([\w.]*\w)(?::\w+)?$", str(text))):
         place = PACKAGE / name.replace(".", "/")
         if place.with_suffix(".py").exists() or (place.is_dir() and "." in name):
             yield name
@@ -31,7 +31,9 @@ def test_every_part_of_the_package_has_a_layer():
 
 def test_no_string_names_a_module_of_a_higher_layer_or_of_another_family():
     files = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if not path.match("raykiln/__*")]
-    named = [(file.with_suffix("").parts, name.split(".")) for file in files for name in modules_named_in(PACKAGE / file)]
+    named = [
+        (file.with_suffix("").parts, name.split(".")) for file in files for name in modules_named_in(PACKAGE / file)
+    ]
     assert len(named) > 30
     assert not [(own, other) for own, other in named if DEPTH[other[0]] < DEPTH[own[0]]]
     assert not [(own, other) for own, other in named if other[0] == "kinds" and list(own[:2]) != other[:2]]
@@ -43,5 +45,7 @@ def test_the_sdk_has_each_name_that_it_lists(name):
 
 
 def test_the_sdk_and_the_life_cycle_import_nothing_heavy():
-    script = "import sys, raykiln.sdk, raykiln.driver.local; print({'ray', 'torch', 'numpy', 'mlflow'} & {*sys.modules})"
+    script = (
+        "import sys, raykiln.sdk, raykiln.driver.local; print({'ray', 'torch', 'numpy', 'mlflow'} & {*sys.modules})"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

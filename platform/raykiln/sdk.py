@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.gradient.trainer import train_on_ray
 from raykiln.engines.rl.settings import RlJob
-from raykiln.engines.tasks.workers import run_on_crew
 from raykiln.errors import Diverged, InputError, Stopped, WorkerLost
 from raykiln.plugins.interface import Kind, Objective, Plan, Prepared, Served
 from raykiln.runs.attempt import Attempt
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from raykiln.engines.gradient.task import Task
     from raykiln.engines.gradient.trained import load_trained, read_weights
     from raykiln.engines.rl.algorithm import built
+    from raykiln.engines.tasks.workers import run_on_crew
 
 __all__ = [
     "Attempt", "Count", "Diverged", "FilePath", "FullPath", "GradientJob", "InputError", "Job", "Kind", "Objective",
@@ -36,6 +36,7 @@ _HEAVY = {
     "load_trained": "raykiln.engines.gradient.trained",
     "read_weights": "raykiln.engines.gradient.trained",
     "built": "raykiln.engines.rl.algorithm",
+    "run_on_crew": "raykiln.engines.tasks.workers",
 }
 
 

@@ -1,9 +1,5 @@
 """Real training under real faults, held to an unbroken plain loop."""
 
-import json
-import shutil
-from pathlib import Path
-
 import pytest
 
 import raykiln
@@ -15,7 +11,6 @@ from support.nodes import ExtraNode
 from support.pretraining import reference, tiny_job
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(600)]
-
 
 
 def test_training_grows_when_a_node_joins_and_shrinks_when_it_is_killed(cluster, prose, tmp_path):

@@ -1,6 +1,5 @@
 """`robust-rl` through the command line, Ray, RLlib and MLflow."""
 
-import json
 import secrets
 import shutil
 import subprocess
