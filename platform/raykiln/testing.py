@@ -82,11 +82,8 @@ def check_wrong_key(subject: Subject) -> None:
     for section, settings in {None: job, **sections}.items():
         if not isinstance(settings, BaseModel):
             continue
-        right, values, file = (
-            max(type(settings).model_fields, key=len),
-            copy.deepcopy(template),
-            subject.folder / "x.yaml",
-        )
+        right = max(type(settings).model_fields, key=len)
+        values, file = copy.deepcopy(template), subject.folder / "x.yaml"
         (values[section] if section else values)[wrong := right + right[-1]] = 1
         file.write_text(text := yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
         line = text[: text.index(f"{wrong}:")].count("\n") + 1

@@ -4,8 +4,8 @@ import pytest
 
 import raykiln
 from raykiln import InputError
-from raykiln.checks.inputs import require_same_inputs
 from raykiln.checks.job import load_document, load_job
+from raykiln.checks.resuming import require_same_inputs
 from raykiln.client.forks import Fork
 from raykiln.cluster.environment import runtime_env, secret_values
 from raykiln.runs.folder import RunFolder

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from raykiln.checks.inputs import DataWatch
 from raykiln.checks.job import load_job
+from raykiln.checks.resuming import DataWatch
 from raykiln.checks.sweep import check_sweep, require_comparable, sweep_objective
 from raykiln.driver.sweeps.trials import rank, trials_to_resume
 from raykiln.errors import InputError

@@ -8,7 +8,7 @@ import raykiln
 from raykiln.checks.job import load_job
 from raykiln.client.bundle import own_code_of
 from raykiln.client.code import find_own_code
-from raykiln.client.resumed_code import code_changes
+from raykiln.client.resuming import code_changes
 from raykiln.runs.stored_code import unzip, zip_files
 
 FILES = {

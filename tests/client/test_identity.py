@@ -8,8 +8,8 @@ import pytest
 
 import raykiln
 from raykiln import InputError
-from raykiln.checks.inputs import require_same_inputs, require_same_trial_data
 from raykiln.checks.job import load_job, preflight
+from raykiln.checks.resuming import require_same_inputs, require_same_trial_data
 from raykiln.client import submission
 from raykiln.client.forks import Fork
 from raykiln.client.target import Target

@@ -6,8 +6,8 @@ import pytest
 import raykiln
 from raykiln import InputError
 from raykiln.client.target import Target
+from raykiln.cluster.machine import compare_versions, installed_versions
 from raykiln.cluster.profiles import config_path
-from raykiln.cluster.versions import compare_versions, installed_versions
 from support.runs import make_run
 
 

@@ -10,7 +10,7 @@ from raykiln.checks.job import load_job
 from raykiln.client.bundle import Bundle
 from raykiln.errors import InputError
 from raykiln.runs.folder import RunFolder
-from raykiln.schedulers.nodes import Nodes
+from raykiln.schedulers.templates import Nodes
 from raykiln.spec.job import Job
 from raykiln.storage.store import open_store
 from support.kuberay import require_valid

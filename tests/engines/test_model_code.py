@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import raykiln
-from raykiln.api.registry import copy_model
 from raykiln.checks.job import load_job
 from raykiln.client.bundle import Bundle, own_code_of
 from raykiln.engines.rl.network import Network
 from raykiln.errors import InputError
 from raykiln.kinds.robust_rl.problem import Problem
 from raykiln.kinds.robust_rl.trained import Controller
+from raykiln.plugins.models import copy_model
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.stored_code import code_digest
 from raykiln.runs.trained import model_folder

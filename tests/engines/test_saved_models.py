@@ -11,8 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import raykiln
-from raykiln.api.registry import copy_model
-from raykiln.cli import models as commands
+from raykiln.cli import runs as commands
 from raykiln.engines.gradient.slices import SliceReader
 from raykiln.engines.gradient.trained import write_weights
 from raykiln.engines.tasks.saved import Saved
@@ -21,6 +20,7 @@ from raykiln.kinds.llm.commands import generate
 from raykiln.kinds.llm.origin import Origin, files_of_model
 from raykiln.kinds.llm.start import prepare_start
 from raykiln.kinds.llm.trained import load_origin
+from raykiln.plugins.models import copy_model
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.trained import model_folder, seal_model
 from raykiln.storage.store import Store

@@ -11,9 +11,8 @@ import pytest
 
 from raykiln import InputError
 from raykiln.services.embedded import Embedded
-from raykiln.services.logs import cause_in, keep_rays_logs, rotate
 from raykiln.services.owner_only import account_at
-from raykiln.services.processes import Service, end_services
+from raykiln.services.processes import Service, cause_in, end_services, keep_rays_logs, rotate
 from raykiln.storage.home import home
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs the right to become another account")

@@ -198,7 +198,7 @@ def test_a_full_disk_is_named_and_a_missing_input_is_not_blamed_on_it(tmp_path):
 
 
 def test_a_refused_look_up_is_not_taken_for_a_missing_manifest(bucket, monkeypatch):
-    checkpoints = Checkpoints(open_store(bucket))
+    checkpoints = Checkpoints(open_store(bucket), open_store(bucket) / "notes")
     checkpoints.commit(10, 1, {}, {}, keep=1)
     call = BaseClient._make_api_call
 

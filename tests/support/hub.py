@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
-from raykiln.checks.inputs import data_changes
 from raykiln.checks.job import load_document
+from raykiln.checks.resuming import data_changes
 from raykiln.driver.attempt_loop import AttemptLoop
 from raykiln.driver.local import LocalDriver
 from raykiln.driver.record_writer import RecordWriter
@@ -87,7 +87,7 @@ def prepare(folder):
     folder.leases.claim(1)
     writer = RecordWriter(folder, give_up=sys.exit)
     try:
-        return AttemptLoop(loaded.kind, loaded.job, writer, LocalDriver(print, print), None)._prepare()
+        return AttemptLoop(loaded.kind, loaded.job, writer, LocalDriver(print, print))._prepare()
     finally:
         writer.release()
 

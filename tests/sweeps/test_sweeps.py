@@ -8,7 +8,7 @@ import pytest
 
 import raykiln
 from raykiln.checks.job import load_job
-from raykiln.checks.points import as_written, job_at, planned_points
+from raykiln.checks.sweep import as_written, job_at, planned_points
 from raykiln.driver.sweeps.search import point_number
 from raykiln.driver.sweeps.trials import Trial, rank
 from raykiln.errors import InputError

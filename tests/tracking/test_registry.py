@@ -105,7 +105,7 @@ def test_a_model_holds_the_running_code_and_no_secret_and_is_registered_once(uri
     assert str(pins["torch"].specifier) == f"=={importlib.metadata.version('torch').partition('+')[0]}"
     source = Path(raykiln.__file__).parent
     with zipfile.ZipFile(wheels["raykiln"]) as wheel:
-        for path in (source / "api/registry.py", *source.rglob("*.yaml")):
+        for path in (source / "api/models.py", *source.rglob("*.yaml")):
             assert wheel.read(f"raykiln/{path.relative_to(source)}") == path.read_bytes()
 
     again = raykiln.register(run.store.root, "game", aliases="best")

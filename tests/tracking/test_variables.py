@@ -101,8 +101,7 @@ def test_artifacts_that_go_straight_to_s3_get_the_keys_and_the_endpoint(uri, s3_
 
 @pytest.mark.parametrize(("refused", "step"), [("", None), ("log-metric", "a metric"), (".txt", "an artifact")])
 def test_doctor_writes_a_metric_and_an_artifact_and_leaves_neither(uri, proxy, refused, step):
-    from raykiln.tracking.probe import try_reading, try_writing
-    from raykiln.tracking.server import Server
+    from raykiln.tracking.server import Server, try_reading, try_writing
 
     proxy.refuse = lambda request: 403 * bool(refused and request.path.endswith(refused))
     fault = try_writing(Server(proxy.uri))

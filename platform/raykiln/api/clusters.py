@@ -104,8 +104,8 @@ def ui(
 ) -> dict[str, str | None]:
     """Start MLflow if it is the embedded one, and open its page, or a run's. Ray's opens too if it is up."""
     opened = open_run(run, storage=storage) if run else None
-    target, embedded = Target.of_tracking(opened and opened.record.submission, keep=True, notify=notify), Embedded()
-    uri = without_password(target.tracking())
+    target = Target.of_tracking(opened.record.submission if opened else None, keep=True, notify=notify)
+    uri, embedded = without_password(target.tracking()), Embedded()
     page = (opened and run_page(uri, opened.mirror.experiment_id, opened.mirror.run_id)) or experiments_page(uri)
     ray_address = embedded.ray_address if embedded.running("ray") else None
     # Without a display, `webbrowser` would start a text browser in this terminal.

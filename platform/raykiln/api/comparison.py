@@ -13,7 +13,7 @@ from typing import Any
 from raykiln.api.comparison_rows import LeftOut, Member, data_of, into_rows, read_other_data, trials_of
 from raykiln.api.runs import Run, open_run
 from raykiln.checks.objective import Curve, badness, curve_of, differing_keys, objective_among
-from raykiln.checks.points import describe, spell
+from raykiln.checks.sweep import describe, spell
 from raykiln.errors import InputError
 from raykiln.plugins.interface import Objective, load_kind
 from raykiln.runs.lookup import PathLike
@@ -98,15 +98,13 @@ class Comparison:
         """With its header first."""
         level, results = self.common_level(), _names(group.results for group in self.groups)
         header = ["name", "runs", "status", *self.groups[0].origin, *self.groups[0].settings, *results]
-        rows = [
-            header
-            + ([f"steps to {self.objective.metric} {show(level)}"] if self.objective and level is not None else [])
-        ]
+        if self.objective and level is not None:
+            header.append(f"steps to {self.objective.metric} {show(level)}")
+        rows = [header]
         for group in self.groups:
             row = [group.name, " ".join(run.id for run in group.runs), group.runs[0].status]
-            row += [
-                "-" if value is None else spell(value) for value in (*group.origin.values(), *group.settings.values())
-            ]
+            differing = (*group.origin.values(), *group.settings.values())
+            row += ["-" if value is None else spell(value) for value in differing]
             row += [show_spread(**group.results[name]) if name in group.results else "-" for name in results]
             rows.append(row + ([] if level is None else [show(self.steps_to(level, group))]))
         return rows
@@ -139,16 +137,10 @@ def compare(*runs: Run | PathLike, storage: PathLike | None = None) -> Compariso
         raise InputError(advice, *map(_describe, left_out))
     origins = [{"data": data_of(row), **row[0].origin} for row in rows]
     keys, sources = differing_keys(row[0].settings for row in rows), differing_keys(origins)
-    groups = [
-        Group(
-            own := [each.run for each in row],
-            {key: row[0].settings.get(key) for key in keys},
-            _results(own),
-            _curves(own),
-            {key: origin[key] for key in sources},
-        )
-        for row, origin in zip(rows, origins, strict=True)
-    ]
+    groups = []
+    for row, origin in zip(rows, origins, strict=True):
+        seeds, settings = [each.run for each in row], {key: row[0].settings.get(key) for key in keys}
+        groups.append(Group(seeds, settings, _results(seeds), _curves(seeds), {key: origin[key] for key in sources}))
     sweep = next((Member.of(run).job for run in opened if run.record.sweep), None)
     return Comparison(groups, *_objective([row[0] for row in rows], sweep), left_out)
 
@@ -184,13 +176,10 @@ def _names(mappings: Iterable[Iterable[str]]) -> list[str]:
 def _results(runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
     results, summary = [run.record.result or {} for run in runs], {}
     for name in _names(results):
-        if values := [
-            each[name] for each in results if type(each.get(name)) in (int, float) and math.isfinite(each[name])
-        ]:
-            summary[name] = {
-                "mean": statistics.mean(values),
-                "spread": statistics.stdev(values) if len(values) > 1 else None,
-            }
+        numbers = [each[name] for each in results if type(each.get(name)) in (int, float)]
+        if values := list(filter(math.isfinite, numbers)):
+            spread = statistics.stdev(values) if len(values) > 1 else None
+            summary[name] = {"mean": statistics.mean(values), "spread": spread}
     return summary
 
 

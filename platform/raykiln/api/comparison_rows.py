@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raykiln.api.runs import Run
-from raykiln.checks.inputs import INPUTS_FILE
+from raykiln.checks.resuming import INPUTS_FILE
 from raykiln.driver.sweeps.trials import read_trials
 from raykiln.errors import InputError
 from raykiln.plugins.interface import is_under, load_kind
@@ -52,9 +52,8 @@ class Member:
             "forked_from": f"{fork.run} at step {fork.step}" if fork else None,
         }
         settings = {key: value for key, value in values.items() if key not in _NOT_SETTINGS}
-        return cls(
-            run, job, values.get("seed"), settings, origin, run.folder.control.read_note(INPUTS_FILE, dict) or {}
-        )
+        inputs = run.folder.control.read_note(INPUTS_FILE, dict) or {}
+        return cls(run, job, values.get("seed"), settings, origin, inputs)
 
     @property
     def fingerprint(self) -> str | None:

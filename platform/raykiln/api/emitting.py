@@ -16,9 +16,7 @@ from raykiln.cluster.profiles import NODES_S3_VARIABLE, NODES_TRACKING_VARIABLE
 from raykiln.errors import InputError, StorageError, suggest
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.lookup import PathLike, default_storage, open_storage
-from raykiln.schedulers.kuberay import SECRET, ray_job
-from raykiln.schedulers.nodes import Nodes, plain_name
-from raykiln.schedulers.slurm import batch_script
+from raykiln.schedulers.templates import SECRET, Nodes, batch_script, plain_name, ray_job
 from raykiln.spec.overrides import Overrides
 from raykiln.spec.secrets import secrets_in
 from raykiln.storage.store import Store
@@ -57,7 +55,10 @@ def emit(
     if scheduler == "slurm":
         for name in private:
             notify(f"{name} holds a secret, which the script leaves out. Export it in the shell that calls sbatch.")
-        return batch_script(loaded.job, nodes, run_id, _without_secrets(variables), {"MLFLOW_TRACKING_URI", *private})
+        # An address loses its login. One that holds a secret in another place is left out.
+        variables |= {name: without_password(variables[name]) for name in private}
+        variables = {name: value for name, value in variables.items() if not secrets_in(value)}
+        return batch_script(loaded.job, nodes, run_id, variables, {"MLFLOW_TRACKING_URI", *private})
 
     run_id = run_id or f"{plain_name(loaded.job.name)}-{new_run_id()[:6]}"
     if store == default_storage():
@@ -85,12 +86,6 @@ def _variables(storage: Store) -> dict[str, str]:
         **{name: given(name) for name in mlflow_variables.shareable()},
     }
     return {name: value for name, value in variables.items() if isinstance(value, str) and value}
-
-
-def _without_secrets(variables: dict[str, str]) -> dict[str, str]:
-    """An address loses its login. One that holds a secret in another place is left out."""
-    bare = {name: without_password(value) if secrets_in(value) else value for name, value in variables.items()}
-    return {name: value for name, value in bare.items() if not secrets_in(value)}
 
 
 def _pack(loaded: LoadedJob, storage: Store, run_id: str, notify: Notify) -> None:

@@ -85,8 +85,7 @@ def _examine(target: Target, storage: Store, notify: Notify) -> Iterator[Finding
 
 def _from_this_machine(uri: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
     """`sync` and `register` run here."""
-    from raykiln.tracking.probe import try_reading
-    from raykiln.tracking.server import Server
+    from raykiln.tracking.server import Server, try_reading
 
     server = Server(uri, registry_uri=os.environ.get(variables.REGISTRY) or None, **settings)
     if fault := try_reading(server):
@@ -109,10 +108,8 @@ def _ask_nodes(target: Target, order: Mapping[str, Any], *, s3: bool) -> dict[st
     jobs, job_id = target.jobs(), f"raykiln-doctor-{secrets.token_hex(4)}"
     # Ray hides the GPUs from a task that reserves none. A dead S3 server is not worth a second try here.
     settings = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "AWS_MAX_ATTEMPTS": "1"}
-    job, code = (
-        Job.model_validate({"kind": "doctor", "env": {"vars": settings}}),
-        jobs.upload(pack_code("raykiln", None)),
-    )
+    job = Job.model_validate({"kind": "doctor", "env": {"vars": settings}})
+    code = jobs.upload(pack_code("raykiln", None))
     env = runtime_env(job, code, target.tracking_for_nodes(), embedded=target.address is None, s3=s3)
     jobs.submit(job_id, python_command(doctor_job.__name__, json.dumps(order)), env, {})
     deadline = time.monotonic() + _SECONDS

@@ -1,4 +1,4 @@
-"""Check, run, submit and resume jobs."""
+"""Write, check, run, submit and resume jobs."""
 
 import contextlib
 import logging
@@ -12,19 +12,20 @@ from raykiln.checks.job import JobSource, LoadedJob, load_job, located, prefligh
 from raykiln.checks.sweep import check_sweep, require_comparable
 from raykiln.client.bundle import what_travels
 from raykiln.client.forks import Fork
-from raykiln.client.repeats import require_same_data_and_code, require_same_job, require_same_origin
+from raykiln.client.resuming import require_same_data_and_code, require_same_job, require_same_origin
 from raykiln.client.submission import Notify, require_valid_id, submit_again, submit_new
 from raykiln.client.target import Target, given_address
 from raykiln.cluster.environment import missing_secrets
 from raykiln.driver.local import LocalDriver
 from raykiln.errors import InputError
-from raykiln.plugins.interface import Plan
+from raykiln.plugins.interface import Kind, Plan, find_kind, installed_kinds
 from raykiln.runs.folder import INTERRUPTED_BY_USER, RECORD_FILE, RunFolder
 from raykiln.runs.lookup import PathLike, cache_for, open_storage, require_writable
 from raykiln.services.embedded import Embedded
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, with_spaces
 from raykiln.spec.placement import Placement, requested
+from raykiln.spec.validation import job_schema
 
 log_notice: Notify = logging.getLogger("raykiln").info
 
@@ -66,32 +67,22 @@ def check(
     with located(loaded.places):
         sweep = check_sweep(loaded.kind, checked) if checked.tune else Plan()
         require_comparable(loaded.kind, checked)
+        warnings = [str(problem) for problem in unset]
         if deep:
-            if unset:
-                raise InputError(*unset)
+            loaded.refuse(unset)
             placement = Target.choose(address).place(checked)
             require_writable(cache := cache_for(open_storage(storage)))
             plan = preflight(loaded.kind, checked, placement.workers, cache).plan
-            return Report(
-                checked, sweep.facts | plan.facts, placement, (*sweep.warnings, *plan.warnings), what_travels(loaded)
-            )
-
-        # A job for a cluster can be checked on a laptop, so what this machine lacks is only a warning.
-        warnings = [str(problem) for problem in unset]
-        placement = requested(checked, [])[0]
-        if not given_address(address):
+        else:
+            # A job for a cluster can be checked on a laptop, so what this machine lacks is only a warning.
             try:
-                placement = Target(None, None).place(checked)
+                placement = requested(checked, [])[0] if given_address(address) else Target(None, None).place(checked)
             except InputError as error:
+                placement = requested(checked, [])[0]
                 warnings.append(f"It cannot run on this machine. {error}")
-        quick: Plan = loaded.kind.check(checked, placement.workers)
-        return Report(
-            checked,
-            sweep.facts | quick.facts,
-            placement,
-            (*sweep.warnings, *quick.warnings, *warnings),
-            what_travels(loaded),
-        )
+            plan = loaded.kind.check(checked, placement.workers)
+        facts = sweep.facts | plan.facts
+        return Report(checked, facts, placement, (*sweep.warnings, *plan.warnings, *warnings), what_travels(loaded))
 
 
 def submit(
@@ -114,17 +105,9 @@ def submit(
             notify(f"Resuming run {earlier.id}.")
             submit_again(earlier.folder, (), address, keep_services=True, notify=notify, job=loaded)
         return earlier.refresh()
-    _require_rankable(loaded)
-    fork, target = _fork(loaded, from_run, from_step, storage), Target.choose(address)
-    return Run(
-        submit_new(loaded, target, open_storage(storage), keep_services=True, notify=notify, fork=fork, run_id=run_id)
-    )
-
-
-def _require_rankable(loaded: LoadedJob) -> None:
-    """Only a new sweep is held to this. One that has begun goes on."""
-    with located(loaded.places):
-        require_comparable(loaded.kind, loaded.job)
+    fork, target = _check_new(loaded, from_run, from_step, storage), Target.choose(address)
+    store = open_storage(storage)
+    return Run(submit_new(loaded, target, store, keep_services=True, notify=notify, fork=fork, run_id=run_id))
 
 
 def _earlier(
@@ -151,7 +134,12 @@ def _named_for_good(run: Run | PathLike, storage: PathLike | None) -> RunFolder 
     return None
 
 
-def _fork(loaded: LoadedJob, run: Run | PathLike | None, step: int | None, storage: PathLike | None) -> Fork | None:
+def _check_new(
+    loaded: LoadedJob, run: Run | PathLike | None, step: int | None, storage: PathLike | None
+) -> Fork | None:
+    """What only a new run is held to: a sweep that has begun goes on. Returns the checkpoint that it starts from."""
+    with located(loaded.places):
+        require_comparable(loaded.kind, loaded.job)
     if run is None and step is not None:
         raise InputError("--from-step picks a checkpoint of the run that --from names. Give both.")
     return None if run is None else Fork.of(open_run(run, storage=storage).with_model().folder, step, loaded)
@@ -179,9 +167,7 @@ def run(
     """
     loaded = load_job(job, overrides)
     earlier = _earlier(run_id, loaded, from_run, from_step, storage)
-    if earlier is None:
-        _require_rankable(loaded)
-    fork = None if earlier else _fork(loaded, from_run, from_step, storage)
+    fork = None if earlier else _check_new(loaded, from_run, from_step, storage)
     with using_services(local):
         if earlier is None:
             target, store = Target.choose(address, local=local), open_storage(storage)
@@ -267,13 +253,12 @@ def follow(run: Run, notify: Notify, watch: Watcher | None, *, local: bool = Fal
         if watch and run.refresh().record.active:
             watch(run)
 
-    cause = None
     if local:
         driver = LocalDriver(say_stopping, look)
         cause, interrupted = driver.drive(run.folder, stored_code=stored_code), bool(driver.interrupts)
         run.refresh()
     else:
-        interrupted = _wait(run, say_stopping, watch)
+        cause, interrupted = None, _wait(run, say_stopping, watch)
     if interrupted and run.status == "stopped":
         raise KeyboardInterrupt
     return run.raise_if_failed(cause)
@@ -292,3 +277,17 @@ def _wait(run: Run, say_stopping: Callable[[int], None], watch: Watcher | None) 
         except KeyboardInterrupt:
             if (interrupts := interrupts + 1) > 2:
                 raise
+
+
+def list_kinds() -> list[Kind]:
+    return [find_kind(name)[0] for name in installed_kinds()]
+
+
+def init(kind: str) -> str:
+    """A commented job file of this kind."""
+    return find_kind(kind)[0].template
+
+
+def schema(kind: str | None = None) -> dict[str, Any]:
+    """The JSON Schema of one kind's job files, or of all."""
+    return job_schema({each.name: each.job for each in ([find_kind(kind)[0]] if kind else list_kinds())})

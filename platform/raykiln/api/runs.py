@@ -14,8 +14,7 @@ from raykiln.client.target import Target, jobs_of
 from raykiln.driver.sweeps.trials import Trial, read_trials
 from raykiln.errors import DamagedFile, InputError, RaykilnError
 from raykiln.runs.clock import ACTIVITIES, seconds_of
-from raykiln.runs.damage import damaged_files
-from raykiln.runs.folder import RECORD_FILE, MirrorState, RunFolder, StopRequest
+from raykiln.runs.folder import RECORD_FILE, MirrorState, NewerFormat, RunFolder, StopRequest, damaged_files
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.runs.logs import LogReader
 from raykiln.runs.lookup import PathLike, Unreadable, all_runs, find_run, name_in_commands, open_storage
@@ -134,10 +133,8 @@ class Run:
             run.to_json() | {key: getattr(trial, key) for key in ("settings", "seed", "objective")}
             for trial, run in self.trials()
         ]
-        return result | {
-            "best": next((each for each in trials if each["id"] == result["best"]), None),
-            "trials": trials,
-        }
+        best = next((each for each in trials if each["id"] == result["best"]), None)
+        return result | {"best": best, "trials": trials}
 
     def trials(self, newest: int | None = None) -> list[tuple[Trial, "Run"]]:
         """A sweep's trials so far, each with its run. One whose folder is damaged has the status `damaged`."""
@@ -240,14 +237,12 @@ class Run:
         lease = self.folder.leases.newest()
         if lease and not lease.started and lease.attempt == self.record.attempts[-1].number:
             end_unstarted(self.folder, self.record.ended("stopped", reason, time.time()))
-            if not (self.record.submission.local or self._inside_its_parent()):
+            # A child that was not resumed on its own has no Ray job but its parent's.
+            inside_its_parent = self.record.parent is not None and self.id not in self.record.submission.job_id
+            if not (self.record.submission.local or inside_its_parent):
                 with contextlib.suppress(RaykilnError):
                     jobs_of(self.record.submission).stop(self.record.submission.job_id)
         return self.wait() if wait else self.refresh()
-
-    def _inside_its_parent(self) -> bool:
-        """A child that was not resumed on its own has no Ray job but its parent's."""
-        return self.record.parent is not None and self.id not in self.record.submission.job_id
 
     def sync(self) -> "Run":
         """Send MLflow what it missed, or all of a local run. A run that is going on a cluster does that itself."""
@@ -340,4 +335,5 @@ def open_run(run: Run | PathLike, *, storage: PathLike | None = None) -> Run:
 def list_runs(*, storage: PathLike | None = None) -> list[Run]:
     """Newest first. Those whose record is damaged come before all, with the status `damaged`."""
     runs, unreadable = all_runs(open_storage(storage))
-    return [*(_DamagedRun(each) for each in unreadable if not each.is_newer), *(_listed(each) for each, _ in runs)]
+    damaged = [_DamagedRun(each) for each in unreadable if not isinstance(each.error, NewerFormat)]
+    return [*damaged, *(_listed(each) for each, _ in runs)]

@@ -13,10 +13,9 @@ from raykiln.client.target import Target
 from raykiln.errors import InputError
 from raykiln.runs.fault_injection import Fault
 from raykiln.runs.lookup import PathLike, open_storage
-from raykiln.runs.trained import model_folder
+from raykiln.runs.trained import WEIGHTS_FILE, model_folder
 from raykiln.spec.overrides import Overrides, override_pairs
 
-_WEIGHTS_FILE = "model.safetensors"
 _TIMINGS = ("perf/", "seconds/")
 _TIMED_RESULTS = ("_per_second", "_mib", "_seconds")
 
@@ -106,7 +105,7 @@ def _finish(run: Run, broken: bool, address: str | None, local: bool, notify: No
 def differences_between(one: Run, other: Run) -> dict[str, float]:
     first, second = dict(_series(one)), dict(_series(other))
     differences = {name: _largest_gap(first.get(name, {}), second.get(name, {})) for name in first | second}
-    if all(model_folder(run.folder).exists(_WEIGHTS_FILE) for run in (one, other)):
+    if all(model_folder(run.folder).exists(WEIGHTS_FILE) for run in (one, other)):
         differences["weights"] = _weights_gap(one, other)
     return differences
 
@@ -130,8 +129,8 @@ def _weights_gap(one: Run, other: Run) -> float:
     from safetensors import safe_open
 
     with (
-        model_folder(one.folder).reading(_WEIGHTS_FILE) as first_path,
-        model_folder(other.folder).reading(_WEIGHTS_FILE) as second_path,
+        model_folder(one.folder).reading(WEIGHTS_FILE) as first_path,
+        model_folder(other.folder).reading(WEIGHTS_FILE) as second_path,
     ):
         first, second, gap = safe_open(first_path, "numpy"), safe_open(second_path, "numpy"), 0.0
         if first.keys() != second.keys():

@@ -5,12 +5,12 @@ import copy
 import hashlib
 import os
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from raykiln.errors import InputError
+from raykiln.errors import InputError, Problem
 from raykiln.plugins.interface import Kind, Prepared, find_kind
 from raykiln.runs.folder import RunFolder
 from raykiln.spec.document import MAX_BYTES, Document, locate, parse_document, read_document
@@ -31,6 +31,11 @@ class LoadedJob:
     entry: str
     places: dict[str, str]
 
+    def refuse(self, problems: Sequence[Problem]) -> None:
+        """Raise them, if there are any, each with its file and line."""
+        if problems:
+            raise locate(InputError(*problems), self.places)
+
 
 @contextlib.contextmanager
 def located(places: Mapping[str, str]) -> Iterator[None]:
@@ -48,8 +53,7 @@ def load_job(source: JobSource, overrides: Overrides = ()) -> LoadedJob:
         document = _read_stored(open_store(source)) if "://" in os.fspath(source) else read_document(Path(source))
         document.values.setdefault("name", Path(source).stem[:200])
     loaded = load_document(document, overrides)
-    if problems := written_secrets(loaded.job.values()):
-        raise locate(InputError(*problems), loaded.places)
+    loaded.refuse(written_secrets(loaded.job.values()))
     return loaded
 
 

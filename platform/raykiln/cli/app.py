@@ -12,17 +12,17 @@ from typing import Annotated
 import typer
 
 import raykiln
-from raykiln.cli import catalogue, clusters, jobs, models, node, runs, verification
+from raykiln.cli import clusters, jobs, node, runs
 from raykiln.errors import InputError, RaykilnError
 from raykiln.terminal import LOCAL_VERBS, note, say, say_json
 
 _VERBS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Jobs": (jobs.check, jobs.run, jobs.submit, jobs.tune, jobs.stop, jobs.resume, verification.verify),
+    "Jobs": (jobs.check, jobs.run, jobs.submit, jobs.tune, jobs.stop, jobs.resume, jobs.verify),
     "Runs": (runs.ls, runs.status, runs.logs, runs.wait, runs.metrics, runs.compare, runs.sync),
-    "Models": (models.export, models.register),
+    "Models": (runs.export, runs.register),
     "Embedded Ray and MLflow": (clusters.up, clusters.down, clusters.ui),
     "Clusters": (clusters.doctor,),
-    "Job files": (catalogue.kinds, catalogue.init, catalogue.schema),
+    "Job files": (jobs.kinds, jobs.init, jobs.schema),
 }
 
 

@@ -1,6 +1,10 @@
-"""`check`, `run`, `submit`, `stop` and `resume`."""
+"""`check`, `run`, `submit`, `tune`, `stop`, `resume` and `verify`, and for job files `kinds`, `init` and `schema`."""
 
+import json
 from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -47,12 +51,8 @@ def check(
         say_json(report.to_json())
     else:
         say(f"{report.job.name} ({report.job.kind}) is valid.")
-        say(
-            columns(
-                [*fact_rows(report.plan), ("placement", str(report.placement)), *travel_rows(report.travels)],
-                indent="  ",
-            )
-        )
+        rows = [*fact_rows(report.plan), ("placement", str(report.placement)), *travel_rows(report.travels)]
+        say(columns(rows, indent="  "))
     for warning in report.warnings:
         note(f"warning: {warning}")
     if not as_json:
@@ -71,22 +71,8 @@ def run(
     local: Local = False,
 ) -> None:
     """Run a job with live progress. Ctrl-C stops it at a checkpoint."""
-
-    def start(view: ProgressView) -> api.Run:
-        return api.run(
-            job,
-            overrides or (),
-            address=address,
-            storage=storage,
-            from_run=from_run,
-            from_step=from_step,
-            run_id=run_id,
-            local=local,
-            notify=view.notify,
-            watch=view.watch,
-        )
-
-    _follow(start, as_json, local)
+    start = partial(api.run, job, overrides or (), address=address, storage=storage, local=local)
+    _follow(partial(start, from_run=from_run, from_step=from_step, run_id=run_id), as_json, local)
 
 
 def submit(
@@ -110,23 +96,13 @@ def submit(
     if emit is None:
         if image or gpus_per_node is not None:
             raise InputError("--image and --gpus-per-node apply only with --emit. Remove them.")
-        where = {"address": address, "storage": storage, "run_id": run_id}
-        _print_submitted(
-            api.submit(job, overrides or (), **where, from_run=from_run, from_step=from_step, notify=note), as_json
-        )
+        start = partial(api.submit, job, overrides or (), address=address, storage=storage, notify=note)
+        _print_submitted(start(from_run=from_run, from_step=from_step, run_id=run_id), as_json)
         return
     if address or from_run or from_step is not None:
         raise InputError("--address and --from do not apply with --emit, which starts a new run on its own cluster.")
-    text = api.emit(
-        job,
-        overrides or (),
-        scheduler=emit,
-        storage=storage,
-        run_id=run_id,
-        image=image,
-        gpus_per_node=gpus_per_node,
-        notify=note,
-    )
+    write = partial(api.emit, job, overrides or (), storage=storage, run_id=run_id, notify=note)
+    text = write(scheduler=emit, image=image, gpus_per_node=gpus_per_node)
     if as_json:
         say_json({"scheduler": emit, "text": text})
     else:
@@ -147,23 +123,8 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Run a job with many settings, and rank the runs."""
-
-    def start(view: ProgressView) -> api.Run:
-        return api.tune(
-            job,
-            overrides or (),
-            detach=detach,
-            local=local,
-            address=address,
-            storage=storage,
-            notify=view.notify,
-            watch=view.watch,
-        )
-
-    if detach:
-        _print_submitted(start(ProgressView()), as_json)
-    else:
-        _follow(start, as_json, local)
+    start = partial(api.tune, job, overrides or (), address=address, storage=storage, local=local, detach=detach)
+    _follow(start, as_json, local, detach)
 
 
 def stop(
@@ -192,24 +153,8 @@ def resume(
     as_json: AsJson = False,
 ) -> None:
     """Go on from a run's last checkpoint, on any number of workers."""
-
-    def start(view: ProgressView) -> api.Run:
-        return api.resume(
-            run,
-            overrides or (),
-            detach=detach,
-            local=local,
-            new_code=new_code,
-            address=address,
-            storage=storage,
-            notify=view.notify,
-            watch=view.watch,
-        )
-
-    if detach:
-        _print_submitted(start(ProgressView()), as_json)
-    else:
-        _follow(start, as_json, local)
+    start = partial(api.resume, run, overrides or (), address=address, storage=storage, local=local, detach=detach)
+    _follow(partial(start, new_code=new_code), as_json, local, detach)
 
 
 def _print_submitted(run: api.Run, as_json: bool) -> None:
@@ -220,11 +165,14 @@ def _print_submitted(run: api.Run, as_json: bool) -> None:
         print_next_commands(run)
 
 
-def _follow(start: Callable[[ProgressView], api.Run], as_json: bool, local: bool) -> None:
+def _follow(start: Callable[..., api.Run], as_json: bool, local: bool, detach: bool = False) -> None:
+    if detach:
+        _print_submitted(start(notify=note), as_json)
+        return
     view = ProgressView(plain=local)
     try:
         with view:
-            run = start(view)
+            run = start(notify=view.notify, watch=view.watch)
     except api.RunFailed as failure:
         run = failure.run
     except (KeyboardInterrupt, InputError):
@@ -232,3 +180,79 @@ def _follow(start: Callable[[ProgressView], api.Run], as_json: bool, local: bool
             raise
         run = view.run.refresh()
     exit_with(run, as_json)
+
+
+def verify(
+    job: JobFile,
+    overrides: OverrideWords = None,
+    tolerance: Annotated[float, typer.Option(min=0, help="The largest difference that passes.")] = 1e-4,
+    local: Local = False,
+    address: Address = None,
+    storage: StorageOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a short version of a job twice, kill a worker in one, and report the largest difference."""
+    start = partial(api.verify, job, overrides or (), address=address, storage=storage, local=local)
+    with ProgressView(plain=local) as view:
+        found = start(tolerance=tolerance, notify=view.notify, watch=view.watch)
+    if as_json:
+        say_json(found.to_json())
+    else:
+        _print_verification(found)
+    raise typer.Exit(0 if found.passed else 1)
+
+
+def _print_verification(found: api.Verification) -> None:
+    (name, largest), broken = found.largest, found.broken
+    fault = "had its attempt ended" if broken.record.submission.local else "lost a worker"
+    say(f"Run {broken.id} {fault}, and went on from step {broken.record.attempts[1].from_step}.")
+    say(f"Its largest differences from the unbroken run {found.unbroken.id}:")
+    ranked = sorted(found.differences.items(), key=lambda item: (-item[1], item[0] != "weights", "loss" not in item[0]))
+    say(columns(((each, f"{gap:.3g}") for each, gap in ranked[:8]), indent="  "))
+    size = f"the largest of {len(ranked)} differences is {largest:.3g}{f', in {name}' if largest else ''}"
+    if not found.passed:
+        say(f"Failed: {size}, and the tolerance is {found.tolerance:g}.")
+        note("On GPUs some kernels are not deterministic, and bf16 magnifies that. Try train.precision=fp32.")
+    elif largest > found.tolerance:
+        say(f"It recovered, and {size}. As documented, this learner draws new samples after a resume.")
+    else:
+        say(f"Passed: {size}.")
+    note(f"\nNext: {command('compare', found.unbroken.id, broken.id)}")
+
+
+def kinds(as_json: AsJson = False) -> None:
+    """List what can run."""
+    found = api.list_kinds()
+    if as_json:
+        say_json([{"name": each.name, "summary": each.summary, "objective": asdict(each.objective)} for each in found])
+        return
+    say(columns((each.name, each.summary) for each in found))
+    note(f"\nNext: {command('init', 'KIND')} > job.yaml")
+
+
+def init(
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="One of `raykiln kinds`.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write this new file instead.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a commented job file."""
+    text = api.init(kind)
+    if output:
+        try:
+            with output.open("x", encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            raise InputError(f"{output}: {error.strerror}. Choose another name.") from None
+        note(f"Wrote {output}. Next: {command('run', str(output))}")
+    if as_json:
+        say_json({"kind": kind, "file": output and str(output), "text": text})
+    elif not output:
+        say(text.rstrip("\n"))
+
+
+def schema(
+    kind: Annotated[str | None, typer.Argument(metavar="[KIND]", help="Default: all kinds.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the JSON Schema of job files, for editors."""
+    say(json.dumps(api.schema(kind), indent=None if as_json else 2))

@@ -64,9 +64,8 @@ class ProgressView:
             line, done = _step_line(run, progress), progress.step / progress.total_steps
 
         if self._live:
-            self._draw(
-                self._live, line, done, trial_table(run, self._live.console.height - 4) if run.record.sweep else ""
-            )
+            table = trial_table(run, self._live.console.height - 4) if run.record.sweep else ""
+            self._draw(self._live, line, done, table)
         elif phase != self._phase or (phase is None and self._is_due(line)):
             if phase:
                 self._catch_up(run)
@@ -89,10 +88,7 @@ class ProgressView:
 
     def _announce(self, run: Run) -> None:
         attempt = run.record.attempts[-1]
-        lines = [
-            f"Run {run.id}: {run.name} ({run.kind})",
-            *(f"warning: {each}" for each in run.record.warnings),
-        ]
+        lines = [f"Run {run.id}: {run.name} ({run.kind})", *(f"warning: {each}" for each in run.record.warnings)]
         if attempt.placement:
             again = f"Attempt {attempt.number}, from step {attempt.from_step}, on" if attempt.number > 1 else "On"
             lines.append(f"{again} {attempt.placement}")

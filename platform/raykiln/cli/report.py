@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import typer
 
 from raykiln.api import Run
-from raykiln.checks.changes import lower_rates
-from raykiln.checks.points import describe, spell
+from raykiln.checks.resuming import lower_rates
+from raykiln.checks.sweep import describe, spell
 from raykiln.driver.sweeps.trials import Trial
 from raykiln.runs.folder import JOB_FILE
 from raykiln.services.embedded import Embedded
@@ -123,10 +123,8 @@ def print_next_commands(run: Run) -> None:
     flags = ["--local"] * local
     commands = {command(verb, run.reference, *flags * (verb == "resume")): why for verb, why in steps.items()}
     if run.record.diverged and (lower := lower_rates(run.folder)):
-        commands = {
-            command("run", str(run.folder.store / JOB_FILE), *lower, *flags): "start anew at a lower rate",
-            **commands,
-        }
+        anew = command("run", str(run.folder.store / JOB_FILE), *lower, *flags)
+        commands = {anew: "start anew at a lower rate", **commands}
     note("\nNext:\n" + columns(((words, f"# {why}") for words, why in commands.items()), indent="  "))
 
 
@@ -142,8 +140,7 @@ def trial_table(sweep: Run, most_rows: int | None = None) -> str:
     rows = [("TRIAL", "RUN", *trials[0][0].settings, "SEED", "STATUS", "STEP", "OBJECTIVE")]
     for trial, run in trials:
         figures = show(trial.objective) if trial.outcome else show(run.progress.shown if run.progress else None)
-        step = f"{run.step}/{run.progress.total_steps}" if run.progress else "-"
-        settings = map(spell, trial.settings.values())
+        settings, step = map(spell, trial.settings.values()), steps_done(run)
         rows.append((str(trial.number), run.id, *settings, str(trial.seed), trial.outcome or run.status, step, figures))
     return columns(rows, indent="  ")
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from raykiln.checks.inputs import some_of
 from raykiln.checks.job import LoadedJob
+from raykiln.checks.resuming import some_of
 from raykiln.checks.sweep import check_sweep, listed_jobs
 from raykiln.client.code import Code, find_own_code
 from raykiln.client.data import stage, unshared
@@ -19,7 +19,7 @@ from raykiln.plugins.interface import Plan
 from raykiln.runs.folder import CODE_FILE, RunFolder
 from raykiln.runs.lookup import cache_for
 from raykiln.runs.staged import MANIFEST_FILE, Manifest
-from raykiln.runs.stored_code import NOT_A_ZIP, unzip, zip_files
+from raykiln.runs.stored_code import NOT_A_ZIP, unzip, zip_if_any
 from raykiln.spec.imports import is_here
 from raykiln.spec.job import Job
 from raykiln.storage.store import Store
@@ -47,7 +47,7 @@ class Bundle:
         code = _code_of(loaded)
         if code.left_out:
             notify(f"Not sent with the job, as git ignores them: {some_of(code.left_out)}.")
-        return cls(stage(staged, cache_for(storage), notify) if staged else None, _zipped(code.files))
+        return cls(stage(staged, cache_for(storage), notify) if staged else None, zip_if_any(code.files))
 
     def is_needed(self, loaded: LoadedJob, workers: int) -> bool:
         """The quick check, which a machine may fail for lack of what this bundle has."""
@@ -76,7 +76,7 @@ def own_code_of(loaded: LoadedJob, stored: bytes | None = None) -> bytes | None:
     code, kept = _code_of(loaded), {}
     with contextlib.suppress(*NOT_A_ZIP):
         kept = {name: content for name, content in unzip(stored).items() if name in code.left_out}
-    return _zipped(code.files | kept)
+    return zip_if_any(code.files | kept)
 
 
 def what_travels(loaded: LoadedJob) -> dict[str, list[str]]:
@@ -93,10 +93,6 @@ def what_travels(loaded: LoadedJob) -> dict[str, list[str]]:
 
 def _code_of(loaded: LoadedJob) -> Code:
     return find_own_code(loaded.entry, (path for job in _jobs_in(loaded) for path in job.import_paths()))
-
-
-def _zipped(files: dict[str, bytes]) -> bytes | None:
-    return zip_files(files) if files else None
 
 
 def check_here(loaded: LoadedJob, workers: int) -> None:

@@ -72,10 +72,15 @@ def _contents(places: Iterable[Path]) -> Code:
 
 
 def _ignored(place: Path, files: Collection[Path]) -> set[Path]:
+    """`files` are those of `place`, a module or a package. A link counts as its target too."""
+    real, targets = place.resolve(), {path: path.resolve() for path in files}
+    outside = [each for each in targets.values() if not each.is_relative_to(real)]
     try:
-        return ignored_among(files, place)
+        ignored = _ignored_in(real).union(*map(_ignored_in, outside))
     except (OSError, subprocess.CalledProcessError):  # With no git to ask, any file may be one that it would ignore.
         return set(files)
+    names = {path: (real / path.relative_to(place), target) for path, target in targets.items()}
+    return {path for path in files if any(not ignored.isdisjoint((each, *each.parents)) for each in names[path])}
 
 
 def _beside(place: Path, module: str) -> Path | None:
@@ -99,18 +104,6 @@ def _files(place: Path) -> Iterator[tuple[str, Path]]:
         parts = path.relative_to(place.parent).parts
         if path.is_file() and not any(part == "__pycache__" or part.startswith(".") for part in parts):
             yield "/".join(parts), path
-
-
-def ignored_among(files: Collection[Path], place: Path) -> set[Path]:
-    """`files` are those of `place`, a module or a package. Raises OSError if there are rules, and no git."""
-    real = place.resolve()
-    # A link counts as its target too.
-    targets = {path: path.resolve() for path in files}
-    ignored = _ignored_in(real).union(
-        *(_ignored_in(each) for each in targets.values() if not each.is_relative_to(real))
-    )
-    names = {path: (real / path.relative_to(place), target) for path, target in targets.items()}
-    return {path for path in files if any(not ignored.isdisjoint((each, *each.parents)) for each in names[path])}
 
 
 def _ignored_in(place: Path) -> set[Path]:

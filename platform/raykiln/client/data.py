@@ -20,13 +20,10 @@ Files = Mapping[str, Sequence[Path]]
 
 def unshared(files: Files, storage: Store) -> Files:
     """Leave out the settings whose files are on a network file system, or on the one that holds the runs."""
-    mounts = [each.mountpoint for each in psutil.disk_partitions(all=True) if _is_network(each.fstype)]
+    disks = psutil.disk_partitions(all=True)
+    mounts = [each.mountpoint for each in disks if each.fstype.removeprefix("fuse.").startswith(_NETWORK_SYSTEMS)]
     shared = {_device(Path(each)) for each in mounts} | (set() if storage.remote else {_device(storage.root)})
     return {text: paths for text, paths in files.items() if not all(_device(path) in shared for path in paths)}
-
-
-def _is_network(system: str) -> bool:
-    return system.removeprefix("fuse.").startswith(_NETWORK_SYSTEMS)
 
 
 def _device(path: Path) -> int:

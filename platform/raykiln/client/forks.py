@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from raykiln.checks.changes import changed_keys, unforkable_keys
-from raykiln.checks.inputs import INPUTS_FILE
-from raykiln.checks.job import LoadedJob, located, submitted_job
+from raykiln.checks.job import LoadedJob, submitted_job
+from raykiln.checks.resuming import INPUTS_FILE, changed_keys, unforkable_keys
 from raykiln.errors import InputError, Problem
 from raykiln.plugins.interface import is_under
 from raykiln.runs.checkpoints import Checkpoint
@@ -30,9 +29,7 @@ class Fork:
             Problem(f"is {new}, and {old} in run {record.id}. {advice}", key)
             for key, (old, new) in unforkable_keys(before, job).items()
         ]
-        with located(loaded.places):
-            if problems:
-                raise InputError(*problems)
+        loaded.refuse(problems)
         scores_again = any(is_under(key, *job.SCORING) for key in changed_keys(before, job, ()))
         if (last := job.total_steps()) is not None and last < checkpoint.step + (not scores_again):
             raise InputError(

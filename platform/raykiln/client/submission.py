@@ -12,12 +12,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from raykiln.checks.changes import changed_keys, unforkable_keys
 from raykiln.checks.job import LoadedJob, load_document, located, submitted_job
+from raykiln.checks.resuming import changed_keys, unforkable_keys
 from raykiln.client.bundle import Bundle, own_code_of
 from raykiln.client.code import pack_code
 from raykiln.client.forks import Fork
-from raykiln.client.resumed_code import code_to_resume, updated
+from raykiln.client.resuming import code_to_resume, updated
 from raykiln.client.startup_status import current_state, end_unstarted
 from raykiln.client.target import Target
 from raykiln.cluster.environment import missing_secrets, runtime_env
@@ -162,10 +162,8 @@ def submit_again(
     target, storage = Target.choose(address, record.submission, local=local), folder.store.parent
     bundle, placement = _make_ready(loaded, target, storage, carried, keep_services, notify)
 
-    number = max(lease.attempt if lease else 0, record.attempts[-1].number) + 1
-    if not folder.leases.claim(number):
+    if (number := folder.claim_after(lease, record)) is None:
         raise _busy(folder, record)
-    folder.clear_stop_request()
     submission = _submission(target, f"{record.id}-{number}", cache_for(storage), record.submission)
     record = resumed.noted_in(record.reopened(number, submission, _STARTING, time.time()))
     bundle = replace(bundle, code=resumed.code)
@@ -201,9 +199,7 @@ def _with_changes(folder: RunFolder, overrides: Overrides, job: LoadedJob | None
         for problem in written_secrets(loaded.job.values())
         if problem.key not in stored or any(is_under(problem.key, key) for key in changed)
     ]
-    with located(loaded.places):
-        if problems:
-            raise InputError(*problems)
+    loaded.refuse(problems)
     return loaded
 
 
@@ -217,9 +213,8 @@ def _make_ready(
     loaded: LoadedJob, target: Target, storage: Store, carried: Bundle, keep: bool, notify: Notify
 ) -> tuple[Bundle, Placement]:
     """Check, pack and start the services. What was `carried` stands in for files that this machine lacks."""
+    loaded.refuse(missing_secrets(loaded.job))
     with located(loaded.places):
-        if problems := missing_secrets(loaded.job):
-            raise InputError(*problems)
         placement = target.place(loaded.job)
         needed = carried.is_needed(loaded, placement.workers)
     target.require_reach(storage)
@@ -279,9 +274,8 @@ def _hand_over(
         env = runtime_env(loaded.job, code, target.tracking_for_nodes(), embedded=target.address is None, s3=in_bucket)
         metadata = {RUN_FOLDER_KEY: str(folder.store)}
         if not (loaded.job.tune or loaded.kind.children(loaded.job)):  # Those would hold up their own children.
-            metadata[TICKET_KEY] = Ticket.of(
-                str(folder.store), record.created_at, placement, loaded.job.priority
-            ).to_json()
+            ticket = Ticket.of(str(folder.store), record.created_at, placement, loaded.job.priority)
+            metadata[TICKET_KEY] = ticket.to_json()
         entrypoint = python_command("raykiln.driver.main", str(folder.store), str(record.attempts[-1].number))
         jobs.submit(record.submission.job_id, entrypoint, env, metadata)
     except BaseException as error:
@@ -296,18 +290,14 @@ def _git_state(folder: Path) -> tuple[str | None, bool | None]:
     """The commit of the repository that holds the job file, and whether it has changes on top."""
 
     def git(*words: str) -> str:
-        return subprocess.run(
-            ["git", *words], cwd=folder, capture_output=True, text=True, timeout=10, check=True
-        ).stdout
+        return subprocess.check_output(["git", *words], cwd=folder, stderr=subprocess.DEVNULL, text=True, timeout=10)
 
-    try:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
         return git("rev-parse", "HEAD").strip(), bool(git("status", "--porcelain", "--untracked-files=no"))
-    except (OSError, subprocess.SubprocessError):
-        return None, None
+    return None, None
 
 
 def _user() -> str | None:
-    try:
+    with contextlib.suppress(KeyError, OSError):
         return getpass.getuser()
-    except (KeyError, OSError):
-        return None
+    return None

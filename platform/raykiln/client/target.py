@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from raykiln.cluster.jobs_client import JobsClient, dashboard_url, require_well_formed, users_token
-from raykiln.cluster.machine import is_loopback, is_own_address
+from raykiln.cluster.machine import compare_versions, is_loopback, is_own_address
 from raykiln.cluster.profiles import NODES_S3_VARIABLE, NODES_TRACKING_VARIABLE
-from raykiln.cluster.versions import compare_versions
 from raykiln.errors import InputError
 from raykiln.runs.lookup import default_storage
 from raykiln.runs.record import Submission
@@ -92,9 +91,7 @@ class Target:
 
     def require_reach(self, storage: Store) -> None:
         """Refuse storage or tracking that a cluster on other machines cannot reach."""
-        if self.address is None or not (
-            others := [each for each in self.jobs().nodes() if not is_own_address(each.ip)]
-        ):
+        if not (self.address and (others := [each for each in self.jobs().nodes() if not is_own_address(each.ip)])):
             return
         remote = f"The cluster at {without_password(self.address)} has other machines, which cannot reach"
         problems = []

@@ -11,8 +11,7 @@ import tempfile
 from typing import Any
 
 from raykiln.cluster.environment import secret_values
-from raykiln.cluster.machine import this_machine
-from raykiln.cluster.versions import installed_versions
+from raykiln.cluster.machine import installed_versions, this_machine
 from raykiln.cluster.worker_setup import forget_variables
 from raykiln.errors import RaykilnError
 from raykiln.runs.lookup import require_writable
@@ -58,8 +57,7 @@ def _store_problem(place: str, probe: str) -> str | None:
 def _tracking_problem(order: dict[str, Any]) -> dict[str, str] | None:
     """From the driver's node, as a run's mirror is started there."""
     try:
-        from raykiln.tracking.probe import try_writing
-        from raykiln.tracking.server import NoAnswer, Server
+        from raykiln.tracking.server import NoAnswer, Server, try_writing
     except ImportError as error:
         return {"cause": str(error), "fix": "Install Raykiln there, with its dependencies."}
     fault = try_writing(Server(os.environ[TRACKING_URI_VARIABLE], **order["mlflow"]))

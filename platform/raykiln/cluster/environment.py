@@ -49,11 +49,7 @@ def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool, s
     # The embedded head has a HOME of its own. Jobs get the user's back, with its logins and caches.
     variables = {"HOME": os.path.expanduser("~"), "RAYKILN_HOME": str(home())} if embedded else {}
     variables |= job.env.vars
-    verbatim = {
-        **variables,
-        **passed,
-        TRACKING_URI_VARIABLE: tracking_uri,
-    }
+    verbatim = variables | passed | {TRACKING_URI_VARIABLE: tracking_uri}
     if s3 and not embedded and (endpoint := os.environ.get(NODES_S3_VARIABLE)):
         verbatim |= {"AWS_ENDPOINT_URL": endpoint, "AWS_ENDPOINT_URL_S3": endpoint}
     env_vars = {

@@ -48,6 +48,11 @@ class ClusterNode:
     """Part of a node group, as on a cluster that may scale up."""
     is_worker: bool = False
 
+    @classmethod
+    def from_ray(cls, node: dict[str, Any]) -> "ClusterNode":
+        resources = Node.from_ray(node["resources_total"])
+        return cls(resources, node["node_ip"], GROUP_LABEL in node["labels"], not node["is_head_node"])
+
 
 @dataclass(frozen=True)
 class RayJob:
@@ -112,16 +117,7 @@ class JobsClient:
 
     def nodes(self) -> list[ClusterNode]:
         listing = self._json("GET", "/api/v0/nodes?detail=1&limit=10000")["data"]["result"]["result"]
-        return [
-            ClusterNode(
-                Node.from_ray(node["resources_total"]),
-                node["node_ip"],
-                GROUP_LABEL in node["labels"],
-                not node["is_head_node"],
-            )
-            for node in listing
-            if node["state"] == "ALIVE"
-        ]
+        return [ClusterNode.from_ray(node) for node in listing if node["state"] == "ALIVE"]
 
     def versions(self) -> dict[str, str]:
         """The head's. Ray lets no node with others join."""
@@ -191,15 +187,11 @@ class JobsClient:
         except (OSError, ValueError):
             if self.why_down and (words := self.why_down()):
                 raise Unreachable(words) from None
+            advice = "--address or RAY_ADDRESS (the usual port is 8265), or leave both out to use the embedded cluster"
             if name := os.environ.get(CLUSTER_VARIABLE):
-                raise Unreachable(
-                    f"No Ray dashboard answers at {self._shown}. Check that the cluster and any tunnel to it are "
-                    f"up, or correct it with `raykiln cluster add {name} --address URL`."
-                ) from None
-            raise Unreachable(
-                f"No Ray dashboard answers at {self._shown}. Check --address or RAY_ADDRESS (the usual port is "
-                "8265), or leave both out to use the embedded cluster."
-            ) from None
+                correct = f"correct it with `raykiln cluster add {name} --address URL`"
+                advice = f"that the cluster and any tunnel to it are up, or {correct}"
+            raise Unreachable(f"No Ray dashboard answers at {self._shown}. Check {advice}.") from None
         if response.status_code in (401, 403):
             sent = "refused the token" if self.token else "needs a token"
             advice = "Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's."
@@ -219,12 +211,8 @@ class JobsClient:
 def _ray_job(values: dict[str, Any]) -> RayJob:
     folder = (values.get("metadata") or {}).get(RUN_FOLDER_KEY)
     active = values["status"] in ("PENDING", "RUNNING")
-    return RayJob(
-        values["submission_id"],
-        active,
-        values.get("message") or "",
-        folder and RunFolder(open_store(folder)),
-    )
+    message = values.get("message") or ""
+    return RayJob(values["submission_id"], active, message, folder and RunFolder(open_store(folder)))
 
 
 def require_well_formed(url: str, what: str) -> None:

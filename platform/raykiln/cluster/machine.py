@@ -1,16 +1,24 @@
-"""What this machine has, found without importing torch or Ray."""
+"""What this machine has, found without importing torch or Ray, and whether a cluster's versions agree with it."""
 
+import contextlib
 import functools
+import importlib.metadata
 import ipaddress
 import os
+import platform
 import re
 import socket
 import subprocess
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import psutil
 
+from raykiln.errors import InputError
 from raykiln.spec.placement import Node
+
+_OLDEST_PYTHON = (3, 11)
+_RECORDED = ("torch", "ray", "deepspeed", "mlflow", "datasets", "tokenizers", "numpy")
 
 
 @functools.cache
@@ -59,3 +67,33 @@ def is_loopback(host: str | None) -> bool:
 def is_own_address(ip: str) -> bool:
     interfaces = (each for addresses in psutil.net_if_addrs().values() for each in addresses)
     return is_loopback(ip) or any(each.address == ip and each.family != socket.AF_PACKET for each in interfaces)
+
+
+def installed_versions(packages: Iterable[str] = _RECORDED) -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in packages:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def compare_versions(cluster: Mapping[str, str]) -> list[str]:
+    """Raises what would break the job, and returns warnings."""
+    here, problems = installed_versions(["ray"]), []
+    if minor(cluster["ray"]) != minor(here["ray"]):
+        problems.append(
+            f"The cluster runs Ray {cluster['ray']}, and this Raykiln runs on Ray {here['ray']}. Install this Raykiln "
+            f"on every node, which brings ray=={here['ray']}, and start the cluster again."
+        )
+    pythons = f"The cluster runs Python {cluster['python']}, and this machine {here['python']}."
+    if minor(cluster["python"]) < _OLDEST_PYTHON:
+        problems.append(f"{pythons} Raykiln needs 3.11 or later: rebuild the nodes' environment with that.")
+    if problems:
+        raise InputError(*problems)
+    if minor(cluster["python"]) != minor(here["python"]):
+        return [f"{pythons} Your own modules must run on both. To be safe, use the cluster's version here."]
+    return []
+
+
+def minor(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())

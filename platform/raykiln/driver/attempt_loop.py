@@ -3,29 +3,20 @@
 import logging
 import pkgutil
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from raykiln.checks.inputs import begun_on, require_same_inputs
 from raykiln.checks.job import preflight
+from raykiln.checks.resuming import begun_on, require_same_inputs
 from raykiln.driver.backend import Backend
-from raykiln.driver.children import Child
+from raykiln.driver.children import Child, require_success
 from raykiln.driver.record_writer import RecordWriter
-from raykiln.errors import (
-    Diverged,
-    InputError,
-    Stopped,
-    StorageUnavailable,
-    TrainingError,
-    WorkerLost,
-    WorkersNotPlaced,
-)
+from raykiln.errors import InputError, Stopped, StorageUnavailable, WorkerLost, WorkersNotPlaced
 from raykiln.plugins.interface import Kind, Plan, Prepared
-from raykiln.runs import activity
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.logs import activity_logger
 from raykiln.runs.pins import choose_pins, with_pins
 from raykiln.runs.staged import Staged
 from raykiln.runs.trained import seal_model
@@ -47,10 +38,8 @@ class _AsReason(logging.Handler):
 
 
 class AttemptLoop:
-    def __init__(
-        self, kind: Kind, job: Job, writer: RecordWriter, backend: Backend, started: Callable[[], None]
-    ) -> None:
-        self._kind, self._job, self._writer, self._backend, self._started = kind, job, writer, backend, started
+    def __init__(self, kind: Kind, job: Job, writer: RecordWriter, backend: Backend) -> None:
+        self._kind, self._job, self._writer, self._backend = kind, job, writer, backend
         self._folder, self._cache = writer.folder, open_store(writer.record.submission.cache)
         self._staged, self._workers = writer.staged, backend.workers(job)
         self._located = self._staged.relocate(self._workers.job) if self._staged else self._workers.job
@@ -113,13 +102,13 @@ class AttemptLoop:
 
     def _prepare(self) -> Prepared:
         writer, job, placement = self._writer, self._job, self._workers.planned
-        activity.logger.addHandler(shown := _AsReason(writer))
+        activity_logger.addHandler(shown := _AsReason(writer))
         try:
             earlier = begun_on(self._folder, writer.record)
             pins = choose_pins(self._folder, job, self._kind.pins(job))
             prepared = preflight(self._kind, with_pins(self._located, pins), placement.workers, self._cache, earlier)
         finally:
-            activity.logger.removeHandler(shown)
+            activity_logger.removeHandler(shown)
         if self._staged:
             prepared = _as_users(prepared, self._staged)
         require_same_inputs(self._folder, writer.record, prepared)
@@ -135,14 +124,7 @@ class AttemptLoop:
         """This run holds no workers meanwhile, so it cannot keep its child from getting any."""
         child = Child.of(self._folder, self._writer.record, name)
         self._writer.set(status="running", reason=f"running its {name}, {child.id}")
-        self._started()
-        state = child.finish(job, self._backend, self._folder.stop_request)
-        if state.status == "stopped":
-            raise Stopped
-        if state.status == "failed":
-            if state.problems:
-                raise InputError(*state.problems)
-            raise (Diverged if state.diverged else TrainingError)(f"its {name} failed: {state.reason}")
+        require_success(name, child.finish(job, self._backend, self._folder.stop_request))
         self._writer.set(status="queued", reason="waiting for its workers")
         return child.folder
 
@@ -152,23 +134,13 @@ class AttemptLoop:
         step = checkpoint.step if checkpoint else 0
         started = {"started_at": started_at, "from_step": step, "placement": placement}
         writer.change(lambda record: record.with_attempt(**started).but(status="running", reason=None))
-        self._started()
         logger.info("Attempt %d starts from step %d on %s.", writer.number, step, placement)
         shared_checks: list[SharedCheck | Staged] = [SharedCheck.of(self._folder.control, STORAGE_SETTING)]
         # A kind that keeps nothing in the cache does not need its workers to see it.
         shared_checks += [SharedCheck.of(self._cache, CACHE_SETTING)] if self._kind.workers_read_cache else []
         shared_checks += [self._staged] if self._staged and self._kind.workers_read_files else []
-        return Attempt(
-            self._located,
-            self._folder,
-            writer.number,
-            placement,
-            checkpoint,
-            prepared.data,
-            children,
-            tuple(shared_checks),
-            self._backend.local,
-        )
+        attempt = Attempt(self._located, self._folder, writer.number, placement, checkpoint, prepared.data, children)
+        return replace(attempt, shared_checks=tuple(shared_checks), local=self._backend.local)
 
     def _choose_checkpoint(self) -> Checkpoint | None:
         checkpoint, warnings = self._folder.checkpoints.choose()

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from raykiln.driver.backend import Backend, StopRequests, poll_seconds
+from raykiln.errors import Diverged, InputError, Stopped, TrainingError
 from raykiln.runs.folder import CODE_FILE, RECORD_FILE, RunFolder
 from raykiln.runs.record import AttemptRecord, Record
 from raykiln.runs.staged import MANIFEST_FILE
@@ -65,10 +66,8 @@ class Child:
         state, lease, now = self.state(), self.folder.leases.newest(), time.time()
         if (state and state.status == "succeeded") or (lease and lease.started and lease.alive()):
             return None
-        number = max(lease.attempt if lease else 0, state.attempts[-1].number if state else 0) + 1
-        if not self.folder.leases.claim(number):
+        if (number := self.folder.claim_after(lease, state)) is None:
             return None
-        self.folder.clear_stop_request()
         if state:
             record = state.reopened(number, self.parent.submission, _STARTING, now)
             if record.code_digest not in (None, self.parent.code_digest):
@@ -99,6 +98,16 @@ class Child:
         """The settings in which it differs from its parent. They count as chosen, as those in the job file do."""
         parents = dict(flatten(self.parent_folder.job_document().values))
         return [key for key, value in flatten(job.values()) if key in parents and parents[key] != value]
+
+
+def require_success(name: str, child: Record) -> None:
+    """A run that needs its child ends as that one did."""
+    if child.status == "stopped":
+        raise Stopped
+    if child.status == "failed":
+        if child.problems:
+            raise InputError(*child.problems)
+        raise (Diverged if child.diverged else TrainingError)(f"its {name} failed: {child.reason}")
 
 
 def _id_from(text: str) -> str:

@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 import raykiln
-from raykiln.checks.inputs import require_same_trial_data
+from raykiln.checks.resuming import require_same_trial_data
 from raykiln.checks.sweep import check_sweep
-from raykiln.cluster.versions import installed_versions
+from raykiln.cluster.machine import installed_versions
 from raykiln.driver.attempt_loop import AttemptLoop
 from raykiln.driver.backend import Backend
 from raykiln.driver.record_writer import RecordWriter
@@ -28,6 +28,7 @@ from raykiln.spec.validation import validate
 from raykiln.spec.values import seconds
 from raykiln.storage.outages import LONG_SECONDS, waiting_up_to
 from raykiln.storage.store import open_store
+from raykiln.tracking.contents import map_texts
 
 logger = logging.getLogger("raykiln.driver")
 
@@ -36,7 +37,6 @@ class Lifecycle:
     def __init__(self, writer: RecordWriter, backend: Backend) -> None:
         self.writer, self.folder, self._backend = writer, writer.folder, backend
         self._seconds_allowed = math.inf
-        self._running_since: float | None = None
 
     def record_outcome(self, supervised_work: Callable[[], dict[str, Any]]) -> BaseException | None:
         """Call the function, which calls `work` and watches for stops. Returns the exception that it ended with."""
@@ -45,7 +45,7 @@ class Lifecycle:
             writer.reserve_room()
             writer.set(versions={"raykiln": raykiln.__version__, **installed_versions()}, reason="checking the data")
             result = json.loads(json.dumps(supervised_work(), default=float))
-            writer.end("succeeded", None, result=self._masked(result))
+            writer.end("succeeded", None, result=map_texts(result, self._masked))
         except BaseException as error:
             self._record_error(error)
             return error
@@ -63,11 +63,11 @@ class Lifecycle:
             self.writer.set(reason="checking the data")
         if job.tune:
             return self._run_sweep(kind, job)
-        return AttemptLoop(kind, job, self.writer, self._backend, self._start_the_clock).run()
+        return AttemptLoop(kind, job, self.writer, self._backend).run()
 
     def urgent_stop(self) -> StopRequest | None:
         """Call it often while the work goes on. It enforces the time limit, and gives a stop that cannot wait."""
-        if self._running_since and time.monotonic() - self._running_since > self._seconds_allowed:
+        if (since := self.writer.running_since) and time.monotonic() - since > self._seconds_allowed:
             self.folder.request_stop(StopRequest("it reached its time limit"))
         request = self.folder.stop_request()
         # Before the kind runs, there is nothing to save.
@@ -107,14 +107,9 @@ class Lifecycle:
             return bool(trials) and all(trial.record().diverged for trial in trials)
         return False
 
-    def _masked(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._masked(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [self._masked(each) for each in value]
+    def _masked(self, text: str) -> str:
         # An access key's id may be a word, such as the bucket's name.
-        is_text = isinstance(value, str) and not value.startswith(str(self.folder.store))
-        return self.writer.mask(value) if is_text else value
+        return text if text.startswith(str(self.folder.store)) else self.writer.mask(text)
 
     def _seconds_in_earlier_tries(self) -> float:
         """The tries of one scheduler's job share a time limit, which they might otherwise never reach."""
@@ -130,8 +125,4 @@ class Lifecycle:
         require_same_trial_data(self.folder, kind, open_store(self.writer.record.submission.cache), staged)
         started = {"status": "running", "reason": None, "plan": plan.facts, "warnings": list(plan.warnings)}
         self.writer.change(lambda record: record.with_attempt(started_at=time.time()).but(**started))
-        self._start_the_clock()
         return run_sweep(kind, job, self.folder, self.writer.record, self._backend)
-
-    def _start_the_clock(self) -> None:
-        self._running_since = self._running_since or time.monotonic()

@@ -80,15 +80,11 @@ class Driver:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     follower.wait(_MLFLOW_SECONDS)
         writer.release()
-        if (
-            self._monitor
-            and follower
-            and writer.record.status == "failed"
-            and not writer.record.submission.embedded_ray
-        ):
+        record = writer.record
+        if self._monitor and follower and record.status == "failed" and not record.submission.embedded_ray:
             end_own_actors()
             time.sleep(_SCRAPE_SECONDS)
-        return "failed" if writer.record.active else writer.record.status
+        return "failed" if record.active else record.status
 
     def begin(self, kind: Kind, job: Job) -> None:
         record = self._writer.record

@@ -48,7 +48,7 @@ class Monitor:
 
     def _export(self) -> None:
         record = self._writer.record
-        for name, value in self._readings.read(record, time.time(), record.diverged).items():
+        for name, value in self._readings.read(record, time.time()).items():
             self._gauges[name].set(value, self._labels)
 
     def _sample(self) -> None:

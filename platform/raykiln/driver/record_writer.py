@@ -32,6 +32,8 @@ class RecordWriter:
         self.folder, self.record, self._give_up = folder, folder.record(), give_up
         self._secrets = secret_values(folder.job_document().values["env"]["secrets"], os.environ)
         self.staged = Staged.of(folder)
+        self.running_since: float | None = None
+        """When it first wrote the status `running`, by the monotonic clock. The time limit counts from there."""
         self._changing = threading.RLock()
         self._released = threading.Event()
         self._renewing = threading.Thread(target=self._keep_renewing, daemon=True)
@@ -59,6 +61,8 @@ class RecordWriter:
                 # Another driver may take the run during an outage, so a write that has waited looks again.
                 self.folder.store.retry_together(lambda: self._write(changed))
                 self.record = changed
+                if changed.status == "running":
+                    self.running_since = self.running_since or time.monotonic()
 
     def await_storage(self) -> bool:
         """Whether it answers, within the time of another long wait."""

@@ -11,7 +11,7 @@ import ray
 import ray.exceptions
 
 from raykiln.cluster.nodes import cluster_nodes
-from raykiln.queue.arrivals import Arrivals, mark_arrived, mark_preparing
+from raykiln.queue.arrivals import HELD_SECONDS, Arrivals, hold_place_until
 from raykiln.queue.ledger import Ledger, Ticket
 from raykiln.spec.placement import Node, Placement
 
@@ -47,7 +47,7 @@ class Admission:
     def prepare(self) -> None:
         """Say that the driver is up. Its place is held for a limited time from here."""
         if self._placeholder:
-            mark_preparing(self._placeholder)
+            hold_place_until(self._placeholder, time.time() + HELD_SECONDS)
 
     def wait(
         self,
@@ -86,7 +86,7 @@ class Admission:
 
     def _arrive(self) -> None:
         if self._placeholder and ray.is_initialized():
-            mark_arrived(self._placeholder)
+            hold_place_until(self._placeholder, 0)
             self._placeholder = None
 
     def _keep_showing(self) -> None:
@@ -99,12 +99,7 @@ class Admission:
     def _show(self, ticket: Ticket, nodes: list[Node]) -> str | None:
         try:
             if self._ledger is None:
-                options = {
-                    "name": "ledger",
-                    "namespace": "raykiln",
-                    "lifetime": "detached",
-                    "get_if_exists": True,
-                }
+                options = {"name": "ledger", "namespace": "raykiln", "lifetime": "detached", "get_if_exists": True}
                 head = {"node:__internal_head__": 0.001}
                 self._ledger = ray.remote(_LedgerActor).options(num_cpus=0, resources=head, **options).remote()
             reason: str | None = ray.get(self._ledger.show.remote(ticket, nodes), timeout=10)

@@ -24,12 +24,8 @@ _HELD_UNTIL = "raykiln-arrived"
 _FRESH_SECONDS = 0.25
 
 
-def mark_preparing(ray_job_id: str) -> None:
-    _internal_kv_put(ray_job_id, str(time.time() + HELD_SECONDS), namespace=_HELD_UNTIL)
-
-
-def mark_arrived(ray_job_id: str) -> None:
-    _internal_kv_put(ray_job_id, "0", namespace=_HELD_UNTIL)
+def hold_place_until(ray_job_id: str, until: float) -> None:
+    _internal_kv_put(ray_job_id, str(until), namespace=_HELD_UNTIL)
 
 
 def holds_its_place(job: dict[str, Any], mark: bytes | None, now: float) -> bool:

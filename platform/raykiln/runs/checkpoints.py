@@ -58,7 +58,7 @@ def file_digest(path: Path) -> str:
 @dataclass(frozen=True)
 class Checkpoints:
     store: Store
-    notes: Store | None = None
+    notes: Store
     """Where the last checkpoint's step is noted, so that it is missed even if its whole folder goes."""
 
     def folder(self, step: int, attempt: int) -> Store:
@@ -67,12 +67,11 @@ class Checkpoints:
 
     def last_step(self) -> int | None:
         """That of the last checkpoint that was saved, without a look at its files."""
-        return self.notes.read_note(_LAST_FILE, lambda note: int(note["step"])) if self.notes else None
+        return self.notes.read_note(_LAST_FILE, lambda note: int(note["step"]))
 
     def ever_saved(self) -> bool:
         """Whether the run has had a checkpoint, whatever has become of it."""
-        noted = self.notes is not None and self.notes.exists(_LAST_FILE)
-        return noted or any(self.store.exists(f"{name}/{_MANIFEST}") for name in self._names())
+        return self.notes.exists(_LAST_FILE) or any(self.store.exists(f"{name}/{_MANIFEST}") for name in self._names())
 
     def commit(self, step: int, attempt: int, files: Mapping[str, str], state: Mapping[str, Any], keep: int) -> None:
         """Make a checkpoint count, and only then remove the older ones beyond `keep`."""
@@ -83,14 +82,11 @@ class Checkpoints:
         manifest = {"step": step, "attempt": attempt, "files": dict(files), "state": dict(state)}
         folder.write_json(_MANIFEST, manifest | {"digest": _digest_of(manifest)})
         folder.settle()
-        if self.notes:
-            self.notes.write_json(_LAST_FILE, {"step": step})
+        self.notes.write_json(_LAST_FILE, {"step": step})
         # A worker that has outlived its attempt must leave the next attempt's alone.
         older = [name for name in self._names() if name < folder.name and _attempt_of(name) <= attempt]
-        kept = [each.store.name for each in self._committed(older, logger.warning) if not each.plainly_damaged()][
-            : keep - 1
-        ]
-        for name in set(older) - set(kept):
+        whole = [each.store.name for each in self._committed(older, logger.warning) if not each.plainly_damaged()]
+        for name in set(older) - set(whole[: keep - 1]):
             self.store.remove(f"{name}/{_MANIFEST}")
             self.store.remove(name)
 

@@ -1,6 +1,7 @@
 """One run's folder: the place of each thing in it, and the run's true status."""
 
 import contextlib
+import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from raykiln.runs.checkpoints import Checkpoints
 from raykiln.runs.clock import Clock
 from raykiln.runs.job_file import job_text
 from raykiln.runs.journal import Journal, Progress, missing_and_stray, read_progress
-from raykiln.runs.lease import Leases, numbered_files
+from raykiln.runs.lease import Lease, Leases, numbered_files
 from raykiln.runs.record import FORMAT, Record
 from raykiln.spec.document import Document, parse_document
 from raykiln.spec.job import Job
@@ -193,10 +194,7 @@ class RunFolder:
     def request_stop(self, request: StopRequest) -> None:
         earlier = self.stop_request()
         if earlier is None or (request.now, request.chosen) > (earlier.now, earlier.chosen):
-            # Without the defaults, as the run's driver may be of a release that lacks a key.
-            self.store.write_json(
-                STOP_FILE, {key: value for key, value in asdict(request).items() if value is not False}
-            )
+            self.store.write_json(STOP_FILE, asdict(request))
 
     def stop_request(self) -> StopRequest | None:
         """This is polled, so a short outage of the storage counts as no request, and does not end the run."""
@@ -228,8 +226,13 @@ class RunFolder:
         """None if that job has not had the run yet."""
         return self.control.read_as(f"scheduler-jobs/{scheduler_job}.json", int)
 
-    def clear_stop_request(self) -> None:
+    def claim_after(self, lease: Lease | None, record: Record | None) -> int | None:
+        """Take the attempt that follows these, with no stop pending, and give its number. None if another was first."""
+        number = max(lease.attempt if lease else 0, record.attempts[-1].number if record else 0) + 1
+        if not self.leases.claim(number):
+            return None
         self.store.remove(STOP_FILE)
+        return number
 
     def request_restart(self, attempt: int) -> None:
         """Ask one attempt to checkpoint and end, while the run goes on."""
@@ -265,3 +268,24 @@ class RunFolder:
 
     def write_mirror_state(self, state: MirrorState) -> None:
         self.store.write_json(MIRROR_FILE, asdict(state) | {"dir": str(self.store)})
+
+
+def damaged_files(folder: RunFolder) -> list[str]:
+    """As far as that shows without reading the journal and the checkpoints. One that cannot be read counts too."""
+    try:
+        names = [*folder.store.names(), *(f"control/{name}" for name in folder.control.files())]
+    except OSError:
+        return ["control"]
+    return [name for name in names if not _is_whole(folder, name)]
+
+
+def _is_whole(folder: RunFolder, name: str) -> bool:
+    shapes = {MIRROR_FILE: MirrorState, STOP_FILE: StopRequest, "control/leases/": Lease, "control/progress/": Progress}
+    shape = next((shape for start, shape in shapes.items() if name.startswith(start)), None)
+    with contextlib.suppress(InputError, OSError):
+        if name == f"control/{CODE_FILE}" and not folder.store.remote:
+            return zipfile.is_zipfile(folder.store.path(name))
+        if name.endswith(".json"):
+            folder.store.read_as(name, lambda values: shape and shape(**values))
+        return True
+    return False

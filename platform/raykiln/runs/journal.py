@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from types import TracebackType
 from typing import NamedTuple, Self
 
 from raykiln.runs.clock import Clock
@@ -85,7 +84,7 @@ class Journal:
         self._thread.start()
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._closed.set()
         self._thread.join()
         # The fault that ends the block says more than a failure to write after it.
@@ -119,19 +118,13 @@ class Journal:
         """Counts the block as time for which a checkpoint held up the work."""
         return self._clock.saving() if self._clock else contextlib.nullcontext()
 
-    def flush(self) -> None:
+    def flush(self, *, with_clock: bool = True) -> None:
         """Write all that was logged. Call this before a checkpoint, as a resume never redoes those steps."""
-        self._flush(with_clock=True)
-
-    def _flush(self, *, with_clock: bool) -> None:
         with self._writing:
             if entries := self._pending[:]:
                 segment = _Segment(self._attempt, self._count, self._count + len(entries))
-                lines = (
-                    json.dumps({key: value for key, value in vars(each).items() if value not in ({}, ())})
-                    for each in entries
-                )
-                self._segments.write(segment.name, "".join(f"{line}\n" for line in lines).encode())
+                rows = ({key: value for key, value in vars(each).items() if value not in ({}, ())} for each in entries)
+                self._segments.write(segment.name, "".join(f"{json.dumps(row)}\n" for row in rows).encode())
                 del self._pending[: len(entries)]
                 self._count = segment.end
                 self._keep(segment, level=0)
@@ -162,7 +155,7 @@ class Journal:
                 return
             try:
                 with waiting_up_to(BRIEF_SECONDS):
-                    self._flush(with_clock=not remote or turn % _REMOTE_CLOCK_TURNS == 0)
+                    self.flush(with_clock=not remote or turn % _REMOTE_CLOCK_TURNS == 0)
             except OSError:
                 continue  # The entries stay pending. If the fault lasts, the caller's next flush raises it.
 

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 
@@ -11,6 +12,9 @@ from raykiln.storage.outages import BRIEF_SECONDS, waiting_up_to
 from raykiln.storage.store import Store
 
 _PART_BYTES = 1 << 18
+activity_logger = logging.getLogger("raykiln.activity")
+
+_REPORT_SECONDS = 5.0
 
 
 def log_to_stderr() -> None:
@@ -116,3 +120,19 @@ def read_tail(logs: Store, size: int) -> str:
 
 def _in_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (len(name.partition(".")[0]), name))
+
+
+class Activity:
+    """Says what a long preflight is doing. The driver shows it as the run's reason for waiting."""
+
+    def __init__(self, doing: str, total: int | None = None) -> None:
+        """Amounts are in characters or bytes."""
+        self._doing, self._total, self._done, self._reported_at = doing, total, 0, time.monotonic()
+        activity_logger.info("%s", doing)
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
+            self._reported_at = time.monotonic()
+            share = f" of {self._total / 1e6:,.0f}" if self._total else ""
+            activity_logger.info("%s: %s%s MB", self._doing, f"{self._done / 1e6:,.0f}", share)

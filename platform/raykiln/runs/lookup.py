@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass
 
 from raykiln.errors import InputError, StorageError, nearest
-from raykiln.runs.folder import RECORD_FILE, NewerFormat, RunFolder
+from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.record import Record
 from raykiln.storage.home import home
 from raykiln.storage.store import Store, open_store
@@ -54,11 +54,6 @@ class Unreadable:
 
     folder: RunFolder
     error: Exception
-
-    @property
-    def is_newer(self) -> bool:
-        """Of a later format, and so not damaged."""
-        return isinstance(self.error, NewerFormat)
 
     def setting(self, key: str) -> str | None:
         """From its job, if that can still be read."""
@@ -108,7 +103,7 @@ def find_run(reference: PathLike, storage: Store) -> RunFolder:
     for each in unreadable:
         if (name := each.setting("name")) == text or (named and name is None):
             other = f" For the newest {text} that opens, give its id, {named[0].store.name}." if named else ""
-            raise InputError(f"{text!r} may mean run {each.folder.store.name}. {_sentence(each.error)}{other}")
+            raise InputError(f"{text!r} may mean run {each.folder.store.name}. {str(each.error).rstrip('.')}.{other}")
     if named:
         return named[0]
     ids = {record.id: folder for folder, record in runs} | {each.folder.store.name: each.folder for each in unreadable}
@@ -120,10 +115,6 @@ def find_run(reference: PathLike, storage: Store) -> RunFolder:
     near = nearest(text, [word for _, record in runs for word in (record.name, record.id)])
     advice = f"Did you mean {near}?" if near else "`raykiln ls` lists the runs; --storage looks elsewhere."
     raise InputError(f"No run {text!r} in {storage}. {advice}")
-
-
-def _sentence(error: Exception) -> str:
-    return f"{str(error).rstrip('.')}."
 
 
 def find_run_of(family: str, reference: PathLike, location: PathLike | None) -> RunFolder:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from raykiln.errors import Problem
 from raykiln.spec.placement import Placement
@@ -11,13 +11,10 @@ FORMAT = 1
 
 Status = Literal["queued", "running", "succeeded", "failed", "stopped", "damaged"]
 """`damaged` is never written: it is how a run is listed whose record cannot be read."""
-ACTIVE: tuple[Status, ...] = ("queued", "running")
 
 
-class AttemptRecord(BaseModel):
+class AttemptRecord(BaseModel, frozen=True):
     """One try at the job. Times are in seconds since 1970."""
-
-    model_config = ConfigDict(frozen=True)
 
     number: int
     queued_at: float
@@ -34,10 +31,8 @@ class AttemptRecord(BaseModel):
     """What the user was told when it was submitted."""
 
 
-class Submission(BaseModel):
+class Submission(BaseModel, frozen=True):
     """Where the run was last handed over, by `submit` or `resume`."""
-
-    model_config = ConfigDict(frozen=True)
 
     address: str
     job_id: str
@@ -61,19 +56,15 @@ NOWHERE = Submission(address="", job_id="", embedded_ray=True, tracking_uri="", 
 """Of a run that no cluster and no MLflow has had."""
 
 
-class Origin(BaseModel):
+class Origin(BaseModel, frozen=True):
     """The checkpoint that a fork began with."""
-
-    model_config = ConfigDict(frozen=True)
 
     run: str
     step: int
     dir: str
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Record(BaseModel, frozen=True):
     format: int = FORMAT
     id: str
     name: str
@@ -114,7 +105,7 @@ class Record(BaseModel):
 
     @property
     def active(self) -> bool:
-        return self.status in ACTIVE
+        return self.status in ("queued", "running")
 
     def seconds_run_since(self, number: int) -> float:
         """By the attempts that have ended, from the one of this number on."""

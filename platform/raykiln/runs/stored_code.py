@@ -40,16 +40,16 @@ def zip_files(files: Mapping[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
+def zip_if_any(files: Mapping[str, bytes]) -> bytes | None:
+    return zip_files(files) if files else None
+
+
 def code_digest(code: bytes | None) -> str | None:
-    return _digest(unzip(code)) if code else None
+    lines = (f"{hashlib.sha256(content).hexdigest()} {name}\n" for name, content in sorted(unzip(code).items()))
+    return hashlib.sha256("".join(lines).encode()).hexdigest() if code else None
 
 
 def is_intact(stored: bytes | None, record: Record) -> bool:
     with contextlib.suppress(*NOT_A_ZIP):
         return stored != b"" and record.code_digest in (None, code_digest(stored))
     return False
-
-
-def _digest(files: Mapping[str, bytes]) -> str:
-    lines = (f"{hashlib.sha256(content).hexdigest()} {name}\n" for name, content in sorted(files.items()))
-    return hashlib.sha256("".join(lines).encode()).hexdigest()

@@ -44,10 +44,8 @@ class _Node:
     def listens_on(self, port: int) -> bool:
         for process in self._members():
             with contextlib.suppress(psutil.Error):
-                if any(
-                    each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,)
-                    for each in process.net_connections()
-                ):
+                listening = [each.laddr[1:] for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
+                if (port,) in listening:
                     return True
         return False
 

@@ -19,8 +19,7 @@ from raykiln.cluster.jobs_client import JobsClient, answers
 from raykiln.cluster.machine import this_machine
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.offline import LOOPBACK, SWITCHES
-from raykiln.services.logs import cause_in, keep_rays_logs, rotate
-from raykiln.services.processes import Service, end_services, free_ports
+from raykiln.services.processes import Service, cause_in, end_services, free_ports, keep_rays_logs, rotate
 from raykiln.spec.placement import Node
 from raykiln.storage.home import home
 from raykiln.storage.store import Store

@@ -1,7 +1,9 @@
-"""Start a service so that it outlives the command, and later end it and nothing else."""
+"""Start a service so that it outlives the command, end it and nothing else, and read in its logs why it went down."""
 
 import contextlib
+import os
 import random
+import re
 import socket
 import subprocess
 import time
@@ -17,6 +19,20 @@ _MARK = "RAYKILN_SERVICE"
 _GRACE_SECONDS = 3
 _QUIET_PORTS = range(20000, 32768)
 """A service binds its port seconds after it was found free. From 32768 up, the kernel may give it away meanwhile."""
+_EARLIER_LOGS = 4
+_TAIL_BYTES = 32 << 10
+_DIED = re.compile(r"(\w+) \[exit code=(-?\d+)\]")
+_FAULT = re.compile(r"^\[[^\]]* [CE] \d+ \d+\]|^[\w.]*(Error|Exception): ")
+"""An error in a log of Ray's C++, or the end of a traceback."""
+_CAUSE = "Cause: "
+_RAYS_LOGS = {
+    "gcs_server": ("gcs_server.out", "gcs_server.err"),
+    "raylet": ("dashboard_agent.log", "runtime_env_agent.log", "raylet.out", "raylet.err"),
+    "dashboard": ("dashboard.log", "dashboard.err"),
+    "monitor": ("monitor.log", "monitor.err"),
+    "log_monitor": ("log_monitor.log", "log_monitor.err"),
+}
+"""By the name that Ray gives a process. The raylet ends when one of its agents does."""
 
 
 @dataclass(frozen=True)
@@ -68,24 +84,16 @@ class Service:
 
 
 def end_services(services: Iterable[Service]) -> None:
-    services = list(services)
-    members = {process for service in services for process in service.members()}
-    for process in members:
-        with contextlib.suppress(psutil.Error):
-            process.terminate()
-    _wait_until_gone(members)
-    members |= {process for service in services for process in service.members()}
-    for process in members:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    _wait_until_gone(members)
-
-
-def _wait_until_gone(processes: set[psutil.Process]) -> None:
-    # Where nothing reaps orphans, as in many containers, an ended process stays as a zombie.
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while any(process_start(process.pid) is not None for process in processes) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    services, members = list(services), set[psutil.Process]()
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        members |= {process for service in services for process in service.members()}
+        for process in members:
+            with contextlib.suppress(psutil.Error):
+                end(process)
+        # Where nothing reaps orphans, as in many containers, an ended process stays as a zombie.
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while any(process_start(process.pid) is not None for process in members) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 def free_ports(preferred: Mapping[str, int]) -> dict[str, int]:
@@ -101,3 +109,46 @@ def free_ports(preferred: Mapping[str, int]) -> dict[str, int]:
                 listener = socket.create_server(("127.0.0.1", 0))
             ports[name] = held.enter_context(listener).getsockname()[1]
     return ports
+
+
+def rotate(log: Path) -> None:
+    """ray.log becomes ray.log.1, and so on."""
+    from logging.handlers import RotatingFileHandler
+
+    RotatingFileHandler(log, backupCount=_EARLIER_LOGS, delay=True).doRollover()
+
+
+def keep_rays_logs(log: Path, session_logs: Path) -> None:
+    """For a head that went down, before its session's folder is removed."""
+    cause = cause_in(log, session_logs)
+    with log.open("a") as file:
+        for name in (name for names in _RAYS_LOGS.values() for name in names):
+            if text := _tail(session_logs / name):
+                file.write(f"\n===== The end of {name} =====\n{text}")
+        file.write(f"\n{_CAUSE}{cause}\n")
+
+
+def cause_in(log: Path, session_logs: Path | None = None) -> str:
+    """Why the service that wrote this log is gone, in one sentence."""
+    text = _tail(log, 100 * _TAIL_BYTES)  # After it names a process, Ray quotes that one's logs.
+    if (last := text.rstrip().rpartition("\n")[2]).startswith(_CAUSE):
+        return last.removeprefix(_CAUSE)
+    if not (died := _DIED.search(text)):
+        return _last_fault(text, last=5) or "its log names no fault, as when it is killed or the machine restarts"
+    process, code = died[1], int(died[2])
+    if code == -9:
+        return f"its {process} was killed, as the system does when memory runs out"
+    own = "\n".join(_tail(session_logs / name) for name in _RAYS_LOGS.get(process, ())) if session_logs else ""
+    return f"its {process} ended with code {code}" + (f" ({fault})" if (fault := _last_fault(own)) else "")
+
+
+def _last_fault(text: str, last: int = 0) -> str | None:
+    faults = [line.strip() for line in text.splitlines()[-last:] if _FAULT.search(line)]
+    return faults[-1][:300].rstrip(".") if faults else None
+
+
+def _tail(path: Path, most: int = _TAIL_BYTES) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - most))
+        return re.sub(r"\x1b\[[0-9;]*m", "", file.read().decode(errors="replace"))
+    return ""

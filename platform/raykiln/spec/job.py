@@ -118,6 +118,8 @@ class Job(Settings):
     """Those of them that only say how the model is scored. A fork that changes one need take no further step."""
     MEMORY_ADVICE: ClassVar[str] = "Lower the job's sizes, or give it larger nodes."
     """What to tell a user whose worker ran out of memory."""
+    WHOLE_MODEL: ClassVar[str | None] = None
+    """For an engine that can make up for damage: the `module:function` that gives a run's model files, checked."""
 
     kind: str
     """What to run. `raykiln kinds` lists the choices."""

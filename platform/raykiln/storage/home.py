@@ -26,7 +26,7 @@ def home() -> Path:
             closed = [folder / name for name in _FOLDERS if not (folder / name).is_symlink()]
     for each in closed:
         with contextlib.suppress(OSError):
-            private_folder(each)
+            _make_private(each)
     return folder
 
 
@@ -38,14 +38,13 @@ def _serves_others(folder: Path) -> bool:
     return bool(mode & stat.S_ISVTX) or folder.stat().st_uid != os.geteuid() or not own.issuperset(os.listdir(folder))
 
 
-def private_folder(folder: Path) -> Path:
+def _make_private(folder: Path) -> None:
     """Make it if it is missing, and close it to other accounts."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
     _require_own(folder, status.st_uid)
     if status.st_mode & 0o077:
         folder.chmod(stat.S_IMODE(status.st_mode) & ~0o077)
-    return folder
 
 
 def _require_own(path: Path, owner: int) -> None:

@@ -14,9 +14,8 @@ from raykiln.runs.job_file import shareable_text
 from raykiln.runs.journal import Entry
 from raykiln.runs.logs import read_tail
 from raykiln.runs.record import Record
-from raykiln.tracking.contents import valid_name
+from raykiln.tracking.contents import Withheld, valid_name
 from raykiln.tracking.server import Fault, NoAnswer, Server
-from raykiln.tracking.withheld import Withheld
 
 Artifacts = Iterator[tuple[str, Callable[[], bytes]]]
 

@@ -1,11 +1,12 @@
-"""What a run's page in MLflow shows: its params, its tags, its results and its description."""
+"""What a run's page in MLflow shows: its params, tags, results and description, without its job's secrets."""
 
 import contextlib
 import json
+import os
 import pkgutil
 import re
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from raykiln.errors import InputError
@@ -13,12 +14,16 @@ from raykiln.runs.folder import RunFolder
 from raykiln.runs.lookup import default_storage, name_in_commands
 from raykiln.runs.record import Record
 from raykiln.spec.job import flatten
-from raykiln.spec.secrets import shareable
+from raykiln.spec.secrets import WITHHELD, is_secret, secrets_in, shareable, without_secrets
 from raykiln.spec.values import noting_unused_keys
 
 DIR_TAG = "raykiln.dir"
 _LONGEST_NAME, _LONGEST_VALUE = 250, 5000
 _MOST_SETTINGS, _LONGEST_SETTING = 30, 100
+_SHORTEST_SECRET = 4
+_SHORTEST_VALUE = 8
+"""A value such as INFO or 1 is also a word of the log."""
+_FREE_TEXT = ("reason", "problems", "attempts", "plan", "warnings", "result")
 
 
 def params_of(job: Mapping[str, Any], unused: Collection[str]) -> dict[str, str]:
@@ -125,3 +130,47 @@ def _rows(words: list[str], width: int = 110) -> list[str]:
 def _code(lines: list[str]) -> str:
     """An indented block, which nothing in the user's text can end."""
     return "\n".join(f"    {' '.join(line.splitlines())}" for line in lines)
+
+
+class Withheld:
+    """A run's texts as others may see them: without the values of its job's variables.
+
+    The driver masks the job's secrets. A run of an earlier release may have them among its variables.
+    """
+
+    def __init__(self, job: Mapping[str, Any]) -> None:
+        env = job.get("env") or {}
+        given = {name: str(value) for name, value in (env.get("vars") or {}).items()}
+        values = [value for name, value in given.items() if len(value) >= _SHORTEST_VALUE or is_secret(name, value)]
+        values += [os.environ.get(name, "") for name in env.get("secrets") or ()]
+        for _, value in flatten(job):
+            for each in value if isinstance(value, list) else [value]:
+                values += secrets_in(str(each))
+        lines = {line.strip() for value in values for line in value.splitlines()}
+        self._values = sorted((line for line in lines if len(line) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Withheld":
+        return cls(folder.job_document().values)
+
+    def from_text(self, text: str) -> str:
+        for value in self._values:
+            text = text.replace(value, WITHHELD)
+        return text
+
+    def from_log(self, text: str) -> str:
+        """Also what only looks like a secret, as the job may have changed since a line was written."""
+        return "".join(map(without_secrets, self.from_text(text).splitlines(keepends=True)))
+
+    def from_record(self, record: Record) -> Record:
+        values = record.model_dump(mode="json")
+        return Record.model_validate(values | {key: map_texts(values[key], self.from_log) for key in _FREE_TEXT})
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """A JSON value with each of its texts changed."""
+    if isinstance(value, dict):
+        return {key: map_texts(each, change) for key, each in value.items()}
+    if isinstance(value, list):
+        return [map_texts(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value

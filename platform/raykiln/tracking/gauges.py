@@ -42,14 +42,14 @@ class Readings:
         self._attempts_before, self._began = len(record.attempts), time.time()
         self._changes: dict[str, tuple[object, float]] = {}
 
-    def read(self, record: Record, now: float, diverged: bool = False) -> dict[str, float]:
+    def read(self, record: Record, now: float) -> dict[str, float]:
         for entry in self._reader.new_entries():
             self._take(entry.metrics)
         attempt, progress = record.attempts[-1], self._folder.progress()
         workers = attempt.placement.workers if attempt.placement and record.status == "running" else 0
         values = self._newest | {
             **{status: record.status == status for status in ("queued", "running", "failed")},
-            "diverged": diverged,
+            "diverged": record.diverged,
             "workers": workers,
             "restarts": len(record.attempts) - self._attempts_before,
             "queue_wait_seconds": (attempt.started_at or now) - attempt.queued_at,

@@ -14,9 +14,17 @@ from raykiln.runs.journal import Entry, JournalReader
 from raykiln.runs.record import Record
 from raykiln.storage.store import open_store
 from raykiln.tracking import artifacts
-from raykiln.tracking.contents import DIR_TAG, describe_run, new_results, params_of, tags_of, unused_keys, valid_name
+from raykiln.tracking.contents import (
+    DIR_TAG,
+    Withheld,
+    describe_run,
+    new_results,
+    params_of,
+    tags_of,
+    unused_keys,
+    valid_name,
+)
 from raykiln.tracking.server import Fault, Metric, MlflowException, Param, RunTag, Server, fault_of
-from raykiln.tracking.withheld import Withheld
 
 _ID_TAG = "raykiln.run_id"
 _STATUSES = {

@@ -1,4 +1,4 @@
-"""An MLflow server, a client that is set up for it, and why a call to it failed."""
+"""An MLflow server, a client that is set up for it, why a call to it failed, and what `doctor` asks of it."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ import requests
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.offline import silence_telemetry
 from raykiln.runs.folder import RunFolder
+from raykiln.spec.job import Job
 from raykiln.storage.aws_credentials import prefer_the_nodes
 from raykiln.tracking import variables
 from raykiln.tracking.links import without_password, without_passwords
@@ -29,6 +30,7 @@ __all__ = ["Deleted", "Fault", "Metric", "MlflowException", "NoAnswer", "Param",
 _QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true", "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
 _LONGEST_CAUSE = 300
 _LOGIN_ADVICE = "Export MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
+_PROBE_NAME = "raykiln-doctor"
 
 
 class Fault(ServiceError):
@@ -183,3 +185,43 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _words(error: BaseException) -> str:
     return without_passwords(" ".join(str(error).split()))[:_LONGEST_CAUSE]
+
+
+def try_reading(server: Server, *, registry: bool = False) -> Fault | None:
+    try:
+        with server.client() as client:
+            (client.search_registered_models if registry else client.search_experiments)(max_results=1)
+    except Fault as fault:
+        return fault
+    return None
+
+
+def try_writing(server: Server) -> Fault | None:
+    """Do what the mirror does for a job that names no experiment, in a run that is deleted again."""
+    step = "a run"
+    try:
+        with server.client() as client:
+            experiment = server.experiment_id(client, Job.model_fields["experiment"].default)
+            run = client.create_run(experiment, run_name=_PROBE_NAME).info
+            try:
+                step = "a metric"
+                client.log_metric(run.run_id, _PROBE_NAME, 1.0)
+                step = "an artifact"
+                client.log_text(run.run_id, "", f"{_PROBE_NAME}.txt")
+                _delete_artifact(server, run.artifact_uri)
+            finally:
+                # Jobs need no right to delete.
+                with contextlib.suppress(Fault), server.client() as again:
+                    again.set_terminated(run.run_id)
+                    again.delete_run(run.run_id)
+    except Fault as fault:
+        return type(fault)(f"{step} was not written: {fault.cause}", fault.fix)
+    return None
+
+
+def _delete_artifact(server: Server, artifact_uri: str) -> None:
+    """MLflow keeps a deleted run's artifacts."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    with contextlib.suppress(Fault), server.client():
+        get_artifact_repository(artifact_uri, tracking_uri=server.uri).delete_artifacts(f"{_PROBE_NAME}.txt")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from raykiln.checks.inputs import data_changes
 from raykiln.checks.job import load_job, preflight
+from raykiln.checks.resuming import data_changes
 from raykiln.storage.store import Store
 from support.runs import make_run
 from support.text import make_prose

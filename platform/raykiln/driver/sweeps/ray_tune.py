@@ -16,7 +16,7 @@ from typing import Any
 from ray import tune
 from ray.tune.search import Searcher
 
-from raykiln.checks.points import blame, job_at, planned_points, tune_of
+from raykiln.checks.sweep import blame, job_at, planned_points, tune_of
 from raykiln.cluster.nodes import cluster_nodes
 from raykiln.driver.sweeps.sweep import Sweep
 from raykiln.driver.sweeps.trials import Curve, read_trials

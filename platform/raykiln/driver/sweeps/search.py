@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from raykiln.checks.points import DRAWS, Point, drawn_point, job_at, tune_of
+from raykiln.checks.sweep import DRAWS, Point, drawn_point, job_at, tune_of
 from raykiln.driver.sweeps.trials import Trial
 from raykiln.errors import InputError
 from raykiln.plugins.interface import Objective
@@ -38,11 +38,8 @@ def _ask_optuna(sweep: Job, objective: Objective, number: int, earlier: Sequence
             given = own[0].settings
             params = {key: given[key] if axis.is_range else axis.values.index(given[key]) for key, axis in axes.items()}
             # A pruned trial counts as worse than any that finished, so the search also leaves where trials fail.
-            state, value = (
-                (TrialState.COMPLETE, statistics.fmean(values))
-                if len(values) == len(own)
-                else (TrialState.PRUNED, None)
-            )
+            value = statistics.fmean(values) if len(values) == len(own) else None
+            state = TrialState.PRUNED if value is None else TrialState.COMPLETE
             study.add_trial(create_trial(state=state, value=value, params=params, distributions=space))
     for _ in range(DRAWS):
         asked = study.ask(space)

@@ -10,14 +10,13 @@ from dataclasses import asdict, replace
 from types import SimpleNamespace
 from typing import Any
 
-from raykiln.checks.inputs import DataWatch
 from raykiln.checks.objective import badness, curve_of, value_of
-from raykiln.checks.points import as_written, describe, job_at, tune_of
-from raykiln.checks.sweep import require_comparable, sweep_objective
+from raykiln.checks.resuming import DataWatch
+from raykiln.checks.sweep import as_written, describe, job_at, require_comparable, sweep_objective, tune_of
 from raykiln.driver.backend import Backend
 from raykiln.driver.children import Child
 from raykiln.driver.sweeps.search import point_number
-from raykiln.driver.sweeps.trials import Curve, Trial, rank, read_trials, trials_to_resume, write_trials
+from raykiln.driver.sweeps.trials import Curve, Trial, draw_setting, rank, read_trials, trials_to_resume, write_trials
 from raykiln.errors import InputError, Stopped, TrainingError, suggest
 from raykiln.plugins.interface import Kind, Objective
 from raykiln.runs.folder import JOB_FILE, RunFolder, StopRequest
@@ -42,7 +41,7 @@ def run_sweep(kind: Kind, job: Job, folder: RunFolder, record: Record, backend: 
         backend.run_trials(sweep)
         if sum(trial.outcome is not None for trial in sweep.trials) < sweep.total:
             raise Stopped
-        return _conclude(job, objective, folder, sweep.trials, journal)
+        return _conclude(sweep, journal)
 
 
 class Sweep:
@@ -110,11 +109,8 @@ class Sweep:
             is_behind()  # ASHA learns the rest of its curve.
 
     def _judge(self, asha: Any, trial: Trial) -> Callable[[], bool]:
-        curve, handle, behind = (
-            Curve(self.folder.beside(trial.id), self.objective),
-            SimpleNamespace(trial_id=trial.id),
-            False,
-        )
+        curve = Curve(self.folder.beside(trial.id), self.objective)
+        handle, behind = SimpleNamespace(trial_id=trial.id), False
         asha.on_trial_add(None, handle)
 
         def is_behind() -> bool:
@@ -134,12 +130,8 @@ class Sweep:
         return Trial(number, self._child(number).id, point, json.loads(json.dumps(settings)), seed)
 
     def _finish(self, trial: Trial, is_behind: Callable[[], bool]) -> None:
-        job = job_at(
-            self.job,
-            as_written(self.job, trial.settings),
-            seed=trial.seed,
-            name=f"{self.job.name[:190]}-{trial.number}",
-        )
+        settings = as_written(self.job, trial.settings)
+        job = job_at(self.job, settings, seed=trial.seed, name=f"{self.job.name[:190]}-{trial.number}")
         self._data.require_same(job)
         child = replace(self._child(trial.number), folder=self.folder.beside(trial.id))
         logger.info("Trial %d (%s) starts: %s", trial.number, trial.id, describe(trial.settings))
@@ -149,17 +141,12 @@ class Sweep:
             return  # A resume takes it up again.
         metrics = read_metrics(child.folder.metrics)
         value, name = value_of(self.objective, state.result, metrics), self.objective.metric
-        if (
-            state.result is not None
-            and value is None
-            and not (curve_of(self.objective, metrics) or name in state.result)
-        ):
+        reported = value is not None or curve_of(self.objective, metrics) or name in (state.result or {})
+        if state.result is not None and not reported:
             # Some metrics depend on the data, such as a surface's drag. Every other trial would lack it too.
             raise InputError.at("tune.metric", f"trial {trial.id} did not report {name!r}. {suggest(name, metrics)}")
         outcome = "failed" if state.status == "succeeded" and value is None else state.status
-        logger.info(
-            "Trial %d (%s) %s: %s", trial.number, trial.id, outcome, state.reason or f"{self.objective.metric} {value}"
-        )
+        logger.info("Trial %d (%s) %s: %s", trial.number, trial.id, outcome, state.reason or f"{name} {value}")
         self._save(replace(trial, outcome=outcome, objective=None if outcome == "failed" else value, metric=name))
         if outcome == "succeeded" and value is not None:
             self._journal.log(trial.number, {f"trial/{self.objective.metric}": value})
@@ -176,20 +163,14 @@ class Sweep:
     def _show(self) -> None:
         ended = self._ended()
         values = [trial.objective for trial in ended if trial.outcome == "succeeded" and trial.objective is not None]
-        shown = (
-            {f"best {self.objective.metric}": min(values, key=lambda each: badness(self.objective, each))}
-            if values
-            else {}
-        )
+        best = min(values, key=lambda each: badness(self.objective, each), default=None)
+        shown = {} if best is None else {f"best {self.objective.metric}": best}
         pace = (time.monotonic() - self._started_at) / new if (new := len(ended) - self._ended_before) else None
         self._journal.set_progress(Progress(len(ended), self.total, pace and pace * (self.total - len(ended)), shown))
 
 
-def _conclude(
-    job: Job, objective: Objective, folder: RunFolder, trials: list[Trial], journal: Journal
-) -> dict[str, Any]:
-    from raykiln.driver.sweeps.pictures import draw_setting
-
+def _conclude(sweep: Sweep, journal: Journal) -> dict[str, Any]:
+    objective, folder, trials = sweep.objective, sweep.folder, sweep.trials
     ranking, step = rank(trials, objective), len(trials)
     if "succeeded" not in ranking[0].outcome:
         first = folder.beside(trials[0].id).state()
@@ -200,7 +181,7 @@ def _conclude(
         )
     best = folder.beside(ranking[0].runs[0])
     journal.log_file(step, "best.yaml", best.store.read(JOB_FILE))
-    for key, axis in tune_of(job).axes().items():
+    for key, axis in tune_of(sweep.job).axes().items():
         name = "".join(each if each.isalnum() or each in "._-" else "_" for each in key)
         journal.log_picture(step, name, draw_setting(key, axis, trials, objective))
     return {

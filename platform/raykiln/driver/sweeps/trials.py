@@ -1,4 +1,4 @@
-"""A sweep's list of trials, which is its checkpoint, and their ranking."""
+"""A sweep's list of trials, which is its checkpoint, with their ranking and their picture."""
 
 import math
 import statistics
@@ -7,11 +7,14 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from raykiln.checks.objective import badness, value_of
+from raykiln.checks.sweep import spell
 from raykiln.plugins.interface import Objective
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.journal import JournalReader, read_metrics
+from raykiln.spec.tune import Axis
 
 _FILE = "trials.json"
+_STYLES = {"succeeded": {"color": "C0"}, "stopped": {"facecolors": "none", "edgecolors": "grey"}}
 
 
 @dataclass(frozen=True)
@@ -107,3 +110,35 @@ def rank(trials: Sequence[Trial], objective: Objective) -> list[Standing]:
     return sorted(
         standings, key=lambda each: (order.index(each.outcome), each.mean is None, badness(objective, each.mean or 0))
     )
+
+
+def draw_setting(key: str, axis: Axis, trials: Sequence[Trial], objective: Objective) -> bytes:
+    """The objective against one setting."""
+    from matplotlib.figure import Figure
+
+    from raykiln.engines.charts import png
+
+    figure = Figure(figsize=(6.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+
+    def place(trial: Trial) -> float:
+        return float(trial.settings[key] if axis.is_range else axis.values.index(trial.settings[key]))
+
+    for outcome, style in _STYLES.items():
+        scored = [each for each in trials if each.outcome == outcome and each.objective is not None]
+        if points := [(place(each), each.objective) for each in scored]:
+            across, up = zip(*points, strict=True)
+            axes.scatter(across, up, label="stopped early" if outcome == "stopped" else outcome, **style)  # type: ignore[arg-type]
+    if failed := [place(trial) for trial in trials if trial.outcome == "failed"]:
+        axes.plot(failed, [0.97] * len(failed), "x", color="C3", label="failed", transform=axes.get_xaxis_transform())
+    if axis.form == "loguniform":
+        axes.set_xscale("log")
+    elif not axis.is_range:
+        axes.set_xticks(range(len(axis.values)), [spell(value)[-30:] for value in axis.values], parse_math=False)
+        axes.set_xlim(-0.5, len(axis.values) - 0.5)
+    axes.set_xlabel(key, parse_math=False)
+    better = "lower" if objective.mode == "min" else "higher"
+    axes.set_ylabel(f"{objective.metric} ({better} is better)", parse_math=False)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return png(figure)

@@ -69,6 +69,7 @@ class GradientJob(Job):
         "train.clip",
         *(f"optimizer.{key}" for key in ("lr", "warmup_steps", "min_lr_fraction", "betas", "eps", "weight_decay")),
     )
+    WHOLE_MODEL = "raykiln.engines.gradient.trained:whole_model"
     MEMORY_ADVICE: ClassVar[str] = (
         "Resume with a lower train.micro_batch, with train.activation_checkpointing=true, or on more workers with a "
         "higher train.zero. On GPUs, train.offload=true moves state to the CPU."

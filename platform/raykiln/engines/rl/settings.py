@@ -28,6 +28,8 @@ Widths = Annotated[list[Count], Field(max_length=16), AfterValidator(_fit_in_mem
 class RlJob(Job):
     """The workers simulate. Only the first can use a GPU, for the learner."""
 
+    WHOLE_MODEL = "raykiln.engines.tasks.saved:whole_files"
+
     def trains_a_network(self) -> bool:
         raise NotImplementedError
 

@@ -29,7 +29,7 @@ from raykiln.kinds.llm.hf.tokenizer import (
     unknown_characters,
     vocab_size,
 )
-from raykiln.runs.activity import Activity
+from raykiln.runs.logs import Activity
 from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)

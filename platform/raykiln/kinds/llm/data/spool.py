@@ -32,7 +32,7 @@ from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import Source
 from raykiln.kinds.llm.data.token_files import id_chunks
 from raykiln.kinds.llm.hf.conventions import Conventions
-from raykiln.runs.activity import Activity
+from raykiln.runs.logs import Activity
 
 _ROW = struct.Struct("<3q")
 """Of each document: its first character's place, the place after its last, and its digest."""

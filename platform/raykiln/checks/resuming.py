@@ -1,22 +1,52 @@
-"""Refuse to build on a run's work with other data than it was done on."""
+"""Which settings may differ when a job builds on a run's work, and that its data must not."""
 
+import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from raykiln.checks.job import preflight
+from raykiln.checks.job import load_document, preflight
 from raykiln.errors import InputError
-from raykiln.plugins.interface import Kind, Prepared
+from raykiln.plugins.interface import Kind, Prepared, is_under
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.pins import as_pinned
 from raykiln.runs.record import Record
 from raykiln.runs.staged import Staged
-from raykiln.spec.job import Job
+from raykiln.spec.job import Job, flatten
 from raykiln.spec.validation import validate
 from raykiln.storage.store import Store, remembered_digest
 
+_LABELS = ("name", "experiment")
 INPUTS_FILE = "inputs.json"
 _MOST_NAMED = 5
-_FILE = "trial-files.json"
+_TRIAL_FILES_FILE = "trial-files.json"
+
+
+def changed_keys(before: Job, after: Job, allowed: Iterable[str]) -> dict[str, tuple[Any, Any]]:
+    """The keys outside `allowed` that differ, each with both of its values."""
+    old, new, free = dict(flatten(before.values())), dict(flatten(after.values())), tuple(allowed)
+    keys = [key for key in old | new if old.get(key) != new.get(key) and not is_under(key, *free)]
+    return {key: (old.get(key), new.get(key)) for key in keys}
+
+
+def lower_rates(folder: RunFolder) -> list[str]:
+    """Overrides for a run that diverged: a tenth of each learning rate, and no more than its default."""
+    with contextlib.suppress(InputError):
+        job = load_document(folder.job_document()).job
+        rates = {key: value for key, value in flatten(job.values()) if f".{key}".endswith(".lr") and not job.tune}
+        usual = dict(flatten(load_document(folder.job_document(), dict.fromkeys(rates)).job.values()))
+        numbers = {key: (value, usual[key]) for key, value in rates.items() if isinstance(value, float)}
+        return [
+            f"{key}={min(value / 10, default) if isinstance(default, float) else value / 10:.3g}"
+            for key, (value, default) in numbers.items()
+        ]
+    return []
+
+
+def unforkable_keys(before: Job, after: Job) -> dict[str, tuple[Any, Any]]:
+    if after.FORKABLE is None:
+        return {}
+    return changed_keys(before, after, (*_LABELS, *after.RESUMABLE, *after.FORKABLE))
 
 
 def begun_on(folder: RunFolder, record: Record) -> str | None:
@@ -77,7 +107,7 @@ class DataWatch:
     def __init__(self, sweep: RunFolder, afresh: bool) -> None:
         """`afresh` forgets what earlier trials read."""
         self._control, self._staged, self._lock = sweep.control, Staged.of(sweep), threading.Lock()
-        self._seen: dict[str, dict[str, str]] = {} if afresh else self._control.read_note(_FILE, dict) or {}
+        self._seen: dict[str, dict[str, str]] = {} if afresh else self._control.read_note(_TRIAL_FILES_FILE, dict) or {}
 
     def require_same(self, trial: Job) -> None:
         staged = self._staged
@@ -89,4 +119,4 @@ class DataWatch:
                 if changes := some_of(differences(before, now)):
                     advice = "Restore the data and resume, or start a new sweep."
                     raise InputError(f"The data has changed since the sweep's earlier trials: {changes}. {advice}")
-            self._control.write_json(_FILE, self._seen)
+            self._control.write_json(_TRIAL_FILES_FILE, self._seen)
