@@ -28,7 +28,7 @@ def test_ages_count_only_the_time_for_which_the_run_holds_workers(tmp_path):
     assert [values[name] for name in ("loss", "objective", "throughput", "memory_bytes")] == [2.5, 3, 9, 2 << 20]
 
     folder.checkpoints.commit(7, 1, {}, {}, keep=1)
-    values = readings.read(running, now + 5200, diverged=True)
+    values = readings.read(running.but(diverged=True), now + 5200)
     assert values["checkpoint_age_seconds"] == 0 and values["diverged"] == 1
 
 
