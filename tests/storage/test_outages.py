@@ -17,6 +17,7 @@ from raykiln.driver.attempt_loop import AttemptLoop
 from raykiln.driver.sweeps import ray_tune
 from raykiln.driver.sweeps.trials import Trial, write_trials
 from raykiln.errors import StorageError, StorageUnavailable
+from raykiln.plugins.interface import Objective
 from raykiln.runs import lease
 from raykiln.runs.folder import StopRequest
 from raykiln.runs.journal import Progress, read_metrics
@@ -263,7 +264,7 @@ def test_following_a_run_lists_the_bucket_seldom(held, proxy, clock, monkeypatch
         s3_client._server.cache_clear()  # It is a new process.
         outage(proxy, clock, 0.5, at_its_end=proxy.requests.clear)
         began += 35
-        ray_tune._watch({"number": 1}, str(folder.store), None)
+        ray_tune._watch({"number": 1}, str(folder.store), Objective("loss"))
     else:
         run.wait() if who == "wait" else list(run.follow_logs())
     assert sum("list-type=" in each.path for each in proxy.requests) in range(1, 21)
