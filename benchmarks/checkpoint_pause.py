@@ -42,9 +42,7 @@ def timed(action) -> float:
 def measure(world, scratch: str) -> dict[str, list[float]]:
     job = load_job(JOB).job
     model = Transformer(job.model.shape(10_000))
-    engine = ZeroEngine(
-        model, blockwise_adamw(model, job.optimizer.ratios()), job.train, world, accumulation=1, bf16=False
-    )
+    engine = ZeroEngine(model, blockwise_adamw(model, job.optimizer), job.train, world, accumulation=1, bf16=False)
     attempt = Attempt(job, RunFolder(Store(Path(scratch))), 1, Placement(world.size))
     saver = Saver(attempt, attempt.journal() if world.leads else None, world.gather_objects)
     snapshots = Snapshots(engine, attempt, world)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from raykiln.checks.job import load_job
-from raykiln.kinds.llm.data.cache import prepare_corpus
+from raykiln.kinds.llm.data.build import prepare_corpus
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import read_metrics
 from raykiln.storage.store import Store

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from raykiln.checks.job import load_job
-from raykiln.kinds.llm.data.cache import prepare_corpus
+from raykiln.kinds.llm.data.build import prepare_corpus
 from raykiln.kinds.llm.data.windows import Windows
 from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.pretrain.task import PretrainTask

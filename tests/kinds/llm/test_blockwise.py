@@ -40,7 +40,7 @@ def test_the_default_warmup_suits_any_length(steps, decay, ratio):
 def test_every_parameter_is_in_its_one_block_and_decays(model):
     job = job_with({"model": model})
     transformer = Transformer(job.model.shape(20))
-    groups = blockwise_adamw(transformer, job.optimizer.ratios()).param_groups
+    groups = blockwise_adamw(transformer, job.optimizer).param_groups
     found = [(id(tensor), group["name"]) for group in groups for tensor in group["params"]]
     assert sorted(found) == sorted((id(tensor), block_of(name)) for name, tensor in transformer.named_parameters())
     assert job.optimizer.ratios() == RATIOS
@@ -53,7 +53,7 @@ def test_every_parameter_is_in_its_one_block_and_decays(model):
 def test_the_sixth_group_can_have_its_own_ratio(family, block, module):
     job = job_with({"model.family": family, f"optimizer.blockwise.{block}": 2})
     model = Transformer(job.model.shape(20))
-    groups = {group["name"]: group["params"] for group in blockwise_adamw(model, job.optimizer.ratios()).param_groups}
+    groups = {group["name"]: group["params"] for group in blockwise_adamw(model, job.optimizer).param_groups}
     assert job.optimizer.ratios() == RATIOS | {block: 2}
     assert torch.equal(*groups[block], getattr(model, module).weight)
 

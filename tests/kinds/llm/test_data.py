@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import raykiln
 from raykiln import InputError
-from raykiln.kinds.llm.data.cache import prepare_corpus
+from raykiln.kinds.llm.data.build import prepare_corpus
 from raykiln.kinds.llm.data.pieces import cut_into_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.windows import Windows, spread_windows

@@ -13,7 +13,7 @@ from raykiln.checks.job import load_job
 from raykiln.engines.gradient.trained import write_weights
 from raykiln.errors import InputError, ServiceError
 from raykiln.kinds.llm import scoring
-from raykiln.kinds.llm.data.cache import prepare_corpus
+from raykiln.kinds.llm.data.build import prepare_corpus
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.origin import Origin

@@ -9,7 +9,7 @@ import pytest
 
 import raykiln
 from raykiln import InputError
-from raykiln.kinds.llm.data.cache import prepare_corpus
+from raykiln.kinds.llm.data.build import prepare_corpus
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.storage.store import Store
 from support.text import make_prose

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import raykiln
 from raykiln import InputError
 from raykiln.kinds.llm.commands import app
-from raykiln.kinds.llm.data.cache import prepare_corpus
+from raykiln.kinds.llm.data.build import prepare_corpus
 from raykiln.kinds.llm.data.pieces import cut_into_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.hf.tokenizer import train_bpe

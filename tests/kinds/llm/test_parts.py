@@ -12,6 +12,7 @@ from raykiln.kinds.llm.model.shape import Shape
 from raykiln.kinds.llm.model.transformer import Attention, Transformer
 from raykiln.kinds.llm.optim.blockwise import block_type
 from raykiln.kinds.llm.optim.muon import Muon
+from raykiln.kinds.llm.optim.settings import OptimizerSettings
 from raykiln.kinds.llm.optim.sharpness import BLOCKS, average, probe
 
 
@@ -55,7 +56,7 @@ def test_bf16_attention_by_plain_products_equals_the_fused_kernel(kv_heads):
 def test_muon_steps_as_pytorchs_own_does_in_bf16():
     ours, theirs = (Transformer(Shape("llama", 11, 1, 2, 2, 16, 40, 8)) for _ in "ab")
     matrices = [each for name, each in theirs.named_parameters() if name.startswith("layers") and each.ndim == 2]
-    optimizers = Muon(ours, BLOCKS), torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")
+    optimizers = Muon(ours, OptimizerSettings(name="muon")), torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")
     for step in range(3):
         for model, optimizer in zip((ours, theirs), optimizers, strict=True):
             torch.manual_seed(step)

@@ -14,12 +14,12 @@ from support.meshes import ellipsoid
 
 
 def drag_and_lift(grid, pressure, shear=None, dimensions=3, conditions=None, **settings):
-    areas = surface_areas(grid).of_points
+    areas = surface_areas(grid)
     return coefficients(pressure, shear, areas, ForceSettings(**settings), conditions or {}, dimensions)[:2]
 
 
 def volume_inside(grid):
-    return (surface_areas(grid).of_points[:, :3] * grid.points).sum() / 3
+    return (surface_areas(grid)[:, :3] * grid.points).sum() / 3
 
 
 @pytest.mark.parametrize("count", [5, 6, 11, 100, 1237])
@@ -123,13 +123,13 @@ def test_mid_side_nodes_of_quadratic_faces_get_normals(linear):
     lift.Update()
     grid = pyvista.wrap(lift.GetOutput())
     assert grid.n_points > 2 * linear.n_points
-    assert ((surface_areas(grid).of_points[:, :3] * grid.points).sum(axis=1) > 0).all()
+    assert ((surface_areas(grid)[:, :3] * grid.points).sum(axis=1) > 0).all()
     assert volume_inside(grid) == pytest.approx(linear.volume, rel=1e-5)
 
 
 def test_the_load_does_not_depend_on_the_ambient_pressure():
     grid = ellipsoid()
-    areas = surface_areas(grid).of_points
+    areas = surface_areas(grid)
     gauge, absolute = load(
         np.stack([coefficients(grid["cp"] + each, None, areas, ForceSettings(), {}) for each in (0, 1e5)])
     )
@@ -151,7 +151,7 @@ def test_real_aircraft_give_their_known_figures(test_data):
     assert drag_and_lift(airliner.grid, cp) == pytest.approx([-0.672735, 17.681205], abs=1e-6)
     assert drag_and_lift(airliner.grid, cp, lift_axis="y")[1] == pytest.approx(0.756944, abs=1e-6)
     [cessna] = read_meshes(test_data / "mesh/geometry/cessna210.msh")
-    assert surface_areas(cessna.grid).of_cells[:, 3].sum() == pytest.approx(704.091, abs=1e-3)
+    assert surface_areas(cessna.grid, "cell")[:, 3].sum() == pytest.approx(704.091, abs=1e-3)
     assert volume_inside(cessna.grid) == pytest.approx(311.375, abs=1e-3)
 
 

@@ -64,7 +64,7 @@ def test_usual_files_give_their_mesh_once_with_its_last_values(name, points, cel
 
 def test_a_pressure_of_two_on_one_face_of_a_unit_cube_gives_a_force_of_two():
     mesh = read(CASES / "series-then-mesh.xdmf")
-    assert -mesh.point_fields["cp"][:, 0] @ surface_areas(mesh.grid).of_points[:, :3] == pytest.approx([2, 0, 0])
+    assert -mesh.point_fields["cp"][:, 0] @ surface_areas(mesh.grid)[:, :3] == pytest.approx([2, 0, 0])
 
 
 def test_a_field_whose_series_ends_early_keeps_its_last_values(tmp_path):
@@ -274,7 +274,7 @@ def test_patches_of_a_surface_make_one_body_whatever_their_number_types(tmp_path
     mesh = read(blocks_file(tmp_path, front=front, back=skin(back)))
     assert (len(mesh.points), mesh.cells) == (60, 116)
     assert sorted(mesh.point_fields["cp"][:, 0]) == pytest.approx(sorted(whole["cp"]), abs=1e-6)
-    assert surface_areas(mesh.grid).of_cells[:, 3].sum() == pytest.approx(whole.area)
+    assert surface_areas(mesh.grid, "cell")[:, 3].sum() == pytest.approx(whole.area)
 
 
 def test_a_shell_beside_a_solid_is_kept_and_so_is_a_jump_between_blocks(tmp_path):
@@ -310,7 +310,7 @@ def test_a_tecplot_contour_keeps_its_segments_and_its_fields_names(tmp_path):
     header = 'VARIABLES="x","y","p (Pa)"\nZONE NODES= 3, ELEMENTS= 3, DATAPACKING=POINT, ZONETYPE=FELINESEG\n'
     mesh = read(write(tmp_path / "a.dat", header + "0 0 1D2\n3 0 2\n0 4 3\n1 2\n2 3\n3 1\n"))
     assert fields(mesh) == {"p (Pa)": [100, 2, 3]}
-    assert surface_areas(mesh.grid).of_cells[:, 3].tolist() == [3, 5, 4]
+    assert surface_areas(mesh.grid, "cell")[:, 3].tolist() == [3, 5, 4]
 
 
 def test_a_tecplot_ratio_is_no_coordinate_beside_a_true_one_and_tiny_values_are_zero(tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from raykiln.errors import InputError
+from raykiln.kinds.llm.data.corpus import in_batches
 from raykiln.kinds.llm.data.pieces import encode_pieces, text_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources
@@ -87,11 +88,7 @@ def _batches(chunks: Iterator[np.ndarray], context: int) -> Iterator[np.ndarray]
 
 def first_tokens(trained: LanguageModel, data: DataSettings) -> np.ndarray:
     """The first million or so, to measure sharpness on."""
-    chunks: list[np.ndarray] = []
-    for chunk in _Text(trained, data).chunks():
-        chunks.append(chunk)
-        if sum(map(len, chunks)) >= _SHARPNESS_TOKENS:
-            break
+    chunks = next(in_batches(_Text(trained, data).chunks(), len, _SHARPNESS_TOKENS), [])
     if sum(map(len, chunks)) < 2:
         raise InputError("The text has fewer than two tokens. Give more.")
     return np.concatenate(chunks)

@@ -19,9 +19,6 @@ class Start:
     store: Store
     conventions: Conventions
 
-    def tokenizer_path(self) -> str | None:
-        return str(self.store.path(TOKENIZER_FILE)) if self.store.exists(TOKENIZER_FILE) else None
-
 
 def prepare_start(location: str, cache: Store) -> Start:
     with blaming_init_from():

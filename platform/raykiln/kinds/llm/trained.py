@@ -1,6 +1,5 @@
 """A trained language model, with its tokenizer."""
 
-import codecs
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -14,13 +13,13 @@ from raykiln.errors import InputError
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.hf.chat import Chat
 from raykiln.kinds.llm.hf.config import read_shape
-from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE, Conventions
+from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE, Conventions, as_ids
 from raykiln.kinds.llm.hf.folder import read_model, write_folder
 from raykiln.kinds.llm.hf.tokenizer import (
     Boundaries,
+    end_of_text,
     first_known,
     read_tokenizer,
-    stop_tokens,
     unknown_characters,
     vocab_size,
 )
@@ -80,12 +79,13 @@ class LanguageModel:
             raise InputError(f"The text holds {found}, and the model has {self.model.shape.vocab:,} ids. Leave it out.")
 
     def sampling(self, **chosen: float | None) -> Sampling:
-        stops = stop_tokens(self.tokenizer, self.conventions) if self.tokenizer else []
-        return Sampling.of(self.conventions.generation, eos_token_id=stops, **chosen)
+        tokenizer, own = self.tokenizer, self.conventions
+        stops = (own.model_ids("eos_token_id") or as_ids(end_of_text(tokenizer, own))) if tokenizer else []
+        return Sampling.of(own.generation, eos_token_id=stops, **chosen)
 
     def _prompt_ids(self, tokenizer: Tokenizer, prompt: str, *, chat: bool) -> list[int]:
         try:
-            codecs.encode(prompt)
+            prompt.encode()
         except UnicodeError:
             raise InputError("The prompt is not valid UTF-8. Check your terminal's encoding.") from None
         if unknown := unknown_characters(tokenizer, prompt):
@@ -96,12 +96,8 @@ class LanguageModel:
             asked = Chat([{"role": "user", "content": prompt}], lambda fault: InputError(f"The prompt {fault}"))
             prompt = asked.in_template(self.conventions, ask_for_reply=True)
         boundaries = Boundaries.of(tokenizer, self.conventions)
-        if ids := [
-            *([] if chat else boundaries.before(prompt)),
-            *tokenizer.encode(prompt, add_special_tokens=False).ids,
-        ]:
-            return ids
-        return [first_known(tokenizer, self.conventions.model_ids("bos_token_id") + boundaries.end) or 0]
+        ids = [*([] if chat else boundaries.before(prompt)), *tokenizer.encode(prompt, add_special_tokens=False).ids]
+        return ids or [first_known(tokenizer, self.conventions.model_ids("bos_token_id") + boundaries.end) or 0]
 
 
 def _up_to(stops: list[str], pieces: Iterable[str]) -> Iterator[str]:
@@ -137,8 +133,7 @@ def load_origin(origin: Origin) -> LanguageModel:
 
 def _with_tokenizer(model: Transformer, folder: Store) -> LanguageModel:
     conventions = Conventions.read(folder)
-    tokenizer = read_tokenizer(folder, conventions)
-    return LanguageModel(model, tokenizer, conventions)
+    return LanguageModel(model, read_tokenizer(folder, conventions), conventions)
 
 
 def load_export(folder: Store) -> LanguageModel:
@@ -159,11 +154,5 @@ def serve(model: LanguageModel) -> Served:
 
     own = model.sampling()
     temperature = own.temperature if own.do_sample else 0.0
-    params = {
-        "max_tokens": own.max_new_tokens,
-        "temperature": temperature,
-        "top_k": own.top_k,
-        "seed": 0,
-        "chat": False,
-    }
-    return Served(pandas.DataFrame({"prompt": [""]}), predict, params)
+    params = {"max_tokens": own.max_new_tokens, "temperature": temperature, "top_k": own.top_k}
+    return Served(pandas.DataFrame({"prompt": [""]}), predict, params | {"seed": 0, "chat": False})

@@ -10,9 +10,8 @@ from raykiln.plugins.interface import Kind, Objective, is_under
 def _redefines(job: TransolverJob, key: str, metric: str) -> str | None:
     if not metric.startswith(("val/", "train/")):
         return None
-    if key in ("data.val", "data.val_fraction", "data.layout", "data.root"):
-        return "the meshes that are scored"
-    if key == "data.train" and (metric == "train/loss" or not job.data.val):
+    scores_training = key == "data.train" and (metric == "train/loss" or not job.data.val)
+    if scores_training or key in ("data.val", "data.val_fraction", "data.layout", "data.root"):
         return "the meshes that are scored"
     if key in ("data.location", "data.blocks") or (key == "data.targets" and not metric.startswith("val/rel_l2/")):
         return "the fields that are scored"

@@ -38,15 +38,11 @@ class Prediction:
 
     def summary(self) -> dict[str, Any]:
         """Drag and lift for a surface, and how both compare with the file's own fields if it has them."""
-        summary: dict[str, Any] = {
-            f"{self.scorer.schema.location}s": len(self.values),
-            "fields": self.scorer.schema.targets,
-        }
+        schema = self.scorer.schema
+        summary: dict[str, Any] = {f"{schema.location}s": len(self.values), "fields": schema.targets}
         for prefix, values in (("", self.values), ("true_", self.truth)):
-            if (
-                values is not None
-                and not np.isnan(forces := self.scorer.forces(values, self.areas, self.conditions)).any()
-            ):
+            forces = None if values is None else self.scorer.forces(values, self.areas, self.conditions)
+            if forces is not None and not np.isnan(forces).any():
                 summary |= {f"{prefix}drag": float(forces[0]), f"{prefix}lift": float(forces[1])}
         if self.truth is not None:
             summary["rel_l2"] = self.scorer.metrics(self.sums()[None])["rel_l2"]

@@ -24,7 +24,7 @@ def coefficients(
 ) -> np.ndarray:
     """Drag, lift, and the three sums that `load` needs. All add up over shards.
 
-    `pressure` is [rows], `shear` [rows, 2 or 3] is the stress along the wall, and `areas` is as in `surface.Areas`.
+    `pressure` is [rows], `shear` [rows, 2 or 3] is the stress along the wall, and `areas` is as from `surface_areas`.
     """
 
     def number(value: float | str) -> float:
@@ -53,9 +53,8 @@ def load(rows: np.ndarray) -> np.ndarray:
 
 
 def _direction(axis: str) -> np.ndarray:
-    direction = np.zeros(3)
-    direction["xyz".index(axis[-1])] = -1 if axis.startswith("-") else 1
-    return direction
+    direction: np.ndarray = np.eye(3)["xyz".index(axis[-1])]
+    return -direction if axis.startswith("-") else direction
 
 
 @dataclass(frozen=True)
@@ -127,6 +126,6 @@ def agreement(predicted: np.ndarray, truth: np.ndarray, negligible: float = 0.0)
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Ties get their mean rank."""
+    """Ties get their mean rank. Importing `scipy.stats` for it would cost each worker 60 MiB."""
     ordered = np.sort(values)
     return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2

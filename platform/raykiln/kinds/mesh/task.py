@@ -103,11 +103,7 @@ class TransolverTask:
         return {"all": self._job.rate(step)}
 
     def _predict(self, forward: Forward, batch: Batch) -> Tensor:
-        how = {
-            "group": self._world.shard_group,
-            "tile": self._tile,
-            "recompute": self._recompute,
-        }
+        how = {"group": self._world.shard_group, "tile": self._tile, "recompute": self._recompute}
         outputs: Tensor = forward(batch.features, batch.conditions, noise=batch.noise, real=batch.real, **how)
         return outputs
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from raykiln.engines.gradient.trainer import train_on_ray
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.cases import list_cases
 from raykiln.kinds.mesh.data.dataset import Dataset, load_dataset
@@ -45,6 +46,4 @@ def _check_forces(job: TransolverJob, data: Dataset) -> None:
 
 
 def run(attempt: Attempt[TransolverJob]) -> dict[str, Any]:
-    from raykiln.engines.gradient.trainer import train_on_ray
-
     return train_on_ray("raykiln.kinds.mesh.task:TransolverTask", attempt)

@@ -1,9 +1,11 @@
-"""Make a corpus from text, or from token files."""
+"""Make a corpus of text or token files, once. It is kept under a key made of their content and the tokenizer."""
 
+import hashlib
 import itertools
+import json
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -11,29 +13,35 @@ from tokenizers import Tokenizer
 
 from raykiln.engines.tasks.parallel_map import preflight_map
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.corpus import Part, finish_corpus, write_ids
+from raykiln.kinds.llm.data.corpus import DESCRIPTION_FILE, Corpus, Part, finish_corpus, write_ids
 from raykiln.kinds.llm.data.overlap import merged, outside
-from raykiln.kinds.llm.data.pieces import Piece, encode_pieces
+from raykiln.kinds.llm.data.pieces import Piece, encode_pieces, load_hub_dataset
 from raykiln.kinds.llm.data.settings import DataSettings, blaming
-from raykiln.kinds.llm.data.sources import Source
-from raykiln.kinds.llm.data.spool import SpooledText, drop_passages, leaked_ids, nothing_left
+from raykiln.kinds.llm.data.sources import list_sources
+from raykiln.kinds.llm.data.spool import SpooledText, Text, drop_passages, leaked_ids, nothing_left
 from raykiln.kinds.llm.data.token_files import id_chunks, open_token_file
 from raykiln.kinds.llm.hf.conventions import Conventions
+from raykiln.kinds.llm.hf.hub import HubRepo
 from raykiln.kinds.llm.hf.tokenizer import (
     LARGEST_LOSS,
     Boundaries,
     character_tokenizer,
+    fixed_tokenizer,
     loss_notes,
     lost_share,
     train_bpe,
     unknown_characters,
     vocab_size,
 )
+from raykiln.runs.checkpoints import file_digest
 from raykiln.runs.logs import Activity
+from raykiln.storage.cache import cached
 from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
 
+_VERSION = 2
+"""Part of the key. Raise it whenever the same input would give other files."""
 _BPE_SAMPLE_CHARACTERS = 100_000_000
 _BPE_SAMPLE_UNSPACED_BYTES = 20_000_000
 """The trainer holds each distinct word once, at about 90 bytes a byte. In text without spaces no word repeats."""
@@ -44,17 +52,82 @@ _CLUSTER_CHARACTERS = 8_000_000
 _DECODED_TOKENS = 1 << 16
 
 
-@dataclass(frozen=True)
-class Text:
-    """One source, found and ready to be read."""
+def prepare_corpus(
+    data: DataSettings, cache: Store, usual: Conventions | None = None, *, first_rules: bool = False
+) -> Corpus:
+    """`usual` stands in for the conventions that the tokenizer does not bring.
 
-    data: DataSettings
-    train: list[Source]
-    val: list[Source]
-    hub_dataset: Any
+    `first_rules` gives the ids of version 1, which a run that began on them needs in order to resume: all quotes are
+    CSV's, only whole documents are kept out of training, BPE learns from whole words, and no start token is added.
+    """
+    tokenizer, conventions = (None, Conventions()) if data.learns_tokenizer else fixed_tokenizer(data.tokenizer, cache)
+    conventions = conventions.over(usual or Conventions())
+    sources, recipes = {}, {}
+    inputs: dict[str, str] = {}
+    for name, settings in data.sources().items():
+        with blaming(name):
+            source = settings.model_copy(update={"quotes": "csv"}) if first_rules else settings
+            sources[name], recipes[name], found = _find(source)
+        inputs |= found
+    recipe: dict[str, Any] = {"mix": list(recipes.items())} if data.mix else recipes[""]
+    recipe["version"] = 1 if first_rules else _VERSION
+    recipe["tokenizer"] = tokenizer.to_str() if tokenizer else data.text_tokenizer
+    if tokenizer:
+        marks = [asdict(Boundaries.of(tokenizer, conventions)), conventions.special_tokens(), conventions.chat_template]
+        recipe["marks"] = marks
+    key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
+
+    def build(store: Store) -> None:
+        logger.info("Tokenising the text.")
+        if (only := sources.get("")) and any(source.format == "tokens" for source in only.train + only.val):
+            _build_from_ids(store, only, tokenizer, first_rules=first_rules)
+        else:
+            texts = {name: _downloaded(name, text) for name, text in sources.items()}
+            _build_from_text(store, texts, data, tokenizer, conventions, first_rules=first_rules)
+
+    store = cached(cache / "tokens", key, build)
+    if tokenizer:
+        label = data.tokenizer.partition("@")[0] if data.has_hub_tokenizer else data.tokenizer
+        inputs[f"the tokenizer {label}"] = hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
+    corpus = Corpus(store, **store.read_json(DESCRIPTION_FILE), conventions=conventions, inputs=inputs)
+    logger.info("%d training and %d validation tokens in %s.", corpus.train_tokens, corpus.val_tokens, store)
+    return corpus
 
 
-def build_from_mix(
+def _find(data: DataSettings) -> tuple[Text, dict[str, Any], dict[str, str]]:
+    """A source, all that its ids depend on but the tokenizer, and the digest of each input. It downloads nothing."""
+    train, val = list_sources(data)
+    repo = HubRepo.at(data.dataset, "dataset", "data.dataset") if data.dataset else None
+    digests = {source: file_digest(source.path) for source in train + val}
+    if any(source.format == "tokens" for source in train):
+        # A second copy of a file could put the same ids on both sides. Text is compared by document, later.
+        first_copies = set({digests[source]: source for source in reversed(val + train)}.values())
+        for copy in set(train + val) - first_copies:
+            logger.warning("Left out %s, which is a copy of another file.", copy.path)
+        train, val = ([source for source in part if source in first_copies] for part in (train, val))
+    recipe = {
+        "files": [[(digests[source], source.suffix, source.compression) for source in part] for part in (train, val)],
+        "dataset": [str(repo), data.subset, data.split] if repo else None,
+        **data.model_dump(include={"val_fraction", "text_field", "encoding", "quotes", "vocab_size", "token_dtype"}),
+    }
+    if data.delimiter != "auto":  # At its default it leaves the keys of stored corpora as they are.
+        recipe["delimiter"] = data.delimiter
+    inputs = {str(source.path): digest for source, digest in digests.items()}
+    if repo:
+        inputs[f"the data set {repo.name}"] = hashlib.sha256(json.dumps(recipe["dataset"]).encode()).hexdigest()
+        data = data.model_copy(update={"dataset": str(repo)})
+    return Text(data, train, val), recipe, inputs
+
+
+def _downloaded(name: str, text: Text) -> Text:
+    if not text.data.dataset:
+        return text
+    with blaming(name):
+        repo = HubRepo.at(text.data.dataset, "dataset", "data.dataset")
+        return replace(text, hub_dataset=load_hub_dataset(repo, text.data))
+
+
+def _build_from_text(
     store: Store,
     sources: Mapping[str, Text],
     data: DataSettings,
@@ -68,9 +141,7 @@ def build_from_mix(
     texts: dict[str, SpooledText] = {}
     for name, each in sources.items():
         with blaming(name):
-            texts[name] = SpooledText(
-                each.train, each.val, each.hub_dataset, each.data, conventions, store.path(f"scratch/{len(texts)}")
-            )
+            texts[name] = SpooledText(each, conventions, store.path(f"scratch/{len(texts)}"))
     held_out = np.unique(np.concatenate([text.held_out() for text in texts.values()]))
     dropped = sum(text.drop_copies(held_out) for text in texts.values())
     notes = [f"Left out {dropped:,} copies of documents that are in the validation text."] * bool(dropped)
@@ -144,15 +215,8 @@ def _is_unspaced(piece: str) -> bool:
     return 50 * (piece.count(" ") + 1) < len(piece)
 
 
-def build_from_ids(
-    store: Store,
-    train: list[Source],
-    val: list[Source],
-    data: DataSettings,
-    tokenizer: Tokenizer | None,
-    *,
-    first_rules: bool,
-) -> None:
+def _build_from_ids(store: Store, files: Text, tokenizer: Tokenizer | None, *, first_rules: bool) -> None:
+    data, train, val = files.data, files.train, files.val
     given_vocab = vocab_size(tokenizer) if tokenizer else data.vocab_size
     arrays = [open_token_file(source, data, given_vocab) for source in train + val]
     vocab = given_vocab or max(int(ids.max()) for ids in arrays) + 1

@@ -1,9 +1,9 @@
 """A tokenised corpus on disk: `train.bin`, `val.bin`, `corpus.json` and, if there is one, the tokenizer."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -16,6 +16,19 @@ from raykiln.storage.store import Store
 DESCRIPTION_FILE = "corpus.json"
 
 Part = Literal["train", "val"]
+Item = TypeVar("Item")
+
+
+def in_batches(items: Iterable[Item], size_of: Callable[[Item], int], full: int) -> Iterator[list[Item]]:
+    """A batch ends with the item that brings its size to `full`."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        if (size := size + size_of(item)) >= full:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def id_dtype(vocab: int) -> np.dtype:
@@ -41,10 +54,6 @@ class Corpus:
     conventions: Conventions = field(default_factory=Conventions, compare=False)
     inputs: Mapping[str, str] = field(default_factory=dict, compare=False)
     """A digest of each file and of the tokenizer, as this job found them."""
-
-    @classmethod
-    def open(cls, store: Store) -> "Corpus":
-        return cls(store, **store.read_json(DESCRIPTION_FILE))
 
     def tokens(self, part: Part) -> np.ndarray:
         return np.memmap(self.store.path(f"{part}.bin"), id_dtype(self.vocab), mode="r")

@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from raykiln.kinds.llm.data.corpus import in_batches
+
 PASSAGE_CHARACTERS = 200
 PASSAGE_TOKENS = 64
 """Shorter stretches recur in any text."""
@@ -44,21 +46,11 @@ Streams = Callable[[], Iterable[Iterable[Block]]]
 
 def text_blocks(pieces: Iterable[tuple[int, str]]) -> Iterator[Block]:
     """From texts, each after the place of its first character."""
-
-    def joined(starts: list[int], texts: list[str]) -> Block:
+    for batch in in_batches(pieces, lambda piece: len(piece[1]), _BLOCK):
+        starts, texts = zip(*batch, strict=True)
         codes, sizes = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4"), np.array([*map(len, texts)])
         kept = np.flatnonzero(~_IS_SPACE.take(codes, mode="clip"))
-        return Block(codes[kept], kept + np.repeat(starts - (sizes.cumsum() - sizes), sizes)[kept])
-
-    starts, texts, size = [], [], 0
-    for start, text in pieces:
-        starts.append(start)
-        texts.append(text)
-        if (size := size + len(text)) >= _BLOCK:
-            yield joined(starts, texts)
-            starts, texts, size = [], [], 0
-    if texts:
-        yield joined(starts, texts)
+        yield Block(codes[kept], kept + np.repeat(starts - (sizes.cumsum() - sizes), sizes)[kept])
 
 
 def id_blocks(chunks: Iterable[np.ndarray]) -> Iterator[Block]:
@@ -210,7 +202,9 @@ class Lines:
         sizes: dict[int, int] = {}
         counts: Counter[int] = Counter()
         starts, self._characters = [], 0
-        for block, lengths in _line_batches(texts):
+        for batch in in_batches(filter(None, map(_long_lines, texts)), lambda lines: sum(map(len, lines)), _BLOCK):
+            joined = [line for lines in batch for line in lines]
+            block, lengths = next(text_blocks([(0, "".join(joined))])), np.array([*map(len, joined)])
             hashes, firsts = _Hashes(block.symbols), lengths.cumsum() - lengths
             short = lengths < PASSAGE_CHARACTERS
             starts.append(hashes.at(firsts[short], _SHORTEST_LINE))
@@ -249,18 +243,9 @@ class Lines:
         return alone > _SHARE_OF_CUT_LINES * (self._characters - in_passages)
 
 
-def _line_batches(texts: Iterable[str]) -> Iterator[tuple[Block, np.ndarray]]:
-    """Many lines as one block, and the length of each."""
-    batch: list[str] = []
-    size = 0
-    for text in texts:
-        lines = [line for each in text.split("\n") if len(line := "".join(each.split())) >= _SHORTEST_LINE]
-        batch += lines
-        if (size := size + sum(map(len, lines))) >= _BLOCK:
-            yield next(text_blocks([(0, "".join(batch))])), np.array([*map(len, batch)])
-            batch, size = [], 0
-    if batch:
-        yield next(text_blocks([(0, "".join(batch))])), np.array([*map(len, batch)])
+def _long_lines(text: str) -> list[str]:
+    """Without their white space."""
+    return [line for each in text.split("\n") if len(line := "".join(each.split())) >= _SHORTEST_LINE]
 
 
 def outside(spans: Spans, start: int, end: int) -> Iterator[tuple[int, int]]:

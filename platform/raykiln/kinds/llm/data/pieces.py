@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from raykiln.engines.tasks.parallel_map import preflight_map
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.corpus import id_dtype
+from raykiln.kinds.llm.data.corpus import id_dtype, in_batches
 from raykiln.kinds.llm.data.delimited import no_such_field
 from raykiln.kinds.llm.data.documents import Blame, Document, read_documents, row_documents
 from raykiln.kinds.llm.data.settings import DataSettings
@@ -119,16 +119,8 @@ def text_pieces(
         yield from ((number, piece) for piece in cut_into_pieces(document))
 
 
-def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, characters = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        # Even a short string costs memory.
-        if (characters := characters + len(piece[1]) + 64) >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
+def piece_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    return in_batches(pieces, lambda piece: len(piece[1]) + 64, _BATCH_CHARACTERS)  # Even a short string costs memory.
 
 
 def encode_pieces(
@@ -137,12 +129,12 @@ def encode_pieces(
     """The ids, with the boundaries of documents. They do not depend on where they were made."""
     if on_cluster:
         return preflight_map().stream(_encode_in_a_task, tokenizer.to_str(), _marked(pieces, boundaries))
-    return map(_Encoder(tokenizer), _marked(pieces, boundaries))
+    return map(_encoder(tokenizer), _marked(pieces, boundaries))
 
 
 def _marked(pieces: Iterable[Piece], boundaries: Boundaries) -> Iterator[_Batch]:
     last_document, last_text = None, None
-    for batch in in_batches(pieces):
+    for batch in piece_batches(pieces):
         marked = []
         for document, text in batch:
             marked.append(([] if document == last_document else boundaries.before(text, last_text), text))
@@ -150,22 +142,22 @@ def _marked(pieces: Iterable[Piece], boundaries: Boundaries) -> Iterator[_Batch]
         yield marked
 
 
-class _Encoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._dtype = tokenizer, id_dtype(vocab_size(tokenizer))
+def _encoder(tokenizer: Tokenizer) -> Callable[[_Batch], np.ndarray]:
+    dtype = id_dtype(vocab_size(tokenizer))
 
-    def __call__(self, batch: _Batch) -> np.ndarray:
+    def encode(batch: _Batch) -> np.ndarray:
         ids: list[int] = []
-        encodings = self._tokenizer.encode_batch_fast([text for _, text in batch], add_special_tokens=False)
+        encodings = tokenizer.encode_batch_fast([text for _, text in batch], add_special_tokens=False)
         for (before, _), encoding in zip(batch, encodings, strict=True):
-            ids += before
-            ids += encoding.ids
-        return np.array(ids, dtype=self._dtype)
+            ids += before + encoding.ids
+        return np.array(ids, dtype=dtype)
+
+    return encode
 
 
 @functools.lru_cache(maxsize=1)
-def _encoder_of(description: str) -> _Encoder:
-    return _Encoder(Tokenizer.from_str(description))
+def _encoder_of(description: str) -> Callable[[_Batch], np.ndarray]:
+    return _encoder(Tokenizer.from_str(description))
 
 
 def _encode_in_a_task(description: str, batch: _Batch) -> np.ndarray:

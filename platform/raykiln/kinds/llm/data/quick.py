@@ -13,7 +13,7 @@ from raykiln.kinds.llm.data.sources import Source, list_sources
 _MOST_FILES = 200
 _MOST_BYTES = 8 << 20
 _MOST_CHUNKS = 20_000
-_USUAL_VOCAB = {"chars": 100, "other": 50_257}
+_USUAL_ALPHABET, _USUAL_VOCAB = 100, 50_257
 
 
 def check_data(data: DataSettings, context: int) -> dict[str, Any]:
@@ -34,28 +34,25 @@ def _check_source(data: DataSettings, context: int) -> dict[str, Any]:
     if os.path.isabs(data.tokenizer) and not os.path.isfile(data.tokenizer):
         advice = "Give bpe:N, bytes, chars, a hub id, or the path of a tokenizer.json."
         raise InputError.at("data.tokenizer", f"{data.tokenizer} is not a file. {advice}")
-    if data.dataset:
+    holds_ids = bool(train) and train[0].format == "tokens"
+    if not holds_ids:
         data.refuse_if_set("data", "vocab_size", "token_dtype", because="applies only to token files")
+    if data.dataset:
         return {"dataset": data.dataset}
 
-    size = sum(source.path.stat().st_size for source in train)
     kept = 1 if val else 1 - data.val_fraction
-    if train[0].format == "tokens":
+    if holds_ids:
         _check_token_settings(data, train + val)
         id_bytes = {"auto": 2, "uint8": 1, "uint16": 2, "int64": 8}.get(data.token_dtype, 4)
         ids = sum(each.path.stat().st_size // (id_bytes if each.suffix == ".bin" else 1) for each in train)
         if (ids := int(ids * kept)) <= context:
             raise too_short(data, f"at most {ids:,} tokens", context)
     else:
-        data.refuse_if_set("data", "vocab_size", "token_dtype", because="applies only to token files")
         _text_bytes(val, data)
         # No token is shorter than a byte.
         if (text_bytes := _text_bytes(train, data)) is not None and int(text_bytes * kept) <= context:
             raise too_short(data, f"{int(text_bytes * kept):,} bytes", context)
-    return {
-        "files": len(train) + len(val),
-        "file_bytes": size + sum(each.path.stat().st_size for each in val),
-    }
+    return {"files": len(train + val), "file_bytes": sum(each.path.stat().st_size for each in train + val)}
 
 
 def _check_token_settings(data: DataSettings, sources: list[Source]) -> None:
@@ -109,4 +106,4 @@ def guess_vocab(data: DataSettings) -> tuple[int, bool]:
         return 256, True
     if name.startswith("bpe:"):
         return int(name.removeprefix("bpe:")), data.tokenizer != "auto"
-    return _USUAL_VOCAB.get(name, _USUAL_VOCAB["other"]), False
+    return _USUAL_ALPHABET if name == "chars" else _USUAL_VOCAB, False

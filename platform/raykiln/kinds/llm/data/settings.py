@@ -160,8 +160,8 @@ class DataSettings(Settings):
             idle = ("files", "dataset", "subset", "split", "val_files", "vocab_size", "token_dtype")
             self.refuse_if_set("data", *idle, because="does not apply beside data.mix")
             self.sources()
-            return self
-        _require_one_source(self)
+        else:
+            _require_one_source(self)
         return self
 
     def sources(self) -> dict[str, "DataSettings"]:

@@ -9,6 +9,7 @@ import itertools
 import marshal
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from raykiln.kinds.llm.data.overlap import (
     shared_passages,
     text_blocks,
 )
-from raykiln.kinds.llm.data.pieces import Piece, in_batches, text_pieces
+from raykiln.kinds.llm.data.pieces import Piece, piece_batches, text_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import Source
 from raykiln.kinds.llm.data.token_files import id_chunks
@@ -44,22 +45,25 @@ _REPEATS = (
 )
 
 
+@dataclass(frozen=True)
+class Text:
+    """One source, found and ready to be read."""
+
+    data: DataSettings
+    train: list[Source]
+    val: list[Source]
+    hub_dataset: Any = None
+
+
 class SpooledText:
-    def __init__(
-        self,
-        train: list[Source],
-        val: list[Source],
-        hub_dataset: Any,
-        data: DataSettings,
-        conventions: Conventions,
-        path: Path,
-    ) -> None:
+    def __init__(self, source: Text, conventions: Conventions, path: Path) -> None:
+        data, val = source.data, source.val
         self._text, self._index = path.with_suffix(".text"), path.with_suffix(".index")
         self._batches: list[tuple[int, int, int]] = []
         """Each one's first character, its place in the file and its size there."""
         self.characters = self._documents = 0
         reading = Activity("reading the text")
-        self._append(text_pieces(train, hub_dataset, data, conventions), reading)
+        self._append(text_pieces(source.train, source.hub_dataset, data, conventions), reading)
         self.cut = self.characters if val else int(self.characters * (1 - data.val_fraction))
         self._append(text_pieces(val, None, data, conventions), reading)
         if not self.characters:
@@ -78,9 +82,8 @@ class SpooledText:
                     file.seek(offset)
                     for document, text in marshal.loads(file.read(size)):
                         inner_cut = max(0, self.cut - start)
-                        if document not in self.dropped and (
-                            part := text[inner_cut:] if validation else text[:inner_cut]
-                        ):
+                        part = text[inner_cut:] if validation else text[:inner_cut]
+                        if part and document not in self.dropped:
                             yield start + inner_cut * validation, document, part
                         start += len(text)
 
@@ -97,7 +100,7 @@ class SpooledText:
     def _append(self, pieces: Iterable[Piece], reading: Activity) -> None:
         with self._text.open("ab") as file:
             start = self.characters
-            for batch in in_batches(self._indexed(pieces)):
+            for batch in piece_batches(self._indexed(pieces)):
                 self._batches.append((start, file.tell(), file.write(marshal.dumps(batch))))
                 reading.advance(size := sum(len(text) for _, text in batch))
                 start += size

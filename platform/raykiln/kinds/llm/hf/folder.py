@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -68,7 +67,7 @@ def _their_name(name: str, family: str) -> str:
     return f"{modules.get(module, module)}.{kind}"
 
 
-def _pieces(model: Transformer) -> Iterator[tuple[str, list[torch.Tensor]]]:
+def _pieces(model: Transformer) -> dict[str, list[torch.Tensor]]:
     """Each of their tensors as views of ours, to be joined along the last axis.
 
     Their GPT-2 stores a layer's matrices as [in, out], with the query, the key and the value side by side.
@@ -76,14 +75,12 @@ def _pieces(model: Transformer) -> Iterator[tuple[str, list[torch.Tensor]]]:
     views: dict[str, list[torch.Tensor]] = {}
     for name, tensor in model.named_parameters():
         turned = model.shape.family == "gpt2" and name.startswith("layers") and tensor.ndim == 2
-        views.setdefault(_their_name(name, model.shape.family), []).append(
-            tensor.detach().T if turned else tensor.detach()
-        )
-    yield from views.items()
+        views.setdefault(_their_name(name, model.shape.family), []).append((tensor.T if turned else tensor).detach())
+    return views
 
 
 def their_weights(model: Transformer) -> dict[str, torch.Tensor]:
-    weights = {name: torch.cat(views, dim=-1).contiguous() for name, views in _pieces(model)}
+    weights = {name: torch.cat(views, dim=-1).contiguous() for name, views in _pieces(model).items()}
     if model.shape.family == "gpt2" and not model.shape.bias:
         with_bias = (name for name in list(weights) if ".h." in name or ".ln_f." in name)
         weights |= {name.replace(".weight", ".bias"): torch.zeros(weights[name].shape[-1]) for name in with_bias}
@@ -99,7 +96,7 @@ def read_model(folder: Store, shape: Shape) -> Transformer:
         found = f"{stored:,} weights, and its config.json calls for {shape.parameters():,}"
         raise InputError(f"{folder} has {found}. Fetch it again.")
     model = Transformer(shape, seed=None)
-    for name, views in _pieces(model):
+    for name, views in _pieces(model).items():
         # Some models, such as the first GPT-2, were saved without their head, and so without the prefix.
         spellings = [name, name.partition(".")[2]]
         spellings += ["lm_head.weight"] * (shape.tie_embeddings and name.endswith(("wte.weight", "tokens.weight")))

@@ -23,10 +23,6 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.-]*(/\w[\w.-]*)*)?", re.ASCI
 """owner/name, and after an @ a branch, a tag or a commit."""
 
 
-def without_revision(text: str) -> str:
-    return text.partition("@")[0]
-
-
 @dataclass(frozen=True)
 class HubRepo:
     name: str

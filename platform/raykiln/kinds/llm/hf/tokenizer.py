@@ -32,14 +32,14 @@ def fixed_tokenizer(name: str, cache: Store | None = None) -> tuple[Tokenizer, C
     if name == "bytes":
         return _byte_tokenizer(), Conventions()
     folder = Store(Path(name).parent) if os.path.isabs(name) else _hub_files(name, cache)
-    path = Path(name) if os.path.isabs(name) else folder.path("tokenizer.json")
+    path = Path(name) if os.path.isabs(name) else folder.path(TOKENIZER_FILE)
     try:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises the bare class.
         advice = "Give a tokenizer.json of Hugging Face's `tokenizers`."
         raise InputError.at("data.tokenizer", f"{path} is not a tokenizer ({error}). {advice}") from None
     try:
-        conventions = Conventions.read(folder) if path.name == "tokenizer.json" else Conventions()
+        conventions = Conventions.read(folder) if path.name == TOKENIZER_FILE else Conventions()
     except InputError as error:
         raise InputError.at("data.tokenizer", str(error)) from None
     return made_ready(tokenizer, conventions), conventions
@@ -65,13 +65,13 @@ def _hub_files(hub_id: str, cache: Store | None) -> Store:
     repo = HubRepo.at(hub_id, "model", "data.tokenizer")
 
     def download() -> Store:
-        folder = repo.require("tokenizer.json", "Give a model that has one, or the path of a tokenizer.json.")
+        folder = repo.require(TOKENIZER_FILE, "Give a model that has one, or the path of a tokenizer.json.")
         for name in HUB_FILES:
             repo.fetch_extra(name)
         return folder
 
     def keep(store: Store) -> None:
-        store.copy_from(folder := download(), ["tokenizer.json", *convention_files(folder)])
+        store.copy_from(folder := download(), [TOKENIZER_FILE, *convention_files(folder)])
 
     return cached(cache / "tokenizers", repo.cache_key, keep) if cache else download()
 
@@ -190,11 +190,6 @@ def first_known(tokenizer: Tokenizer, ids: list[int] | list[int | None]) -> int 
     """A config.json may keep its family's usual ids, which a smaller vocabulary does not reach."""
     size = vocab_size(tokenizer)
     return next((each for each in ids if each is not None and 0 <= each < size), None)
-
-
-def stop_tokens(tokenizer: Tokenizer, conventions: Conventions) -> list[int]:
-    """Those that end a generated text."""
-    return conventions.model_ids("eos_token_id") or as_ids(end_of_text(tokenizer, conventions))
 
 
 def read_tokenizer(store: Store, conventions: Conventions) -> Tokenizer | None:

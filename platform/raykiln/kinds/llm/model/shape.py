@@ -21,7 +21,6 @@ LARGEST = {
     "vocab": 20_000_000,
 }
 """The largest sizes that are taken, by field. Each lies far above any model that has been published."""
-MOST_PARAMETERS = 2 * 10**12
 MOST_NEW_TOKENS = 1_000_000
 
 
@@ -62,10 +61,10 @@ class Shape:
     def head_width(self) -> int:
         return self.width // self.heads
 
-    @property
-    def _layer_weights(self) -> int:
+    def hidden_weights(self) -> int:
+        """Those in the layers' matrices."""
         attention = 2 * self.width * (self.heads + self.kv_heads) * self.head_width
-        return attention + (3 if self.family == "llama" else 2) * self.width * self.ffn
+        return self.layers * (attention + (3 if self.family == "llama" else 2) * self.width * self.ffn)
 
     def parameters(self) -> int:
         norms = (2 * self.layers + 1) * self.width
@@ -73,13 +72,9 @@ class Shape:
         positions = self.context * self.width if self.family == "gpt2" else 0
         layer_biases = 3 * self.width + 2 * self.kv_heads * self.head_width + self.ffn
         biases = self.layers * layer_biases + norms if self.bias else 0
-        return self.layers * self._layer_weights + norms + embeddings + positions + biases
+        return self.hidden_weights() + norms + embeddings + positions + biases
 
-    def hidden_weights(self) -> int:
-        """Those in the layers' matrices."""
-        return self.layers * self._layer_weights
-
-    def flops_per_token(self, context: int | None = None) -> int:
+    def flops_per_token(self, context: int) -> int:
         """Forward and backward, in windows of `context` tokens."""
-        products = self.layers * self._layer_weights + self.vocab * self.width
-        return 6 * products + 12 * self.layers * self.width * (context or self.context)
+        products = self.hidden_weights() + self.vocab * self.width
+        return 6 * products + 12 * self.layers * self.width * context

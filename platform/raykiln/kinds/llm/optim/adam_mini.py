@@ -1,7 +1,7 @@
 """Adam-mini (Zhang et al., 2024, arXiv 2406.16793): Adam with one second moment for each block of elements."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from raykiln.engines.gradient.sharded import Part, Shard, ShardedOptimizer, moment
 from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.optim.blockwise import block_groups, block_type
+from raykiln.kinds.llm.optim.settings import OptimizerSettings
 
 
 def block_length(name: str, shape: torch.Size, head_width: int) -> int:
@@ -23,17 +24,8 @@ def block_length(name: str, shape: torch.Size, head_width: int) -> int:
 class AdamMini(ShardedOptimizer):
     """One named group per block type, whose `lr` the caller sets. Norms and biases do not decay."""
 
-    def __init__(
-        self,
-        model: Transformer,
-        blocks: Collection[str],
-        *,
-        betas: tuple[float, float] = (0.9, 0.95),
-        eps: float = 1e-8,
-        weight_decay: float = 0.1,
-    ) -> None:
-        defaults = {"lr": 0.0, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(model, block_groups(model, blocks), defaults)
+    def __init__(self, model: Transformer, settings: OptimizerSettings) -> None:
+        super().__init__(model, block_groups(model, settings.ratios()), settings.group_defaults())
         self._lengths = {name: block_length(name, shape, model.shape.head_width) for name, shape in self.shapes.items()}
         self.whole_state = {
             name: torch.zeros(shape.numel() // self._lengths[name]) for name, shape in self.shapes.items()

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from raykiln.kinds.llm.optim.settings import OptimizerSettings
+
 _BLOCK_OF_MODULE = {
     "embed_tokens": "emb",
     "embed_positions": "pos",
@@ -39,17 +41,6 @@ def block_groups(model: torch.nn.Module, blocks: Collection[str]) -> list[dict[s
     return [{"name": block, "params": tensors} for block, tensors in members.items() if tensors]
 
 
-def blockwise_adamw(
-    model: torch.nn.Module,
-    blocks: Collection[str],
-    *,
-    betas: tuple[float, float] = (0.9, 0.95),
-    eps: float = 1e-8,
-    weight_decay: float = 0.1,
-) -> torch.optim.AdamW:
-    """AdamW with one named group per block, whose `lr` the caller sets before every step.
-
-    As in the authors' code, every group decays, norms and embeddings too, by its own rate times `weight_decay`.
-    """
-    groups = block_groups(model, blocks)
-    return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=eps, weight_decay=weight_decay, fused=True)
+def blockwise_adamw(model: torch.nn.Module, settings: OptimizerSettings) -> torch.optim.AdamW:
+    """As in the authors' code, every block decays, norms and embeddings too, by its own rate times `weight_decay`."""
+    return torch.optim.AdamW(block_groups(model, settings.ratios()), fused=True, **settings.group_defaults())

@@ -4,14 +4,15 @@ Updates are scaled to AdamW's usual size, as in Liu et al. (2025, arXiv 2502.169
 """
 
 import math
-from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch.optim.adamw import adamw
 
 from raykiln.engines.gradient.sharded import Part, Shard, ShardedOptimizer, moment
+from raykiln.kinds.llm.data.corpus import in_batches
 from raykiln.kinds.llm.optim.blockwise import block_groups
+from raykiln.kinds.llm.optim.settings import OptimizerSettings
 
 _HIDDEN = ("qk", "ffn", "vo")
 _ROUNDS, _COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
@@ -32,23 +33,13 @@ def orthogonalise(matrix: torch.Tensor, dtype: torch.dtype = torch.float32) -> t
 class Muon(ShardedOptimizer):
     """Named groups by block type, whose `lr` the caller sets. A hidden block's biases are a group apart."""
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        blocks: Collection[str],
-        *,
-        momentum: float = 0.95,
-        betas: tuple[float, float] = (0.9, 0.95),
-        eps: float = 1e-8,
-        weight_decay: float = 0.1,
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, settings: OptimizerSettings) -> None:
         groups = []
-        for group in block_groups(model, blocks):
+        for group in block_groups(model, settings.ratios()):
             for muon in (True, False):
                 tensors = [each for each in group["params"] if (group["name"] in _HIDDEN and each.ndim == 2) == muon]
                 groups += [{"name": group["name"], "params": tensors, "orthogonal": muon}] if tensors else []
-        defaults = {"lr": 0.0, "momentum": momentum, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(model, groups, defaults)
+        super().__init__(model, groups, settings.group_defaults() | {"momentum": settings.momentum})
 
     def update(self, group: dict[str, Any], part: Part, state: dict[str, Any]) -> None:
         gradient = part.flat.grad
@@ -71,7 +62,8 @@ class Muon(ShardedOptimizer):
             apply(shard, self._direction(shard.name, nesterov(shard)))
 
         # A matrix that ZeRO has cut is put together, orthogonalised by one worker, and handed back.
-        for names in self._batches([name for name in part.names if name in self.cut]):
+        cut = [name for name in part.names if name in self.cut]
+        for names in in_batches(cut, lambda name: self.shapes[name].numel(), _EXCHANGED_ELEMENTS):
             assert self.world is not None
             sizes = [self.shapes[name].numel() for name in names]
             joined = gradient.new_zeros(sum(sizes))
@@ -95,21 +87,10 @@ class Muon(ShardedOptimizer):
         matrix = flat.view(self.shapes[name]).to(self.device or flat.device)
         return orthogonalise(matrix, torch.bfloat16 if self.bf16 else torch.float32).flatten().to(flat)
 
-    def _batches(self, names: list[str]) -> Iterator[list[str]]:
-        batch: list[str] = []
-        for name in names:
-            batch.append(name)
-            if name == names[-1] or sum(self.shapes[each].numel() for each in batch) >= _EXCHANGED_ELEMENTS:
-                yield batch
-                batch = []
-
 
 def _adamw_step(group: dict[str, Any], flat: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]) -> None:
-    moments = [[moment(state, field, flat)] for field in ("exp_avg", "exp_avg_sq")]
+    first, second = ([moment(state, field, flat)] for field in ("exp_avg", "exp_avg_sq"))
     step = state.setdefault("step", flat.new_zeros(()))
-    beta1, beta2 = group["betas"]
-    settings: dict[str, Any] = {key: group[key] for key in ("lr", "eps", "weight_decay")} | {
-        "amsgrad": False,
-        "maximize": False,
-    }
-    adamw([flat], [gradient], moments[0], moments[1], [], [step], fused=True, beta1=beta1, beta2=beta2, **settings)
+    settings = {key: group[key] for key in ("lr", "eps", "weight_decay")}
+    settings["beta1"], settings["beta2"] = group["betas"]
+    adamw([flat], [gradient], first, second, [], [step], fused=True, amsgrad=False, maximize=False, **settings)

@@ -46,13 +46,6 @@ class Schedule:
         return self.peak + (self.floor - self.peak) * (thirds - 2)
 
 
-def longest_warmup(steps: int, decay: Decay, largest_ratio: float) -> int:
-    """The longest base warm-up with which every ramp ends before its decay has to start."""
-    if decay == "wsd":
-        return math.floor(steps / 3 / largest_ratio)
-    return math.ceil(steps / largest_ratio) - 1
-
-
 class BlockRatios(Settings):
     """Each block type's peak rate, as a multiple of `optimizer.lr`. The defaults shown are AdamW's, from the paper."""
 
@@ -113,6 +106,10 @@ class OptimizerSettings(Settings):
             self.refuse_if_set("optimizer", "momentum", because=f"{self.name} takes optimizer.betas instead")
         return self
 
+    def group_defaults(self) -> dict[str, Any]:
+        """For the optimiser's groups. The loop sets `lr` before every step."""
+        return {"lr": 0.0, "betas": self.betas, "eps": self.eps, "weight_decay": self.weight_decay}
+
     def ratios(self) -> dict[str, float]:
         """Under `auto` all are 1, which is right until the base warm-up ends and they are measured."""
         usual = BlockRatios(**_USUAL_RATIOS.get(self.name, {}))
@@ -122,3 +119,8 @@ class OptimizerSettings(Settings):
 
     def largest_ratio(self) -> float:
         return LARGEST_AUTO_RATIO if self.blockwise == "auto" else max(self.ratios().values())
+
+    def longest_warmup(self, steps: int) -> int:
+        """The longest base warm-up with which every ramp ends before its decay has to start."""
+        ratio = self.largest_ratio()
+        return math.floor(steps / 3 / ratio) if self.schedule == "wsd" else math.ceil(steps / ratio) - 1

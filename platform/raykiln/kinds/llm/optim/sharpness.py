@@ -48,9 +48,8 @@ def probe(model: Transformer, tokens: torch.Tensor, blocks: Collection[str], see
 def average(readings: Sequence[Reading]) -> tuple[dict[str, float], dict[str, float]]:
     """Each block's sharpness, and the geometric mean, which a few large entries do not sway."""
     means = {block: np.mean([each[block] for each in readings], axis=0) for block in readings[0]}
-    return {block: float(each[0]) for block, each in means.items()}, {
-        block: math.exp(each[1]) for block, each in means.items()
-    }
+    geometric = {block: math.exp(each[1]) for block, each in means.items()}
+    return {block: float(each[0]) for block, each in means.items()}, geometric
 
 
 def ratios_from(sharpness: Mapping[str, float], largest: float) -> dict[str, float]:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from raykiln.engines.gradient.trainer import train_on_ray
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.cache import prepare_corpus
+from raykiln.kinds.llm.data.build import prepare_corpus
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.quick import too_short
 from raykiln.kinds.llm.data.settings import blaming
 from raykiln.kinds.llm.data.sources import list_sources
-from raykiln.kinds.llm.hf.conventions import Conventions
+from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE, Conventions
 from raykiln.kinds.llm.hf.tokenizer import fixed_tokenizer
 from raykiln.kinds.llm.pretrain.plan import exact_plan
 from raykiln.kinds.llm.pretrain.settings import PretrainJob, hub_pins
@@ -40,13 +41,7 @@ def preflight(job: PretrainJob, workers: int, cache: Store, begun_on: str | None
         if (tokens := corpus.sources()[name]["train_tokens"]) <= job.model.context:
             with blaming(name):
                 raise too_short(source, f"{tokens:,} tokens", job.model.context, corpus.notes)
-    shape = job.shape_from(start.shape) if start else None
-    plan = exact_plan(job, workers, corpus.vocab, corpus.train_tokens, corpus.val_tokens, shape)
-    plan = replace(plan, warnings=(*plan.warnings, *corpus.notes))
-    if total := sum(source.weight for source in job.data.mix.values()):
-        seen = {name: plan.facts["tokens"] * source.weight / total for name, source in job.data.mix.items()}
-        epochs = {name: round(tokens / corpus.mix[name]["train_tokens"], 2) for name, tokens in seen.items()}
-        plan = replace(plan, facts=plan.facts | {"epochs_by_source": epochs})
+    plan = exact_plan(job, workers, corpus, job.shape_from(start.shape) if start else job.model.shape(corpus.vocab))
     return Prepared(plan, corpus.fingerprint, (corpus, start) if start else corpus, corpus.inputs)
 
 
@@ -73,7 +68,7 @@ def _prepare(job: PretrainJob, cache: Store, *, first_rules: bool = False) -> tu
     if not job.model.init_from:
         return prepare_corpus(job.data, cache, first_rules=first_rules), None
     data, start = job.data, prepare_start(job.model.init_from, cache)
-    own = start.tokenizer_path()
+    own = str(start.store.path(TOKENIZER_FILE)) if start.store.exists(TOKENIZER_FILE) else None
     if own and data.tokenizer == "auto":
         data = data.model_copy(update={"tokenizer": own, "vocab_size": None})
     elif own and fixed_tokenizer(own)[0].get_vocab() != fixed_tokenizer(data.tokenizer, cache)[0].get_vocab():
@@ -99,6 +94,4 @@ def validation_tokens(run: RunFolder, cache: Store) -> np.ndarray:
 
 
 def run(attempt: Attempt[PretrainJob]) -> dict[str, Any]:
-    from raykiln.engines.gradient.trainer import train_on_ray
-
     return train_on_ray("raykiln.kinds.llm.pretrain.task:PretrainTask", attempt)

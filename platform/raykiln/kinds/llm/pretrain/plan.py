@@ -2,23 +2,20 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raykiln.engines.gradient.settings import LARGEST_BUCKET, micro_batches
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.quick import check_data, guess_vocab
-from raykiln.kinds.llm.model.shape import (
-    CHUNK_LOGITS,
-    FEWEST_CHUNK_ROWS,
-    LONGEST_UNFUSED_CONTEXT,
-    MOST_PARAMETERS,
-    PRESETS,
-    Shape,
-)
+from raykiln.kinds.llm.model.shape import CHUNK_LOGITS, FEWEST_CHUNK_ROWS, LONGEST_UNFUSED_CONTEXT, PRESETS, Shape
 from raykiln.kinds.llm.origin import Origin, blaming_init_from, is_hub_id
 from raykiln.kinds.llm.pretrain.settings import PretrainJob
 from raykiln.plugins.interface import Plan
 
+if TYPE_CHECKING:
+    from raykiln.kinds.llm.data.corpus import Corpus
+
+_MOST_PARAMETERS = 2 * 10**12
 _MANY_EPOCHS = 8
 _PROCESS_BYTES = 520 << 20
 """Python, Ray, torch and DeepSpeed."""
@@ -43,19 +40,16 @@ def check(job: PretrainJob, workers: int) -> Plan:
     return Plan(_facts(job, workers, job.model.shape(vocab)) | facts, _preset_warnings(job))
 
 
-def exact_plan(
-    job: PretrainJob, workers: int, vocab: int, train_tokens: int, val_tokens: int, shape: Shape | None = None
-) -> Plan:
-    facts = _facts(job, workers, shape or job.model.shape(vocab))
-    epochs = facts["tokens"] / train_tokens
-    facts |= {
-        "vocabulary": vocab,
-        "train_tokens": train_tokens,
-        "val_tokens": val_tokens,
-        "epochs": round(epochs, 2),
-    }
+def exact_plan(job: PretrainJob, workers: int, corpus: "Corpus", shape: Shape) -> Plan:
+    facts = _facts(job, workers, shape)
+    epochs = facts["tokens"] / corpus.train_tokens
+    facts |= {"vocabulary": corpus.vocab, "train_tokens": corpus.train_tokens, "val_tokens": corpus.val_tokens}
+    facts["epochs"] = round(epochs, 2)
+    if total := sum(source.weight for source in job.data.mix.values()):
+        seen = {name: facts["tokens"] * source.weight / total for name, source in job.data.mix.items()}
+        facts["epochs_by_source"] = {name: round(seen[name] / corpus.mix[name]["train_tokens"], 2) for name in seen}
     warning = f"The run passes over its text {epochs:,.0f} times, and may learn it by heart."
-    return Plan(facts, _preset_warnings(job) + ((warning,) if epochs > _MANY_EPOCHS else ()))
+    return Plan(facts, (*_preset_warnings(job), *([warning] if epochs > _MANY_EPOCHS else []), *corpus.notes))
 
 
 def _preset_warnings(job: PretrainJob) -> tuple[str, ...]:
@@ -66,8 +60,8 @@ def _preset_warnings(job: PretrainJob) -> tuple[str, ...]:
 
 
 def _facts(job: PretrainJob, workers: int, shape: Shape) -> dict[str, Any]:
-    if shape.parameters() > MOST_PARAMETERS:
-        found = f"has {shape.parameters():,} parameters, above the limit of {MOST_PARAMETERS:,}"
+    if shape.parameters() > _MOST_PARAMETERS:
+        found = f"has {shape.parameters():,} parameters, above the limit of {_MOST_PARAMETERS:,}"
         raise InputError.at("model", f"{found}. Lower model.width, model.ffn or model.layers.")
     train, schedule, context = job.train, job.schedule(), job.model.context
     parts = micro_batches(range(train.batch // workers), job.micro_batch())
@@ -110,9 +104,8 @@ def _cpu_has_bf16() -> bool:
 def _state_bytes(job: PretrainJob, shape: Shape, workers: int) -> tuple[float, float]:
     """On the device and on the host: weights, gradients, the optimiser's state and a checkpoint's copy, all fp32."""
     whole, zero = 4 * shape.parameters(), job.train.zero
-    moments = {"adamw": 2 * whole, "adam-mini": whole, "muon": 2 * whole - 4 * shape.hidden_weights()}[
-        job.optimizer.name
-    ]
+    moments_of = {"adamw": 2 * whole, "adam-mini": whole, "muon": 2 * whole - 4 * shape.hidden_weights()}
+    moments = moments_of[job.optimizer.name]
     copy = (whole + moments) / workers
     if zero == 0:
         return 2 * whole + moments, copy

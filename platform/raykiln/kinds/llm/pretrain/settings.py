@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from raykiln.engines.gradient.settings import GradientJob, TrainSettings
 from raykiln.errors import InputError, nearest_multiples, suggest
@@ -14,7 +14,7 @@ from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.hf.conventions import convention_files
 from raykiln.kinds.llm.hf.hub import HubRepo, RepoType
 from raykiln.kinds.llm.model.shape import LARGEST, PRESETS, Family, Shape
-from raykiln.kinds.llm.optim.settings import OptimizerSettings, Schedule, longest_warmup
+from raykiln.kinds.llm.optim.settings import OptimizerSettings, Schedule
 from raykiln.kinds.llm.origin import blaming_init_from, files_of_model, is_hub_id, locate_model
 from raykiln.runs.pins import LookUps
 from raykiln.spec.files import files_of
@@ -86,23 +86,12 @@ class ModelSettings(Settings):
             fitting = ", ".join(str(count) for count in range(1, min(self.heads, 1024) + 1) if self.heads % count == 0)
             message = f"{self.kv_heads} does not divide model.heads ({self.heads}). Try one of {fitting}."
             raise InputError.at("model.kv_heads", message)
-        unused = {
-            "llama": {"bias": self.bias},
-            "gpt2": {
-                "kv_heads": self.kv_heads not in ("auto", self.heads),
-                "rope_base": self.rope_base != 10_000,
-            },
-        }
-        for key, is_set in unused[self.family].items():
+        idle = {"kv_heads": self.kv_heads not in ("auto", self.heads), "rope_base": self.rope_base != 10_000}
+        for key, is_set in (idle if self.family == "gpt2" else {"bias": self.bias}).items():
             if is_set:
-                raise InputError.at(
-                    f"model.{key}", f"does not apply to {self.family}. Remove it, or change model.family."
-                )
+                advice = "Remove it, or change model.family."
+                raise InputError.at(f"model.{key}", f"does not apply to {self.family}. {advice}")
         return self
-
-    @property
-    def tied(self) -> bool:
-        return self.family == "gpt2" if self.tie_embeddings == "auto" else self.tie_embeddings
 
     def shape(self, vocab: int) -> Shape:
         usual_ffn = 4 * self.width if self.family == "gpt2" else 32 * -(-self.width // 12)
@@ -116,7 +105,7 @@ class ModelSettings(Settings):
             ffn=usual_ffn if self.ffn == "auto" else self.ffn,
             context=self.context,
             bias=self.bias,
-            tie_embeddings=self.tied,
+            tie_embeddings=self.family == "gpt2" if self.tie_embeddings == "auto" else self.tie_embeddings,
             rope_base=self.rope_base,
         )
 
@@ -147,16 +136,9 @@ class PretrainJob(GradientJob):
         with blaming_init_from():
             own = {location: files_of_model(location)} if location and os.path.isabs(location) else {}
         if (tokenizer := Path(self.data.tokenizer)).name == "tokenizer.json" and tokenizer.is_file():
-            own[str(tokenizer)] = [
-                tokenizer,
-                *(tokenizer.parent / name for name in convention_files(Store(tokenizer.parent))),
-            ]
+            beside = convention_files(Store(tokenizer.parent))
+            own[str(tokenizer)] = [tokenizer, *map(tokenizer.parent.joinpath, beside)]
         return files_of(self, known=own)
-
-    @field_validator("train", mode="before")
-    @classmethod
-    def _take_the_engines_section_too(cls, value: Any) -> Any:
-        return dict(value) if isinstance(value, TrainSettings) else value
 
     @model_validator(mode="after")
     def _blocks_fit_the_model_and_the_length(self) -> Self:
@@ -167,7 +149,7 @@ class PretrainJob(GradientJob):
             advice = "auto measures the ratios at the end of the warm-up, and there is none. Train longer, or set one."
             raise InputError.at("optimizer.blockwise", advice)
         ratios = {"flattest": self.optimizer.largest_ratio()} if measured else ratios
-        warmup, longest = self.schedule().warmup_steps, self._longest_warmup()
+        warmup, longest = self.schedule().warmup_steps, self.optimizer.longest_warmup(self.train.steps)
         if warmup > longest:
             block = max(ratios, key=ratios.__getitem__)
             stretched = f"the {block} block warms up {ratios[block]:g} x {warmup} steps, which "
@@ -194,14 +176,11 @@ class PretrainJob(GradientJob):
             raise InputError.at("model.context", advice)
         return replace(start, context=max(start.context, self.model.context))
 
-    def _longest_warmup(self) -> int:
-        return longest_warmup(self.train.steps, self.optimizer.schedule, self.optimizer.largest_ratio())
-
     def schedule(self) -> Schedule:
         optimizer, steps = self.optimizer, self.train.steps
         warmup = optimizer.warmup_steps
         if warmup == "auto":
-            warmup = min(max(1, round(_WARMUP_FRACTION * steps)), self._longest_warmup())
+            warmup = min(max(1, round(_WARMUP_FRACTION * steps)), optimizer.longest_warmup(steps))
         return Schedule(optimizer.lr, optimizer.lr * optimizer.min_lr_fraction, warmup, steps, optimizer.schedule)
 
     def micro_batch(self) -> int:

@@ -76,10 +76,9 @@ class PretrainTask:
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         given = self._job.optimizer
-        adam: dict[str, Any] = {"betas": given.betas, "eps": given.eps, "weight_decay": given.weight_decay}
-        if given.name == "muon":
-            return Muon(self._model, given.ratios(), momentum=given.momentum, **adam)
-        return (AdamMini if given.name == "adam-mini" else blockwise_adamw)(self._model, given.ratios(), **adam)
+        if given.name == "adamw":
+            return blockwise_adamw(self._model, given)
+        return (Muon if given.name == "muon" else AdamMini)(self._model, given)
 
     def rates(self, step: int) -> dict[str, float]:
         given = self._job.optimizer
@@ -162,11 +161,9 @@ class Validation:
         losses, counts = {name: self._loss(forward, name) for name in self._tokens}, self._corpus.sources()
         metrics = {"val/loss": sum(share * losses[name] for name, share in self._shares.items())}
         if self._corpus.val_bytes:
+            starts = self._corpus.start_tokens
             nats = (
-                share
-                * losses[name]
-                * (counts[name]["val_tokens"] - self._corpus.start_tokens)
-                / counts[name]["val_bytes"]
+                share * losses[name] * (counts[name]["val_tokens"] - starts) / counts[name]["val_bytes"]
                 for name, share in self._shares.items()
             )
             metrics["val/bits_per_byte"] = sum(nats) / math.log(2)
@@ -174,10 +171,8 @@ class Validation:
 
     def _loss(self, forward: Forward, source: str) -> float:
         world, context, size = self._world, self._context, self._rows
-        starts, longest_share = (
-            self._starts[source][world.rank :: world.size],
-            math.ceil(len(self._starts[source]) / world.size),
-        )
+        starts = self._starts[source][world.rank :: world.size]
+        longest_share = math.ceil(len(self._starts[source]) / world.size)
         total, count = torch.zeros((), dtype=torch.float64, device=world.device), 0
         for first in range(0, longest_share, size):
             # The last window may be short, and a worker may have none left: both are padded with ignored targets.

@@ -145,9 +145,8 @@ def refuse_pieces(paths: list[Path], key: str = "") -> None:
     """A pattern such as *.vtu can match the pieces of a mesh, and miss their index."""
     given = {os.path.realpath(path) for path in paths}
     folders = {folder for path in paths if path.suffix.lower().startswith(".vt") for folder in path.parents[:2]}
-    for index in sorted(
-        each for folder in folders for end in (*PARTITIONED, ".vtpd") for each in folder.glob(f"*{end}")
-    ):
+    indexes = (each for folder in folders for end in (*PARTITIONED, ".vtpd") for each in folder.glob(f"*{end}"))
+    for index in sorted(indexes):
         if len(pieces := [each for each in companions(index) if os.path.realpath(each) in given]) > 1:
             advice = f"Name the {index.suffix} files instead."
             raise InputError.at(key, f"{pieces[0]} and {pieces[1]} are pieces of one mesh, {index}. {advice}")

@@ -12,7 +12,7 @@ import numpy as np
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.cases import DataSettings, describe_copy, table_conditions
 from raykiln.kinds.mesh.data.conditions import Row
-from raykiln.kinds.mesh.data.entries import AREA_COLUMNS, Recipe, cache_cases, describe_entry, rows_file
+from raykiln.kinds.mesh.data.entries import AREA_COLUMNS, DESCRIPTION_FILE, cache_cases, rows_file
 from raykiln.kinds.mesh.data.layouts import Case
 from raykiln.kinds.mesh.data.schema import Moments, Ranges, Schema
 from raykiln.kinds.mesh.files.formats import BadMesh
@@ -83,13 +83,11 @@ def _fingerprint(train: list[Sample], val: list[Sample], schema: Schema) -> str:
 
 
 def load_samples(cases: Sequence[Case], data: DataSettings, cache: Store) -> list[Sample]:
-    location = None if data.location == "auto" else data.location
-    recipe = Recipe(tuple(data.inputs), tuple(data.targets), location, data.coordinates, tuple(data.blocks))
     table = table_conditions(cases, data)
     samples: list[Sample] = []
-    for case, key in zip(cases, cache_cases(cases, recipe, cache / "meshes"), strict=True):
+    for case, key in zip(cases, cache_cases(cases, data, cache / "meshes"), strict=True):
         entry, first_row = cache / "meshes" / key, 0
-        described = describe_entry(entry)
+        described = entry.read_json(DESCRIPTION_FILE)
         for each in described["samples"]:
             with naming(case.paths[0], case.key):
                 found = each["conditions"] | table[case.paths[0]]
@@ -145,10 +143,8 @@ def load_dataset(cases: Sequence[Case], data: DataSettings, cache: Store) -> Dat
             raise InputError.at("data.train", "holds one sample, so none can be held out. Add more, or give data.val.")
         count = min(len(train) - 1, max(1, round(len(train) * data.val_fraction)))
         held_out = {(2 * index + 1) * len(train) // (2 * count) for index in range(count)}
-        train, val = (
-            [each for index, each in enumerate(samples) if index not in held_out],
-            [samples[index] for index in sorted(held_out)],
-        )
+        train = [each for index, each in enumerate(samples) if index not in held_out]
+        val = [samples[index] for index in sorted(held_out)]
     # A benchmark's scores compare with others' only on its published split.
     repeated = {} if data.layout else copies_of(val, train)
     copies = [(train[index].case.paths[0], original.case.paths[0]) for index, original in sorted(repeated.items())]

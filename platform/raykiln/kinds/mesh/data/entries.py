@@ -10,18 +10,17 @@ import json
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from raykiln.engines.tasks.parallel_map import preflight_map
 from raykiln.errors import InputError, WorkerLost
+from raykiln.kinds.mesh.data.cases import DataSettings
 from raykiln.kinds.mesh.data.layout_readers import read_case
 from raykiln.kinds.mesh.data.layouts import Case
 from raykiln.kinds.mesh.data.schema import Moments
-from raykiln.kinds.mesh.data.table import Location, tabulate
+from raykiln.kinds.mesh.data.table import tabulate
 from raykiln.kinds.mesh.files.formats import BadMesh, format_of
 from raykiln.kinds.mesh.files.reading import naming
 from raykiln.runs.checkpoints import file_digest
@@ -34,32 +33,21 @@ logger = logging.getLogger(__name__)
 
 ROWS_FILE = "rows.f32"
 AREA_COLUMNS = 4
-_DESCRIPTION_FILE = "samples.json"
+DESCRIPTION_FILE = "samples.json"
 _VERSION = 2
 """Part of the key. Raise it whenever the same input would give other files."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """What to take from a file."""
-
-    inputs: tuple[str, ...]
-    targets: tuple[str, ...]
-    location: Location | None
-    coordinates: str | None
-    blocks: tuple[str, ...]
-
-
-def cache_cases(cases: Sequence[Case], recipe: Recipe, cache: Store) -> list[str]:
+def cache_cases(cases: Sequence[Case], data: DataSettings, cache: Store) -> list[str]:
     """Each case's name in the cache. On a cluster, Ray tasks read them."""
     if not (parallel_map := preflight_map()).tasks:
-        return [cache_case(case, recipe, cache) for case in cases]
+        return [cache_case(case, data, cache) for case in cases]
     logger.info("Reading %d cases in Ray tasks, %d at a time.", len(cases), parallel_map.tasks)
     staged = Staged.holding(path for case in cases for path in case.paths)
     items = ((case, staged and staged.only(case.files())) for case in cases)
     names = []
     try:
-        for name in parallel_map.stream(_cache_on_a_node, (recipe, SharedCheck.of(cache, CACHE_SETTING)), items):
+        for name in parallel_map.stream(_cache_on_a_node, (data, SharedCheck.of(cache, CACHE_SETTING)), items):
             names.append(name)
     except WorkerLost:
         case = cases[len(names)]
@@ -68,15 +56,15 @@ def cache_cases(cases: Sequence[Case], recipe: Recipe, cache: Store) -> list[str
     return names
 
 
-def _cache_on_a_node(shared: tuple[Recipe, SharedCheck], item: tuple[Case, Staged | None]) -> str:
-    (recipe, shared_check), (case, staged) = shared, item
+def _cache_on_a_node(shared: tuple[DataSettings, SharedCheck], item: tuple[Case, Staged | None]) -> str:
+    (data, shared_check), (case, staged) = shared, item
     shared_check.require()
     if staged:
         staged.require()
-    return cache_case(case, recipe, shared_check.store)
+    return cache_case(case, data, shared_check.store)
 
 
-def cache_case(case: Case, recipe: Recipe, cache: Store) -> str:
+def cache_case(case: Case, data: DataSettings, cache: Store) -> str:
     """Put a case in the cache if it is not there, and return its name there."""
     files = case.files()
     identity = {
@@ -86,27 +74,28 @@ def cache_case(case: Case, recipe: Recipe, cache: Store) -> str:
         "companions": [os.path.relpath(path, files[0].parent) for path in files[len(case.paths) :]],
         # A layout's reader depends on the part, and may take conditions from the folder's name.
         "layout": case.layout and (case.layout, case.part, case.paths[0].parent.name),
-        **asdict(recipe),
+        **{name: getattr(data, name) for name in ("inputs", "targets", "location", "coordinates", "blocks")},
+        "location": None if data.location == "auto" else data.location,  # As the keys of stored entries spell it.
     }
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     with naming(case.paths[0], case.key):
-        return cached(cache, key, lambda store: _build(store, case, recipe)).name
+        return cached(cache, key, lambda store: _build(store, case, data)).name
 
 
-def _build(store: Store, case: Case, recipe: Recipe) -> None:
+def _build(store: Store, case: Case, data: DataSettings) -> None:
     samples, digest = [], hashlib.sha256()
     with store.writing(ROWS_FILE) as path, path.open("wb") as file:
-        for mesh in read_case(case, recipe.coordinates, recipe.blocks):
-            table = tabulate(mesh, recipe.inputs, recipe.targets, recipe.location)
+        for mesh in read_case(case, data.coordinates, data.blocks):
+            table = tabulate(mesh, data.inputs, data.targets, data.location)
             blocks = [table.positions, *table.fields.values()]
-            moments = Moments.of(blocks)
+            columns, moments = [column for block in blocks for column in block.T], Moments.of(blocks)
             areas = np.zeros((len(table.positions), AREA_COLUMNS)) if table.areas is None else table.areas
             centre = np.pad(moments.means[0], (0, AREA_COLUMNS))
             for start in range(0, len(areas), 1 << 16):
                 rows = np.concatenate([block[start : start + (1 << 16)] for block in (*blocks, areas)], axis=1)
-                data = (rows - centre).astype("<f4").tobytes()
-                file.write(data)
-                digest.update(data)
+                packed = (rows - centre).astype("<f4").tobytes()
+                file.write(packed)
+                digest.update(packed)
             samples.append(
                 {
                     "rows": len(areas),
@@ -116,20 +105,13 @@ def _build(store: Store, case: Case, recipe: Recipe) -> None:
                     "surface": table.areas is not None,
                     "conditions": {name: values.tolist() for name, values in mesh.conditions.items()},
                     "moments": [values[0].tolist() for values in vars(moments).values()],
-                    "ends": [
-                        [float(end.reduce(column)) for block in blocks for column in block.T]
-                        for end in (np.fmin, np.fmax)
-                    ],
-                    "pairing": pairing(blocks, *moments.mean_and_spread()),
+                    "ends": [[float(end.reduce(column)) for column in columns] for end in (np.fmin, np.fmax)],
+                    "pairing": pairing(columns, *moments.mean_and_spread()),
                 }
             )
     if not samples:
         raise BadMesh(f"has no {case.part} sample. Give a file with more of them.")
-    store.write(_DESCRIPTION_FILE, json.dumps({"digest": digest.hexdigest(), "samples": samples}).encode())
-
-
-def describe_entry(entry: Store) -> dict[str, Any]:
-    return dict(entry.read_json(_DESCRIPTION_FILE))
+    store.write(DESCRIPTION_FILE, json.dumps({"digest": digest.hexdigest(), "samples": samples}).encode())
 
 
 @functools.cache
@@ -138,10 +120,9 @@ def rows_file(entry: Store) -> Path:
     return entry.path(ROWS_FILE)
 
 
-def pairing(blocks: list[np.ndarray], means: np.ndarray, spreads: np.ndarray) -> float:
+def pairing(columns: list[np.ndarray], means: np.ndarray, spreads: np.ndarray) -> float:
     """A number that tells which values share a row, whatever the rows' order. Means and spreads do not."""
-    columns = (column for block in blocks for column in block.T)
-    phases = np.zeros(len(blocks[0]))
+    phases = np.zeros(len(columns[0]))
     for index, (column, mean, spread) in enumerate(zip(columns, means, spreads, strict=True)):
         if spread > 1e-9 * spreads.max():
             phases += np.nan_to_num(column - mean) / (spread * np.sqrt(2 + index))

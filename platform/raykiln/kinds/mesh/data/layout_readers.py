@@ -20,16 +20,14 @@ _FETCH = "It is not the published file: fetch that."
 
 
 def read_case(case: Case, coordinates: str | None = None, blocks: Sequence[str] = ()) -> Iterator[Mesh]:
-    reader = _READERS.get(case.layout or "")
-    if reader is None:
+    if case.layout not in _READERS:
         yield from read_meshes(case.paths[0], coordinates, blocks)
         return
     try:
-        yield from reader(case)
+        yield from _READERS[case.layout](case)
     except KeyError as error:
-        raise BadMesh(
-            f"or its companion has no {error}, which the {case.layout} layout needs. Fetch it again."
-        ) from None
+        problem = f"or its companion has no {error}, which the {case.layout} layout needs."
+        raise BadMesh(f"{problem} Fetch it again.") from None
     except (ValueError, IndexError) as error:
         raise BadMesh(f"is not shaped as the {case.layout} layout needs ({error}). Fetch it again.") from None
 
@@ -129,9 +127,9 @@ def _only_field(mesh: Mesh, components: int) -> np.ndarray:
 
 
 def _wall_areas(wall: Mesh) -> np.ndarray:
-    if areas := surface_areas(wall.grid):
-        return areas.of_points
-    raise ValueError("the wall has no faces")
+    if (areas := surface_areas(wall.grid)) is None:
+        raise ValueError("the wall has no faces")
+    return areas
 
 
 def _shapenet_car(case: Case) -> Iterator[Mesh]:

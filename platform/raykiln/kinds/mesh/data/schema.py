@@ -155,12 +155,9 @@ class Ranges:
         far = np.where(flat, high - low > 1e-3 * widths.max(), _beyond(low, high, trained, widths))
         if far.any() or size > trained.most * _SIZE_FACTOR or 0 < size < trained.least / _SIZE_FACTOR:
             axes = [f"{axis} " for axis in "xyz"]
-            sizes = (
-                ""
-                if far.any()
-                else f", and meshes of {_span(trained.least, trained.most)} across where this is {size:.4g}"
-            )
-            yield f"the coordinates are {_spans(axes, low, high)}{self._trained(axes, trained)}{sizes}"
+            found = f"the coordinates are {_spans(axes, low, high)}{self._trained(axes, trained)}"
+            sizes = f"meshes of {_span(trained.least, trained.most)} across where this is {size:.4g}"
+            yield found if far.any() else f"{found}, and {sizes}"
         for name, trained in self.fields.items():
             low, high = self._ends(fields[name])
             margins = np.maximum(np.subtract(trained.high, trained.low), 1e-5 * trained.most)

@@ -1,6 +1,5 @@
 """The area vectors of a body's surface, or of a contour in the xy plane: area times outward normal."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,10 @@ _CLOSED, _PANEL = 1e-6, 0.7
 """The length of the summed area vectors over the area: 0 for a closed body, 0.5 for half a sphere, 1 for a plane."""
 
 
-@dataclass(frozen=True)
-class Areas:
-    of_points: np.ndarray
-    """[points, 4]: the area vector, then the area. Each face gives an equal share to its corners,
-    so a face's value is their mean."""
-    of_cells: np.ndarray
+def surface_areas(grid: Any, location: str = "point", *, faces_leave_fluid: bool = False) -> np.ndarray | None:
+    """[points or cells, 4]: the area vector, then the area. None for a volume, a flat domain or a cloud of points.
 
-
-def surface_areas(grid: Any, *, faces_leave_fluid: bool = False) -> Areas | None:
-    """None for what is no body's surface: a volume, a flat domain or a cloud of points.
-
+    Each face gives an equal share to its corners, so a face's value is their mean.
     With `faces_leave_fluid` the winding tells where the fluid is, which may be inside, as in a duct.
     """
     if grid is None or not grid.n_cells or grid.GetMaxSpatialDimension() not in (1, 2):
@@ -36,13 +28,12 @@ def surface_areas(grid: Any, *, faces_leave_fluid: bool = False) -> Areas | None
     how = {"nonlinear_subdivision": 1, "algorithm": "dataset_surface"}
     skin = bare.extract_surface(pass_pointid=False, pass_cellid=False, **how)
     skin = skin.triangulate(pass_lines=is_contour) if is_contour or skin.n_strips else skin
-    corners, sizes = _cell_arrays(skin.GetLines() if is_contour else skin.GetPolys())
-    cells = np.asarray(skin.cell_data["cell"])[-len(sizes) :]  # Polygons follow lines, and lines vertices.
+    starts, corners = cell_list(skin.GetLines() if is_contour else skin.GetPolys())
+    firsts, sizes = starts[:-1], np.diff(starts)
 
     # Patches that were exported one by one repeat the points of their seams.
     points, welded = weld(np.asarray(skin.points, np.float64))
     points -= points.mean(axis=0)
-    firsts = np.cumsum(sizes) - sizes
     if is_contour:
         wound = _wind_segments_alike(welded[corners])
         vectors = np.cross(points[wound[1::2]] - points[wound[::2]], [0.0, 0.0, 1.0])
@@ -57,9 +48,10 @@ def surface_areas(grid: Any, *, faces_leave_fluid: bool = False) -> Areas | None
         vectors *= _outward(vectors, points[wound[firsts]], _parts(wound, firsts, sizes, len(points)))[:, None]
 
     vectors = np.column_stack([vectors, np.linalg.norm(vectors, axis=1)])
+    if location == "cell":  # Polygons follow lines, and lines vertices.
+        return _sum_by(np.asarray(skin.cell_data["cell"])[-len(sizes) :], vectors, grid.n_cells)
     shares = np.repeat(vectors / sizes[:, None], sizes, axis=0)
-    owners = np.asarray(skin.point_data["point"])[corners]
-    return Areas(_sum_by(owners, shares, grid.n_points), _sum_by(cells, vectors, grid.n_cells))
+    return _sum_by(np.asarray(skin.point_data["point"])[corners], shares, grid.n_points)
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
@@ -70,17 +62,12 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return normals
 
 
-def _cell_arrays(cells: Any) -> tuple[np.ndarray, np.ndarray]:
-    starts, corners = cell_list(cells)
-    return corners.copy(), np.diff(starts)
-
-
 def _wind_polygons_alike(points: np.ndarray, corners: np.ndarray, firsts: np.ndarray) -> np.ndarray:
     pyvista, orient = require("pyvista"), require("vtkmodules.vtkFiltersCore").vtkOrientPolyData()
     faces = pyvista.CellArray.from_arrays(np.append(firsts, len(corners)), corners, deep=True)
     orient.SetInputData(pyvista.PolyData(points, faces=faces))
     orient.Update()
-    return _cell_arrays(orient.GetOutput().GetPolys())[0]
+    return cell_list(orient.GetOutput().GetPolys())[1].copy()
 
 
 def _wind_segments_alike(corners: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A mesh as the model sees it: one row for each point, or for each cell's centre."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +10,7 @@ from raykiln.errors import nearest
 from raykiln.kinds.mesh.data.surface import surface_areas, unit
 from raykiln.kinds.mesh.files.formats import BadMesh
 from raykiln.kinds.mesh.files.mesh import Mesh, as_columns
+from raykiln.spec.values import Auto
 
 Location = Literal["point", "cell"]
 
@@ -27,18 +28,14 @@ class Table:
     computed_normals: bool
 
 
-def tabulate(mesh: Mesh, inputs: Sequence[str], targets: Sequence[str], location: Location | None = None) -> Table:
+def tabulate(mesh: Mesh, inputs: Sequence[str], targets: Sequence[str], location: Location | Auto = "auto") -> Table:
     """By default the rows are points if every target is a point field. Fields of the other sort are averaged over."""
-    if location is None:
-        location = (
-            "cell" if any(name in mesh.cell_fields and name not in mesh.point_fields for name in targets) else "point"
-        )
+    if location == "auto":
+        location = "cell" if (mesh.cell_fields.keys() - mesh.point_fields.keys()) & {*targets} else "point"
     if location == "cell" and not mesh.cells:
         raise BadMesh("has no cells, and the fields are on cells. Give a file with cells.")
     _require_finite("its coordinates", mesh.points, "point", partial=False)
-    areas = mesh.wall_areas
-    if areas is None and (found := surface_areas(mesh.grid)):
-        areas = found.of_points if location == "point" else found.of_cells
+    areas = surface_areas(mesh.grid, location) if mesh.wall_areas is None else mesh.wall_areas
 
     fields, computed_normals = {}, False
     for name in dict.fromkeys([*inputs, *targets]):
@@ -54,8 +51,8 @@ def tabulate(mesh: Mesh, inputs: Sequence[str], targets: Sequence[str], location
         if normals.shape[1] in (2, 3) and (normals * areas[:, : normals.shape[1]]).sum() < 0:
             fields[NORMALS] = -normals
     # Only the forces heed the fluid's side, so that a model gets the same normals from every format.
-    if mesh.faces_leave_fluid and (found := surface_areas(mesh.grid, faces_leave_fluid=True)):
-        areas = found.of_points if location == "point" else found.of_cells
+    if mesh.faces_leave_fluid and areas is not None:
+        areas = surface_areas(mesh.grid, location, faces_leave_fluid=True)
     positions = mesh.points if location == "point" else np.asarray(mesh.grid.cell_centers().points)
     return Table(location, positions, fields, areas, computed_normals)
 
@@ -83,14 +80,14 @@ def _require_finite(what: str, values: np.ndarray, unit_name: str, *, partial: b
 
 
 def _missing(mesh: Mesh, name: str) -> str:
-    if having := [block for block, facts in mesh.blocks.items() if name in facts.fields]:
+    if having := [block for block, fields in mesh.blocks.items() if name in fields]:
         return f"has the field {name!r} only in the blocks {', '.join(having)}. Name those in data.blocks."
-    sorts: dict[str, Mapping[str, object]] = {
+    sorts: dict[str, Collection[str]] = {
         "point fields": mesh.point_fields,
         "cell fields": mesh.cell_fields,
         "conditions": mesh.conditions,
+        "arrays of an unknown shape": mesh.unplaced,
     }
-    sorts |= {"arrays of an unknown shape": dict.fromkeys(mesh.unplaced)}
     has = "; ".join(f"{sort} {', '.join(names)}" for sort, names in sorts.items() if names) or "no fields"
     by_case = {each.lower(): each for each in (*mesh.point_fields, *mesh.cell_fields)}
     near = nearest(name, by_case)

@@ -24,14 +24,13 @@ _SAVE_AGAIN = "Save it again with numpy.savez or h5py, with numeric arrays only.
 def load_arrays(path: Path) -> dict[str, np.ndarray]:
     """Every numeric array by name. An HDF5 file's attributes count, and its groups give names like `a/b`."""
     try:
-        arrays = (
-            _npz_arrays(path) if path.suffix.lower() == ".npz" else in_reader_process(_hdf5_arrays, path.absolute())
-        )
+        if path.suffix.lower() == ".npz":
+            return _npz_arrays(path)
+        return in_reader_process(_hdf5_arrays, path.absolute())
     except (OSError, ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise BadMesh(f"cannot be read ({error}). {_SAVE_AGAIN}") from None
     except MemoryError:
         raise BadMesh(TOO_LARGE) from None
-    return arrays
 
 
 def _npz_arrays(path: Path) -> dict[str, np.ndarray]:

@@ -38,9 +38,8 @@ def _is_field(data: Any, name: str) -> bool:
 
 def with_explicit_cells(grid: Any) -> Any:
     """As polygonal or unstructured data, without ghost cells."""
-    if (
-        grid.IsA("vtkImageData") or grid.IsA("vtkRectilinearGrid")
-    ) and grid.n_points * _BYTES_PER_POINT > psutil.virtual_memory().total:
+    is_regular = grid.IsA("vtkImageData") or grid.IsA("vtkRectilinearGrid")
+    if is_regular and grid.n_points * _BYTES_PER_POINT > psutil.virtual_memory().total:
         raise MemoryError  # A few bytes can declare such a grid.
     ghosts = np.asarray(grid.cell_data[_GHOSTS]).astype(int) & _NOT_ITS_OWN if _GHOSTS in grid.cell_data else None
     if not (grid.IsA("vtkUnstructuredGrid") or (grid.IsA("vtkPolyData") and ghosts is None)):
@@ -114,9 +113,8 @@ def join(blocks: list[Block]) -> Any:
     cell_twins = firsts[groups]
     repeated = cell_owners[cell_twins] != cell_owners
     values = _cell_sums(marks[np.where(alike, twins, np.arange(grid.n_points))[corners]], starts)
-    if len(
-        clashes := np.flatnonzero(repeated & ~(_agree(grid.cell_data, cell_twins) & (values == values[cell_twins])))
-    ):
+    same_values = _agree(grid.cell_data, cell_twins) & (values == values[cell_twins])
+    if len(clashes := np.flatnonzero(repeated & ~same_values)):
         raise _overlap(blocks[cell_owners[cell_twins[clashes[0]]]], blocks[cell_owners[clashes[0]]])
 
     corners[:] = numbers[corners]
@@ -176,13 +174,11 @@ def _appended(grids: list[Any]) -> Any:
         for data in (own.point_data, own.cell_data):
             data.pop(_GHOSTS, None)
             # VTK would drop a field that blocks hold in different types, or that only some mark as their scalars.
-            arrays = {
-                name: np.asarray(data[name], np.float64) for name in data if len(grids) > 1 and _is_field(data, name)
-            }
             if len(grids) > 1:
+                arrays = {name: np.asarray(data[name], np.float64) for name in data if _is_field(data, name)}
                 data.clear()
-            for name, values in arrays.items():
-                data.set_array(values, name)
+                for name, values in arrays.items():
+                    data.set_array(values, name)
         append.AddInputData(own)
     append.Update()
     joined = pyvista.wrap(append.GetOutput())

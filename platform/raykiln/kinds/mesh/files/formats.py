@@ -9,11 +9,9 @@ PARTITIONED = (".pvtu", ".pvtp", ".pvts", ".pvtr", ".pvti")
 SERIES = (".pvd", ".series")
 MULTI_BLOCK = (".vtm", ".vtpd", ".vtpc")
 _VTK_XML = (".vtu", ".vtp", ".vts", ".vtr", ".vti", ".pvd", *PARTITIONED, *MULTI_BLOCK)
-SOLVER_SUFFIXES = (
-    *_VTK_XML,
-    *(".series", ".vtk", ".vtkhdf", ".xdmf", ".foam", ".cgns", ".exo", ".case", ".dat", ".msh", ".su2", ".stl", ".ply"),
-)
+_OTHERS = (".vtk", ".vtkhdf", ".xdmf", ".foam", ".cgns", ".exo", ".case", ".dat", ".msh", ".su2", ".stl", ".ply")
 ARRAY_SUFFIXES = (".npz", ".h5")
+SUFFIXES = (*_VTK_XML, ".series", *_OTHERS, *ARRAY_SUFFIXES)
 _OTHER_SPELLINGS = {
     **dict.fromkeys((".e", ".ex2", ".exii"), ".exo"),
     **dict.fromkeys((".tec", ".tp"), ".dat"),
@@ -30,7 +28,7 @@ EXODUS_NAME = re.compile(
 TECPLOT_AXIS = r"(?:coord(?:inate)?[-_ ]?|points[:_])?{}(?:[-_ ]?coord(?:inate)?|/\w+)?\s*(?:\[[^]]*\]|\([^)]*\))?"
 """The name of a coordinate, as in X, CoordinateX, x/c and x [m]."""
 UNKNOWN_FORMAT = (
-    f"is not of a format that can be read. Those are: {' '.join(SOLVER_SUFFIXES + ARRAY_SUFFIXES)}. "
+    f"is not of a format that can be read. Those are: {' '.join(SUFFIXES)}. "
     "An OpenFOAM case is named by an empty file case.foam in its folder."
 )
 CUT_OFF = "It may be cut off: copy or export it again."
@@ -55,7 +53,7 @@ def is_mesh(path: Path) -> bool:
             listed = re.search(r"(?is)\bVARIABLES\s*=(.*?)\bZONE\b", file.read(1 << 16))
         patterns = (rf"(?i)(?<![^\s,\"']){TECPLOT_AXIS.format(axis)}(?![^\s,\"'])" for axis in "xy")
         return listed is not None and all(re.search(pattern, listed[1]) for pattern in patterns)
-    return format_of(path) in SOLVER_SUFFIXES + ARRAY_SUFFIXES
+    return format_of(path) in SUFFIXES
 
 
 def ends_early(path: Path) -> bool:

@@ -18,12 +18,6 @@ CellList = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
-class BlockFacts:
-    used: bool
-    fields: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class Mesh:
     points: np.ndarray
     """[points, 3]"""
@@ -37,11 +31,12 @@ class Mesh:
     partial: frozenset[str] = frozenset()
     """Fields in which NaN means that a point has no value, such as a wall pressure away from the wall."""
     wall_areas: np.ndarray | None = None
-    """For a volume with a wall in it: each point's share of the wall, as in `surface.Areas`."""
+    """For a volume with a wall in it: each point's share of the wall, as from `surface_areas`."""
     unplaced: tuple[str, ...] = ()
     """Arrays of the file, with their shapes, that fit neither its points nor its cells."""
-    blocks: dict[str, BlockFacts] = field(default_factory=dict)
-    """The file's named blocks, zones, parts or patches."""
+    blocks: dict[str, list[str]] = field(default_factory=dict)
+    """The fields of each of the file's named blocks, zones, parts or patches."""
+    used_blocks: frozenset[str] = frozenset()
     faces_leave_fluid: bool = False
     """The format winds each face so that its normal points out of the fluid."""
 

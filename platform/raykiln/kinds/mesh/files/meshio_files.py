@@ -126,11 +126,7 @@ class _Numbers:
 def _node_tags(body: bytes, version: str, binary: bool) -> np.ndarray:
     if version.startswith("2"):
         count, _, body = body.partition(b"\n")
-        return (
-            np.frombuffer(body, "i4", 7 * int(count))[::7]
-            if binary
-            else _Numbers(body, False).take(len(body), "f8")[::4]
-        )
+        return np.frombuffer(body, "i4", 7 * int(count))[::7] if binary else np.fromstring(body, sep=" ")[::4]
     if version in ("4", "4.0"):
         raise BadMesh("has fields in Gmsh's format 4.0. Save it in format 4.1 or 2.2.")
     numbers, tags = _Numbers(body, binary), []

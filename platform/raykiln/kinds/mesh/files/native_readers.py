@@ -35,7 +35,7 @@ def read_blocks(path: Path) -> list[Block]:
     require_whole(path)
     try:
         with _heeding_complaints():
-            blocks = list(_leaves(_READERS.get(suffix, _plain)(path)))
+            blocks = list(_leaves(_READERS[suffix](path) if suffix in _READERS else _open(path).read()))
     except ValueError:
         if suffix == ".vtk" and ends_inside_data(path):
             raise BadMesh(f"ends early. {CUT_OFF}") from None
@@ -101,10 +101,6 @@ def _at_last_time(reader: Any) -> Any:
     else:
         reader.Update()
     return reader.GetOutputDataObject(0)
-
-
-def _plain(path: Path) -> Any:
-    return _open(path).read()
 
 
 def _series(path: Path) -> Any:
@@ -175,9 +171,8 @@ def _exodus(path: Path) -> list[Block]:
         reader = _open(path).reader
         reader.ApplyDisplacementsOff()  # Moved points would give the model its answer.
         reader.GenerateObjectIdCellArrayOff()
-        for sort in (reader.GLOBAL, reader.NODAL, reader.ELEM_BLOCK):
+        for sort in (reader.GLOBAL, reader.NODAL, reader.ELEM_BLOCK, reader.SIDE_SET):
             reader.SetAllArrayStatus(sort, 1)
-        reader.SetAllArrayStatus(reader.SIDE_SET, 1)
         for index in range(reader.GetNumberOfSideSetArrays()):
             reader.SetSideSetArrayStatus(reader.GetSideSetArrayName(index), 1)
         blocks = list(_leaves(_at_last_time(reader)))

@@ -13,15 +13,8 @@ from raykiln.errors import InputError
 from raykiln.kinds.mesh.files.array_files import read_array_file
 from raykiln.kinds.mesh.files.blocks import Block, choose, join, with_explicit_cells
 from raykiln.kinds.mesh.files.companions import file_problem
-from raykiln.kinds.mesh.files.formats import (
-    ARRAY_SUFFIXES,
-    SOLVER_SUFFIXES,
-    UNKNOWN_FORMAT,
-    UNREADABLE,
-    BadMesh,
-    format_of,
-)
-from raykiln.kinds.mesh.files.mesh import BOOKKEEPING, BlockFacts, CellList, Mesh, as_columns, cell_list, require
+from raykiln.kinds.mesh.files.formats import ARRAY_SUFFIXES, SUFFIXES, UNKNOWN_FORMAT, UNREADABLE, BadMesh, format_of
+from raykiln.kinds.mesh.files.mesh import BOOKKEEPING, CellList, Mesh, as_columns, cell_list, require
 from raykiln.kinds.mesh.files.native_readers import read_blocks
 from raykiln.kinds.mesh.files.reader_process import in_reader_process
 
@@ -46,13 +39,13 @@ def read_meshes(path: Path, coordinates: str | None = None, blocks: Sequence[str
         raise BadMesh("is not a file. Check the path.")
     if not os.access(path, os.R_OK):
         raise BadMesh("is not readable. Change its permissions.")
-    if format_of(path) not in ARRAY_SUFFIXES + SOLVER_SUFFIXES:
+    if format_of(path) not in SUFFIXES:
         raise BadMesh(UNKNOWN_FORMAT)
     if problem := file_problem(path):
         raise BadMesh(problem)
     if format_of(path) in ARRAY_SUFFIXES:
         return read_array_file(path, coordinates)
-    return iter([read_solver_file(path, blocks)])
+    return iter([_read_solver_file(path, blocks)])
 
 
 def inspect_file(path: Path, coordinates: str | None = None, blocks: Sequence[str] = ()) -> dict[str, Any]:
@@ -67,8 +60,8 @@ def inspect_file(path: Path, coordinates: str | None = None, blocks: Sequence[st
             "cell_fields": {name: values.shape[1] for name, values in mesh.cell_fields.items()},
             "conditions": {name: len(values) for name, values in mesh.conditions.items()},
             "unplaced_arrays": list(mesh.unplaced),
-            "blocks": [name for name, block in mesh.blocks.items() if block.used],
-            "blocks_left_out": [name for name, block in mesh.blocks.items() if not block.used],
+            "blocks": [name for name in mesh.blocks if name in mesh.used_blocks],
+            "blocks_left_out": [name for name in mesh.blocks if name not in mesh.used_blocks],
             "samples": 1 + sum(1 for _ in meshes),
             "bounds": [mesh.points.min(axis=0).tolist(), mesh.points.max(axis=0).tolist()],
         }
@@ -110,8 +103,8 @@ class PackedGrid:
         return grid
 
 
-def read_solver_file(path: Path, block_names: Sequence[str] = ()) -> Mesh:
-    packed, blocks = in_reader_process(_read, path.absolute(), tuple(block_names))
+def _read_solver_file(path: Path, block_names: Sequence[str]) -> Mesh:
+    packed, blocks, used = in_reader_process(_read, path.absolute(), tuple(block_names))
     point_fields, cell_fields, numbers = (
         {
             name: as_columns(np.atleast_1d(values))
@@ -121,11 +114,11 @@ def read_solver_file(path: Path, block_names: Sequence[str] = ()) -> Mesh:
         for arrays in packed.data.values()
     )
     conditions = {name: values.ravel() for name, values in numbers.items() if values.size <= 64}
-    grid, is_foam = packed.unpack(), format_of(path) == ".foam"
-    return Mesh(packed.points, point_fields, cell_fields, conditions, grid, blocks=blocks, faces_leave_fluid=is_foam)
+    mesh = Mesh(packed.points, point_fields, cell_fields, conditions, packed.unpack(), blocks=blocks, used_blocks=used)
+    return replace(mesh, faces_leave_fluid=format_of(path) == ".foam")
 
 
-def _read(path: Path, names: Sequence[str]) -> tuple[PackedGrid, dict[str, BlockFacts]]:
+def _read(path: Path, names: Sequence[str]) -> tuple[PackedGrid, dict[str, list[str]], frozenset[str]]:
     blocks = []
     for block in read_blocks(path):
         require_sound(block.grid)
@@ -134,16 +127,11 @@ def _read(path: Path, names: Sequence[str]) -> tuple[PackedGrid, dict[str, Block
     if not blocks:
         raise BadMesh(f"has no points. {UNREADABLE}")
     chosen = choose(blocks, names)
-    used = {block.name for block in chosen}
-    facts = {
-        block.name: BlockFacts(block.name in used, tuple(name for _, name in block.fields()))
-        for block in blocks
-        if block.name
-    }
+    fields = {block.name: [name for _, name in block.fields()] for block in blocks if block.name}
     numbers = _common_field_data(chosen)
     packed = PackedGrid.of(join(chosen))
     packed.data["field_data"] = numbers
-    return packed, facts
+    return packed, fields, frozenset(block.name for block in chosen)
 
 
 def _common_field_data(blocks: list[Block]) -> dict[str, Any]:

@@ -83,9 +83,8 @@ def read_tecplot(path: Path) -> Any:
     for zone, read in zip((zones[index] for index in last), grids, strict=True):
         grid = read
         if zone.is_line:
-            grid = pyvista.UnstructuredGrid(
-                {pyvista.CellType.LINE: read.cell_connectivity.reshape(-1, 3)[:, :2]}, read.points
-            )
+            pairs = read.cell_connectivity.reshape(-1, 3)[:, :2]
+            grid = pyvista.UnstructuredGrid({pyvista.CellType.LINE: pairs}, read.points)
         for sort in ("point_data", "cell_data"):
             data = getattr(read, sort)
             fields = {variables[index]: np.array(data.pop(label)) for index, label in labels.items() if label in data}

@@ -72,6 +72,12 @@ class Transolver(nn.Module):
     def _blocks(self) -> Iterator[Block]:
         return (block for block in self.blocks if isinstance(block, Block))
 
+    def _tiles(self, features: Tensor, noise: Noise, real: Tensor | None = None) -> list[Tile]:
+        """For each block, all of these points as one tile."""
+        words, device = noise.point_words(features.shape[1], features.device), features.device
+        channels = [block.noise_channels for block in self._blocks()]
+        return [Tile(real, words, noise.channel_words(index, count, device)) for index, count in enumerate(channels)]
+
     def _encode(self, features: Tensor, shift: Tensor) -> Tensor:
         if self.shape.reference_grid:
             position = features[..., : self.shape.dimensions]
@@ -110,13 +116,9 @@ class Transolver(nn.Module):
         A batch of more than `tile` points goes through in tiles, and so does any with `recompute`.
         """
         samples, points = features.shape[:2]
-        noise, device = noise or Noise(range(samples), [0] * samples), features.device
-        point_words, shift = noise.point_words(points, device), self._shift(conditions)
-        wholes = [
-            (block, Tile(real, point_words, noise.channel_words(index, block.noise_channels, device)))
-            for index, block in enumerate(self._blocks())
-        ]
-        length = max(1, (tile or tile_points(self.shape, device)) // samples)
+        noise, shift = noise or Noise(range(samples), [0] * samples), self._shift(conditions)
+        wholes = list(zip(self._blocks(), self._tiles(features, noise, real), strict=True))
+        length = max(1, (tile or tile_points(self.shape, features.device)) // samples)
 
         def run(step: Callable[..., Any], hidden: Tensor) -> Callable[..., Any]:
             # The last tile has another length in every mesh, and is not worth a second compilation.
@@ -166,12 +168,7 @@ class Transolver(nn.Module):
         self, states: Sequence[Tensor], start: int, features: Tensor, conditions: Tensor | None, key: int
     ) -> tuple[Tensor, list[Tile]]:
         """A chunk's hidden values after the blocks that have states."""
-        noise, device = Noise([key], [start]), features.device
-        words = noise.point_words(features.shape[1], device)
-        tiles = [
-            Tile(None, words, noise.channel_words(index, block.noise_channels, device))
-            for index, block in enumerate(self._blocks())
-        ]
+        tiles = self._tiles(features, Noise([key], [start]))
         hidden = self._encode(features, self._shift(conditions))
         for block, state, tile in zip(self._blocks(), states, tiles, strict=False):
             hidden = block.finish(hidden, block.spread(block.assign(hidden, tile)[0], state), tile)
