@@ -27,6 +27,7 @@ def test_two_shards_on_ray_give_the_losses_of_one_process_with_an_empty_shard(cl
     assert two == pytest.approx(one, abs=1e-4)
     assert sharded["result"]["val_rel_l2"] == pytest.approx(trained["result"]["val_rel_l2"], abs=1e-4)
     assert sharded["result"]["points_per_second"] > 0 < sharded["result"]["peak_memory_mib"]
+    assert "Reading 9 cases in Ray tasks" in here("logs", sharded["id"]).stdout
 
 
 def test_mlflow_gets_the_scores_and_the_pictures(trained, mlflow_client, tmp_path):
