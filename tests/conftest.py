@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import signal
@@ -29,6 +30,13 @@ silence_telemetry()
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 # A test that gives no server of its own must not reach Amazon's.
 os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:1"
+# The tests' two processes have a core each, and more threads would only spin.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """The libraries are imported by now. Every local run ends with a search for garbage, which can pass them by."""
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

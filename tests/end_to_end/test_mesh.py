@@ -46,9 +46,8 @@ def test_predict_writes_fields_and_prints_forces(cluster, here, trained):
     assert {"cp", "cp_error"} <= set(pyvista.read(cluster.cwd / "out.vtu").point_data)
     mesh = pyvista.read(cluster.cwd / "out.vtu")
     arrays = {"points": mesh.points, "normals": mesh["normals"], "angle": mesh.field_data["angle"][None]}
-    np.savez(cluster.cwd / "arrays.npz", **{name: array.astype(float) for name, array in arrays.items()})
-    served = cluster.register_and_predict(
-        trained["id"], "flow", f"dict(numpy.load({str(cluster.cwd / 'arrays.npz')!r}))"
+    served = here.register(trained["id"], "flow").predict(
+        {name: np.array(each, float) for name, each in arrays.items()}
     )
     assert np.ravel(served["cp"]) == pytest.approx(mesh["cp"], abs=1e-4)
     scores = here.json("mesh", "eval", trained["id"], *(cluster.cwd / "meshes/val").iterdir())
@@ -59,6 +58,7 @@ def test_predict_writes_fields_and_prints_forces(cluster, here, trained):
     assert "whose kind starts with llm" in here("llm", "generate", trained["id"], code=2).stderr
 
 
+@pytest.mark.faults
 def test_a_mistake_that_a_ray_task_finds_exits_2_and_names_the_file(cluster, job):
     error = cluster("run", job, "data.targets=pressure", code=2).stderr
     assert "has no field 'pressure'. It has point fields" in error

@@ -7,6 +7,7 @@ import re
 import subprocess
 import time
 
+import pandas
 import psutil
 import pytest
 
@@ -102,11 +103,11 @@ def test_generate_continues_a_prompt(here, finished):
         model.generate("ж")
 
 
-def test_the_registered_model_continues_a_prompt_and_links_to_its_run(cluster, here, finished, mlflow_client):
+def test_the_registered_model_continues_a_prompt_and_links_to_its_run(here, finished, mlflow_client):
     run = here.json("status", "tiny")
-    inputs = "pandas.DataFrame({'prompt': ['the ']}), params={'max_tokens': 20}"
+    inputs = pandas.DataFrame({"prompt": ["the "]})
     expected = raykiln.load_model(run["id"]).generate("the ", max_tokens=20)
-    assert cluster.register_and_predict(run["id"], "writer", inputs) == [expected]
+    assert here.register(run["id"], "writer").predict(inputs, params={"max_tokens": 20}) == [expected]
     assert mlflow_client.get_model_version_by_alias("writer", "best").run_id == run["mlflow"]["run_id"]
     assert "cannot be an alias" in here("register", run["id"], "writer", "--alias", "latest", code=2).stderr
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas
 import pytest
 
 import raykiln
@@ -48,10 +49,8 @@ def test_an_export_plays_in_a_new_process_and_openspiel_agrees(cluster, here):
     assert "policy.json" in here.json("export", run["id"], "kuhn")["files"]
     assert "not an empty folder" in here("export", run["id"], "kuhn", code=2).stderr
     # Holding the king against a bet, player 1 calls. With the jack, they fold.
-    served = cluster.register_and_predict(
-        run["id"], "kuhn", "pandas.DataFrame({'seat': 1, 'history': ['0 2 1', '2 0 1']})"
-    )
-    assert served == [pytest.approx([0, 1]), pytest.approx([1, 0])]
+    served = here.register(run["id"], "kuhn").predict(pandas.DataFrame({"seat": 1, "history": ["0 2 1", "2 0 1"]}))
+    assert list(served) == [pytest.approx([0, 1]), pytest.approx([1, 0])]
     shutil.rmtree(run["dir"])
     script = (
         "import sys, pyspiel, raykiln; from open_spiel.python.algorithms.exploitability import nash_conv;"

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import raykiln
@@ -43,7 +44,7 @@ def test_model_based_beats_its_baseline_which_is_a_child_run(cluster, here, mlfl
     assert (fork["policy"], fork["robust_gain"]) == (result["policy"], result["robust_gain"])
     assert fork["worst_case_at"] == {"radius": 0.6} and fork["worst_case_gain"] < result["worst_case_gain"]
     Path(env["mdp"]).unlink()
-    assert cluster.register_and_predict(run["id"], "controller", "numpy.arange(3)") == [0, 1, 1]
+    assert list(here.register(run["id"], "controller").predict(np.arange(3))) == [0, 1, 1]
     exported = raykiln.export(run["id"], cluster.cwd / f"{run['id']}-export")
     assert raykiln.load_model(exported).evaluate()["robust_gain"] == result["robust_gain"]
     # The cluster's folder has the home, with the runs and MLflow, and the export.

@@ -60,14 +60,14 @@ def local_attempt(name, storage):
 @contextlib.contextmanager
 def stopping_at(step):
     """Ask for a stop from the first report of progress at or past the step."""
-    open_journal = RunFolder.journal
+    open_journal = Attempt.journal
 
-    def journal(folder, number):
-        opened = open_journal(folder, number)
-        opened.on_progress = lambda progress: progress.step >= step and folder.request_stop(StopRequest("a test"))
+    def journal(attempt):
+        opened, stop = open_journal(attempt), attempt.folder.request_stop
+        opened.on_progress = lambda progress: progress.step >= step and stop(StopRequest("a test"))
         return opened
 
-    with mock.patch.object(RunFolder, "journal", journal), pytest.raises(Stopped):
+    with mock.patch.object(Attempt, "journal", journal), pytest.raises(Stopped):
         yield
 
 

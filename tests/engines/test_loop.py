@@ -9,18 +9,19 @@ from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.storage.store import Store
 from support.bench import Bench
-from support.pretraining import RATIOS, block_of, paper_rate, plain_loop
+from support.pretraining import RATIOS, block_of, paper_rate, plain_loop, silent_task, traced_task
 
 # The first test also pays for the fixture, which trains every case: minutes on a slow CPU.
 pytestmark = pytest.mark.timeout(900)
 
 STAGES = [0, 1, 2, 3]
 GPT2 = {"model.family": "gpt2", "model.kv_heads": None, "model.bias": True}
+SHORT = {"train.steps": 8, "optimizer.warmup_steps": 0}
 VARIANTS = {
-    "accumulated": {"train.micro_batch": 2},
-    "recomputed": {"train.activation_checkpointing": True},
-    "unclipped": {"train.clip": 0},
-    "gpt2": GPT2,
+    "accumulated": SHORT | {"train.micro_batch": 2},
+    "recomputed": SHORT | {"train.activation_checkpointing": True},
+    "unclipped": SHORT | {"train.clip": 0},
+    "gpt2": SHORT | GPT2,
 }
 # One step, taken at the top of every block's schedule.
 ONE_STEP = {"train.steps": 3, "checkpoint.every": 1, "checkpoint.keep": 3, "optimizer.schedule": "wsd"}
@@ -55,7 +56,6 @@ def bench(prose, tmp_path_factory):
     bench.train(3, {f"once-{stage}": resumed(f"2-{(stage + 1) % 4}", 10, stage) for stage in STAGES})
     cases = {f"twice-{stage}": resumed(f"once-{(stage + 2) % 4}", 20, stage) for stage in STAGES}
     cases["finished"] = resumed("2-3", 30, 1)
-    cases["compiled"] = ({"train.compile": True}, None)
     bench.train(1, cases | {f"1-{stage}": ({"train.zero": stage}, None) for stage in STAGES})
     return bench
 
@@ -81,11 +81,15 @@ def test_every_stage_and_worker_count_matches_a_plain_loop(bench, workers, stage
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_setting_matches_a_plain_loop(bench, variant, stage):
     expected = plain_loop(bench.job(VARIANTS[variant]), bench.corpus)
+    assert max(expected["norms"]) > bench.job().train.clip
     assert bench.values(f"{variant}-{stage}") == pytest.approx(expected["losses"], abs=1e-4)
     assert bench.values(f"{variant}-{stage}", "train/grad_norm") == pytest.approx(expected["norms"], rel=1e-3)
 
 
-def test_a_compiled_model_matches_a_plain_loop(bench):
+@pytest.mark.parametrize("task", [traced_task, pytest.param(silent_task, marks=pytest.mark.faults)])
+def test_a_compiled_model_matches_a_plain_loop(prose, tmp_path, task):
+    bench = Bench(prose, Store(tmp_path))
+    bench.train(1, {"compiled": ({"train.compile": True}, None)}, task=task)
     assert bench.values("compiled") == pytest.approx(bench.reference["losses"], abs=1e-4)
 
 

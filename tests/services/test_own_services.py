@@ -47,6 +47,7 @@ def plain_ray(tmp_path):
         shutil.rmtree(temp, ignore_errors=True)
 
 
+@pytest.mark.faults
 def test_a_plain_cluster_runs_shipped_code_and_survives_down(cli, plain_ray):
     dashboard, gcs = plain_ray
     token, job = {"RAY_AUTH_TOKEN": "the-right-token"}, cli.job("plain", kind="counter", steps=20, pause=0.1)

@@ -27,13 +27,13 @@ class Bench:
     def folder(self, name):
         return RunFolder(self.root / name)
 
-    def train(self, size, cases, device_type="cpu"):
+    def train(self, size, cases, device_type="cpu", task=silent_task):
         """`cases` maps a name to changes to the job, and a checkpoint to start from."""
         arguments = [
             (self.job(changes), self.folder(name), self.corpus, start) for name, (changes, start) in cases.items()
         ]
         self.errors |= dict(
-            zip(cases, on_processes(size, train_all, silent_task, arguments, device_type=device_type)[0], strict=True)
+            zip(cases, on_processes(size, train_all, task, arguments, device_type=device_type)[0], strict=True)
         )
 
     def values(self, name, metric="train/loss"):

@@ -57,16 +57,15 @@ class Cli:
     def start(self, *words, env=None):
         return subprocess.Popen(**self._options(words, env))
 
-    def register_and_predict(self, run_id, name, inputs):
-        """What the registered model gives, in a new process, for the Python expression `inputs`."""
-        registered = self.json("register", run_id, name, "--alias", "best")
-        script = (
-            "import json, sys, mlflow, numpy, pandas; mlflow.set_tracking_uri(sys.argv[1]);"
-            f"model = mlflow.pyfunc.load_model(sys.argv[2]); assert model.metadata.signature.outputs;"
-            f"print(json.dumps(model.predict({inputs}), default=lambda array: array.tolist()))"
-        )
-        words = [sys.executable, "-c", script, registered["tracking_uri"], f"models:/{name}@best"]
-        return json.loads(subprocess.check_output(words, cwd="/").splitlines()[-1])
+    def register(self, run_id, name):
+        """The registered model, as MLflow loads it."""
+        import mlflow  # Only once the telemetry is off.
+
+        uri = self.json("register", run_id, name, "--alias", "best")["tracking_uri"]
+        with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=uri):
+            model = mlflow.pyfunc.load_model(f"models:/{name}@best")
+        assert model.metadata.signature.outputs
+        return model
 
     def kill_worker(self, title):
         self.worker(title).kill()

@@ -1,5 +1,7 @@
 """Run a function on real processes that form one process group."""
 
+import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -11,7 +13,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from raykiln.cluster.machine import this_machine
-from raykiln.engines.gradient.loop import train
+from raykiln.engines.gradient import loop
 from raykiln.engines.gradient.process_groups import World
 from raykiln.errors import RaykilnError
 from raykiln.runs.attempt import Attempt
@@ -23,6 +25,9 @@ def _main(rank, size, folder, device_type, environment, function, arguments):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    # Each of the many cases would measure the device again, and have ZeRO-3 search all of torch for garbage.
+    loop.peak_flops = functools.cache(loop.peak_flops)
+    gc.freeze()
     device = torch.device("cpu") if device_type == "cpu" else torch.device("cuda", rank)
     if device_type == "cuda":
         torch.cuda.set_device(device)
@@ -53,7 +58,7 @@ def train_all(world, make_task, cases):
     for job, folder, data, checkpoint in cases:
         attempt, grouped = Attempt(job, folder, 1, Placement(world.size), checkpoint, data), world.in_groups(job.shards)
         try:
-            train(make_task(attempt, grouped), attempt, grouped)
+            loop.train(make_task(attempt, grouped), attempt, grouped)
             errors.append(None)
         except RaykilnError as error:
             errors.append(str(error))

@@ -102,3 +102,9 @@ def silent_task(attempt, world):
 
     task.rates = limited
     return task
+
+
+def traced_task(attempt, world):
+    """All of compiling but the C++, which takes half a minute."""
+    torch.compiler.set_stance(force_backend="aot_eager")
+    return silent_task(attempt, world)

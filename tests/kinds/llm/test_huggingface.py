@@ -18,14 +18,13 @@ from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.origin import Origin
 from raykiln.kinds.llm.pretrain.driver import preflight
-from raykiln.kinds.llm.pretrain.task import PretrainTask
 from raykiln.kinds.llm.trained import describe_model, load_origin
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import read_metrics
 from raykiln.runs.trained import model_folder
 from raykiln.storage.store import Store
 from support.distributed import on_processes, train_all
-from support.pretraining import tiny_job
+from support.pretraining import silent_task, tiny_job
 from support.runs import make_run
 
 TEXT = "The café  finds 12 jugs.\nA red fox"
@@ -139,7 +138,7 @@ def validation_losses(tmp_path, jobs):
     prepared = [preflight(job, 1, Store(tmp_path / "cache")).data for job in jobs]
     folders = [RunFolder(Store(tmp_path / f"continued-{index}")) for index in range(len(jobs))]
     cases = [(job, folder, data, None) for job, folder, data in zip(jobs, folders, prepared, strict=True)]
-    assert on_processes(1, train_all, PretrainTask, cases) == [[None] * len(jobs)]
+    assert on_processes(1, train_all, silent_task, cases) == [[None] * len(jobs)]
     return [read_metrics(folder.metrics)["val/loss"][0][1] for folder in folders], prepared[0][0]
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from raykiln.engines.gradient.libraries import import_deepspeed
 from raykiln.engines.gradient.settings import GradientJob
 from raykiln.errors import Stopped
 from raykiln.runs.attempt import Attempt
@@ -13,6 +14,7 @@ def train_on_ray(task_path: str, attempt: Attempt[GradientJob]) -> dict[str, Any
     A local attempt trains in this process.
     """
     if attempt.local:
+        import_deepspeed("cuda" if attempt.placement.gpus_per_worker else "cpu")  # First, as it is quicker so.
         from raykiln.engines.gradient.worker import work_alone
 
         work_alone(task_path, attempt)

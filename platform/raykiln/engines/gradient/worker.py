@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch.distributed import FileStore, HashStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from raykiln.engines.gradient.draws import seed_draws
+from raykiln.engines.gradient.libraries import import_deepspeed
 from raykiln.engines.gradient.loop import train
 from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import GradientJob
@@ -54,6 +55,7 @@ def _work(task_path: str, attempt: Attempt[GradientJob], join: Callable[[bool, t
     patience = timedelta(seconds=attempt.job.hang_seconds()[1])
     try:
         world = join(attempt.placement.gpus_per_worker > 0, patience).in_groups(attempt.job.shards, patience)
+        import_deepspeed(world.device.type)
         seed_draws(world.device, attempt.job.seed, "task")
         train(pkgutil.resolve_name(task_path)(attempt, world), attempt, world)
     except (RuntimeError, MemoryError) as error:

@@ -1,44 +1,17 @@
 """The DeepSpeed engine. All that depends on its private layout of shards is in this file."""
 
-import contextlib
 import math
-import os
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from raykiln.engines.gradient.buffers import Buffers
+from raykiln.engines.gradient.libraries import import_deepspeed
 from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import LARGEST_BUCKET, TrainSettings
 from raykiln.engines.gradient.sharded import Part, Shard, ShardedOptimizer
 from raykiln.engines.gradient.untrained import Frozen, Unused
-
-
-@contextlib.contextmanager
-def _hidden(module: str) -> Iterator[None]:
-    """Make a module that is not loaded yet fail to import."""
-    modules: dict[str, Any] = sys.modules
-    modules.setdefault(module, None)
-    try:
-        yield
-    finally:
-        if modules[module] is None:
-            del modules[module]
-
-
-def _import_deepspeed(device: torch.device) -> Any:
-    # Without this, a CPU job on a machine with GPUs would take one.
-    os.environ["DS_ACCELERATOR"] = device.type
-    # DeepSpeed's autotuner imports MLflow if it can, which costs each worker seconds and 100 MiB.
-    with _hidden("mlflow"):
-        import deepspeed
-
-    # On CPUs DeepSpeed would compile a shared-memory all-reduce first. That takes over a minute, and a
-    # kill in that minute leaves a lock on which every later job waits for ever. Gloo does the same work.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    return deepspeed
 
 
 class ZeroEngine:
@@ -78,7 +51,7 @@ class ZeroEngine:
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,  # Its own would be compiled at the start of the job.
         }
-        deepspeed = _import_deepspeed(world.device)
+        deepspeed = import_deepspeed(world.device.type)
         self._deepspeed, self._model = deepspeed, model
         if train.offload and train.zero == 3:
             # This cuts the parameters one by one, so the whole model is never on the device.
