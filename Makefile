@@ -25,7 +25,7 @@ demo: setup
 	$(BIN)/raykiln run jobs/llm/demo.yaml
 
 test: setup $(TOOLS)
-	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder -m "not faults" --ignore tests/many_nodes
+	$(BIN)/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder -m "not faults" --ignore tests/many_nodes
 
 test-faults: setup $(TOOLS)
 	$(BIN)/python -m pytest -m faults --ignore tests/many_nodes

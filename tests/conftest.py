@@ -30,7 +30,7 @@ silence_telemetry()
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 # A test that gives no server of its own must not reach Amazon's.
 os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:1"
-# The tests' two processes have a core each, and more threads would only spin.
+# The tests' processes fill the cores already, and more threads would only spin.
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
@@ -41,7 +41,7 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs two processes, and each takes the next folder whole, as a folder's tests share fixtures."""
+    """`make test` runs three processes, and each takes the next folder whole, as a folder's tests share fixtures."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 

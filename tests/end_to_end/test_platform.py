@@ -26,6 +26,7 @@ def going(name):
     return eventually(lambda: next((run for run in raykiln.list_runs() if run.name == name and run.step), None))
 
 
+@pytest.mark.faults
 def test_a_bug_is_not_retried_and_a_loss_is_until_the_retries_run_out(mlflow_client):
     lossy = raykiln.submit({"kind": "counter", "fault": "loss", "retries": 2})
     with pytest.raises(raykiln.RunFailed, match="ZeroDivisionError: a bug in the kind") as caught:
@@ -46,6 +47,7 @@ def test_ctrl_c_stops_at_a_checkpoint(cluster):
     assert run.folder.checkpoints.newest_whole().step == answer["step"]
 
 
+@pytest.mark.faults
 def test_a_second_ctrl_c_stops_at_once(cluster):
     client = cluster.start("run", cluster.job("deaf", kind="counter", fault="deaf"), "--json")
     run = going("deaf")
@@ -89,6 +91,7 @@ def test_waiting_jobs_say_why_and_start_by_priority():
     assert first.record.attempts[0].ended_at <= high.started_at < high.ended_at <= low.started_at
 
 
+@pytest.mark.faults
 def test_stop_now_ends_the_workers_before_the_run_is_called_stopped():
     run = raykiln.submit({"kind": "counter", "fault": "deaf"})
     worker = psutil.Process(eventually(lambda: run.refresh().progress).shown["pid"])
@@ -146,6 +149,7 @@ def test_sync_sends_a_local_sweep_to_the_first_mlflow_that_answers(here, mlflow_
     assert len(here.json("compare", sweep["id"])["rows"]) == 2
 
 
+@pytest.mark.faults
 def test_run_with_an_id_starts_resumes_and_then_does_nothing(cluster, here):
     job = cluster.job("again", kind="counter", steps=20, laggard_waits=True)
     run = raykiln.submit(job, run_id="nightly-7")

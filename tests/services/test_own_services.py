@@ -123,7 +123,7 @@ def test_a_run_from_the_wheel_contacts_only_loopback_and_leaves_nothing_behind(f
     (tmp_path / "ray").mkdir()
     (tmp_path / "ray/ray_current_cluster").write_text("192.0.2.1:6379")
     (tmp_path / "job.yaml").write_bytes(subprocess.check_output([from_wheel, "init", "llm.pretrain"], env=env))
-    script = 'ip link set lo up && exec strace -f --seccomp-bpf -qq -e trace=connect -o trace "$@"'
+    script = 'ip link set lo up && exec strace -f --seccomp-bpf -qq -e trace=connect -e signal=none -o trace "$@"'
     words = [from_wheel, "run", "job.yaml", "train.steps=3", "data.files=stdlib:a*.py", "--json"]
     # strace ends only once every process that `run` started has.
     result = subprocess.run([*isolate, "sh", "-c", script, "sh", *words], env=env, cwd=tmp_path, stdout=-1, timeout=450)

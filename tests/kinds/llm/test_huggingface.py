@@ -163,6 +163,7 @@ def test_training_continues_from_a_run_and_from_a_folder(tmp_path, prose):
         preflight(load_job(continuing(prose, folder).values(), ["data.tokenizer=bytes"]).job, 1, Store(tmp_path))
 
 
+@pytest.mark.faults
 def test_training_continues_from_distilgpt2(tmp_path, prose):
     source = "distilbert/distilgpt2"
     try:
