@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.faults, pytest.mark.timeout(400)]
 
 
 def test_a_run_rides_out_a_short_outage_and_starts_again_after_a_long_one(cluster, prose, bucket, s3_server, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("from raykiln.runs import outages; outages.LONG_SECONDS = 15")
+    (tmp_path / "sitecustomize.py").write_text("from raykiln.storage import outages; outages.LONG_SECONDS = 15")
     faults, cuts = (
         itertools.chain([DROP, SLOW_DOWN, LOSE_ANSWER] * 2, itertools.repeat(None)),
         itertools.cycle([True, False]),
