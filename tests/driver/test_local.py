@@ -1,6 +1,7 @@
 """`--local`: the whole life cycle in the calling process."""
 
 import bdb
+import gc
 import json
 import logging
 import os
@@ -46,6 +47,7 @@ def state_of_the_process():
         "logging": (logger.handlers[:], logger.level, logger.propagate),
         "random": (random.getstate(), np.random.get_state()[1].tobytes(), torch.get_rng_state().tolist()),
         "torch": (torch.get_num_threads(), torch.distributed.is_initialized(), torch.nn.functional.linear),
+        "garbage": (gc.isenabled(), gc.get_freeze_count() > 0),
         "ray": "ray" in sys.modules and sys.modules["ray"].is_initialized(),
     }
 
@@ -54,6 +56,7 @@ def state_of_the_process():
 def test_a_job_for_many_workers_matches_a_plain_loop_and_leaves_the_process_as_it_was(prose, tmp_path, zero):
     job = tiny_job(prose) | {"resources": {"workers": 3}, "env": {"vars": {"PLAIN": "1"}}}
     job["train"]["zero"] = zero
+    gc.freeze()
     before = state_of_the_process()
     run = raykiln.run(job, local=True)
     assert state_of_the_process() == before

@@ -15,8 +15,10 @@ def import_deepspeed(device_type: str) -> Any:
     with contextlib.ExitStack() as stack:
         if gc.isenabled():  # Its passes over the new modules would take a quarter of the time.
             gc.disable()
-            for call in (gc.enable, gc.unfreeze, gc.freeze):  # From the last: the pair marks all objects as old.
-                stack.callback(call)
+            stack.callback(gc.enable)
+            if not gc.get_freeze_count():  # The pair marks all objects as old, but would thaw what a caller froze.
+                stack.callback(gc.unfreeze)
+                stack.callback(gc.freeze)
         importlib.import_module("torch._dynamo")  # Any optimiser imports it.
         if "mlflow" not in sys.modules:  # DeepSpeed's autotuner imports it if it can: seconds, and 100 MiB.
             sys.modules["mlflow"] = None  # type: ignore[assignment]
