@@ -31,6 +31,7 @@ from raykiln.offline import SWITCHES
 from raykiln.plugins.interface import Kind, find_kind
 from raykiln.runs.fault_injection import Fault
 from raykiln.runs.lookup import PathLike, cache_for, open_storage
+from raykiln.spec.validation import validate
 
 _EQUAL = 1e-6
 _SAME_SCORE = 1e-4
@@ -68,9 +69,11 @@ class Subject:
 def check_template(subject: Subject) -> None:
     """The template passes `check`, and the short version of each example runs and reports the objective."""
     api.check(subject.template)
-    objective = subject.kind.objective
     for name, run in subject.runs.items():
         _require(run.status == "succeeded", f"{name}: the run {run.status}, as {run.reason}.")
+        objective = subject.kind.objective_of(validate(run.folder.job_document(), subject.kind.job))
+        if objective is None:
+            continue
         reported = {objective.metric, *objective.also} & {*run.metrics(), *(run.result or {})}
         _require(bool(reported), f"{name}: the run does not report its objective, {objective.metric}.")
 

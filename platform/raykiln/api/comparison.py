@@ -151,7 +151,9 @@ def _objective(rows: Sequence[Member], sweep: Job | None) -> tuple[Objective | N
     if len({each.run.record.entry for each in rows}) > 1 or len(jobs) < len(rows):
         return None, None
     kind = load_kind(rows[0].run.record.entry)
-    objective, mismatch = objective_among(kind, sweep if isinstance(sweep, kind.job) else jobs[0], jobs)
+    if kind.objective_of(asking := sweep if isinstance(sweep, kind.job) else jobs[0]) is None:
+        return None, None
+    objective, mismatch = objective_among(kind, asking, jobs)
     if mismatch:
         return objective, str(mismatch)
     if len({each.origin["code"] for each in rows}) > 1:

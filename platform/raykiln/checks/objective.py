@@ -40,7 +40,7 @@ def find_mismatch(kind: Kind, jobs: Sequence[Job], metric: str) -> Mismatch | No
 
 
 def objectives_of(kind: Kind, job: Job) -> dict[str, Objective]:
-    return {each.metric: each for each in (kind.objective, *kind.metrics(job))}
+    return {each.metric: each for each in (kind.objective, *kind.metrics(job)) if each}
 
 
 def objective_among(kind: Kind, asking: Job, jobs: Sequence[Job]) -> tuple[Objective, Mismatch | None]:
@@ -61,7 +61,9 @@ def _named(kind: Kind, job: Job, metric: str | None, mode: Literal["auto", "min"
     spelled = {name.replace("/", "_"): each for name, each in known.items()} | known
     if metric and metric not in spelled:
         raise InputError.at("tune.metric", f"this {kind.name} job does not report {metric!r}. {suggest(metric, known)}")
-    chosen = spelled[metric] if metric else kind.objective
+    chosen = spelled[metric] if metric else kind.objective_of(job)
+    if chosen is None:
+        raise InputError.at("tune", f"this {kind.name} job has no objective, so nothing can rank its runs.")
     return chosen if mode == "auto" else replace(chosen, mode=mode)
 
 

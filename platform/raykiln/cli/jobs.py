@@ -224,7 +224,8 @@ def kinds(as_json: AsJson = False) -> None:
     """List what can run."""
     found = api.list_kinds()
     if as_json:
-        say_json([{"name": each.name, "summary": each.summary, "objective": asdict(each.objective)} for each in found])
+        objectives = {each.name: each.objective and asdict(each.objective) for each in found}
+        say_json([{"name": each.name, "summary": each.summary, "objective": objectives[each.name]} for each in found])
         return
     say(columns((each.name, each.summary) for each in found))
     note(f"\nNext: {command('init', 'KIND')} > job.yaml")

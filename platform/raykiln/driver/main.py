@@ -88,7 +88,8 @@ class Driver:
 
     def begin(self, kind: Kind, job: Job) -> None:
         record = self._writer.record
-        self._monitor = Monitor(self._writer, job.priority, kind.objective.metric)
+        objective = kind.objective_of(job)
+        self._monitor = Monitor(self._writer, job.priority, objective.metric if objective else "")
         if kind.packages and not (record.submission.embedded_ray or record.parent):
             require_packages(kind)
 

@@ -75,9 +75,10 @@ class Kind:
     job: type[Job]
     template: str
     """A commented job file."""
-    objective: Objective
     run: str
     """`run(attempt) -> result`, called in the driver once the cluster has room."""
+    objective: Objective | None = None
+    """Without one, the first of a job's `metrics` ranks its runs. With neither, they are never ranked."""
     check: Callable[[Any, int], Plan] = lambda job, workers: Plan()
     """The quick check, `check(job, workers)`: paths and sizes, in well under a second."""
     preflight: str | None = None
@@ -98,6 +99,11 @@ class Kind:
     """Why it would be unfair to compare these jobs before their end."""
     children: Callable[[Any], Mapping[str, Job]] = lambda job: {}
     """Jobs of this kind to finish first, each as a child run. They become `attempt.children`, by the same names."""
+    baselines: Callable[[Any], Mapping[str, Mapping[str, Any]]] = lambda job: {}
+    """The costly ones, by name: jobs of any kind, as the values of a job file. Each is a child run, and its result
+    lands in `result["baselines"]`."""
+    report: str | None = None
+    """`report(folder, result) -> Report`: what the run's report shows besides its result, baselines and curves."""
     load_model: str | None = None
     """`load_model(folder)`, which gives a run's trained model."""
     export: str | None = None
@@ -119,6 +125,9 @@ class Kind:
     """The modules that every node must have. A missing one is named before the job starts."""
     extra: str | None = None
     """The extra of Raykiln that installs them."""
+
+    def objective_of(self, job: Job) -> Objective | None:
+        return self.objective or next(iter(self.metrics(job)), None)
 
     def install_advice(self) -> str:
         target = f"'PATH[{self.extra}]'" if self.extra else "PATH"

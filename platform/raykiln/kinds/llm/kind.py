@@ -82,6 +82,7 @@ PRETRAIN = Kind(
     run="raykiln.kinds.llm.pretrain.driver:run",
     examples="raykiln.kinds.llm.pretrain.conformance:examples",
     score="raykiln.kinds.llm.pretrain.conformance:score",
+    report="raykiln.kinds.llm.pretrain.report:report",
     load_model="raykiln.kinds.llm.trained:load_model",
     export="raykiln.kinds.llm.trained:export",
     load_export="raykiln.kinds.llm.trained:load_export",

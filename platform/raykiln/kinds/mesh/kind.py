@@ -39,6 +39,7 @@ TRANSOLVER = Kind(
     run="raykiln.kinds.mesh.training:run",
     examples="raykiln.kinds.mesh.conformance:examples",
     score="raykiln.kinds.mesh.conformance:score",
+    report="raykiln.kinds.mesh.report:report",
     load_model="raykiln.kinds.mesh.trained:load_model",
     serve="raykiln.kinds.mesh.trained:serve",
     export="raykiln.kinds.mesh.trained:export",

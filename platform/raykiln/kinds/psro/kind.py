@@ -38,6 +38,7 @@ PSRO = Kind(
     run="raykiln.kinds.psro.training:run",
     examples="raykiln.kinds.psro.conformance:examples",
     score="raykiln.kinds.psro.conformance:score",
+    report="raykiln.kinds.psro.report:report",
     load_model="raykiln.kinds.psro.trained:load_model",
     export="raykiln.kinds.psro.trained:export",
     load_export="raykiln.kinds.psro.trained:load_export",

@@ -51,6 +51,7 @@ ROBUST_RL = Kind(
     run="raykiln.kinds.robust_rl.training:run",
     examples="raykiln.kinds.robust_rl.conformance:examples",
     score="raykiln.kinds.robust_rl.conformance:score",
+    report="raykiln.kinds.robust_rl.report:report",
     load_model="raykiln.kinds.robust_rl.trained:load_model",
     export="raykiln.kinds.robust_rl.trained:export",
     load_export="raykiln.kinds.robust_rl.trained:load_export",
