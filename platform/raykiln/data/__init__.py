@@ -1,0 +1,1 @@
+"""Readers that families share. For tables: reading, writing, splitting, preprocessing and scoring."""
