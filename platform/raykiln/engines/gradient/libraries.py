@@ -29,6 +29,10 @@ def import_deepspeed(device_type: str) -> Any:
         with mock.patch("deepspeed.runtime.compiler.compile", return_value=lambda function: function):
             importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
+    if deepspeed.get_accelerator().device_name() != device_type:  # It keeps the one of this process's first job.
+        module = importlib.import_module(f"deepspeed.accelerator.{device_type}_accelerator")
+        deepspeed.accelerator.set_accelerator(getattr(module, f"{device_type.upper()}_Accelerator")())
+
     # On CPUs DeepSpeed would compile a shared-memory all-reduce first. That takes over a minute, and a
     # kill in that minute leaves a lock on which every later job waits for ever. Gloo does the same work.
     # The table is set whole, as reading it would spend a second on probing every op.

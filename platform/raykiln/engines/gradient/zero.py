@@ -37,6 +37,8 @@ class ZeroEngine:
         self._members = [[self._names[id(each)] for each in group["params"]] for group in optimizer.param_groups]
         bucket = min(LARGEST_BUCKET, sum(tensor.numel() for tensor in self._parameters.values()) + 1024)
         zero: dict[str, Any] = {"stage": train.zero, "reduce_bucket_size": bucket}
+        # Layers share one compiled kernel, which takes every weight to be aligned as the first layer's is.
+        zero["parameter_alignment"] = True
         if train.offload:
             to_cpu = {"device": "cpu", "pin_memory": world.device.type == "cuda"}
             zero |= {"offload_optimizer": to_cpu} | ({"offload_param": to_cpu} if train.zero == 3 else {})
@@ -48,6 +50,7 @@ class ZeroEngine:
             "zero_optimization": zero,
             # With no module listed as safe, gradients are reduced in fp32.
             "torch_autocast": {"enabled": bf16, "dtype": "bfloat16", "lower_precision_safe_modules": []},
+            "timers": {"throughput": {"enabled": False}},  # It would wait for the device twice in each micro-batch.
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,  # Its own would be compiled at the start of the job.
         }

@@ -86,8 +86,12 @@ class Attention(nn.Module):
         if mask is None and _products_beat_the_fused_kernel(queries):
             mixed = _attend_by_products(queries, keys, values)
         else:
+            if self.grouped and queries.is_cuda and queries.dtype == torch.float32:
+                # CUDA's fused fp32 kernel takes no grouped heads, and the other one holds the whole attention matrix.
+                group = queries.shape[1] // keys.shape[1]
+                keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
             mixed = functional.scaled_dot_product_attention(
-                queries, keys, values, mask, is_causal=mask is None, enable_gqa=self.grouped
+                queries, keys, values, mask, is_causal=mask is None, enable_gqa=keys.shape[1] != queries.shape[1]
             )
         output: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
         return output
