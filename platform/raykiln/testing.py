@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas
 import yaml
 from pydantic import BaseModel
 
@@ -28,10 +30,16 @@ from raykiln.client.submission import submit_new
 from raykiln.client.target import Target
 from raykiln.errors import InputError, RaykilnError
 from raykiln.offline import SWITCHES
+from raykiln.plugins.batches import length_of
 from raykiln.plugins.interface import Kind, find_kind
+from raykiln.plugins.predicting import needs_data
+from raykiln.plugins.protocol import FileModel, Model
 from raykiln.runs.fault_injection import Fault
 from raykiln.runs.lookup import PathLike, cache_for, open_storage
+from raykiln.runs.pins import as_pinned
+from raykiln.spec.files import match_files
 from raykiln.spec.validation import validate
+from raykiln.spec.values import as_list
 
 _EQUAL = 1e-6
 _SAME_SCORE = 1e-4
@@ -58,6 +66,10 @@ class Subject:
     def runs(self) -> dict[str, api.Run]:
         """Each example's short version, unbroken."""
         return {name: self.run(name) for name in self.examples}
+
+    @functools.cached_property
+    def exports(self) -> dict[str, Path]:
+        return {name: api.export(run, self.folder / run.id) for name, run in self.runs.items()}
 
     def run(self, example: str, changes: Mapping[str, Any] | None = None, fault: Fault | None = None) -> api.Run:
         loaded = short_version(self.template, {**self.examples[example], **(changes or {})}, example)
@@ -134,18 +146,21 @@ def check_resume(subject: Subject) -> None:
 
 def check_model(subject: Subject) -> None:
     """The loaded model reproduces the reported score."""
-    if not subject.kind.load_model:
+    if not subject.kind.has_model:
         raise NotApplicable("The kind has no model.")
-    _require(subject.kind.score is not None, "the kind has a model, and no Kind.score to score it with.")
+    scores = {name: _score(run, run) for name, run in subject.runs.items()}
+    advice = "Give an example with data.test or data.val, or a Kind.score." if subject.kind.model else ""
+    _require(any(scores.values()), f"the kind has a model, and no Kind.score to score it with. {advice}")
     for name, run in subject.runs.items():
-        _require_score(f"{name}: the loaded model", run, _score(run, run))
+        _require_score(f"{name}: the loaded model", run, scores[name])
 
 
 def check_export(subject: Subject) -> None:
     """So does its export, in a fresh process."""
-    if not (subject.kind.export and subject.kind.load_export and subject.kind.score):
+    kind = subject.kind
+    if not (kind.model or (kind.export and kind.load_export and kind.score)):
         raise NotApplicable("The kind has no export that it can load and score.")
-    pairs = [(str(run.dir), str(api.export(run, subject.folder / run.id))) for run in subject.runs.values()]
+    pairs = [(str(run.dir), str(subject.exports[name])) for name, run in subject.runs.items()]
     scores = subject.folder / "scores.json"
     env = os.environ | SWITCHES | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", __name__, json.dumps(pairs), str(scores)]
@@ -153,6 +168,54 @@ def check_export(subject: Subject) -> None:
     _require(process.returncode == 0, f"a fresh process could not score the export:\n{process.stderr}")
     for (name, run), score in zip(subject.runs.items(), json.loads(scores.read_text()), strict=True):
         _require_score(f"{name}: the export", run, score)
+
+
+def check_predict(subject: Subject) -> None:
+    """`predict` writes its output, the export answers as the run does, and a row's answer does not depend on its place.
+
+    The input is the model's `example()`, or else the first of the job's data files.
+    """
+    if not subject.kind.model:
+        raise NotApplicable("The kind has no model class.")
+    for name, run in subject.runs.items():
+        model, output = api.load_model(run), subject.folder / f"predicted-{run.id}"
+        example = model.example()
+        inputs = example if example is not None else next(iter(_data_files(run).values()), [None])[0]
+        _require(inputs is not None, f"{name}: there is no input. Give the model an example(), or the job data files.")
+        if isinstance(model, FileModel):
+            own, exported = (
+                api.predict(each, inputs, output / side)["files"][0]
+                for side, each in (("run", model), ("export", subject.exports[name]))
+            )
+            same = Path(own["output"]).read_bytes() == Path(exported["output"]).read_bytes()
+            _require(same, f"{name}: the export writes another file than the run.")
+            continue
+        rows = api.predict(model, inputs)
+        _require(
+            _same_rows(rows, api.predict(subject.exports[name], inputs)), f"{name}: the export predicts otherwise."
+        )
+        written = api.predict(model, inputs, output.with_suffix(".csv"))["rows"]
+        _require(written == len(rows), f"{name}: {written} of {len(rows)} rows were written.")
+        batch = inputs if example is not None else next(model.read(inputs))
+        if model.BATCH_ROWS and (count := length_of(batch)):
+            # Not merely reversed: a model that reverses its answers would pass.
+            order = np.arange(count)[::-1][: count // 2 + 1]
+            whole, part = api.predict(model, batch).iloc[order], api.predict(model, _rows_of(batch, order))
+            _require(_same_rows(whole, part), f"{name}: a row's prediction depends on the rows around it.")
+
+
+def check_evaluate(subject: Subject) -> None:
+    """`evaluate` gives finite numbers that JSON takes, and the same each time."""
+    if not subject.kind.model:
+        raise NotApplicable("The kind has no model class.")
+    for name, run in subject.runs.items():
+        model = api.load_model(run)
+        data = next(iter(_data_files(run).values()), model.example()) if needs_data(model) else ()
+        _require(data is not None, f"{name}: there is no data. Give the model an example(), or the job data files.")
+        first, again = (api.evaluate(model, data) for _ in range(2))
+        numbers = [each for each in first.values() if isinstance(each, int | float)]
+        _require(bool(numbers) and all(map(math.isfinite, numbers)), f"{name}: evaluate gives {first}.")
+        _require(first == again, f"{name}: evaluate gives {first}, and then {again}.")
 
 
 def check_manual(subject: Subject) -> None:
@@ -186,6 +249,8 @@ CHECKS: tuple[Callable[[Subject], None], ...] = (
     check_resume,
     check_model,
     check_export,
+    check_predict,
+    check_evaluate,
     check_manual,
 )
 
@@ -220,16 +285,52 @@ def _largest_difference(one: api.Run, other: api.Run) -> tuple[str, float]:
     return max(differences_between(one, other).items(), key=lambda item: item[1])
 
 
-def _score(run: api.Run, model: api.Run | str) -> dict[str, float]:
-    loaded = load_document(run.folder.job_document())
-    job = loaded.job.on_one_worker()
-    data = preflight(loaded.kind, job, 1, cache_for(run.folder.store.parent)).data
-    scores = pkgutil.resolve_name(loaded.kind.score or "")(api.load_model(model), job, data)
-    return {name: float(value) for name, value in scores.items()}
+def _score(run: api.Run, source: api.Run | str) -> dict[str, float]:
+    """By the names of the run's result. Empty if there is no way to score the model as the run did."""
+    loaded, model = load_document(run.folder.job_document()), api.load_model(source)
+    if loaded.kind.score:
+        job = as_pinned(run.folder, loaded.job.on_one_worker(), loaded.kind.pins(loaded.job))
+        data = preflight(loaded.kind, job, 1, cache_for(run.folder.store.parent)).data
+        scores = pkgutil.resolve_name(loaded.kind.score)(model, job, data)
+        _require(bool(scores), "Kind.score gives no score.")
+        return {name: float(value) for name, value in scores.items()}
+    if not isinstance(model, Model):
+        return {}
+    splits = {f"{key}_": files for key, files in _data_files(run).items() if key in ("test", "val")}
+    return {
+        prefix + name: float(value)
+        for prefix, files in (splits if needs_data(model) else {"": []}).items()
+        for name, value in api.evaluate(model, files).items()
+        if isinstance((run.result or {}).get(prefix + name), int | float)
+    }
+
+
+def _data_files(run: api.Run) -> dict[str, list[Path]]:
+    """By the key in the job's `data`, those that are held out first."""
+    data = getattr(load_document(run.folder.job_document()).job, "data", None)
+    named = {key: as_list(getattr(data, key, None)) for key in ("test", "val", "train", "files")}
+    paths = {key: each for key, each in named.items() if isinstance(each, list) and all(map(os.path.isabs, each))}
+    return {key: match_files(patterns, f"data.{key}") for key, patterns in paths.items() if patterns}
+
+
+def _rows_of(batch: Any, order: np.ndarray) -> Any:
+    if isinstance(batch, Mapping):
+        return {name: _rows_of(each, order) for name, each in batch.items()}
+    if isinstance(batch, list):
+        return [batch[index] for index in order]
+    return batch.iloc[order] if isinstance(batch, pandas.DataFrame) else batch[order]
+
+
+def _same_rows(one: pandas.DataFrame, other: pandas.DataFrame) -> bool:
+    frames = (each.reset_index(drop=True) for each in (one, other))
+    try:
+        pandas.testing.assert_frame_equal(*frames, check_dtype=False, rtol=_SAME_SCORE, atol=_SAME_SCORE)
+    except AssertionError:
+        return False
+    return True
 
 
 def _require_score(what: str, run: api.Run, scores: Mapping[str, float]) -> None:
-    _require(bool(scores), f"{what} has no score.")
     for name, value in scores.items():
         reported = (run.result or {}).get(name, math.nan)
         same = math.isclose(value, reported, rel_tol=_SAME_SCORE, abs_tol=_EQUAL)

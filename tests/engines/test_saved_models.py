@@ -11,17 +11,17 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import raykiln
-from raykiln.cli import runs as commands
+from raykiln.cli import models as commands
 from raykiln.engines.gradient.slices import SliceReader
 from raykiln.engines.gradient.trained import write_weights
 from raykiln.engines.tasks.saved import Saved
 from raykiln.errors import InputError, StorageError
-from raykiln.kinds.llm.commands import generate
-from raykiln.kinds.llm.origin import Origin, files_of_model
+from raykiln.kinds.llm.origin import Origin
 from raykiln.kinds.llm.start import prepare_start
 from raykiln.kinds.llm.trained import load_origin
 from raykiln.plugins.models import copy_model
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.references import files_of_model
 from raykiln.runs.trained import model_folder, seal_model
 from raykiln.storage.store import Store
 from support.runs import make_run
@@ -116,9 +116,9 @@ def test_a_job_starts_from_the_weights_that_were_saved(tmp_path):
 def test_damaged_weights_are_not_sent_to_a_cluster_and_the_advice_mends_them(tmp_path):
     run = finished(tmp_path, "llm")
     flip(weights := model_folder(run).path(WEIGHTS))
-    with pytest.raises(InputError, match=f"{WEIGHTS} is damaged.*raykiln llm generate {run.store}"):
+    with pytest.raises(InputError, match=f"{WEIGHTS} is damaged.*raykiln export {run.store}"):
         files_of_model(str(run.store))
-    generate(str(run.store), max_tokens=1)
+    raykiln.export(str(run.store), tmp_path / "export")
     assert weights in files_of_model(str(run.store))
 
 

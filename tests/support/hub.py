@@ -14,7 +14,7 @@ from raykiln.checks.resuming import data_changes
 from raykiln.driver.attempt_loop import AttemptLoop
 from raykiln.driver.local import LocalDriver
 from raykiln.driver.record_writer import RecordWriter
-from raykiln.kinds.llm.hf.hub import HubRepo
+from raykiln.storage.hub import HubRepo
 
 _FILE = re.compile(r"/(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
 _API = re.compile(

@@ -16,11 +16,13 @@ from raykiln.client.resuming import require_same_data_and_code, require_same_job
 from raykiln.client.submission import Notify, require_valid_id, submit_again, submit_new
 from raykiln.client.target import Target, given_address
 from raykiln.cluster.environment import missing_secrets
+from raykiln.driver.inputs import with_todays_inputs
 from raykiln.driver.local import LocalDriver
 from raykiln.errors import InputError
 from raykiln.plugins.interface import Kind, Plan, find_kind, installed_kinds
 from raykiln.runs.folder import INTERRUPTED_BY_USER, RECORD_FILE, RunFolder
 from raykiln.runs.lookup import PathLike, cache_for, open_storage, require_writable
+from raykiln.runs.references import unfinished_inputs
 from raykiln.services.embedded import Embedded
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, with_spaces
@@ -62,7 +64,7 @@ def check(
     storage: PathLike | None = None,
 ) -> Report:
     """Validate a job and return its plan. `deep` also reads all the data and asks the cluster."""
-    loaded = load_job(job, overrides)
+    loaded = load_job(job, overrides, storage)
     checked, unset = loaded.job, missing_secrets(loaded.job)
     with located(loaded.places):
         sweep = check_sweep(loaded.kind, checked) if checked.tune else Plan()
@@ -72,7 +74,11 @@ def check(
             loaded.refuse(unset)
             placement = Target.choose(address).place(checked)
             require_writable(cache := cache_for(open_storage(storage)))
-            plan = preflight(loaded.kind, checked, placement.workers, cache).plan
+            if going := unfinished_inputs(checked):
+                warnings.append(f"The job will wait for run {going[0].record().id}, so its data was not read.")
+                plan = loaded.kind.check(checked, placement.workers)
+            else:
+                plan = preflight(loaded.kind, with_todays_inputs(checked, cache), placement.workers, cache).plan
         else:
             # A job for a cluster can be checked on a laptop, so what this machine lacks is only a warning.
             try:
@@ -97,7 +103,7 @@ def submit(
     notify: Notify = log_notice,
 ) -> Run:
     """Hand a job to a cluster and return at once. Embedded services that it needs stay up until `down`."""
-    loaded = load_job(job, overrides)
+    loaded = load_job(job, overrides, storage)
     if earlier := _earlier(run_id, loaded, from_run, from_step, storage):
         if earlier.status == "succeeded" or earlier.record.active:
             require_same_data_and_code(earlier.folder, loaded)
@@ -165,7 +171,7 @@ def run(
     With `local` it runs in this process, on one worker, with no Ray and no MLflow.
     Raises InputError or RunFailed if it fails. Ctrl-C stops it at a checkpoint, and a second one at once.
     """
-    loaded = load_job(job, overrides)
+    loaded = load_job(job, overrides, storage)
     earlier = _earlier(run_id, loaded, from_run, from_step, storage)
     fork = None if earlier else _check_new(loaded, from_run, from_step, storage)
     with using_services(local):
@@ -199,7 +205,7 @@ def tune(
     """Run a sweep. An override whose value is a space, such as `grid(1, 2)`, goes into `tune.space`."""
     _require_one_of(detach, local)
     changes = with_spaces(overrides)
-    if load_job(job, changes).job.tune is None:
+    if load_job(job, changes, storage).job.tune is None:
         raise InputError(
             "There is nothing to tune. Add a space, as in 'optimizer.lr=grid(1e-3, 3e-3)', or a tune section."
         )

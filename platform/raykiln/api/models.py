@@ -15,41 +15,58 @@ from typing import TYPE_CHECKING, Any
 from raykiln.api.jobs import log_notice
 from raykiln.api.runs import Run, open_run
 from raykiln.client.submission import Notify
+from raykiln.driver.inputs import fetch_registered
 from raykiln.errors import InputError, ServiceError
 from raykiln.plugins.interface import Served, load_kind
-from raykiln.plugins.models import checked_files, copy_model, load_export_folder, load_run_model, modules_of
-from raykiln.runs.folder import CODE_FILE, RunFolder
+from raykiln.plugins.models import Source, checked_files, copy_model, modules_of
+from raykiln.plugins.serving import serve
+from raykiln.runs.folder import CODE_FILE, RECORD_FILE, RunFolder
 from raykiln.runs.lookup import PathLike
-from raykiln.runs.trained import LABEL_FILE, model_folder, pinned, read_checksums, step_words, steps_of, write_label
-from raykiln.storage.store import Store
+from raykiln.runs.references import is_registered
+from raykiln.runs.trained import LABEL_FILE, model_folder, read_checksums, step_words, steps_of, write_label
+from raykiln.storage.home import home
+from raykiln.storage.store import Store, open_store
 from raykiln.tracking.links import without_password
 
 if TYPE_CHECKING:
     from raykiln.tracking.registry import Model
 
 
+def find_model(model: Run | PathLike, storage: PathLike | None = None, notify: Notify = log_notice) -> Source:
+    if not isinstance(model, Run):
+        if is_registered(text := os.fspath(model)):
+            return Source.of_run(fetch_registered(text, Store(home() / "cache"), notify)[1])
+        # Of a run in the storage and a folder of the same name here, only an export comes first.
+        folder = open_store(text or ".")
+        if text and not folder.exists(RECORD_FILE) and (source := Source.in_folder(folder)):
+            return source
+    return Source.of_run(open_run(model, storage=storage).folder)
+
+
 def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
-    """The trained model of a run or an exported folder, in the form that its kind documents."""
-    if not isinstance(run, Run) and (exported := Store(Path(run).expanduser())).exists(LABEL_FILE):
-        return load_export_folder(exported)
-    return load_run_model(open_run(run, storage=storage).folder)
+    """The trained model of a run, an export or `models:/NAME@alias`, in the form that its kind documents."""
+    return find_model(run, storage).load()
 
 
 def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = None) -> Path:
-    """Write a run's model into a new or empty folder, which needs the run no longer."""
+    """Write the model of a run, or a registered one, into a new or empty folder, which needs the run no longer."""
     if "://" in os.fspath(folder):
         raise InputError("An export goes into a folder on this machine. Name one, and upload it afterwards.")
-    opened = open_run(run, storage=storage).with_model()
-    kind, target = load_kind(opened.record.entry), Path(os.path.realpath(os.path.expanduser(folder)))
-    if kind.export is None:
-        raise InputError(f"Runs of kind {kind.name} have no export. Their files are in {opened.folder.artifacts}.")
+    source, target = find_model(run, storage), Path(os.path.realpath(os.path.expanduser(folder)))
+    kind, place = source.kind, source.place
+    if not isinstance(place, RunFolder):
+        raise InputError(f"{place} is an export already. Copy the folder.")
+    if not (kind.export or kind.model):
+        raise InputError(f"Runs of kind {kind.name} have no export. Their files are in {place.artifacts}.")
     with _filling(target) as partial:
-        checked_files(kind, source := pinned(opened.folder))
-        pkgutil.resolve_name(kind.export)(source, partial)
-        if code := modules_of(source):
+        if kind.export:
+            checked_files(kind, place)
+            pkgutil.resolve_name(kind.export)(place, partial)
+        else:
+            source.load().save(partial)
+        if code := modules_of(place):
             partial.write(CODE_FILE, code)
-        steps = {"finished": opened.status == "succeeded", **steps_of(source)}
-        write_label(partial, {"kind": kind.name, "run": opened.id, **steps, "result": opened.result})
+        write_label(partial, {**source.origin(), "result": place.record().result})
     return target
 
 
@@ -110,12 +127,12 @@ def register(
             raise InputError(f"{alias!r} cannot be an alias. Use letters, digits, _ and -, and not latest or v1.")
     opened = open_run(run, storage=storage).with_model()
     kind = load_kind(opened.record.entry)
-    if kind.serve is None:
+    if not (kind.serve or kind.model):
         raise InputError(f"Runs of kind {kind.name} have no model to register.")
     if opened.status != "succeeded":
         state = f"Run {opened.id} is {opened.status} at {step_words(**steps_of(opened.folder))}"
         raise InputError(f"{state}, and only a finished model is registered. Let it finish, or export it as it is.")
-    served: Served = pkgutil.resolve_name(kind.serve)(load_model(opened))
+    served = serve(kind, load_model(opened))
 
     # These import MLflow.
     from raykiln.tracking.registry import add_version, tracked_id
@@ -150,8 +167,9 @@ def _model(run: Run, served: Served, scratch: Path) -> "Model":
     from raykiln.tracking.registry import Model
 
     copy_model(run.folder, copy := RunFolder(Store(scratch / "run")))
-    output = served.predict(served.example, **served.params)
+    output = None if served.example is None else served.predict(served.example, **served.params)
     packages = packages_of(run.folder, served.extra, scratch)
+    step = steps_of(run.folder)["step"]
     contents = [read_checksums(model_folder(copy)), run.record.code_digest, [each.name for each in packages.wheels]]
     return Model(
         digest=hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest(),
@@ -160,5 +178,5 @@ def _model(run: Run, served: Served, scratch: Path) -> "Model":
         artifacts={"run": str(copy.store)},
         wheels=packages.wheels,
         pins=packages.pins,
-        tags={"raykiln.run_id": run.id, "raykiln.kind": run.kind},
+        tags={"raykiln.run_id": run.id, "raykiln.kind": run.kind} | ({"raykiln.step": str(step)} if step else {}),
     )

@@ -25,6 +25,7 @@ from raykiln.tracking.links import run_page
 
 logger = logging.getLogger(__name__)
 
+REPORT_FILE = "report.html"
 _POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.25, 1.0
 
 Watcher = Callable[["Run"], None]
@@ -74,6 +75,15 @@ class Run:
     def dir(self) -> Path | str:
         """The run's folder, or its `s3://` address."""
         return str(self.folder.store) if self.folder.store.remote else self.folder.store.root
+
+    @property
+    def report(self) -> Path | str | None:
+        """Its report, a page of HTML, once it has one."""
+        page = self.folder.artifacts / REPORT_FILE
+        with contextlib.suppress(OSError):
+            if self.status == "succeeded" and self.folder.artifacts.exists(REPORT_FILE):
+                return str(page) if page.remote else page.root
+        return None
 
     @property
     def reference(self) -> str:
@@ -170,9 +180,11 @@ class Run:
             "history": history,
             "seconds": _total(history),
             "forked_from": record.forked_from and record.forked_from.model_dump(),
+            "inputs": [each.model_dump() for each in record.inputs],
             "created_at": record.created_at,
             "ended_at": record.ended_at,
             "dir": str(self.dir),
+            "report": self.report and str(self.report),
             "mlflow": {
                 "tracking_uri": record.submission.tracking_uri or None,
                 **{key: getattr(self.mirror, key) for key in ("run_id", "experiment_id", "error")},

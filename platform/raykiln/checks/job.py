@@ -13,7 +13,10 @@ from typing import Any
 from raykiln.errors import InputError, Problem
 from raykiln.plugins.interface import Kind, Prepared, find_kind
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.lookup import PathLike
+from raykiln.runs.references import naming_runs_in
 from raykiln.spec.document import MAX_BYTES, Document, locate, parse_document, read_document
+from raykiln.spec.files import models_in
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, apply_overrides
 from raykiln.spec.secrets import written_secrets
@@ -46,13 +49,15 @@ def located(places: Mapping[str, str]) -> Iterator[None]:
         raise locate(error, places) from None
 
 
-def load_job(source: JobSource, overrides: Overrides = ()) -> LoadedJob:
+def load_job(source: JobSource, overrides: Overrides = (), storage: PathLike | None = None) -> LoadedJob:
+    """`storage` has the runs that the job names as its models."""
     if isinstance(source, Mapping):
         document = Document(copy.deepcopy(dict(source)))
     else:
         document = _read_stored(open_store(source)) if "://" in os.fspath(source) else read_document(Path(source))
         document.values.setdefault("name", Path(source).stem[:200])
-    loaded = load_document(document, overrides)
+    with naming_runs_in(storage):
+        loaded = load_document(document, overrides)
     loaded.refuse(written_secrets(loaded.job.values()))
     return loaded
 
@@ -87,7 +92,8 @@ def preflight(kind: Kind, job: Job, workers: int, cache: Store, begun_on: str | 
         prepared = pkgutil.resolve_name(kind.preflight_as_begun)(job, workers, cache, begun_on)
     elif kind.preflight:
         prepared = pkgutil.resolve_name(kind.preflight)(job, workers, cache)
-    if prepared.fingerprint is None and (files := job.local_files()):
+    models = models_in(job).values()  # The run's `inputs` hold it to those.
+    if prepared.fingerprint is None and (files := {k: v for k, v in job.local_files().items() if k not in models}):
         # A kind that says nothing of its data is held to the files that its settings name.
         parts = {str(path): remembered_digest(path) for paths in files.values() for path in paths}
         return replace(prepared, fingerprint=hashlib.sha256(" ".join(parts.values()).encode()).hexdigest(), parts=parts)

@@ -12,18 +12,22 @@ from typing import Annotated
 import typer
 
 import raykiln
-from raykiln.cli import clusters, jobs, node, runs
+from raykiln.cli import clusters, jobs, models, node, runs
 from raykiln.errors import InputError, RaykilnError
 from raykiln.terminal import LOCAL_VERBS, note, say, say_json
 
 _VERBS: dict[str, tuple[Callable[..., None], ...]] = {
     "Jobs": (jobs.check, jobs.run, jobs.submit, jobs.tune, jobs.stop, jobs.resume, jobs.verify),
     "Runs": (runs.ls, runs.status, runs.logs, runs.wait, runs.metrics, runs.compare, runs.sync),
-    "Models": (runs.export, runs.register),
+    "Models": (models.predict, models.evaluate, models.export, models.register),
     "Embedded Ray and MLflow": (clusters.up, clusters.down, clusters.ui),
     "Clusters": (clusters.doctor,),
     "Job files": (jobs.kinds, jobs.init, jobs.schema),
 }
+
+
+def _verb(function: Callable[..., None]) -> str:
+    return "eval" if function is models.evaluate else function.__name__
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,12 +52,14 @@ def build_app(verb: str | None = None) -> typer.Typer:
     app.callback()(_root)
     for panel, functions in _VERBS.items():
         for function in functions:
-            local = function.__name__ in LOCAL_VERBS
-            app.command(rich_help_panel=panel)(function if local else clusters.taking_a_cluster(function))
+            local = _verb(function) in LOCAL_VERBS
+            app.command(_verb(function), rich_help_panel=panel)(
+                function if local else clusters.taking_a_cluster(function)
+            )
     app.add_typer(clusters.app, name="cluster", rich_help_panel="Clusters")
     app.add_typer(node.app, name="node", rich_help_panel="Clusters")
     # A slow or broken plug-in must not cost the built-in verbs anything.
-    if verb not in {*LOCAL_VERBS, *(function.__name__ for functions in _VERBS.values() for function in functions)}:
+    if verb not in {*LOCAL_VERBS, *(_verb(function) for functions in _VERBS.values() for function in functions)}:
         for entry in entry_points(group="raykiln.commands"):
             try:
                 app.add_typer(_with_clusters(entry.load()), name=entry.name, rich_help_panel="Kinds")

@@ -61,7 +61,8 @@ class ProgressView:
         if phase or progress is None:
             line, done = f"{(phase or '')[:1].upper()}{(phase or '')[1:]}...", None
         else:
-            line, done = _step_line(run, progress), progress.step / progress.total_steps
+            line = _step_line(run, progress)
+            done = min(1.0, progress.step / progress.total_steps) if progress.total_steps else None
 
         if self._live:
             table = trial_table(run, self._live.console.height - 4) if run.record.sweep else ""

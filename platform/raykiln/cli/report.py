@@ -21,6 +21,7 @@ _BAD_INPUT, _INTERRUPTED = 2, 130
 _TRAVELS = {
     "code": ("sends code", "", 30),
     "left_out": ("leaves out", " (ignored by git)", 30),
+    "withheld": ("leaves out", " (may hold secrets)", 30),
     "data": ("sends data", " (if the nodes may lack it)", 3),
     "secrets": ("sends secrets", " (never saved)", 30),
 }
@@ -34,14 +35,16 @@ def travel_rows(travels: Mapping[str, list[str]]) -> list[tuple[str, str]]:
     """What `check` says goes to the cluster with a job."""
     rows = []
     for key, (label, remark, most) in _TRAVELS.items():
-        if names := travels[key]:
+        if names := travels.get(key):
             more = f" and {len(names) - most:,} more, which --json lists" * (len(names) > most)
             rows.append((label, f"{', '.join(names[:most])}{more}{remark}"))
     return rows
 
 
 def steps_done(run: Run) -> str:
-    return f"{run.step}/{run.progress.total_steps}" if run.progress else "-"
+    if run.progress is None:
+        return "-"
+    return str(run.step) if run.progress.total_steps is None else f"{run.step}/{run.progress.total_steps}"
 
 
 def exit_with(run: Run, as_json: bool) -> NoReturn:
@@ -65,17 +68,25 @@ def print_run(run: Run, as_json: bool, *, with_attempts: bool = False, with_text
         return
     record = run.record
     say(f"{run.name} ({run.id}) {'is ' * record.active}{run.status}{f': {run.reason}' if run.reason else ''}")
-    rows = [("step", steps_done(run)), *fact_rows(_figures(run))]
+    figures = dict(_figures(run))
+    baselines = figures.pop("baselines") if isinstance(figures.get("baselines"), dict) else {}
+    rows = [("step", steps_done(run)), *fact_rows(figures)]
+    rows += [(f"baseline {name}", show(scores)) for name, scores in baselines.items()]
     if run.status == "running" and run.progress and run.progress.seconds_left is not None:
         rows.append(("time left", show_duration(run.progress.seconds_left)))
     if record.forked_from:
         rows.append(("forked from", f"{record.forked_from.run} at step {record.forked_from.step}"))
-    rows += [(key, f"{show(value)} (settled for the whole run)") for key, value in run.settled().items()]
+    inputs = {each.key: str(each) for each in record.inputs}
+    rows += [(f"input {key}", words) for key, words in inputs.items()]
+    settled = {key: value for key, value in run.settled().items() if key not in inputs}
+    rows += [(key, f"{show(value)} (settled for the whole run)") for key, value in settled.items()]
     if with_attempts:
         rows.append(("time", ", ".join(f"{name} {_duration(spent)}" for name, spent in run.seconds().items())))
         rows += [(f"attempt {each['number']}", _describe_attempt(each, run)) for each in run.history()]
     rows += [("warning", each) for each in run.warnings() if with_attempts or each not in record.warnings]
     rows.append(("folder", str(run.dir)))
+    if report := run.report:
+        rows.append(("report", str(report)))
     if run.mlflow_url and (Embedded().running("mlflow") or not record.submission.embedded_mlflow):
         rows.append(("MLflow", run.mlflow_url))
     say(columns(rows, indent="  "))

@@ -10,6 +10,7 @@ from raykiln.checks.job import preflight
 from raykiln.checks.resuming import begun_on, require_same_inputs
 from raykiln.driver.backend import Backend
 from raykiln.driver.children import Child, require_success
+from raykiln.driver.inputs import with_inputs
 from raykiln.driver.record_writer import RecordWriter
 from raykiln.errors import InputError, Stopped, StorageUnavailable, WorkerLost, WorkersNotPlaced
 from raykiln.plugins.interface import Kind, Plan, Prepared
@@ -42,8 +43,8 @@ class AttemptLoop:
         self._kind, self._job, self._writer, self._backend = kind, job, writer, backend
         self._folder, self._cache = writer.folder, open_store(writer.record.submission.cache)
         self._staged, self._workers = writer.staged, backend.workers(job)
-        self._located = self._staged.relocate(self._workers.job) if self._staged else self._workers.job
-        """The job with the paths that its files have on the nodes."""
+        self._located = self._relocated()
+        """The job with the paths that its files and its models have on the nodes."""
         self._losses = 0
 
     def run(self) -> dict[str, Any]:
@@ -100,8 +101,12 @@ class AttemptLoop:
         self._losses += 1
         return self._losses <= self._job.retries
 
+    def _relocated(self) -> Job:
+        return self._staged.relocate(self._workers.job) if self._staged else self._workers.job
+
     def _prepare(self) -> Prepared:
         writer, job, placement = self._writer, self._job, self._workers.planned
+        self._located = with_inputs(self._relocated(), writer, self._cache, self._workers.give_way)
         activity_logger.addHandler(shown := _AsReason(writer))
         try:
             earlier = begun_on(self._folder, writer.record)

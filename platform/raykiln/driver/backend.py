@@ -36,6 +36,9 @@ class Workers(Protocol):
     def wait(self) -> Placement:
         """Block until there is room for the next attempt."""
 
+    def give_way(self) -> None:
+        """Give up the job's place in the queue until the next `wait`, as it waits for another run first."""
+
     def watching(self, attempt: Attempt[Job]) -> AbstractContextManager[None]: ...
 
     def explain(self, loss: WorkerLost) -> WorkerLost:

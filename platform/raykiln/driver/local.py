@@ -52,6 +52,9 @@ class _OneWorker:
     def wait(self) -> Placement:
         return self.planned
 
+    def give_way(self) -> None:
+        """There is no queue."""
+
     def watching(self, attempt: Attempt[Job]) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 

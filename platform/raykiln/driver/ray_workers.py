@@ -61,6 +61,9 @@ class RayWorkers:
         self._last = placement
         return placement
 
+    def give_way(self) -> None:
+        self._admission.leave()
+
     @contextlib.contextmanager
     def watching(self, attempt: Attempt[Job]) -> Iterator[None]:
         self._hangs.take_cause()

@@ -104,6 +104,8 @@ class Kind:
     lands in `result["baselines"]`."""
     report: str | None = None
     """`report(folder, result) -> Report`: what the run's report shows besides its result, baselines and curves."""
+    model: str | None = None
+    """The class of its trained model, a `Model`. Each of the next four hooks takes the place of a part of that."""
     load_model: str | None = None
     """`load_model(folder)`, which gives a run's trained model."""
     export: str | None = None
@@ -116,7 +118,8 @@ class Kind:
     """`examples(folder) -> {name: overrides}`, for `raykiln.testing`: changes that make the template a job of seconds,
     one set for each of the kind's methods. It writes any data that the template names into `folder`."""
     score: str | None = None
-    """`score(model, job, data) -> {result: value}`, for `raykiln.testing`: scores a loaded model as the run did."""
+    """`score(model, job, data) -> {result: value}`, for `raykiln.testing`: scores a loaded model as the run did.
+    Without it, the model's `evaluate` gets the job's `data.test` or `data.val`."""
     workers_read_cache: bool = False
     """Whether `attempt.require_shared_storage` also checks the cache that the preflight filled."""
     workers_read_files: bool = True
@@ -125,6 +128,10 @@ class Kind:
     """The modules that every node must have. A missing one is named before the job starts."""
     extra: str | None = None
     """The extra of Raykiln that installs them."""
+
+    @property
+    def has_model(self) -> bool:
+        return bool(self.model or self.load_model)
 
     def objective_of(self, job: Job) -> Objective | None:
         return self.objective or next(iter(self.metrics(job)), None)

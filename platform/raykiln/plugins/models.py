@@ -6,14 +6,23 @@ import io
 import pkgutil
 import tempfile
 import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raykiln.engines.gradient.settings import GradientJob
 from raykiln.errors import InputError
 from raykiln.plugins.interface import Kind, find_kind, load_kind
 from raykiln.runs.folder import CODE_FILE, JOB_FILE, RunFolder
+from raykiln.runs.references import MODEL_ENDINGS, is_hub_id, is_registered, names_in_folder, run_in
 from raykiln.runs.stored_code import is_intact, unzip, zip_if_any
 from raykiln.runs.trained import (
+    CHECKSUMS_FILE,
+    LABEL_FILE,
+    WEIGHTS_FILE,
+    Pinned,
+    has_finished,
     model_folder,
     pinned,
     read_label,
@@ -21,9 +30,11 @@ from raykiln.runs.trained import (
     require_whole_export,
     run_with_model,
     seal_model,
+    steps_of,
 )
 from raykiln.spec.imports import naming_copies_in
-from raykiln.storage.store import Store
+from raykiln.storage.hub import HubRepo
+from raykiln.storage.store import Store, open_store
 from raykiln.tracking.contents import Withheld
 
 
@@ -33,24 +44,102 @@ def checked_files(kind: Kind, run: RunFolder) -> Store:
     return pkgutil.resolve_name(locate)(run) if locate else require_whole(model_folder(run))
 
 
-def load_run_model(run: RunFolder) -> Any:
-    """A sweep's is that of its best trial."""
-    kind = load_kind((run := run_with_model(run)).record().entry)
-    if kind.load_model is None:
-        raise InputError(f"Runs of kind {kind.name} have no model.")
-    checked_files(kind, source := pinned(run))
-    with using_modules(modules_of(source)):
-        return pkgutil.resolve_name(kind.load_model)(source)
+@dataclass(frozen=True)
+class Source:
+    """Where a model is: in a run, which if unfinished is held at one checkpoint, or in an export."""
+
+    kind: Kind
+    place: RunFolder | Store
+
+    @classmethod
+    def of_run(cls, run: RunFolder) -> "Source":
+        """A sweep's is that of its best trial."""
+        kind = load_kind((run := run_with_model(run)).record().entry)
+        if not kind.has_model:
+            raise InputError(f"Runs of kind {kind.name} have no model. Their files are in {run.artifacts}.")
+        return cls(kind, pinned(run))
+
+    @classmethod
+    def in_folder(cls, folder: Store) -> "Source | None":
+        """None if the folder is no export, no run, and no registered model as MLflow downloads it."""
+        if folder.exists(LABEL_FILE):
+            return cls(find_kind(read_label(folder)["kind"])[0], folder)
+        return cls.of_run(run) if (run := run_in(folder)) else None
+
+    def origin(self) -> dict[str, Any]:
+        """Its kind, its run and the step that it is from."""
+        if isinstance(self.place, RunFolder):
+            facts = {"run": self.place.record().id, "finished": has_finished(self.place), **steps_of(self.place)}
+        else:
+            label = read_label(self.place)
+            facts = {key: label.get(key) for key in ("run", "finished", "step", "total_steps")}
+        return {"kind": self.kind.name, **facts}
+
+    def load(self) -> Any:
+        return self._load_run(self.place) if isinstance(self.place, RunFolder) else self._load_export(self.place)
+
+    def _load_run(self, run: RunFolder) -> Any:
+        files = checked_files(self.kind, run)
+        with using_modules(modules_of(run)):
+            if self.kind.load_model:
+                return pkgutil.resolve_name(self.kind.load_model)(run)
+            with _complete(self.kind, run, files) as folder:
+                return pkgutil.resolve_name(self.kind.model or "").load(folder)
+
+    def _load_export(self, folder: Store) -> Any:
+        kind = self.kind
+        if not (kind.load_export or kind.model):
+            raise InputError(f"Raykiln does not read the exports of {kind.name} back. Load the run instead.")
+        require_whole_export(folder)
+        with using_modules(folder.read(CODE_FILE) if folder.exists(CODE_FILE) else None):
+            return pkgutil.resolve_name(kind.load_export or f"{kind.model}.load")(folder)
 
 
-def load_export_folder(folder: Store) -> Any:
-    label = read_label(folder)
-    kind = find_kind(label["kind"])[0]
-    if kind.load_export is None:
-        raise InputError(f"Raykiln does not read the exports of {kind.name} back. Load the run instead.")
-    require_whole_export(folder)
-    with using_modules(folder.read(CODE_FILE) if folder.exists(CODE_FILE) else None):
-        return pkgutil.resolve_name(kind.load_export)(folder)
+def open_model(reference: str) -> Any:
+    """The model of a `ModelRef` setting, as `raykiln.load_model` gives it."""
+    if is_hub_id(reference) or (source := Source.in_folder(_folder_of(reference))) is None:
+        raise InputError(f"{reference} is no model of Raykiln's. Give a run, an export or models:/NAME@alias.")
+    return source.load()
+
+
+@contextlib.contextmanager
+def model_files(reference: str) -> Iterator[Store]:
+    """The checked files of a `ModelRef` setting, for a kind that reads them itself. A hub's model is downloaded."""
+    if is_hub_id(reference):
+        yield HubRepo.at(reference, "model").fetch_all(MODEL_ENDINGS)
+    elif run := run_in(folder := _folder_of(reference)):
+        kind = load_kind((run := pinned(run_with_model(run))).record().entry)
+        with _complete(kind, run, checked_files(kind, run)) as files:
+            yield files
+    else:
+        names_in_folder(folder)
+        require_whole_export(folder)
+        yield folder
+
+
+def _folder_of(reference: str) -> Store:
+    if is_registered(reference):
+        raise InputError(f"{reference} is fetched when the job starts. Open it in the kind's preflight, not before.")
+    return open_store(reference)
+
+
+@contextlib.contextmanager
+def _complete(kind: Kind, run: RunFolder, files: Store) -> Iterator[Store]:
+    """Until the gradient loop ends, its weights are only in the slices of a checkpoint."""
+    if issubclass(kind.job, GradientJob) and (isinstance(run, Pinned) or not files.exists(WEIGHTS_FILE)):
+        from raykiln.engines.gradient.trained import read_weights, write_weights  # They import torch.
+
+        weights = read_weights(run)
+        with tempfile.TemporaryDirectory(prefix="raykiln-model-") as scratch:
+            (copy := Store(Path(scratch))).copy_from(files, set(files.files()) - {WEIGHTS_FILE, CHECKSUMS_FILE})
+            write_weights(copy, weights)
+            del weights
+            yield copy
+    elif files.names():
+        yield files
+    else:
+        record = run.state()
+        raise InputError(f"Run {record.id} is {record.status}, and has saved no model. Let it finish, or name another.")
 
 
 def modules_of(run: RunFolder) -> bytes | None:

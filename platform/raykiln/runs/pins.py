@@ -34,7 +34,8 @@ def choose_pins(folder: RunFolder, job: Model, look_ups: LookUps) -> dict[str, s
 
 def as_pinned(folder: RunFolder, job: Model, look_ups: LookUps) -> Model:
     """The job with the versions that the run has used. It looks up nothing."""
-    return with_pins(job, {key: value for key, value in folder.settled().items() if key in look_ups})
+    pins = {key: value for key, value in folder.settled().items() if key in look_ups}
+    return with_pins(job, pins | {each.key: each.location for each in folder.record().inputs})
 
 
 def with_pins(job: Model, pins: Mapping[str, str]) -> Model:
@@ -44,6 +45,8 @@ def with_pins(job: Model, pins: Mapping[str, str]) -> Model:
 
 
 def _inner(section: Any, name: str) -> Any:
+    if isinstance(section, list):
+        return section[int(name)]
     return section[name] if isinstance(section, dict) else getattr(section, name)
 
 
@@ -51,4 +54,6 @@ def _replaced(section: Any, path: list[str], value: str) -> Any:
     if not path:
         return value
     change = {path[0]: _replaced(_inner(section, path[0]), path[1:], value)}
+    if isinstance(section, list):
+        return [change.get(str(index), each) for index, each in enumerate(section)]
     return section | change if isinstance(section, dict) else section.model_copy(update=change)

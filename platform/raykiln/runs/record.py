@@ -64,6 +64,25 @@ class Origin(BaseModel, frozen=True):
     dir: str
 
 
+class InputModel(BaseModel, frozen=True):
+    """A model that the job names, as the run found it."""
+
+    key: str
+    model: str
+    """What names it, and no other: a folder, `models:/NAME/3`, or a hub id with its commit."""
+    location: str
+    """Where the nodes read it."""
+    digest: str | None = None
+    """Of its files. A hub's commit needs none."""
+    kind: str | None = None
+    run: str | None = None
+    step: int | None = None
+
+    def __str__(self) -> str:
+        run = f"run {self.run}{f' at step {self.step}' if self.step else ''}"
+        return f"{self.model} ({run})" if self.run else self.model
+
+
 class Record(BaseModel, frozen=True):
     format: int = FORMAT
     id: str
@@ -86,6 +105,7 @@ class Record(BaseModel, frozen=True):
     parent: str | None = None
     """The id of the run that started this one. Both lie in one storage."""
     forked_from: Origin | None = None
+    inputs: list[InputModel] = Field(default_factory=list)
     sweep: bool = False
     created_at: float
     ended_at: float | None = None

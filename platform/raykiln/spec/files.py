@@ -1,24 +1,66 @@
-"""Find the files that a job's settings name."""
+"""Find the files and the models that a job's settings name."""
 
+import contextlib
 import glob
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel
 
 from raykiln.errors import InputError, Problem
+from raykiln.spec.document import KeyPath
 from raykiln.spec.values import NamesFiles
 
 Model = TypeVar("Model", bound=BaseModel)
+Mark = TypeVar("Mark")
 
 RELATIVE_PATHS = "Relative paths start at the job file, and in an override at the current folder."
+
+
+@dataclass(frozen=True)
+class NamesModel:
+    """In a setting's `Annotated` type, it says that the setting names a trained model."""
+
+    files: Callable[[str], list[Path]]
+    """Of a folder on this machine: those that the model needs."""
+
+
+def models_in(settings: BaseModel) -> dict[str, str]:
+    """Where each model that the settings name is, by its dotted key."""
+    return {key: location for key, location, _ in _models(settings, None, ())}
+
+
+def _models(value: Any, mark: NamesModel | None, key: KeyPath) -> Iterator[tuple[str, str, NamesModel]]:
+    if isinstance(value, BaseModel):
+        for name, field in type(value).model_fields.items():
+            mark = _mark([*field.metadata, field.annotation], NamesModel)
+            yield from _models(getattr(value, name), mark, (*key, name))
+    elif isinstance(value, dict | list):
+        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _models(each, mark, (*key, str(name)))
+    elif mark and isinstance(value, str):
+        yield ".".join(key), value, mark
+
+
+@contextlib.contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """The input errors that the block raises are about this key."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(*(replace(each, key=key) for each in error.problems)) from None
 
 
 def files_of(settings: BaseModel, known: Mapping[str, list[Path]] | None = None) -> dict[str, list[Path]]:
     """The files of each path or pattern in the settings that has any, unless they are `known`."""
     found = dict(known or {})
+    for key, location, mark in _models(settings, None, ()):
+        if os.path.isabs(location) and location not in found:
+            with blaming(key):
+                found[location] = mark.files(location)
 
     def note(text: str, form: NamesFiles) -> str:
         if text not in found and (files := _matches(text if form is NamesFiles.PATTERN else glob.escape(text))):
@@ -26,7 +68,7 @@ def files_of(settings: BaseModel, known: Mapping[str, list[Path]] | None = None)
         return text
 
     map_paths(settings, note)
-    return found
+    return {text: files for text, files in found.items() if files}
 
 
 def map_paths(settings: Model, change: Callable[[str, NamesFiles], str]) -> Model:
@@ -44,14 +86,14 @@ def map_paths(settings: Model, change: Callable[[str, NamesFiles], str]) -> Mode
     changes = {}
     for name, field in type(settings).model_fields.items():
         value = getattr(settings, name)
-        if (new := mapped(value, _form([*field.metadata, field.annotation]))) != value:
+        if (new := mapped(value, _mark([*field.metadata, field.annotation], NamesFiles))) != value:
             changes[name] = new
     return settings.model_copy(update=changes) if changes else settings
 
 
-def _form(parts: Sequence[Any]) -> NamesFiles | None:
-    forms = (part if isinstance(part, NamesFiles) else _form(get_args(part)) for part in parts)
-    return next(filter(None, forms), None)
+def _mark(parts: Sequence[Any], sort: type[Mark]) -> Mark | None:
+    marks = (part if isinstance(part, sort) else _mark(get_args(part), sort) for part in parts)
+    return next(filter(None, marks), None)
 
 
 def match_files(patterns: Sequence[str], key: str) -> list[Path]:

@@ -14,6 +14,7 @@ from raykiln.spec.job import Job
 from raykiln.spec.values import as_text
 
 AnyJob = TypeVar("AnyJob", bound=Job)
+AnySettings = TypeVar("AnySettings", bound=BaseModel)
 
 _MOST_PROBLEMS = 20
 _EXPECTED = {
@@ -31,8 +32,12 @@ _DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 
 def validate(document: Document, job_type: type[AnyJob]) -> AnyJob:
+    return validate_settings(document, job_type).remember_written(document.written_keys())
+
+
+def validate_settings(document: Document, job_type: type[AnySettings]) -> AnySettings:
     try:
-        return job_type.model_validate(document.values).remember_written(document.written_keys())
+        return job_type.model_validate(document.values)
     except InputError as error:
         raise locate(error, document.places) from None
     except ValidationError as error:
@@ -61,7 +66,7 @@ def _key_of(finding: ErrorDetails, values: Any) -> str:
     return ".".join(parts)
 
 
-def _problem(key: str, findings: list[ErrorDetails], job_type: type[Job]) -> Problem:
+def _problem(key: str, findings: list[ErrorDetails], job_type: type[BaseModel]) -> Problem:
     if findings[0]["type"] == "extra_forbidden":
         return UnknownKey(f"unknown key. {_nearest_key(key, job_type)}", key)
     return Problem(_describe(findings), key)
@@ -112,7 +117,7 @@ def _spell(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _nearest_key(key: str, job_type: type[Job]) -> str:
+def _nearest_key(key: str, job_type: type[BaseModel]) -> str:
     keys = list(setting_keys(job_type))
     if key in keys:
         section, _, name = key.partition(".")

@@ -53,7 +53,7 @@ def _is_tracked(server: Server, folder: RunFolder) -> bool:
 def add_version(server: Server, run_id: str, name: str, aliases: Sequence[str], model: Model) -> tuple[int, bool]:
     """The number of the version that holds `model`, and whether it is new."""
     tags = {**model.tags, _DIGEST_TAG: model.digest}
-    with server.client(seconds=120, retries=1) as client, _quietly():
+    with server.client(seconds=120, retries=1) as client, quietly():
         versions = client.search_model_versions(f"name = '{name}'")
         same = [
             int(each.version)
@@ -82,7 +82,7 @@ def _upload(server: Server, client: Any, run_id: str, model: Model) -> str:
             str(folder),
             python_model=str(model.script),
             artifacts=model.artifacts,
-            signature=mlflow.models.infer_signature(*model.example[:2], model.example[2] or None),
+            signature=_signature(*model.example),
             # MLflow runs pip in the model's folder.
             pip_requirements=[*(f"wheels/{wheel.name}" for wheel in model.wheels), *model.pins],
         )
@@ -95,6 +95,12 @@ def _upload(server: Server, client: Any, run_id: str, model: Model) -> str:
     return f"{root}/{path}"
 
 
+def _signature(example: Any, output: Any, params: Mapping[str, Any]) -> Any:
+    import mlflow.models
+
+    return mlflow.models.infer_signature(example, output, params or None) if params or example is not None else False
+
+
 def _create_name(client: Any, name: str) -> None:
     try:
         client.create_registered_model(name)
@@ -104,7 +110,7 @@ def _create_name(client: Any, name: str) -> None:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """MLflow's advice is for those who write a model's class."""
     logger = logging.getLogger("mlflow")
     level = logger.level

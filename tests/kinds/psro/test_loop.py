@@ -52,9 +52,9 @@ def test_kuhn_poker_is_solved_exactly():
 def test_openspiel_finds_our_nash_conv_in_the_export(job, tmp_path):
     state, run, target = last(job), make_run(tmp_path, job), Store(tmp_path / "export")
     state.saved(job.game).write(model_folder(run))
-    trained.export(run, target)
+    trained.load_model(run).save(target)
     game, ours = pyspiel.load_game(job.game.name), state.measures["nash_conv"]
-    assert exploitability.nash_conv(game, trained.load_export(target)) == pytest.approx(ours, abs=1e-9)
+    assert exploitability.nash_conv(game, trained.Population.load(target)) == pytest.approx(ours, abs=1e-9)
     assert ours > 0.01
     if job.game.random_seats == "auto":
         table = spiel_policy.TabularPolicy(game)

@@ -1,21 +1,19 @@
 """`raykiln llm ...`"""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from pydantic import ValidationError
 
-from raykiln.errors import InputError, Problem
+from raykiln.errors import InputError
 from raykiln.kinds.llm.data.settings import DataSettings, Quoting
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.model.shape import MOST_NEW_TOKENS
-from raykiln.kinds.llm.origin import Origin, is_hub_id, locate_model
+from raykiln.kinds.llm.origin import Origin
+from raykiln.kinds.llm.wording import naming_keys_as
 from raykiln.runs.lookup import find_run_of
-from raykiln.spec.files import RELATIVE_PATHS
+from raykiln.runs.references import is_hub_id, locate_model
 from raykiln.spec.values import Delimiter
 from raykiln.storage.store import open_store
 from raykiln.terminal import AsJson, StorageOption, columns, note, printable, say, say_json, show
@@ -43,20 +41,8 @@ Context = Annotated[int | None, typer.Option(min=1, help="Tokens in a window. De
 app = typer.Typer(no_args_is_help=True)
 
 
-@contextmanager
-def _in_terms_of_options() -> Iterator[None]:
-    """The readers name job keys, which these commands do not have."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(*map(_reworded, error.problems)) from None
-
-
-def _reworded(problem: Problem) -> Problem:
-    message = problem.message.removesuffix(f" {RELATIVE_PATHS}")
-    for key in ("text_field", "encoding", "delimiter", "quotes"):
-        message = message.replace(f"data.{key}", f"--{key.replace('_', '-')}")
-    return replace(problem, message=message, key="" if problem.key.startswith("data.files") else problem.key)
+def _as_option(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
 
 
 @app.callback()
@@ -84,7 +70,7 @@ def generate(
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
-    """Continue a prompt, with a run's final weights or else its newest checkpoint."""
+    """Continue a prompt, with a run's final weights or else its best checkpoint so far."""
     trained = _load(_find(run, storage))
     pieces = trained.stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed, chat=chat)
     lead = prompt + "\n" * chat
@@ -99,7 +85,7 @@ def generate(
 
 
 @app.command("eval")
-@_in_terms_of_options()
+@naming_keys_as(_as_option)
 def evaluate(
     run: ModelName,
     files: Annotated[list[str], typer.Argument(metavar="FILES...", help="Text, in any format that training reads.")],
@@ -124,7 +110,7 @@ def evaluate(
 
 
 @app.command()
-@_in_terms_of_options()
+@naming_keys_as(_as_option)
 def sharpness(
     run: ModelName,
     files: Annotated[
@@ -180,11 +166,7 @@ def _data(files: list[str], text_field: str, encoding: str, delimiter: Delimiter
 
 
 def _load(origin: Origin) -> "LanguageModel":
-    import torch
-
     from raykiln.kinds.llm.trained import load_origin
 
-    trained = load_origin(origin)
-    if torch.cuda.is_available():
-        trained.model.cuda()
+    (trained := load_origin(origin)).use_gpu()
     return trained

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,7 +15,9 @@ from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.hf.tokenizer import LARGEST_LOSS, Boundaries, loss_notes, lost_share, unknown_characters
 from raykiln.kinds.llm.optim.sharpness import BLOCKS, average, probe, probe_batches
-from raykiln.kinds.llm.trained import LanguageModel
+
+if TYPE_CHECKING:
+    from raykiln.kinds.llm.trained import LanguageModel
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ _SHARPNESS_TOKENS = 1 << 20
 class _Text:
     """The files as one stream of ids, joined as for training."""
 
-    def __init__(self, trained: LanguageModel, data: DataSettings) -> None:
+    def __init__(self, trained: "LanguageModel", data: DataSettings) -> None:
         if trained.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot read text. Train with data.tokenizer set.")
         self._tokenizer, self._data, (self._sources, _) = trained.tokenizer, data, list_sources(data)
@@ -52,7 +54,7 @@ class _Text:
             yield document, piece
 
 
-def evaluate(trained: LanguageModel, data: DataSettings, context: int | None = None) -> dict[str, Any]:
+def evaluate(trained: "LanguageModel", data: DataSettings, context: int | None = None) -> dict[str, Any]:
     """Every token but the first is scored once, in windows that do not overlap, as in a run's validation."""
     model, text, total, scored = trained.model, _Text(trained, data), 0.0, 0
     context = _context(trained, context)
@@ -86,7 +88,7 @@ def _batches(chunks: Iterator[np.ndarray], context: int) -> Iterator[np.ndarray]
         yield rest[None]
 
 
-def first_tokens(trained: LanguageModel, data: DataSettings) -> np.ndarray:
+def first_tokens(trained: "LanguageModel", data: DataSettings) -> np.ndarray:
     """The first million or so, to measure sharpness on."""
     chunks = next(in_batches(_Text(trained, data).chunks(), len, _SHARPNESS_TOKENS), [])
     if sum(map(len, chunks)) < 2:
@@ -94,7 +96,7 @@ def first_tokens(trained: LanguageModel, data: DataSettings) -> np.ndarray:
     return np.concatenate(chunks)
 
 
-def sharpness(trained: LanguageModel, tokens: np.ndarray, context: int | None, probes: int) -> dict[str, Any]:
+def sharpness(trained: "LanguageModel", tokens: np.ndarray, context: int | None, probes: int) -> dict[str, Any]:
     model = trained.model
     batches = probe_batches(tokens, _context(trained, context), probes)
     readings = [probe(model, batch.to(model.lm_head.weight.device), BLOCKS, seed) for seed, batch in enumerate(batches)]
@@ -103,7 +105,9 @@ def sharpness(trained: LanguageModel, tokens: np.ndarray, context: int | None, p
     return {"sharpness": mean, "geometric": geometric, "order": order, "tokens": sum(each.numel() for each in batches)}
 
 
-def _context(trained: LanguageModel, context: int | None) -> int:
+def _context(trained: "LanguageModel", context: int | None) -> int:
     if context and context > trained.model.shape.context:
-        raise InputError(f"--context is {context}, and the model reads {trained.model.shape.context} tokens. Lower it.")
+        raise InputError.at(
+            "context", f"is {context}, and the model reads {trained.model.shape.context} tokens. Lower it."
+        )
     return context or min(trained.model.shape.context, _BATCH_TOKENS)

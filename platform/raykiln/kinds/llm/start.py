@@ -5,11 +5,12 @@ import json
 from dataclasses import asdict, dataclass, replace
 
 from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE, Conventions
-from raykiln.kinds.llm.hf.hub import HubRepo
 from raykiln.kinds.llm.model.shape import SHAPE_FILE, Shape
-from raykiln.kinds.llm.origin import Origin, blaming_init_from, is_hub_id
+from raykiln.kinds.llm.origin import Origin, blaming_init_from
+from raykiln.runs.references import is_hub_id
 from raykiln.runs.trained import pinned, require_checkpoint, require_whole_export
 from raykiln.storage.cache import cached
+from raykiln.storage.hub import HubRepo
 from raykiln.storage.store import Store
 
 

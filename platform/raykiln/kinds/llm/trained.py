@@ -1,16 +1,25 @@
 """A trained language model, with its tokenizer."""
 
+import functools
+import glob
 import itertools
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from raykiln.data.settings import Column, Quoting
 from raykiln.engines.gradient.trained import load_trained, read_weights
 from raykiln.errors import InputError
+from raykiln.kinds.llm import scoring
 from raykiln.kinds.llm.data.corpus import Corpus
+from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.hf.chat import Chat
 from raykiln.kinds.llm.hf.config import read_shape
 from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE, Conventions, as_ids
@@ -24,17 +33,24 @@ from raykiln.kinds.llm.hf.tokenizer import (
     vocab_size,
 )
 from raykiln.kinds.llm.model.generation import Sampling, sample_tokens
-from raykiln.kinds.llm.model.shape import SHAPE_FILE, Shape
+from raykiln.kinds.llm.model.shape import MOST_NEW_TOKENS, SHAPE_FILE, Shape
 from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.origin import Origin
+from raykiln.kinds.llm.wording import naming_keys_as
 from raykiln.plugins.interface import Served
+from raykiln.plugins.protocol import Model
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.lookup import PathLike
 from raykiln.runs.trained import model_folder, read_description, require_whole_export
+from raykiln.spec.values import Count, Delimiter, Encoding, Label
 from raykiln.storage.store import Store
 
 
 @dataclass(frozen=True)
-class LanguageModel:
+class LanguageModel(Model):
+    BATCH_ROWS = 256
+    EVALUATES_FILES = True
+
     model: Transformer
     tokenizer: Tokenizer | None
     """None if the run was given token files and no tokenizer."""
@@ -71,6 +87,63 @@ class LanguageModel:
         )
         decoder = DecodeStream(ids, skip_special_tokens=False)
         return _up_to(rules.stop_strings, (decoder.step(tokenizer, token) or "" for token in wanted))
+
+    def predict(
+        self,
+        batch: Any,
+        *,
+        prompt_field: Column = "prompt",
+        max_tokens: Annotated[Count, Field(le=MOST_NEW_TOKENS)] | None = None,
+        temperature: NonNegativeFloat | None = None,
+        top_k: NonNegativeInt | None = None,
+        seed: Annotated[int, Field(ge=0, lt=2**63)] = 0,
+        chat: bool = False,
+    ) -> list[str]:
+        """What follows each prompt. Every row starts from `seed`, so its answer does not depend on the others."""
+        from raykiln.kinds.llm.data.prompts import prompts_in  # They import pandas.
+        from raykiln.plugins.batches import row_by_row
+
+        settings = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "seed": seed, "chat": chat}
+        return row_by_row(batch, functools.partial(self.generate, **settings), prompts_in(batch, prompt_field))
+
+    def read(self, file: Path, prompt_field: Column = "prompt", **table: Any) -> Iterator[Any]:
+        from raykiln.kinds.llm.data.prompts import read_prompts
+
+        return read_prompts(file, prompt_field, self.BATCH_ROWS, table)
+
+    def example(self) -> Any:
+        import pandas
+
+        return pandas.DataFrame({"prompt": [""]})
+
+    def evaluate(
+        self,
+        files: Sequence[PathLike],
+        *,
+        context: Count | None = None,
+        text_field: Label = "text",
+        encoding: Encoding = "utf-8",
+        delimiter: Delimiter = "auto",
+        quotes: Quoting = "auto",
+    ) -> dict[str, Any]:
+        """The loss and the bits per byte on text, in any format that training reads."""
+        patterns = [glob.escape(os.path.abspath(each)) for each in files]
+        data = DataSettings(
+            files=patterns, text_field=text_field, encoding=encoding, delimiter=delimiter, quotes=quotes
+        )
+        with naming_keys_as(lambda key: key):
+            return scoring.evaluate(self, data, context)
+
+    def use_gpu(self) -> None:
+        if torch.cuda.is_available():
+            self.model.cuda()
+
+    def save(self, folder: Store) -> None:
+        write_folder(folder, self.model, self.tokenizer, self.conventions)
+
+    @classmethod
+    def load(cls, folder: Store) -> "LanguageModel":
+        return load_origin(Origin(read_shape(folder), folder))
 
     def require_known(self, token: int) -> None:
         """Tokens are sometimes added to a tokenizer and not to its model."""
@@ -136,18 +209,8 @@ def _with_tokenizer(model: Transformer, folder: Store) -> LanguageModel:
     return LanguageModel(model, read_tokenizer(folder, conventions), conventions)
 
 
-def load_export(folder: Store) -> LanguageModel:
-    return load_origin(Origin(read_shape(folder), folder))
-
-
-def export(run: RunFolder, target: Store) -> None:
-    trained = load_model(run)
-    write_folder(target, trained.model, trained.tokenizer, trained.conventions)
-
-
 def serve(model: LanguageModel) -> Served:
     """In MLflow's registry: prompts in, continuations out."""
-    import pandas  # Training and `generate` would wait for it in vain.
 
     def predict(inputs: Any, **params: Any) -> list[str]:
         return [model.generate(prompt, **params) for prompt in inputs["prompt"]]
@@ -155,4 +218,4 @@ def serve(model: LanguageModel) -> Served:
     own = model.sampling()
     temperature = own.temperature if own.do_sample else 0.0
     params = {"max_tokens": own.max_new_tokens, "temperature": temperature, "top_k": own.top_k}
-    return Served(pandas.DataFrame({"prompt": [""]}), predict, params | {"seed": 0, "chat": False})
+    return Served(model.example(), predict, params | {"seed": 0, "chat": False})

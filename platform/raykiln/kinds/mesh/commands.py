@@ -1,5 +1,8 @@
 """`raykiln mesh ...`"""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,12 +28,33 @@ BlockNames = Annotated[
 Extrapolate = Annotated[bool, typer.Option("--extrapolate", help="Accept input far outside the training range.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
 
+_AS_OPTIONS = {
+    "conditions.NAME=VALUE": "--condition NAME=VALUE",
+    "extrapolate=True": "--extrapolate",
+    "sample=N": "--sample N",
+}
+
 app = typer.Typer(no_args_is_help=True)
 
 
 @app.callback()
 def mesh() -> None:
     """Look at meshes, make some, and use a trained surrogate."""
+
+
+def _reworded(message: str) -> str:
+    """The model's advice names its keys, and these commands have options in their place."""
+    for key, option in _AS_OPTIONS.items():
+        message = message.replace(key, option)
+    return message
+
+
+@contextmanager
+def _in_terms_of_options() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(*(replace(each, message=_reworded(each.message)) for each in error.problems)) from None
 
 
 def _print(facts: dict[str, Any], as_json: bool) -> None:
@@ -88,6 +112,7 @@ def synth(
 
 
 @app.command()
+@_in_terms_of_options()
 def predict(
     run: RunName,
     file: MeshFile,
@@ -95,7 +120,7 @@ def predict(
         Path | None, typer.Option("--output", "-o", metavar="OUT.vtu", help="Write the fields here.")
     ] = None,
     condition: ConditionWords = None,
-    sample: Annotated[int, typer.Option(min=0, help="Which mesh, in a file that holds several.")] = 0,
+    sample: Annotated[int | None, typer.Option(min=0, help="Which mesh, in a file that holds several.")] = None,
     block: BlockNames = None,
     extrapolate: Extrapolate = False,
     overwrite: Overwrite = False,
@@ -109,15 +134,16 @@ def predict(
         require_output(output, file, overwrite=overwrite)
     conditions = _parse_conditions(condition)
     surrogate = _load(run, storage)
-    prediction = surrogate.predict(file, conditions, sample=sample, blocks=block or (), extrapolate=extrapolate)
+    prediction = surrogate.predict(file, conditions, sample=sample, blocks=block, extrapolate=extrapolate)
     for warning in prediction.warnings:
-        note(f"warning: {warning}")
+        note(f"warning: {_reworded(warning)}")
     if output:
         prediction.save(output, overwrite=overwrite)
     _print(prediction.summary() | ({"output": str(output)} if output else {}), as_json)
 
 
 @app.command("eval")
+@_in_terms_of_options()
 def evaluate(
     run: RunName,
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Meshes that have the targets.")],
@@ -131,16 +157,17 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a run on other meshes, as its validation does."""
-    from raykiln.kinds.mesh.data.cases import refuse_pieces, without_companions
-    from raykiln.kinds.mesh.data.conditions import read_conditions
-
-    files = without_companions(files)
-    refuse_pieces(files)
     conditions, surrogate = _parse_conditions(condition), _load(run, storage)
-    names, meshes = list(surrogate.description.schema.conditions), map(Path.absolute, files)
-    table = read_conditions(conditions_file, names, meshes, encoding, delimiter) if conditions_file else {}
-    given = {path: table.get(path.absolute(), {}) | conditions for path in files}
-    _print(surrogate.evaluate(given, blocks=block or (), extrapolate=extrapolate), as_json)
+    scores = surrogate.evaluate(
+        surrogate.inputs_among(files),
+        conditions=conditions,
+        blocks=block,
+        extrapolate=extrapolate,
+        conditions_file=str(conditions_file) if conditions_file else None,
+        encoding=encoding,
+        delimiter=delimiter,
+    )
+    _print(scores, as_json)
 
 
 def _parse_conditions(words: list[str] | None) -> dict[str, list[float]]:
@@ -159,11 +186,7 @@ def _parse_conditions(words: list[str] | None) -> dict[str, list[float]]:
 def _load(run: str, storage: str | None) -> "Surrogate":
     folder = find_run_of("mesh", run, storage)
 
-    import torch
-
     from raykiln.kinds.mesh.trained import load_model
 
-    surrogate = load_model(folder)
-    if torch.cuda.is_available():
-        surrogate.model.cuda()
+    (surrogate := load_model(folder)).use_gpu()
     return surrogate

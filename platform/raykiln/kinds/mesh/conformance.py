@@ -16,5 +16,5 @@ def examples(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def score(model: Surrogate, job: TransolverJob, data: Dataset) -> dict[str, float]:
-    files: dict[Path, Any] = {sample.case.paths[0]: {} for sample in data.val}
+    files = [sample.case.paths[0] for sample in data.val]
     return {"val_rel_l2": model.evaluate(files, extrapolate=True)["rel_l2"]}

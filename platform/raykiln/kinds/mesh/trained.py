@@ -1,18 +1,22 @@
 """A trained surrogate, and its predictions on new meshes: from files, or from arrays in MLflow's registry."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
+from pydantic import NonNegativeInt
 
 from raykiln.engines.gradient.trained import load_trained, read_weights, weights_in, write_weights
 from raykiln.errors import InputError
+from raykiln.kinds.mesh.data.cases import refuse_pieces, without_companions
+from raykiln.kinds.mesh.data.conditions import read_conditions
 from raykiln.kinds.mesh.data.dataset import Dataset, choose_conditions
 from raykiln.kinds.mesh.data.schema import Ranges, Schema
 from raykiln.kinds.mesh.data.table import Table, tabulate
+from raykiln.kinds.mesh.files.companions import companions, members
 from raykiln.kinds.mesh.files.formats import BadMesh
 from raykiln.kinds.mesh.files.mesh import Mesh, flat_axes
 from raykiln.kinds.mesh.files.reading import naming, read_meshes
@@ -23,12 +27,15 @@ from raykiln.kinds.mesh.prediction import Prediction
 from raykiln.kinds.mesh.scores import Scorer
 from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
 from raykiln.plugins.interface import Served
+from raykiln.plugins.protocol import FileModel
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.lookup import PathLike
 from raykiln.runs.trained import model_folder, read_description
+from raykiln.spec.values import Delimiter, Encoding, FilePath, Labels
 from raykiln.storage.store import Store
 
 _DESCRIPTION_FILE = "model.json"
+_SEVERAL = "The file holds several meshes, and this is the first. Choose another with sample=N."
 
 Conditions = Mapping[str, float | Sequence[float]]
 
@@ -68,7 +75,9 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Surrogate:
+class Surrogate(FileModel):
+    WRITES = (".vtu",)
+
     model: Transolver
     description: Description
 
@@ -77,31 +86,80 @@ class Surrogate:
         path: PathLike,
         conditions: Conditions | None = None,
         *,
-        sample: int = 0,
-        blocks: Sequence[str] = (),
+        sample: NonNegativeInt | None = None,
+        blocks: Labels | None = None,
         extrapolate: bool = False,
+        conditions_file: FilePath | None = None,
+        encoding: Encoding = "utf-8",
+        delimiter: Delimiter = "auto",
     ) -> Prediction:
-        """Predict one mesh of a file. `conditions` replace those that the file holds, and `blocks` the job's."""
+        """Predict one mesh of a file. `conditions` replace those of the table or the file, and `blocks` the job's."""
+        [given] = self._conditions([Path(path)], conditions, conditions_file, encoding, delimiter).values()
         with naming(path):
-            count = 0
-            for count, mesh in enumerate(self._read(Path(path), blocks), start=1):
-                if count == sample + 1:
-                    prediction = self.predict_mesh(mesh, conditions, extrapolate=extrapolate)
-                    return replace(prediction, source=Path(path).absolute())
+            count, meshes = 0, self._read(Path(path), blocks)
+            for count, mesh in enumerate(meshes, start=1):
+                if count == (sample or 0) + 1:
+                    prediction = self.predict_mesh(mesh, given, extrapolate=extrapolate)
+                    notes = [_SEVERAL] if sample is None and next(meshes, None) else []
+                    return replace(prediction, source=Path(path).absolute(), warnings=(*prediction.warnings, *notes))
             raise BadMesh(f"has {count} samples, counted from 0. Choose one of those.")
 
     def evaluate(
-        self, files: Mapping[Path, Conditions], *, blocks: Sequence[str] = (), extrapolate: bool = False
+        self,
+        files: Iterable[PathLike],
+        *,
+        conditions: Conditions | None = None,
+        blocks: Labels | None = None,
+        extrapolate: bool = False,
+        conditions_file: FilePath | None = None,
+        encoding: Encoding = "utf-8",
+        delimiter: Delimiter = "auto",
     ) -> dict[str, Any]:
-        """The validation metrics, on every mesh of these files."""
+        """The validation metrics, on every mesh of these files. They may come as a mapping to each one's conditions."""
         scorer, sums = Scorer(self.description.schema, self.description.forces), []
-        for path, conditions in files.items():
+        own = {Path(path): each for path, each in files.items()} if isinstance(files, Mapping) else {}
+        for path, given in self._conditions(
+            [*map(Path, files)], conditions, conditions_file, encoding, delimiter
+        ).items():
             with naming(path):
-                for mesh in self._read(Path(path), blocks):
-                    sums.append(self.predict_mesh(mesh, conditions, needs_truth=True, extrapolate=extrapolate).sums())
+                for mesh in self._read(path, blocks):
+                    chosen = {**given, **own.get(path, {})}
+                    sums.append(self.predict_mesh(mesh, chosen, needs_truth=True, extrapolate=extrapolate).sums())
         return {**scorer.metrics(np.stack(sums)), "samples": len(sums)}
 
-    def _read(self, path: Path, blocks: Sequence[str]) -> Iterator[Mesh]:
+    def inputs_among(self, files: list[Path]) -> list[Path]:
+        refuse_pieces(meshes := without_companions(files))
+        return meshes
+
+    def parts_of(self, file: Path) -> list[Path]:
+        return list(companions(file, members))
+
+    def use_gpu(self) -> None:
+        if torch.cuda.is_available():
+            self.model.cuda()
+
+    def save(self, folder: Store) -> None:
+        write_weights(folder, {name: each.cpu() for name, each in self.model.state_dict().items()})
+        self.description.write(folder)
+
+    @classmethod
+    def load(cls, folder: Store) -> Self:
+        return cls.restore(weights_in(folder), Description.read(folder))
+
+    @classmethod
+    def restore(cls, weights: dict[str, torch.Tensor], description: Description) -> Self:
+        model = Transolver(description.shape)
+        load_trained(model, weights)
+        return cls(model, description)
+
+    def _conditions(
+        self, paths: list[Path], given: Conditions | None, file: str | None, encoding: str, delimiter: str
+    ) -> dict[Path, Conditions]:
+        names, meshes = list(self.description.schema.conditions), map(Path.absolute, paths)
+        table = read_conditions(Path(file), names, meshes, encoding, delimiter) if file else {}
+        return {path: {**table.get(path.absolute(), {}), **(given or {})} for path in paths}
+
+    def _read(self, path: Path, blocks: Sequence[str] | None) -> Iterator[Mesh]:
         return read_meshes(path, self.description.coordinates, blocks or self.description.blocks)
 
     def predict_mesh(
@@ -124,13 +182,13 @@ class Surrogate:
                 f"was given the condition {min(unknown)!r}. The model takes: {', '.join(schema.conditions) or 'none'}."
             )
         chosen = choose_conditions(
-            list(schema.conditions), mesh.conditions | given, "or give it as --condition NAME=VALUE"
+            list(schema.conditions), mesh.conditions | given, "or give it as conditions.NAME=VALUE"
         )
         _require_sizes({name: len(values) for name, values in chosen.items()}, schema.conditions)
         given_values = {name: np.array([values]) for name, values in chosen.items()}
         if excess := "; ".join(self.description.ranges.excesses(table.positions, table.fields | given_values)):
             if not extrapolate:
-                advice = "Check the units. To predict anyway, add --extrapolate, or in Python extrapolate=True."
+                advice = "Check the units. To predict anyway, add extrapolate=True."
                 raise BadMesh(f"lies far outside what the model was trained on: {excess}. {advice}")
             warnings.append(f"This is an extrapolation: {excess}.")
 
@@ -174,22 +232,7 @@ def _require_sizes(found: Mapping[str, int], trained: Mapping[str, int]) -> None
 
 
 def load_model(run: RunFolder) -> Surrogate:
-    return _surrogate(read_weights(run), Description.read(model_folder(run)))
-
-
-def export(run: RunFolder, target: Store) -> None:
-    write_weights(target, read_weights(run))
-    Description.read(model_folder(run)).write(target)
-
-
-def load_export(folder: Store) -> Surrogate:
-    return _surrogate(weights_in(folder), Description.read(folder))
-
-
-def _surrogate(weights: dict[str, torch.Tensor], description: Description) -> Surrogate:
-    model = Transolver(description.shape)
-    load_trained(model, weights)
-    return Surrogate(model, description)
+    return Surrogate.restore(read_weights(run), Description.read(model_folder(run)))
 
 
 def serve(surrogate: Surrogate) -> Served:

@@ -39,8 +39,7 @@ PSRO = Kind(
     examples="raykiln.kinds.psro.conformance:examples",
     score="raykiln.kinds.psro.conformance:score",
     report="raykiln.kinds.psro.report:report",
+    model="raykiln.kinds.psro.trained:Population",
     load_model="raykiln.kinds.psro.trained:load_model",
-    export="raykiln.kinds.psro.trained:export",
-    load_export="raykiln.kinds.psro.trained:load_export",
     serve="raykiln.kinds.psro.serving:serve",
 )

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -23,7 +23,9 @@ from raykiln.kinds.psro.games.tree import NoTree, walk
 from raykiln.kinds.psro.games.zoo import ZooGame, action_mask
 from raykiln.kinds.psro.payoffs import Plans, Simulator
 from raykiln.kinds.psro.play import Tabular
+from raykiln.kinds.psro.scoring import changed_game, exact_scores, simulated_scores
 from raykiln.kinds.psro.state import State
+from raykiln.plugins.protocol import Model
 from raykiln.runs.folder import RunFolder
 from raykiln.storage.store import Store
 
@@ -31,7 +33,7 @@ _MOST_EPISODES = 10**7
 _MOST_SEED = 2**128
 
 
-class Population:
+class Population(Model):
     """It also serves wherever OpenSpiel takes a policy, as in `exploitability.nash_conv(game, population)`."""
 
     def __init__(self, settings: GameSettings, state: State) -> None:
@@ -57,6 +59,44 @@ class Population:
         )
         policies = [*self.state.population(0), *self.state.population(1)]
         return Simulator(self.settings, IN_THIS_PROCESS).returns(policies, pairs, False, (seed,))
+
+    def predict(self, batch: Any) -> dict[str, np.ndarray]:
+        """For the decision in each row: each action's probability, and the likeliest action."""
+        from raykiln.kinds.psro.serving import probabilities_in  # It imports pandas.
+
+        odds = probabilities_in(self, batch)
+        return {"prediction": odds.argmax(axis=1), "probability": odds}
+
+    def example(self) -> Any:
+        from raykiln.kinds.psro.serving import serve
+
+        return serve(self).example
+
+    def column_types(self) -> Mapping[str, Literal["number", "text"]]:
+        return {"history": "text"}
+
+    def evaluate(self, *, game: Mapping[str, Any] | None = None, episodes: int = 1000, seed: int = 0) -> dict[str, Any]:
+        """The mixtures' values, in the game with these changes. `episodes` are played if it is too large to walk."""
+        require_whole("episodes", episodes, 2, _MOST_EPISODES)
+        population = Population(changed_game(self.settings, game), self.state) if game else self
+        try:
+            return exact_scores(self.state, Plans(walk(population.game)))
+        except NoTree:
+            return simulated_scores(population.play(episodes, seed))
+
+    def save(self, folder: Store) -> None:
+        self.state.saved(self.settings).write(folder)
+        if not self.settings.pettingzoo:
+            with contextlib.suppress(NoTree):
+                folder.write_json("policy.json", _as_table(self.state, Plans(walk(self.game))))
+
+    @classmethod
+    def load(cls, folder: Store) -> Self:
+        return cls.restore(Saved.read(folder))
+
+    @classmethod
+    def restore(cls, saved: Saved) -> Self:
+        return cls(SelfContained.model_validate(saved.values["game"]), replace(State.restore(saved), buffer=None))
 
     def is_table(self) -> bool:
         if self.settings.name == "nfg_game":
@@ -164,24 +204,8 @@ def _zoo_views(game: ZooGame, seat: int, observation: Any, info: Any) -> Views:
     return views_of(game, [game.decision(seat, observation, info)], keys=False)
 
 
-def _population(saved: Saved) -> Population:
-    return Population(SelfContained.model_validate(saved.values["game"]), replace(State.restore(saved), buffer=None))
-
-
 def load_model(run: RunFolder) -> Population:
-    return _population(read_model(run))
-
-
-def load_export(folder: Store) -> Population:
-    return _population(Saved.read(folder))
-
-
-def export(run: RunFolder, target: Store) -> None:
-    population = load_model(run)
-    population.state.saved(population.settings).write(target)
-    if not population.settings.pettingzoo:
-        with contextlib.suppress(NoTree):
-            target.write_json("policy.json", _as_table(population.state, Plans(walk(population.game))))
+    return Population.restore(read_model(run))
 
 
 def _as_table(state: State, plans: Plans) -> list[dict[str, dict[int, float]]]:

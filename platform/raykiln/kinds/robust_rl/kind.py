@@ -52,8 +52,7 @@ ROBUST_RL = Kind(
     examples="raykiln.kinds.robust_rl.conformance:examples",
     score="raykiln.kinds.robust_rl.conformance:score",
     report="raykiln.kinds.robust_rl.report:report",
+    model="raykiln.kinds.robust_rl.trained:Controller",
     load_model="raykiln.kinds.robust_rl.trained:load_model",
-    export="raykiln.kinds.robust_rl.trained:export",
-    load_export="raykiln.kinds.robust_rl.trained:load_export",
     serve="raykiln.kinds.robust_rl.trained:serve",
 )

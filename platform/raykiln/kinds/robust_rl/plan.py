@@ -67,7 +67,7 @@ def preflight(job: RobustJob, workers: int, cache: Store) -> Prepared:
 def _outline(job: RobustJob) -> Plan:
     """What the settings alone tell."""
     env = job.env
-    (_require_known if env.id else _check_grid)(job)
+    (_require_known if env.id else check_grid)(job)
     facts: dict[str, Any] = {
         "env": env.id or env.name or env.mdp,
         "uncertainty": f"{job.uncertainty.set}, radius {job.uncertainty.radius:g}",
@@ -131,7 +131,7 @@ def _reduction_facts(job: RobustJob, reward_range: float, model: Mdp | None = No
     return {"reward_range": reward_range, "epsilon": epsilon, "discount": discount}
 
 
-def _check_grid(job: RobustJob) -> None:
+def check_grid(job: RobustJob) -> None:
     env, section, most = job.env, "evaluation.perturb", LARGEST_RADIUS[job.uncertainty.set]
     names = ["radius", *(EXAMPLES[env.name].model_fields if env.name else ())]
     for name, values in job.evaluation.perturb.items():

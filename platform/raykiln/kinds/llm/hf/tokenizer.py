@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from raykiln.errors import InputError
 from raykiln.kinds.llm.hf.conventions import HUB_FILES, TOKENIZER_FILE, Conventions, as_ids, convention_files
-from raykiln.kinds.llm.hf.hub import HubRepo
 from raykiln.storage.cache import cached
+from raykiln.storage.hub import HubRepo
 from raykiln.storage.store import Store
 
 END_OF_TEXT = "<|endoftext|>"

@@ -1,5 +1,7 @@
 """What `raykiln.testing` needs of `llm.pretrain`."""
 
+import ast
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ from raykiln.kinds.llm.trained import LanguageModel
 
 
 def examples(folder: Path) -> dict[str, dict[str, Any]]:
-    tiny = {"data.files": ["stdlib:ast.py"], "data.tokenizer": "bpe:300", "model.layers": 1, "model.width": 32}
+    text = shutil.copy(ast.__file__, folder / "text.txt")
+    tiny = {"data.files": [str(text)], "data.tokenizer": "bpe:300", "model.layers": 1, "model.width": 32}
     tiny |= {"model.context": 32, "train.steps": 6, "train.batch": 4, "train.precision": "fp32"}
     return {"llama": tiny, "gpt2": tiny | {"model.family": "gpt2", "optimizer.name": "muon", "train.zero": 3}}
 

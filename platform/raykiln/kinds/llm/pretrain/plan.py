@@ -8,9 +8,10 @@ from raykiln.engines.gradient.settings import LARGEST_BUCKET, micro_batches
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.quick import check_data, guess_vocab
 from raykiln.kinds.llm.model.shape import CHUNK_LOGITS, FEWEST_CHUNK_ROWS, LONGEST_UNFUSED_CONTEXT, PRESETS, Shape
-from raykiln.kinds.llm.origin import Origin, blaming_init_from, is_hub_id
+from raykiln.kinds.llm.origin import Origin, blaming_init_from
 from raykiln.kinds.llm.pretrain.settings import PretrainJob
 from raykiln.plugins.interface import Plan
+from raykiln.runs.references import is_ready, run_at
 
 if TYPE_CHECKING:
     from raykiln.kinds.llm.data.corpus import Corpus
@@ -29,8 +30,9 @@ def check(job: PretrainJob, workers: int) -> Plan:
     if source := job.model.init_from:
         if job.data.tokenizer != "auto" and job.data.learns_tokenizer:
             raise InputError.at("data.tokenizer", f"would be learned anew, and {source} needs its own. Remove it.")
-        if is_hub_id(source):  # The quick check does not use the network.
-            return Plan({"model": f"as {source}; `check --deep` fetches it", "steps": job.train.steps} | facts)
+        if not is_ready(source):
+            later = "once that run has finished" if run_at(source) else "which `check --deep` fetches"
+            return Plan({"model": f"as {source}, {later}", "steps": job.train.steps} | facts)
         with blaming_init_from():
             start = Origin.at(source).shape
         return Plan(_facts(job, workers, job.shape_from(start)) | facts)

@@ -1,40 +1,34 @@
 """The settings of an `llm.pretrain` job."""
 
 import functools
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from raykiln.engines.gradient.settings import GradientJob, TrainSettings
 from raykiln.errors import InputError, nearest_multiples, suggest
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.hf.conventions import convention_files
-from raykiln.kinds.llm.hf.hub import HubRepo, RepoType
 from raykiln.kinds.llm.model.shape import LARGEST, PRESETS, Family, Shape
 from raykiln.kinds.llm.optim.settings import OptimizerSettings, Schedule
-from raykiln.kinds.llm.origin import blaming_init_from, files_of_model, is_hub_id, locate_model
 from raykiln.runs.pins import LookUps
+from raykiln.runs.references import ModelRef
 from raykiln.spec.files import files_of
-from raykiln.spec.values import Auto, Count, NamesFiles, Positive, Settings, as_text
+from raykiln.spec.values import Auto, Count, Positive, Settings
+from raykiln.storage.hub import HubRepo, RepoType
 from raykiln.storage.store import Store
 
 _WARMUP_FRACTION = 0.02
 _MICRO_BATCH_TOKENS = 8192
 
 
-def _located(value: Any) -> Any:
-    text = as_text(value)
-    return locate_model(text) if isinstance(text, str) and text else text
-
-
 class ModelSettings(Settings):
     """The model's shape."""
 
-    init_from: Annotated[str, Field(min_length=1), BeforeValidator(_located), NamesFiles.PATH] | None = None
-    """A hub id, a Hugging Face folder or a run, whose shape, weights and tokenizer to begin with."""
+    init_from: ModelRef | None = None
+    """The model to begin with: a hub id, a Hugging Face folder, a run or models:/NAME@alias."""
     preset: str | None = Field(default=None, examples=list(PRESETS))
     """One of the paper's shapes. Keys given beside it win."""
     family: Family = "llama"
@@ -132,9 +126,7 @@ class PretrainJob(GradientJob):
     train: LlmTrainSettings = LlmTrainSettings()
 
     def local_files(self) -> dict[str, list[Path]]:
-        location = self.model.init_from
-        with blaming_init_from():
-            own = {location: files_of_model(location)} if location and os.path.isabs(location) else {}
+        own = {}
         if (tokenizer := Path(self.data.tokenizer)).name == "tokenizer.json" and tokenizer.is_file():
             beside = convention_files(Store(tokenizer.parent))
             own[str(tokenizer)] = [tokenizer, *map(tokenizer.parent.joinpath, beside)]
@@ -189,10 +181,8 @@ class PretrainJob(GradientJob):
 
 
 def hub_pins(job: PretrainJob) -> LookUps:
-    """The settings that name something on the hub."""
+    """The settings that name a tokenizer or a data set on the hub."""
     ids: dict[str, tuple[str, RepoType]] = {}
-    if job.model.init_from and is_hub_id(job.model.init_from):
-        ids["model.init_from"] = job.model.init_from, "model"
     if job.data.has_hub_tokenizer:
         ids["data.tokenizer"] = job.data.tokenizer, "model"
     for name, source in job.data.sources().items():
