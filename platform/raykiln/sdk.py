@@ -8,6 +8,7 @@ from raykiln.engines.gradient.trainer import train_on_ray
 from raykiln.engines.rl.settings import RlJob
 from raykiln.errors import Diverged, InputError, Stopped, WorkerLost
 from raykiln.plugins.interface import Kind, Objective, Plan, Prepared, Served
+from raykiln.reports.parts import Chart, Excerpt, Picture, Report, Table
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import Progress
@@ -24,9 +25,39 @@ if TYPE_CHECKING:
     from raykiln.engines.tasks.workers import run_on_crew
 
 __all__ = [
-    "Attempt", "Count", "Diverged", "FilePath", "FullPath", "GradientJob", "InputError", "Job", "Kind", "Objective",
-    "Patterns", "Plan", "Prepared", "Progress", "RlJob", "RunFolder", "Served", "Settings", "ShardedOptimizer",
-    "Stopped", "Store", "Task", "WorkerLost", "built", "load_trained", "model_folder", "read_weights", "run_on_crew",
+    "Attempt",
+    "Chart",
+    "Count",
+    "Diverged",
+    "Excerpt",
+    "FilePath",
+    "FullPath",
+    "GradientJob",
+    "InputError",
+    "Job",
+    "Kind",
+    "Objective",
+    "Patterns",
+    "Picture",
+    "Plan",
+    "Prepared",
+    "Progress",
+    "Report",
+    "RlJob",
+    "RunFolder",
+    "Served",
+    "Settings",
+    "ShardedOptimizer",
+    "Stopped",
+    "Store",
+    "Table",
+    "Task",
+    "WorkerLost",
+    "built",
+    "load_trained",
+    "model_folder",
+    "read_weights",
+    "run_on_crew",
     "train_on_ray",
 ]  # fmt: skip
 

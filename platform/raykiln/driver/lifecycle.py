@@ -18,6 +18,7 @@ from raykiln.cluster.machine import installed_versions
 from raykiln.driver.attempt_loop import AttemptLoop
 from raykiln.driver.backend import Backend
 from raykiln.driver.record_writer import RecordWriter
+from raykiln.driver.reporting import write_report
 from raykiln.driver.sweeps.sweep import run_sweep
 from raykiln.errors import Diverged, InputError, RaykilnError, ServiceError, Stopped, StorageError, WorkerLost
 from raykiln.plugins.interface import Kind, load_kind
@@ -44,8 +45,7 @@ class Lifecycle:
         try:
             writer.reserve_room()
             writer.set(versions={"raykiln": raykiln.__version__, **installed_versions()}, reason="checking the data")
-            result = json.loads(json.dumps(supervised_work(), default=float))
-            writer.end("succeeded", None, result=map_texts(result, self._masked))
+            writer.end("succeeded", None, result=map_texts(supervised_work(), self._masked))
         except BaseException as error:
             self._record_error(error)
             return error
@@ -61,9 +61,10 @@ class Lifecycle:
             self.writer.set(reason="fetching the data")
             self.writer.staged.require()
             self.writer.set(reason="checking the data")
-        if job.tune:
-            return self._run_sweep(kind, job)
-        return AttemptLoop(kind, job, self.writer, self._backend).run()
+        given = self._run_sweep(kind, job) if job.tune else AttemptLoop(kind, job, self.writer, self._backend).run()
+        result: dict[str, Any] = json.loads(json.dumps(given, default=float))
+        write_report(kind, job, self.writer, result)
+        return result
 
     def urgent_stop(self) -> StopRequest | None:
         """Call it often while the work goes on. It enforces the time limit, and gives a stop that cannot wait."""

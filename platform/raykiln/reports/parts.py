@@ -39,20 +39,20 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Text:
-    """Shown with its line breaks, as a model's answer should be."""
+class Excerpt:
+    """Text that is shown with its line breaks, as a model's answer should be."""
 
     title: str
     text: str
     caption: str = ""
 
 
-Part = Chart | Picture | Table | Text
+Part = Chart | Picture | Table | Excerpt
 
 
 @dataclass(frozen=True)
 class Report:
-    """A report always has the result, the baselines, the run's warnings, and the journal's curves, pictures and texts."""
+    """The page also has the result, its baselines, the run's warnings, and the journal's curves, pictures and texts."""
 
     summary: str = ""
     """A sentence or two on what the result means."""
@@ -62,3 +62,7 @@ class Report:
     """What the result rests on, and the data cannot confirm."""
     better: Mapping[str, Literal["min", "max"]] = field(default_factory=dict)
     """Which way a result is better, where the kind's objective and `metrics` do not say."""
+    together: Sequence[str] = ()
+    """Prefixes whose metrics share one chart: `sharpness` for `sharpness/<block>`."""
+    undrawn: Sequence[str] = ()
+    """Prefixes whose metrics get no chart."""

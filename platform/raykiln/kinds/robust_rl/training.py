@@ -15,6 +15,7 @@ from raykiln.engines.tasks.workers import run_on_crew
 from raykiln.kinds.robust_rl.evaluation import evaluate
 from raykiln.kinds.robust_rl.planning import plan_policy
 from raykiln.kinds.robust_rl.problem import Learned, Problem, uncertainty_set
+from raykiln.kinds.robust_rl.report import BASELINE, CURVE_FILE
 from raykiln.kinds.robust_rl.settings import MOST_SAMPLES, RobustJob
 from raykiln.kinds.robust_rl.tabular.iteration import Iterate, Unsettled, solve_average
 from raykiln.kinds.robust_rl.trained import Controller
@@ -24,7 +25,6 @@ from raykiln.runs.trained import model_folder
 
 logger = logging.getLogger(__name__)
 
-_CURVE_FILE = "evaluation.json"
 _LOOK_SECONDS = 0.25
 _LISTED_STATES = 100
 _ROUNDING = 1e-13
@@ -47,18 +47,19 @@ def train(attempt: Attempt[RobustJob], parallel_map: ParallelMap) -> dict[str, A
         Controller(job, problem, learned.policy).saved().write(model_folder(attempt.folder))
         scores = evaluate(job, problem, learned.policy, parallel_map)
         curve = scores.pop("curve")
-        attempt.folder.artifacts.write_json(_CURVE_FILE, curve)
+        attempt.folder.artifacts.write_json(CURVE_FILE, curve)
         result = scores | learned.report | _shortfall(job, problem, learned, scores)
         if reason := why_missed(job, result, learned.enough_samples):
             result["epsilon_missed"] = reason
             logger.warning("The run missed its epsilon: %s", reason)
         curves = {"robust" if job.training_radius else "not robust": curve}
         if baseline := attempt.children.get("baseline"):
-            record, curves["baseline"] = baseline.record(), baseline.artifacts.read_json(_CURVE_FILE)
+            record, curves["baseline"] = baseline.record(), baseline.artifacts.read_json(CURVE_FILE)
             gains = {
                 name: value for name, value in (record.result or {}).items() if name in scores and name.endswith("gain")
             }
             result |= {"baseline_run": record.id} | {f"baseline_{name}": value for name, value in gains.items()}
+            result["baselines"] = {BASELINE: gains}
         journal.log(learned.step, {name: value for name, value in result.items() if name.endswith("gain")})
         if curve:
             _log_curves(journal, learned.step, curves)
