@@ -6,7 +6,7 @@ from raykiln.checks.job import LoadedJob, submitted_job
 from raykiln.checks.resuming import INPUTS_FILE, changed_keys, unforkable_keys
 from raykiln.errors import InputError, Problem
 from raykiln.plugins.interface import is_under
-from raykiln.runs.checkpoints import Checkpoint
+from raykiln.runs.checkpoints import BEST, FINISHED, Checkpoint
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.record import Origin, Record
 
@@ -42,7 +42,9 @@ class Fork:
         """The new run gets its own copy, as attempt 0, and so needs the old one no longer."""
         checkpoint, origin = self.checkpoint, self.source.record()
         folder.checkpoints.folder(checkpoint.step, 0).copy_from(checkpoint.store, checkpoint.files, link=True)
-        folder.checkpoints.commit(checkpoint.step, 0, checkpoint.files, checkpoint.state, keep=1)
+        # It may score in another way, so it chooses its best among its own steps.
+        state = {key: value for key, value in checkpoint.state.items() if key not in (BEST, FINISHED)}
+        folder.checkpoints.commit(checkpoint.step, 0, checkpoint.files, state, keep=1)
         if self.source.control.exists(INPUTS_FILE):
             folder.control.copy_from(self.source.control, [INPUTS_FILE])
         for key, value in self.source.settled().items():

@@ -145,7 +145,8 @@ class AttemptLoop:
         shared_checks += [SharedCheck.of(self._cache, CACHE_SETTING)] if self._kind.workers_read_cache else []
         shared_checks += [self._staged] if self._staged and self._kind.workers_read_files else []
         attempt = Attempt(self._located, self._folder, writer.number, placement, checkpoint, prepared.data, children)
-        return replace(attempt, shared_checks=tuple(shared_checks), local=self._backend.local)
+        objective = (own.metric, own.mode) if (own := self._kind.objective_of(self._job)) else None
+        return replace(attempt, shared_checks=tuple(shared_checks), local=self._backend.local, objective=objective)
 
     def _choose_checkpoint(self) -> Checkpoint | None:
         checkpoint, warnings = self._folder.checkpoints.choose()

@@ -33,6 +33,8 @@ class Attempt(Generic[JobT]):
     shared_checks: tuple[SharedCheck | Staged, ...] = ()
     local: bool = False
     """Whether it runs in the caller's process, on one worker and with no Ray."""
+    objective: tuple[str, str] | None = None
+    """The kind's, as in ("val/loss", "min")."""
 
     def require_shared_storage(self) -> None:
         """Call it first on a worker. It refuses a node without the driver's storage, and fetches staged files."""

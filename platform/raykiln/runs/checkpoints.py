@@ -17,6 +17,10 @@ logger = logging.getLogger(__name__)
 _MANIFEST = "manifest.json"
 _DAMAGED = "damaged"
 """Marks a checkpoint that failed its checksums, so that it does not count towards `keep`."""
+BEST = "best_checkpoint"
+"""In a checkpoint's state: the `step` and `attempt` of the checkpoint that has scored best so far, which is kept."""
+FINISHED = "run_finished"
+"""In a checkpoint's state: true if the run takes no further step."""
 _LAST_FILE = "last-checkpoint.json"
 _NAME = re.compile(r"step-\d+\.attempt-\d+")
 
@@ -30,6 +34,11 @@ class Checkpoint:
     """File name to SHA-256."""
     state: dict[str, Any]
     """What the kind keeps beside its files."""
+
+    @property
+    def is_model(self) -> bool:
+        """Whether it holds the run's model as of its step, which it does unless an earlier one scored better."""
+        return bool((self.state.get(BEST) or {"step": self.step})["step"] == self.step)
 
     def plainly_damaged(self) -> bool:
         """What can be told without reading the files."""
@@ -74,7 +83,7 @@ class Checkpoints:
         return self.notes.exists(_LAST_FILE) or any(self.store.exists(f"{name}/{_MANIFEST}") for name in self._names())
 
     def commit(self, step: int, attempt: int, files: Mapping[str, str], state: Mapping[str, Any], keep: int) -> None:
-        """Make a checkpoint count, and only then remove the older ones beyond `keep`."""
+        """Make a checkpoint count, and only then remove the older ones beyond `keep`, all but the best."""
         folder = self.folder(step, attempt)
         if missing := Checkpoint(folder, step, attempt, dict(files), {}).missing_files():
             advice = "Check that every node mounts this storage, and that nothing else deletes from it."
@@ -85,14 +94,28 @@ class Checkpoints:
         self.notes.write_json(_LAST_FILE, {"step": step})
         # A worker that has outlived its attempt must leave the next attempt's alone.
         older = [name for name in self._names() if name < folder.name and _attempt_of(name) <= attempt]
-        whole = [each.store.name for each in self._committed(older, logger.warning) if not each.plainly_damaged()]
-        for name in set(older) - set(whole[: keep - 1]):
+        kept = [each for each in self._committed(older, logger.warning) if not each.plainly_damaged()][: keep - 1]
+        # The best as of each, for a run that has to fall back on it. At most one of those is not kept anyway.
+        bests = map(self._best_name, [state, *(each.state for each in kept)])
+        for name in set(older) - {*(each.store.name for each in kept), *bests}:
             self.store.remove(f"{name}/{_MANIFEST}")
             self.store.remove(name)
 
     def committed(self) -> Iterator[Checkpoint]:
         """The checkpoints that have a manifest, newest first."""
         return self._committed(self._names(), logger.warning)
+
+    def model_as_of(self, checkpoint: Checkpoint) -> Checkpoint | None:
+        """The best checkpoint up to this one, or this one in a run that ranks none. None if it is damaged or gone."""
+        if checkpoint.is_model:
+            return None if checkpoint.damaged_files() else checkpoint
+        return self.best_in(checkpoint.state)
+
+    def best_in(self, state: Mapping[str, Any]) -> Checkpoint | None:
+        """The one that a checkpoint's state names as the best, if it is whole."""
+        name = self._best_name(state)
+        found = next(self._committed([name] if name else [], logger.warning), None)
+        return found if found and not found.damaged_files() else None
 
     def newest_whole(self) -> Checkpoint | None:
         """The newest checkpoint whose files match their checksums."""
@@ -120,6 +143,9 @@ class Checkpoints:
         for name in self._names():
             if not self.store.exists(f"{name}/{_MANIFEST}") and (last is None or _step_of(name) > last):
                 self.store.remove(name)
+
+    def _best_name(self, state: Mapping[str, Any]) -> str | None:
+        return self.folder(best["step"], best["attempt"]).name if (best := state.get(BEST)) else None
 
     def _all_damaged(self) -> InputError:
         found = f": {', '.join(names)}" if (names := self._names()) else ""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raykiln.errors import InputError
-from raykiln.runs.checkpoints import Checkpoint
+from raykiln.runs.checkpoints import FINISHED, Checkpoint
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.runs.record import FORMAT
 from raykiln.storage.store import Store, T
@@ -17,6 +17,8 @@ WEIGHTS_FILE = "model.safetensors"
 CHECKSUMS_FILE = "checksums.json"
 """Beside the model's files, so that it goes wherever they are copied."""
 LABEL_FILE = "raykiln.json"
+BEST_STEP = "best_step"
+"""The result that says which step's model a run kept."""
 
 
 def model_folder(run: RunFolder) -> Store:
@@ -80,14 +82,21 @@ def has_finished(run: RunFolder) -> bool:
 
 
 def final_checkpoint(run: RunFolder) -> Checkpoint | None:
-    """That of the job's last step, if it is whole."""
+    """The one that holds the final model, if it is whole: the best, or else that of the job's last step."""
     progress = run.progress()
     if progress and not has_finished(run):
         last: int | None = progress.total_steps
     else:
         last = progress.step if progress else run.checkpoints.last_step()
-    final = (each for each in run.checkpoints.committed() if last is not None and each.step >= last)
-    return next((each for each in final if not each.damaged_files()), None)
+    kept = run.checkpoints.committed()
+    final = (each for each in kept if each.state.get(FINISHED) or (last is not None and each.step >= last))
+    return next(filter(None, map(run.checkpoints.model_as_of, final)), None)
+
+
+def _model_so_far(run: RunFolder) -> Checkpoint | None:
+    """The best checkpoint of an unfinished run. The newest whole one if it has none."""
+    newest = run.checkpoints.newest_whole()
+    return newest if newest is None or newest.is_model else run.checkpoints.model_as_of(newest) or newest
 
 
 @dataclass(frozen=True)
@@ -96,10 +105,10 @@ class Pinned(RunFolder):
 
 
 def pinned(run: RunFolder) -> RunFolder:
-    """An unfinished run, held at its newest checkpoint so that all who read it get one step's model. It says which."""
+    """An unfinished run, held at one checkpoint so that all who read it get one step's model. It says which."""
     if isinstance(run, Pinned) or has_finished(run) or model_folder(run).exists(WEIGHTS_FILE):
         return run
-    if (checkpoint := run.checkpoints.newest_whole()) is None:
+    if (checkpoint := _model_so_far(run)) is None:
         return run
     held = Pinned(run.store, checkpoint)
     logger.warning("Run %s has not finished. This is its model of %s.", run.store.name, step_words(**steps_of(held)))
@@ -107,9 +116,10 @@ def pinned(run: RunFolder) -> RunFolder:
 
 
 def steps_of(run: RunFolder) -> dict[str, int | None]:
-    """The step that the run has reached or is pinned at, and the job's last."""
-    progress = run.progress()
-    step = run.checkpoint.step if isinstance(run, Pinned) else progress.step if progress else None
+    """The step of a finished or a pinned run's model, or else the one that the run has reached; and the job's last."""
+    progress, result = run.progress(), run.record().result if has_finished(run) else None
+    reached = (result or {}).get(BEST_STEP, progress.step if progress else None)
+    step = run.checkpoint.step if isinstance(run, Pinned) else reached
     return {"step": step, "total_steps": progress.total_steps if progress else None}
 
 
@@ -118,16 +128,19 @@ def step_words(step: int | None, total_steps: int | None) -> str:
 
 
 def require_checkpoint(run: RunFolder) -> Checkpoint:
-    """The newest whole one, which stands in for the model. For a finished run, no older one does."""
+    """The one that stands in for the model. For a finished run, only that of the model's own step does."""
     if isinstance(run, Pinned):
         return run.checkpoint
-    checkpoint, last = run.checkpoints.newest_whole(), run.checkpoints.last_step()
     if has_finished(run):
-        if checkpoint and (checkpoint.step >= last if last is not None else final_checkpoint(run)):
+        last = run.checkpoints.last_step()
+        final = (each for each in run.checkpoints.committed() if last is not None and each.step >= last)
+        if checkpoint := next(filter(None, map(run.checkpoints.model_as_of, final)), None):
             return checkpoint
-        lost = f"The last checkpoint in {run.checkpoints.store} is damaged or gone"
+        if last is None and (checkpoint := final_checkpoint(run)):
+            return checkpoint
+        lost = f"The model's checkpoint in {run.checkpoints.store} is damaged or gone"
         raise InputError(f"{lost}, and no other is the run's model. Restore it from a copy, or run the job again.")
-    if checkpoint:
+    if checkpoint := _model_so_far(run):
         return checkpoint
     if run.checkpoints.ever_saved():
         lost = f"Every checkpoint in {run.checkpoints.store} is damaged or gone"

@@ -40,6 +40,13 @@ class Buffers:
         yield
         self._restore(own, world.device)
 
+    @contextlib.contextmanager
+    def unchanged(self, device: torch.device) -> Iterator[None]:
+        """What the block does to them is undone."""
+        own = self.copies()
+        yield
+        self._restore(own, device)
+
     def _restore(self, copies: Mapping[str, torch.Tensor], device: torch.device) -> None:
         names = {key.removesuffix(_SERIALISED) for key in copies}
         unchanged = {key: copy for key, copy in self._as_built.items() if key.removesuffix(_SERIALISED) not in names}

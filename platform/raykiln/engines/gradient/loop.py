@@ -6,23 +6,24 @@ import logging
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from raykiln.engines.gradient.best import Best, best_checkpoint
 from raykiln.engines.gradient.draws import recomputing_the_same_draws, seed_draws
 from raykiln.engines.gradient.hardware import peak_flops, settle_compile, settle_precision
+from raykiln.engines.gradient.meter import Meter
 from raykiln.engines.gradient.process_groups import World
-from raykiln.engines.gradient.settings import GradientJob, micro_batches
+from raykiln.engines.gradient.settings import GradientJob, micro_batches, weighted_rows
 from raykiln.engines.gradient.state import Snapshots, diverged, load_optimizer, load_own_buffers, load_weights
-from raykiln.engines.gradient.task import Measuring, Task
+from raykiln.engines.gradient.task import Epochal, Measuring, Task
 from raykiln.engines.gradient.trained import export_weights
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.engines.saver import Saver, Snapshot
 from raykiln.runs.attempt import Attempt
+from raykiln.runs.checkpoints import FINISHED
 from raykiln.runs.journal import Journal, Progress
 from raykiln.runs.trained import WEIGHTS_FILE, model_folder, seal_model
 
@@ -42,20 +43,20 @@ class _Unread(NamedTuple):
 
 
 def train(task: Task, attempt: Attempt[GradientJob], world: World) -> None:
-    """Train to the last step or to a stop request. Either way the newest checkpoint tells the outcome."""
+    """Train to the last step, to the end of the patience or to a stop. The newest checkpoint tells the outcome."""
     with contextlib.ExitStack() as stack:
+        stack.callback(getattr(task, "close", lambda: None))
         journal = stack.enter_context(attempt.journal()) if world.leads else None
         stop_requested = stack.enter_context(_watching_for_a_stop(attempt)) if world.leads else lambda: False
         saver = stack.enter_context(Saver(attempt, journal, world.gather_objects))
         loop = _Loop(task, attempt, world, journal, saver)
         if attempt.local:  # A worker's process ends with the attempt, and the caller's goes on.
             stack.callback(loop.engine.release)
-            stack.callback(getattr(task, "close", lambda: None))
         finished = loop.run(stop_requested)
     if finished and world.leads and (checkpoint := attempt.newest_checkpoint()):
         # Written again, so that no checksum is taken of a file that has lain there for days.
         _describe_model(task, attempt)
-        export_weights(attempt.folder, checkpoint)
+        export_weights(attempt.folder, best_checkpoint(attempt, checkpoint))
 
 
 def _describe_model(task: Task, attempt: Attempt[GradientJob]) -> None:
@@ -93,6 +94,7 @@ class _Loop:
         self.settings = attempt.job.train
         self.micro_batches = micro_batches(world.replica_share(self.settings.batch), task.micro_batch)
         self.measuring = task if isinstance(task, Measuring) else None
+        self.epochal = task if isinstance(task, Epochal) else None
         self.bf16 = settle_precision(attempt, world) == "bf16"
         self.peak_flops = sum(world.gather([peak_flops(world.device, self.bf16)])[0]) if self.measuring else None
         self.engine = self._build_engine()
@@ -101,6 +103,7 @@ class _Loop:
         saved = attempt.checkpoint.state if attempt.checkpoint else {}
         self.meter = Meter(saved.get("timed_steps", 0), saved.get("timed_seconds", 0.0))
         self.validation: dict[str, float] = saved.get("validation", {})
+        self.best = Best(attempt, world)
         self.peak_memory_mib = 0.0
         self.snapshots, self.read_at = Snapshots(self.engine, attempt, world), time.monotonic()
         if world.leads:
@@ -128,11 +131,13 @@ class _Loop:
         return engine
 
     def run(self, stop_requested: Callable[[], bool]) -> bool:
-        """Whether the last step was reached."""
-        last = self.settings.steps
-        first = self.attempt.checkpoint.step + 1 if self.attempt.checkpoint else 1
+        """Whether the run has finished."""
+        last, checkpoint = self.settings.steps, self.attempt.checkpoint
+        first = checkpoint.step + 1 if checkpoint else 1
         if self.journal:
             self.journal.set_progress(Progress(first - 1, last))
+        if checkpoint and checkpoint.state.get(FINISHED):
+            return True
         for step in range(first, last + 1):
             started = time.perf_counter()
             with recomputing_the_same_draws() if self.settings.activation_checkpointing else contextlib.nullcontext():
@@ -154,28 +159,34 @@ class _Loop:
             if measuring:
                 self._seed("measure", step)
                 measuring.measure(step, self.engine.whole_weights(), self.journal)
-            if validate:
-                self._validate(step)
+            improved = validate and self._validate(step)
+            finished = step == last or (validate and self.best.out_of_patience(step))
             if readings:
                 self._show(step)
-            if save:
-                self.saver.start(step, functools.partial(self._snapshot, step))
-            if stop and step < last:
-                return False
+            if finished:
+                self.saver.finish()
+                self.best.replace_if_lost(step, self.validation)
+            if save or improved or finished:
+                self.saver.start(step, functools.partial(self._snapshot, step, finished))
+            if stop or finished:
+                return finished
         return True
 
     def _seed(self, *occasion: int | str) -> None:
+        if self.epochal:
+            self.epochal.release_generators()
         seed_draws(self.world.device, self.attempt.job.seed, *occasion)
 
     def _step(self, step: int) -> None:
         self._seed("rates", step)
         self.engine.set_rates(self.task.rates(step))
         own_loss = torch.zeros((), dtype=torch.float64, device=self.world.device)
-        for rows in self.micro_batches:
+        samples = self.epochal.samples(step) if self.epochal else self.settings.batch
+        for rows, share in weighted_rows(self.micro_batches, samples):
             self._seed("loss", step, rows.start)
-            weight = len(rows) * self.world.replicas / self.settings.batch
-            part = self.task.loss(self.engine, step, rows) * weight
-            self.engine.accumulate(part)
+            with contextlib.nullcontext() if share else self.engine.buffers.unchanged(self.world.device):
+                part = self.task.loss(self.engine, step, rows) * (share * self.world.replicas)
+                self.engine.accumulate(part)
             own_loss += part.detach()
         self.unread.append(_Unread(step, own_loss, self.engine.unread_gradient_norm(), self.engine.rates()))
 
@@ -223,27 +234,32 @@ class _Loop:
             left = (last - step) * pace if self.meter.steps else None
             self.journal.set_progress(Progress(step, last, left, shown))
 
-    def _validate(self, step: int) -> None:
+    def _validate(self, step: int) -> bool:
+        """Whether this step is the best so far."""
         self._seed("validation", step)
         with self.engine.buffers.as_saved(self.world), _evaluating(self.task.model):
             self.validation = self.task.evaluate(self.engine)
             self._require_finite(step, self.validation)
             samples = self.task.sample(self.engine, step)
-        if self.journal:
+        if self.journal and self.validation:
             logger.info("Step %d: %s", step, ", ".join(f"{key} {value:.4f}" for key, value in self.validation.items()))
             self.journal.log(step, self.validation)
+        if self.journal:
             for name, sample in samples.items():
                 if isinstance(sample, str):
                     self.journal.log_text(step, name, sample)
                 else:
                     self.journal.log_picture(step, name, sample)
+        return self.best.consider(step, self.validation)
 
-    def _snapshot(self, step: int) -> Snapshot:
-        result: dict[str, Any] = {name.replace("/", "_"): value for name, value in self.validation.items()}
+    def _snapshot(self, step: int, finished: bool) -> Snapshot:
+        result = self.best.result(self.validation or {"train/loss": self.loss})
+        if finished and step < self.settings.steps:
+            result["stopped_at_step"] = step
         result[f"{self.task.unit}_per_second"] = self._speed(self.meter.mean_step_seconds())
         result["peak_memory_mib"] = self.peak_memory_mib
         timing = {"timed_steps": self.meter.steps, "timed_seconds": self.meter.seconds}
-        extra = {"result": result, "validation": self.validation, **timing}
+        extra = {"result": result, "validation": self.validation, FINISHED: finished, **self.best.state(), **timing}
         return self.snapshots.take(step, extra | ({"task": self.measuring.remembered()} if self.measuring else {}))
 
 
@@ -257,27 +273,3 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     model.train()
     for module in kept_in_eval:
         module.training = False
-
-
-@dataclass
-class Meter:
-    """Counts steps alone: neither validation and checkpoints, nor an attempt's slow first step."""
-
-    steps: int = 0
-    seconds: float = 0.0
-    _recent: deque[float] = field(default_factory=lambda: deque(maxlen=20))
-    _first: float | None = None
-
-    def add(self, seconds: float) -> None:
-        if self._first is None:
-            self._first = seconds
-            return
-        self.steps += 1
-        self.seconds += seconds
-        self._recent.append(seconds)
-
-    def recent_step_seconds(self) -> float:
-        return sum(self._recent) / len(self._recent) if self._recent else self.mean_step_seconds()
-
-    def mean_step_seconds(self) -> float:
-        return self.seconds / self.steps if self.steps else self._first or float("inf")

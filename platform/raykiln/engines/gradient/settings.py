@@ -41,6 +41,8 @@ class TrainSettings(Settings):
     """Steps between logged points."""
     eval_every: Count | Auto = "auto"
     """Steps between validations. auto keeps them to about a tenth of the run. The last step has one."""
+    patience: Count | None = None
+    """End the run once this many validations in a row have not beaten the best one."""
 
     # Not in the fields' types, which a kind replaces when it gives one another default.
     @field_validator(*_LIMITS)
@@ -62,6 +64,7 @@ class GradientJob(Job):
         "train.activation_checkpointing",
         "train.log_every",
         "train.eval_every",
+        "train.patience",
     )
     # Not the batch: with the step, it sets the place in the data.
     FORKABLE: ClassVar[tuple[str, ...] | None] = (
@@ -124,6 +127,15 @@ def micro_batches(rows: range, most: int) -> list[range]:
     """`rows` in as few parts of at most `most` as will do, as even as they can be."""
     count = -(-len(rows) // most)
     return [rows[len(rows) * index // count : len(rows) * (index + 1) // count] for index in range(count)]
+
+
+def weighted_rows(parts: list[range], samples: int) -> list[tuple[range, float]]:
+    """A worker's micro-batches in a batch of `samples`, each with its share of that batch.
+
+    One that a short batch leaves empty takes the batch's first rows, with a share of 0.
+    """
+    kept = (range(part.start, min(part.stop, samples)) for part in parts)
+    return [(rows or range(min(len(parts[0]), samples)), len(rows) / samples) for rows in kept]
 
 
 def state_bytes(parameters: int, zero: int, workers: int) -> float:

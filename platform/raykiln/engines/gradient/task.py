@@ -20,7 +20,7 @@ class Task(Protocol):
     they come, and would add up unrelated ones without noticing.
 
     The loop seeds the global generators of torch, NumPy and Python before it builds the task, and before each call.
-    A task that starts threads ends them in a method `close`, which a local run calls.
+    A task that starts threads ends them in a method `close`.
     """
 
     model: torch.nn.Module
@@ -54,6 +54,21 @@ class Task(Protocol):
 
     def describe_model(self, folder: Store) -> None:
         """Write what is needed, beside the weights, to use the model."""
+
+
+@runtime_checkable
+class Epochal(Protocol):
+    """What a task supplies besides if it goes through its data in epochs, and loads it with the global generators.
+
+    A micro-batch that a short batch leaves empty is still computed, as the others wait for its gradient: `loss` gets
+    the batch's first rows, and the result has no weight and leaves no trace in the buffers.
+    """
+
+    def samples(self, step: int) -> int:
+        """The size of the step's global batch, which is at most `train.batch`."""
+
+    def release_generators(self) -> None:
+        """Return once no thread of the task draws. The loop calls it before it seeds the generators."""
 
 
 @runtime_checkable

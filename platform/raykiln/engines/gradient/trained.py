@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 def export_weights(run: RunFolder, checkpoint: Checkpoint) -> None:
-    """Join the final checkpoint's slices into one file, and record its checksum."""
+    """Join a checkpoint's slices into one file, and record its checksum."""
     folder = model_folder(run)
     digest = write_tensors(folder, WEIGHTS_FILE, SliceReader(checkpoint).weights())
     write_checksums(folder, read_checksums(folder) | {WEIGHTS_FILE: digest})
@@ -52,7 +52,7 @@ def weights_in(folder: Store) -> dict[str, torch.Tensor]:
 
 
 def read_weights(run: RunFolder) -> dict[str, torch.Tensor]:
-    """The final parameters and buffers, or those of the newest checkpoint if the run has not finished.
+    """The parameters and buffers of the run's best checkpoint, or of its newest if it has no best.
 
     It also checks the files that `describe_model` wrote, so call it before reading those.
     """
@@ -62,7 +62,7 @@ def read_weights(run: RunFolder) -> dict[str, torch.Tensor]:
 
 
 def whole_model(run: RunFolder) -> Store:
-    """The model's folder, with every file checked. Damaged weights are written again from the final checkpoint."""
+    """The model's folder, with every file checked. Damaged weights are written again from their checkpoint."""
     folder = require_whole(model_folder(run), besides=[WEIGHTS_FILE])
     checksums, present = read_checksums(folder), folder.exists(WEIGHTS_FILE)
     if WEIGHTS_FILE in checksums:
@@ -75,13 +75,13 @@ def whole_model(run: RunFolder) -> Store:
     if present and WEIGHTS_FILE not in checksums and (checkpoint is None or _holds(folder, checkpoint)):
         return folder
     if checkpoint is None:
-        raise damage(folder, WEIGHTS_FILE, ". No whole checkpoint of the last step is left to rebuild it from")
+        raise damage(folder, WEIGHTS_FILE, ". No whole checkpoint of its step is left to rebuild it from")
     try:
         export_weights(run, checkpoint)
     except StorageError as error:
         found = f"{folder / WEIGHTS_FILE} is damaged or gone, and could not be rebuilt from the checkpoint"
         raise StorageError(f"{found}: {error}") from error
-    logger.warning("%s was damaged or gone. It is rebuilt from the last checkpoint.", folder / WEIGHTS_FILE)
+    logger.warning("%s was damaged or gone. It is rebuilt from %s.", folder / WEIGHTS_FILE, checkpoint.store.name)
     return folder
 
 

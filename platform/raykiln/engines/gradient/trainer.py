@@ -6,6 +6,7 @@ from raykiln.engines.gradient.libraries import import_deepspeed
 from raykiln.engines.gradient.settings import GradientJob
 from raykiln.errors import Stopped
 from raykiln.runs.attempt import Attempt
+from raykiln.runs.checkpoints import FINISHED
 
 
 def train_on_ray(task_path: str, attempt: Attempt[GradientJob]) -> dict[str, Any]:
@@ -23,6 +24,6 @@ def train_on_ray(task_path: str, attempt: Attempt[GradientJob]) -> dict[str, Any
 
         run_workers(task_path, attempt)
     checkpoint = attempt.newest_checkpoint()
-    if checkpoint is None or checkpoint.step < attempt.job.train.steps:
+    if checkpoint is None or not (checkpoint.state.get(FINISHED) or checkpoint.step >= attempt.job.train.steps):
         raise Stopped
     return dict(checkpoint.state["result"])
