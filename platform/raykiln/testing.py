@@ -7,6 +7,7 @@ import copy
 import functools
 import json
 import math
+import numbers
 import os
 import pkgutil
 import re
@@ -32,18 +33,25 @@ from raykiln.errors import InputError, RaykilnError
 from raykiln.offline import SWITCHES
 from raykiln.plugins.batches import length_of
 from raykiln.plugins.interface import Kind, find_kind
+from raykiln.plugins.models import Source, copy_model
 from raykiln.plugins.predicting import needs_data
 from raykiln.plugins.protocol import FileModel, Model
+from raykiln.plugins.serving import serve
+from raykiln.reports.page import write_page
+from raykiln.reports.parts import Report
 from raykiln.runs.fault_injection import Fault
+from raykiln.runs.folder import RunFolder
 from raykiln.runs.lookup import PathLike, cache_for, open_storage
 from raykiln.runs.pins import as_pinned
 from raykiln.spec.files import match_files
 from raykiln.spec.validation import validate
 from raykiln.spec.values import as_list
+from raykiln.storage.store import Store
 
 _EQUAL = 1e-6
 _SAME_SCORE = 1e-4
 """A model is scored again in other batches than in training, so the sums round differently."""
+_GIVE_DATA = "Give the model an example(), or the job data files."
 
 
 class NotApplicable(Exception):
@@ -115,6 +123,8 @@ def check_wrong_key(subject: Subject) -> None:
 
 def check_same_seed(subject: Subject) -> None:
     """One seed gives one result."""
+    if not any(differences_between(run, run) for run in subject.runs.values()):
+        raise NotApplicable("No example reports a number.")
     for name, run in subject.runs.items():
         metric, gap = _largest_difference(run, subject.run(name))
         _require(gap <= _EQUAL, f"{name}: two runs of one seed differ by {gap:.3g} in {metric}.")
@@ -132,16 +142,20 @@ def check_other_seed(subject: Subject) -> None:
 
 def check_resume(subject: Subject) -> None:
     """A stop and a resume give the unbroken result, unless `Job.resumes_exactly()` says that they cannot."""
+    any_stopped = False
     for name, unbroken in subject.runs.items():
         exact = load_document(unbroken.folder.job_document()).job.resumes_exactly()
         run = subject.run(name, fault="stop")
         if run.status == "stopped":
+            any_stopped = True
             api.resume(run, local=True)
         if exact:
             _require(run.record.attempts[-1].from_step > 0, f"{name}: the run did not stop at a checkpoint when asked.")
             metric, gap = _largest_difference(unbroken, run)
             _require(gap <= _EQUAL, f"{name}: a resumed run differs from an unbroken one by {gap:.3g} in {metric}.")
         _require(run.status == "succeeded", f"{name}: the resumed run {run.status}, as {run.reason}.")
+    if not any_stopped:
+        raise NotApplicable("The kind promises no exact resume, and its examples end before they can be stopped.")
 
 
 def check_model(subject: Subject) -> None:
@@ -178,44 +192,76 @@ def check_predict(subject: Subject) -> None:
     if not subject.kind.model:
         raise NotApplicable("The kind has no model class.")
     for name, run in subject.runs.items():
-        model, output = api.load_model(run), subject.folder / f"predicted-{run.id}"
-        example = model.example()
-        inputs = example if example is not None else next(iter(_data_files(run).values()), [None])[0]
-        _require(inputs is not None, f"{name}: there is no input. Give the model an example(), or the job data files.")
+        model, export, output = api.load_model(run), subject.exports[name], subject.folder / f"predicted-{run.id}"
+        example, files = model.example(), next(iter(_data_files(run).values()), [])
+        _require(example is not None or bool(files), f"{name}: there is no input. {_GIVE_DATA}")
         if isinstance(model, FileModel):
+            file = model.inputs_among(files)[0]
             own, exported = (
-                api.predict(each, inputs, output / side)["files"][0]
-                for side, each in (("run", model), ("export", subject.exports[name]))
+                Path(api.predict(each, file, output / side)["files"][0]["output"]).read_bytes()
+                for side, each in (("run", model), ("export", export))
             )
-            same = Path(own["output"]).read_bytes() == Path(exported["output"]).read_bytes()
-            _require(same, f"{name}: the export writes another file than the run.")
+            _require(own == exported, f"{name}: the export writes another file than the run.")
             continue
-        rows = api.predict(model, inputs)
-        _require(
-            _same_rows(rows, api.predict(subject.exports[name], inputs)), f"{name}: the export predicts otherwise."
-        )
-        written = api.predict(model, inputs, output.with_suffix(".csv"))["rows"]
-        _require(written == len(rows), f"{name}: {written} of {len(rows)} rows were written.")
-        batch = inputs if example is not None else next(model.read(inputs))
+        batch = next(model.read(files[0])) if example is None else example
+        rows = api.predict(model, batch)
+        _require(_same_rows(rows, api.predict(export, batch)), f"{name}: the export predicts otherwise than the run.")
+        api.predict(model, batch, output.with_suffix(".csv"))
         if model.BATCH_ROWS and (count := length_of(batch)):
             # Not merely reversed: a model that reverses its answers would pass.
             order = np.arange(count)[::-1][: count // 2 + 1]
-            whole, part = api.predict(model, batch).iloc[order], api.predict(model, _rows_of(batch, order))
-            _require(_same_rows(whole, part), f"{name}: a row's prediction depends on the rows around it.")
+            part = api.predict(model, _rows_of(batch, order))
+            _require(_same_rows(rows.iloc[order], part), f"{name}: a row's prediction depends on the rows around it.")
 
 
 def check_evaluate(subject: Subject) -> None:
-    """`evaluate` gives finite numbers that JSON takes, and the same each time."""
+    """`evaluate` gives finite numbers: the same each time, and however the rows are cut into batches."""
     if not subject.kind.model:
         raise NotApplicable("The kind has no model class.")
     for name, run in subject.runs.items():
         model = api.load_model(run)
-        data = next(iter(_data_files(run).values()), model.example()) if needs_data(model) else ()
-        _require(data is not None, f"{name}: there is no data. Give the model an example(), or the job data files.")
+        data = next(iter(_data_files(run).values()), model.example()) if needs_data(model) else []
+        _require(data is not None, f"{name}: there is no data. {_GIVE_DATA}")
         first, again = (api.evaluate(model, data) for _ in range(2))
-        numbers = [each for each in first.values() if isinstance(each, int | float)]
-        _require(bool(numbers) and all(map(math.isfinite, numbers)), f"{name}: evaluate gives {first}.")
+        figures = _numbers_in(first).values()
+        _require(bool(figures) and all(map(math.isfinite, figures)), f"{name}: evaluate gives {first}.")
         _require(first == again, f"{name}: evaluate gives {first}, and then {again}.")
+        if model.EVALUATES_FILES or not (model.BATCH_ROWS and needs_data(model)):
+            continue
+        batch = next(model.read(data[0])) if isinstance(data, list) and isinstance(data[0], Path) else data
+        if (count := length_of(batch) or 0) > 2:
+            parts = [_rows_of(batch, each) for each in np.split(np.arange(count), [count // 3])]
+            whole, cut = (_numbers_in(model.evaluate(iter(batches))) for batches in ([batch], parts))
+            same = all(_is_same_score(value, cut.get(metric, math.nan)) for metric, value in whole.items())
+            _require(same, f"{name}: evaluate gives {whole} on one batch, and {cut} on its rows in two.")
+
+
+def check_serve(subject: Subject) -> None:
+    """The model answers its example as the registry asks it, from the part of the run that is registered."""
+    if not (subject.kind.model or subject.kind.serve):
+        raise NotApplicable("The kind has no model to register.")
+    for name, run in subject.runs.items():
+        copy_model(run.folder, registered := RunFolder(Store(subject.folder / f"registered-{run.id}")))
+        try:
+            served = serve(subject.kind, Source.of_run(registered).load())
+            if served.example is not None:
+                served.predict(served.example, **served.params)
+        except Exception as error:
+            raise AssertionError(f"{name}: the registered model fails with {type(error).__name__}: {error}") from error
+
+
+def check_report(subject: Subject) -> None:
+    """The kind's own parts of the report can be drawn, and each baseline has a metric to set beside the result."""
+    for name, run in subject.runs.items():
+        result, own = run.result or {}, subject.kind.report
+        try:
+            report = pkgutil.resolve_name(own)(run.folder, result) if own else Report()
+            write_page(run.folder, run.record, result, report, {}, str)
+        except Exception as error:
+            raise AssertionError(f"{name}: the report fails with {type(error).__name__}: {error}") from error
+        for baseline, scores in result.get("baselines", {}).items():
+            shared = _numbers_in(scores).keys() & _numbers_in(result).keys()
+            _require(bool(shared), f"{name}: the baseline {baseline} has none of the result's metrics.")
 
 
 def check_manual(subject: Subject) -> None:
@@ -251,6 +297,8 @@ CHECKS: tuple[Callable[[Subject], None], ...] = (
     check_export,
     check_predict,
     check_evaluate,
+    check_serve,
+    check_report,
     check_manual,
 )
 
@@ -282,7 +330,7 @@ def _require(condition: bool, otherwise: str) -> None:
 
 
 def _largest_difference(one: api.Run, other: api.Run) -> tuple[str, float]:
-    return max(differences_between(one, other).items(), key=lambda item: item[1])
+    return max(differences_between(one, other).items(), key=lambda item: item[1], default=("anything", 0.0))
 
 
 def _score(run: api.Run, source: api.Run | str) -> dict[str, float]:
@@ -330,10 +378,18 @@ def _same_rows(one: pandas.DataFrame, other: pandas.DataFrame) -> bool:
     return True
 
 
+def _numbers_in(scores: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in scores.items() if isinstance(value, numbers.Real)}
+
+
+def _is_same_score(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_SAME_SCORE, abs_tol=_EQUAL)
+
+
 def _require_score(what: str, run: api.Run, scores: Mapping[str, float]) -> None:
     for name, value in scores.items():
         reported = (run.result or {}).get(name, math.nan)
-        same = math.isclose(value, reported, rel_tol=_SAME_SCORE, abs_tol=_EQUAL)
+        same = _is_same_score(value, reported)
         _require(same, f"{what} scores {name} {value:.6g}, and the run reported {reported:.6g}.")
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from raykiln.testing import CHECKS, check_kind
+from raykiln.errors import RaykilnError
+from raykiln.testing import CHECKS, NotApplicable, Subject, check_export, check_kind
 
 HERE = Path(__file__).parent
 MANUAL = """
@@ -34,19 +35,41 @@ FLAWS = [
     ("unlisted", "check_manual", "does not list, under Metric: surprise"),
     ("silent", "check_manual", "lists under Result: total"),
 ]
+MODEL_FLAWS = [
+    ("wrong_score", "check_model", "the loaded model scores val_mae"),
+    ("saves_badly", "check_predict", "the export predicts otherwise"),
+    ("sorts", "check_predict", "depends on the rows around it"),
+    ("centres", "check_predict", "depends on the rows around it"),
+    ("drops_a_row", "check_predict", "gave 6 rows for 7"),
+    ("restless", "check_evaluate", "and then"),
+    ("not_finite", "check_evaluate", "nan"),
+    ("mean_of_means", "check_evaluate", "on its rows in two"),
+    ("needs_its_run", "check_serve", "job.yaml"),
+    ("bad_report", "check_report", "the report fails"),
+    ("odd_baseline", "check_report", "zero has none of the result's metrics"),
+]
+OF_A_MODEL_CLASS = ["check_predict", "check_evaluate", "check_serve"]
 
 
 @pytest.fixture
-def conform(tmp_path, monkeypatch):
+def install(tmp_path, monkeypatch):
+    def install(kind, flaw):
+        (metadata := tmp_path / f"{kind}-1.dist-info").mkdir()
+        (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {kind}\nVersion: 1\n")
+        (metadata / "entry_points.txt").write_text(f"[raykiln.kinds]\n{kind} = {kind}_kind:{flaw}\n")
+        monkeypatch.syspath_prepend(HERE)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+@pytest.fixture
+def conform(tmp_path, install):
     """Install the dice with one flaw, and check them."""
 
     def conform(flaw):
-        (metadata := tmp_path / "dice-1.dist-info").mkdir()
-        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: dice\nVersion: 1\n")
-        (metadata / "entry_points.txt").write_text(f"[raykiln.kinds]\ndice = dice_kind:{flaw}\n")
+        install("dice", flaw)
         (tmp_path / "dice.md").write_text(MANUAL)
-        monkeypatch.syspath_prepend(HERE)
-        monkeypatch.syspath_prepend(tmp_path)
         return check_kind("dice", manual=tmp_path / "dice.md")
 
     return conform
@@ -54,7 +77,27 @@ def conform(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("flaw", ["whole", "cannot_resume"])
 def test_a_whole_kind_passes_every_check(conform, flaw):
-    assert list(conform(flaw)) == ["check_predict", "check_evaluate"]
+    assert list(conform(flaw)) == OF_A_MODEL_CLASS
+
+
+def test_a_kind_with_a_model_class_needs_no_objective_no_checkpoints_and_no_score(install):
+    install("line", "whole")
+    assert list(check_kind("line")) == ["check_other_seed", "check_resume", "check_manual"]
+
+
+@pytest.mark.parametrize(("flaw", "check", "words"), MODEL_FLAWS)
+def test_a_flaw_of_a_model_or_a_report_fails_its_check(install, tmp_path, flaw, check, words):
+    install("line", flaw)
+    subject, failures = Subject("line", tmp_path), {}
+    for each in CHECKS:
+        try:
+            if each is not check_export:  # Its fresh process is slow, and the dice have its flaws.
+                each(subject)
+        except NotApplicable:
+            continue
+        except (AssertionError, RaykilnError) as error:
+            failures[each.__name__] = str(error)
+    assert list(failures) == [check] and words in failures[check]
 
 
 @pytest.mark.parametrize(("flaw", "check", "words"), FLAWS)
@@ -65,16 +108,10 @@ def test_a_flaw_fails_its_check(conform, flaw, check, words):
 
 
 def test_every_check_has_a_flaw():
-    assert {check for _, check, _ in FLAWS} == {check.__name__ for check in CHECKS}
+    assert {check for _, check, _ in FLAWS + MODEL_FLAWS} == {check.__name__ for check in CHECKS}
 
 
 def test_the_first_releases_example_conforms_unchanged(monkeypatch):
     monkeypatch.syspath_prepend(HERE.parent / "fixtures/count-plugin")
-    assert list(check_kind("count")) == [
-        "check_other_seed",
-        "check_model",
-        "check_export",
-        "check_predict",
-        "check_evaluate",
-        "check_manual",
-    ]
+    without = ["check_other_seed", "check_model", "check_export", *OF_A_MODEL_CLASS, "check_manual"]
+    assert list(check_kind("count")) == without

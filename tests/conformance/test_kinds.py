@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from raykiln.plugins.interface import installed_kinds
-from raykiln.testing import CHECKS, Subject
+from raykiln.testing import CHECKS, NotApplicable, Subject
 
 DOCS = Path(__file__).parents[2] / "docs"
+NOT_APPLICABLE = {"script": ("check_model", "check_export", "check_predict", "check_evaluate", "check_serve")}
 
 
 @pytest.fixture(
@@ -21,4 +22,8 @@ def subject(request, tmp_path_factory):
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_a_kind_conforms(subject, check):
-    check(subject)
+    if check.__name__ in NOT_APPLICABLE.get(subject.kind.name, ()):
+        with pytest.raises(NotApplicable):
+            check(subject)
+    else:
+        check(subject)

@@ -13,6 +13,7 @@ from raykiln.client.submission import Notify, give_children_tracking, tracked_by
 from raykiln.client.target import Target, jobs_of
 from raykiln.driver.sweeps.trials import Trial, read_trials
 from raykiln.errors import DamagedFile, InputError, RaykilnError
+from raykiln.reports.page import REPORT_FILE
 from raykiln.runs.clock import ACTIVITIES, seconds_of
 from raykiln.runs.folder import RECORD_FILE, MirrorState, NewerFormat, RunFolder, StopRequest, damaged_files
 from raykiln.runs.journal import read_latest_texts, read_metrics
@@ -25,7 +26,6 @@ from raykiln.tracking.links import run_page
 
 logger = logging.getLogger(__name__)
 
-REPORT_FILE = "report.html"
 _POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.25, 1.0
 
 Watcher = Callable[["Run"], None]

@@ -2,7 +2,9 @@
 
 import contextlib
 import glob
+import json
 import logging
+import operator
 import os
 import shutil
 import tempfile
@@ -14,13 +16,13 @@ from typing import Any
 import pandas
 
 from raykiln.data.columns import require_columns
+from raykiln.data.settings import Columns
 from raykiln.errors import InputError, RaykilnError
 from raykiln.outputs import require_new
 from raykiln.plugins.batches import as_rows, length_of, reading_fields
 from raykiln.plugins.options import choose, data_parameter, fields_of
 from raykiln.plugins.protocol import Answer, FileModel, Model
 from raykiln.spec.files import RELATIVE_PATHS, match_files
-from raykiln.spec.values import Labels
 
 logger = logging.getLogger(__name__)
 
@@ -89,8 +91,8 @@ def predict_rows(
     model: Model, files: Sequence[Path] | None, data: Any, given: Mapping[str, Any]
 ) -> Iterator[pandas.DataFrame]:
     """The keys are checked at once, and the files are read as the frames are taken."""
-    groups = fields_of(model.predict), reading_fields(model.read) if files else {}, {"keep": (Labels, [])}
-    options, reading, own = choose(given, groups)
+    of_reader = reading_fields(model.read) if files else {}
+    options, reading, own = choose(given, [fields_of(model.predict), of_reader, {"keep": (Columns, None)}])
     batches = _Reading(model, files or (), reading)
 
     def frames() -> Iterator[pandas.DataFrame]:
@@ -114,7 +116,7 @@ def predict_rows(
 
 def _at_least_one(frames: Iterator[Any], files: Sequence[Path] | None) -> Iterator[Any]:
     if (first := next(frames, None)) is None:
-        raise InputError(f"There is no row in {', '.join(map(str, files or ['the input']))}. Give some.")
+        raise InputError(f"There is no row in {', '.join(map(str, files or ())) or 'the input'}. Give some.")
     yield first
     yield from frames
 
@@ -195,6 +197,12 @@ def _targets(model: FileModel, files: Sequence[Path], output: Path) -> list[Path
 
 
 def score(model: Model, files: Sequence[Path] | None, data: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """With Python's own numbers in place of NumPy's and torch's."""
+    scores = dict(_evaluated(model, files, data, given))
+    return dict(json.loads(json.dumps(scores, default=operator.methodcaller("tolist"))))
+
+
+def _evaluated(model: Model, files: Sequence[Path] | None, data: Any, given: Mapping[str, Any]) -> Mapping[str, Any]:
     if files != [] and data_parameter(model.evaluate) is None:
         keys = ", ".join(fields_of(model.evaluate)) or "none"
         raise InputError(f"This model is scored without data. Leave that out. Its keys are: {keys}.")
@@ -203,15 +211,15 @@ def score(model: Model, files: Sequence[Path] | None, data: Any, given: Mapping[
     if files is None:
         if model.EVALUATES_FILES:
             raise InputError(f"This model is scored on files, and got {type(data).__name__}. Give their paths.")
-        return dict(model.evaluate([_numbered(data)], **options))
+        return model.evaluate([_numbered(data)], **options)
     if not files:
         if needs_data(model):
             raise InputError("This model is scored on data, and none is given. Name its files after the model.")
-        return dict(model.evaluate(**options))
+        return model.evaluate(**options)
     if not reads:
-        return dict(model.evaluate(list(files), **options))
+        return model.evaluate(list(files), **options)
     with (batches := _Reading(model, files, reading)).naming():
-        return dict(model.evaluate(_at_least_one((each for each in batches if length_of(each) != 0), files), **options))
+        return model.evaluate(_at_least_one((each for each in batches if length_of(each) != 0), files), **options)
 
 
 def needs_data(model: Model) -> bool:

@@ -68,7 +68,7 @@ class _FromServed(Model):
         self._kind, self._served = kind, served
 
     @property
-    def predict(self) -> Callable[..., Any]:  # type: ignore[override]
+    def predict(self) -> Callable[..., Any]:
         """With the parameters in its signature, where the commands look for the keys."""
         served = self._served
 

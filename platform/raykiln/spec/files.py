@@ -39,8 +39,8 @@ def _models(value: Any, mark: NamesModel | None, key: KeyPath) -> Iterator[tuple
             mark = _mark([*field.metadata, field.annotation], NamesModel)
             yield from _models(getattr(value, name), mark, (*key, name))
     elif isinstance(value, dict | list):
-        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _models(each, mark, (*key, str(name)))
+        for index, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _models(each, mark, (*key, str(index)))
     elif mark and isinstance(value, str):
         yield ".".join(key), value, mark
 

@@ -103,8 +103,10 @@ class LanguageModel(Model):
         from raykiln.kinds.llm.data.prompts import prompts_in  # They import pandas.
         from raykiln.plugins.batches import row_by_row
 
-        settings = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "seed": seed, "chat": chat}
-        return row_by_row(batch, functools.partial(self.generate, **settings), prompts_in(batch, prompt_field))
+        generate = functools.partial(
+            self.generate, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed, chat=chat
+        )
+        return row_by_row(batch, generate, prompts_in(batch, prompt_field))
 
     def read(self, file: Path, prompt_field: Column = "prompt", **table: Any) -> Iterator[Any]:
         from raykiln.kinds.llm.data.prompts import read_prompts

@@ -31,9 +31,8 @@ def under(job: RobustJob, problem: Problem, policy: Policy, changes: Mapping[str
     if env.get("id"):
         raise InputError.at("env.id", "names a simulator, and this policy is for a finite model. Give env.mdp.")
     # How the policy was found no longer matters, so it rules out no set.
-    values = job.model_dump(include={"kind", "seed", "env", "uncertainty", "evaluation"}) | {
-        "learner": {"name": "exact"}
-    }
+    values = job.model_dump(include={"kind", "seed", "uncertainty", "evaluation"})
+    values["learner"] = {"name": "exact"}
     values["env"] = {} if (is_other := env.keys() & _SOURCES) else job.env.model_dump(include=_SCORED)
     if is_other or "perturb" in changes.get("evaluation", {}):
         values["evaluation"]["perturb"] = {}
@@ -65,7 +64,7 @@ def _simulated(job: RobustJob, changes: Mapping[str, Any]) -> RobustJob:
         )
     if changes.get("env", {}).keys() & (_SOURCES - {"id"}):
         raise InputError.at("env", "names a finite model, and this policy is for a simulator. Change env.params.")
-    values = job.model_dump(include={"kind", "seed", "env", "uncertainty", "evaluation", "learner"})
+    values = job.model_dump(include={"kind", "seed", "uncertainty", "evaluation", "learner"})
     if "perturb" in changes.get("evaluation", {}):
         values["evaluation"]["perturb"] = {}
     values["env"] = job.env.model_dump(include=_SCORED)
