@@ -74,7 +74,8 @@ def curve_of(objective: Objective, metrics: Mapping[str, Curve]) -> Curve:
 def value_of(objective: Objective, result: Mapping[str, Any] | None, metrics: Mapping[str, Curve]) -> float | None:
     """The run's final value, or its latest if it has not finished. None if there is no finite one."""
     curve = curve_of(objective, metrics)
-    value = (result or {}).get(objective.metric.replace("/", "_"), curve[-1][1] if curve else None)
+    results, names = result or {}, (name.replace("/", "_") for name in (objective.metric, *objective.also))
+    value = next((results[name] for name in names if name in results), curve[-1][1] if curve else None)
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
 

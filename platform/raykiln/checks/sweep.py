@@ -47,7 +47,9 @@ def require_comparable(kind: Kind, job: Job) -> None:
         return
     jobs = _possible_jobs(job)
     objective, mismatch = objective_among(kind, job, jobs)
-    shared = [name for name in objectives_of(kind, job) if all(name in objectives_of(kind, each) for each in jobs)]
+    # A kind that cannot know its metrics takes the sweep's word for one.
+    reported = [objectives_of(kind, each.model_copy(update={"tune": job.tune})) for each in jobs]
+    shared = [name for name in objectives_of(kind, job) if all(name in each for each in reported)]
     if objective.metric not in shared:
         raise InputError.at("tune.metric", f"only some trials report {objective.metric}. {suggest('', shared)}")
     if not mismatch:

@@ -14,12 +14,13 @@ from raykiln.checks.resuming import some_of
 from raykiln.checks.sweep import check_sweep, listed_jobs
 from raykiln.client.code import Code, find_own_code
 from raykiln.client.data import stage, unshared
+from raykiln.client.folder import Contents, read_folder
 from raykiln.errors import InputError
 from raykiln.plugins.interface import Plan
 from raykiln.runs.folder import CODE_FILE, RunFolder
 from raykiln.runs.lookup import cache_for
 from raykiln.runs.staged import MANIFEST_FILE, Manifest
-from raykiln.runs.stored_code import NOT_A_ZIP, unzip, zip_if_any
+from raykiln.runs.stored_code import FOLDER, NOT_A_ZIP, unzip, zip_if_any
 from raykiln.spec.imports import is_here
 from raykiln.spec.job import Job
 from raykiln.storage.store import Store
@@ -37,22 +38,29 @@ class Bundle:
         return cls(folder.control.read_note(MANIFEST_FILE, lambda values: Manifest(**values)), code)
 
     @classmethod
-    def pack(cls, loaded: LoadedJob, storage: Store, elsewhere: bool, notify: Callable[[str], None]) -> "Bundle":
+    def pack(
+        cls, loaded: LoadedJob, storage: Store, elsewhere: bool, notify: Callable[[str], None], with_code: bool = True
+    ) -> "Bundle":
         """`elsewhere` says that the job may run on other machines."""
+        code, folder = (_code_of(loaded), _folder_of(loaded)) if with_code else (Code(), Contents())
+        if ignored := [*code.left_out, *folder.ignored]:
+            notify(f"Not sent with the job, as git ignores them: {some_of(ignored)}.")
+        if folder.withheld:
+            notify(f"Not sent with the job, as they may hold secrets: {some_of(folder.withheld)}.")
         wanted, jobs = loaded.job.stage_files, _jobs_in(loaded)
         files: dict[str, list[Path]] = {}
         if wanted is True or (wanted and elsewhere):
             files = {text: paths for job in jobs for text, paths in job.local_files().items()}
         staged = files if wanted is True else files and unshared(files, storage)
-        code = _code_of(loaded)
-        if code.left_out:
-            notify(f"Not sent with the job, as git ignores them: {some_of(code.left_out)}.")
-        return cls(stage(staged, cache_for(storage), notify) if staged else None, zip_if_any(code.files))
+        manifest = stage(staged, cache_for(storage), notify) if staged else None
+        return cls(manifest, zip_if_any(code.files | _as_stored(folder)))
 
     def is_needed(self, loaded: LoadedJob, workers: int) -> bool:
         """The quick check, which a machine may fail for lack of what this bundle has."""
         try:
             check_here(loaded, workers)
+            if self.code and (folder := loaded.job.travelling_folder()) and not os.path.isdir(folder.path):
+                return True
             if self.manifest is None or loaded.job.stage_files is False:
                 return False
             return not set(self.manifest.settings) <= {text for job in _jobs_in(loaded) for text in job.local_files()}
@@ -71,21 +79,27 @@ class Bundle:
             folder.control.write(CODE_FILE, self.code)
 
 
-def own_code_of(loaded: LoadedJob, stored: bytes | None = None) -> bytes | None:
-    """The user's modules as they are on this machine now. A file that git ignores stays only if the run has it."""
-    code, kept = _code_of(loaded), {}
+def own_code_of(loaded: LoadedJob, stored: bytes | None = None, *, wanted: bool = False) -> bytes | None:
+    """The user's modules as they are on this machine now. A file that git ignores stays only if the run has it.
+
+    Unless it is `wanted`, a job's folder that cannot travel any more counts as absent, as the run has its own.
+    """
+    code, kept, folder = _code_of(loaded), {}, Contents()
+    with contextlib.suppress(*[] if wanted else [InputError]):
+        folder = _folder_of(loaded)
     with contextlib.suppress(*NOT_A_ZIP):
         kept = {name: content for name, content in unzip(stored).items() if name in code.left_out}
-    return zip_if_any(code.files | kept)
+    return zip_if_any(code.files | kept | _as_stored(folder))
 
 
 def what_travels(loaded: LoadedJob) -> dict[str, list[str]]:
     """For `check`. The data is copied only if the nodes may lack it."""
-    code, jobs = _code_of(loaded), _jobs_in(loaded)
+    code, folder, jobs = _code_of(loaded), _folder_of(loaded), _jobs_in(loaded)
     data = {str(path) for job in jobs if job.stage_files for paths in job.local_files().values() for path in paths}
     return {
-        "code": sorted(code.files),
-        "left_out": sorted(code.left_out),
+        "code": sorted([*code.files, *folder.files]),
+        "left_out": sorted([*code.left_out, *folder.ignored]),
+        **({"withheld": sorted(folder.withheld)} if loaded.job.travelling_folder() else {}),
         "data": sorted(data),
         "secrets": list(loaded.job.env.secrets),
     }
@@ -93,6 +107,22 @@ def what_travels(loaded: LoadedJob) -> dict[str, list[str]]:
 
 def _code_of(loaded: LoadedJob) -> Code:
     return find_own_code(loaded.entry, (path for job in _jobs_in(loaded) for path in job.import_paths()))
+
+
+def _folder_of(loaded: LoadedJob) -> Contents:
+    if (folder := loaded.job.travelling_folder()) is None:
+        return Contents()
+    others = list(filter(None, (job.travelling_folder() for job in _jobs_in(loaded))))
+    if any(each.path != folder.path for each in others):
+        raise InputError.at(f"tune.space.{folder.key}", "all trials share one. Start a run or a sweep for each.")
+    needs = {name: key for each in others for name, key in each.needs.items()}
+    without = [name for each in others for name in each.without]
+    secrets = [os.environ.get(name, "") for name in loaded.job.env.secrets]
+    return read_folder(replace(folder, needs=needs, without=without), secrets)
+
+
+def _as_stored(folder: Contents) -> dict[str, bytes]:
+    return {FOLDER + name: content for name, content in folder.files.items()}
 
 
 def check_here(loaded: LoadedJob, workers: int) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from raykiln.runs.stored_code import top_names, unzip, zip_files
+from raykiln.runs.stored_code import FOLDER, top_names, unzip, zip_files
 from raykiln.spec.imports import is_installed, is_taken, own_code
 
 _BUILT = re.compile(r".*\.so(\.\d+)*|_version\.py|.*_pb2(_grpc)?\.py")
@@ -32,7 +32,7 @@ def find_own_code(kind_path: str, import_paths: Iterable[str]) -> Code:
 
 def pack_code(kind_path: str, own: bytes | None) -> bytes:
     """A zip of Raykiln and of `own`. The same code gives the same bytes, which Ray keeps."""
-    files = unzip(own)
+    files = {name: content for name, content in unzip(own).items() if not name.startswith(FOLDER)}
     plug_in = [place for place in _plug_in(kind_path) if place.name not in top_names(files)]
     return zip_files(_contents(plug_in).files | files | _contents(_places("raykiln")).files)
 

@@ -157,10 +157,10 @@ def submit_again(
     _require_own_trials(folder, record)
     folder.checkpoints.require_usable()
     carried = Bundle.kept_in(folder)
-    today = own_code_of(loaded, carried.code)
+    today = own_code_of(loaded, carried.code, wanted=new_code)
     resumed = code_to_resume(folder, record, carried.code, today, new=new_code)
     target, storage = Target.choose(address, record.submission, local=local), folder.store.parent
-    bundle, placement = _make_ready(loaded, target, storage, carried, keep_services, notify)
+    bundle, placement = _make_ready(loaded, target, storage, carried, keep_services, notify, with_code=False)
 
     if (number := folder.claim_after(lease, record)) is None:
         raise _busy(folder, record)
@@ -210,7 +210,13 @@ def _fork_command(folder: RunFolder, overrides: Overrides) -> str:
 
 
 def _make_ready(
-    loaded: LoadedJob, target: Target, storage: Store, carried: Bundle, keep: bool, notify: Notify
+    loaded: LoadedJob,
+    target: Target,
+    storage: Store,
+    carried: Bundle,
+    keep: bool,
+    notify: Notify,
+    with_code: bool = True,
 ) -> tuple[Bundle, Placement]:
     """Check, pack and start the services. What was `carried` stands in for files that this machine lacks."""
     loaded.refuse(missing_secrets(loaded.job))
@@ -222,7 +228,7 @@ def _make_ready(
         notify(f"warning: {warning}")
     require_writable(storage)
     with located(loaded.places):
-        bundle = carried if needed else Bundle.pack(loaded, storage, target.has_other_machines(), notify)
+        bundle = carried if needed else Bundle.pack(loaded, storage, target.has_other_machines(), notify, with_code)
     target.start_services(keep=keep, notify=notify)
     return bundle, placement
 
@@ -273,7 +279,8 @@ def _hand_over(
         in_bucket = folder.store.remote or open_store(record.submission.cache).remote
         env = runtime_env(loaded.job, code, target.tracking_for_nodes(), embedded=target.address is None, s3=in_bucket)
         metadata = {RUN_FOLDER_KEY: str(folder.store)}
-        if not (loaded.job.tune or loaded.kind.children(loaded.job)):  # Those would hold up their own children.
+        # A run with children would hold them up.
+        if not (loaded.job.tune or loaded.kind.children(loaded.job) or loaded.kind.baselines(loaded.job)):
             ticket = Ticket.of(str(folder.store), record.created_at, placement, loaded.job.priority)
             metadata[TICKET_KEY] = ticket.to_json()
         entrypoint = python_command("raykiln.driver.main", str(folder.store), str(record.attempts[-1].number))

@@ -1,6 +1,7 @@
 """A fault in the middle of a run's first attempt, for `raykiln verify` and the conformance suite."""
 
 import logging
+import math
 import os
 import signal
 from typing import Literal
@@ -28,11 +29,11 @@ def arm_fault(folder: RunFolder, attempt: int, journal: Journal, local: bool) ->
             folder.request_stop(StopRequest("it was stopped to test its resume"))
 
     def kill(progress: Progress) -> None:
-        if 2 * progress.step <= progress.total_steps:
+        if 2 * progress.step <= (progress.total_steps or 0):
             return
         # Past a checkpoint, so that the next attempt has something to load and something to redo.
         newest = next(folder.checkpoints.committed(), None)
-        if (newest and newest.step < progress.step) or progress.step >= progress.total_steps:
+        if (newest and newest.step < progress.step) or progress.step >= (progress.total_steps or math.inf):
             if local:  # The process is the caller's, so the attempt only drops all that it holds.
                 raise WorkerLost(f"`raykiln verify` ended it at step {progress.step}")
             logger.warning("Step %d: this worker now gets SIGKILL, as `raykiln verify` asked.", progress.step)

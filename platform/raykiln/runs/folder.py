@@ -101,6 +101,11 @@ class RunFolder:
     def artifacts(self) -> Store:
         return self.store / "artifacts"
 
+    @property
+    def outputs(self) -> Store:
+        """The artifacts that the user's own program wrote."""
+        return self.artifacts / "outputs"
+
     def beside(self, run_id: str) -> "RunFolder":
         """Another run of the same storage."""
         return RunFolder(self.store.parent / run_id)

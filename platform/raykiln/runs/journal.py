@@ -34,6 +34,9 @@ class Entry:
     texts: dict[str, str] = field(default_factory=dict)
     files: tuple[str, ...] = ()
     """Paths under the run's artifacts."""
+    params: dict[str, str] = field(default_factory=dict)
+    """For MLflow, besides the job's. So are the tags."""
+    tags: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ class Progress:
     """Where an attempt stands. Unlike the journal, it is overwritten."""
 
     step: int
-    total_steps: int
+    total_steps: int | None
+    """None if the job does not know its length."""
     seconds_left: float | None = None
     shown: dict[str, float] = field(default_factory=dict)
     """The few figures to show beside the progress bar, by label."""
@@ -96,6 +100,10 @@ class Journal:
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._pending.append(Entry(step, time.time(), {name: float(value) for name, value in metrics.items()}))
+
+    def add(self, entry: Entry) -> None:
+        """For what another process has logged, with its own time."""
+        self._pending.append(entry)
 
     def log_text(self, step: int, name: str, text: str) -> None:
         self._pending.append(Entry(step, time.time(), texts={name: text}))
@@ -251,7 +259,7 @@ class JournalReader:
 def _entry(line: bytes) -> Entry:
     entry = Entry(**json.loads(line))
     numbers = (entry.time, *entry.metrics.values())
-    texts = (*entry.texts.values(), *entry.files)
+    texts = (*entry.texts.values(), *entry.files, *entry.params.values(), *entry.tags.values())
     if type(entry.step) is not int or not set(map(type, numbers)) <= {int, float} or set(map(type, texts)) - {str}:
         raise ValueError
     return entry

@@ -11,6 +11,8 @@ from raykiln.errors import InputError
 from raykiln.runs.record import Record
 
 NOT_A_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
+FOLDER = "job-folder/"
+"""Where in the zip a folder that travels with the job is. No module can have this name."""
 _LARGEST_UPLOAD = 100 << 20
 
 
@@ -19,6 +21,10 @@ def unzip(code: bytes | None) -> dict[str, bytes]:
         return {}
     with zipfile.ZipFile(io.BytesIO(code)) as archive:
         return {name: archive.read(name) for name in archive.namelist()}
+
+
+def folder_in(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {name.removeprefix(FOLDER): content for name, content in files.items() if name.startswith(FOLDER)}
 
 
 def top_names(files: Iterable[str]) -> set[str]:

@@ -96,6 +96,19 @@ class _Written:
     """Jobs with the same values are equal, whichever of those were written out."""
 
 
+@dataclass(frozen=True)
+class TravellingFolder:
+    """A folder of the user's that is stored with the run. Names in it are relative, with slashes."""
+
+    path: str
+    key: str
+    """The setting that names it."""
+    needs: Mapping[str, str]
+    """The files that must travel, each with the setting that asks for it."""
+    without: list[str]
+    if_too_large: str
+
+
 class Job(Settings):
     """The base of every kind's settings."""
 
@@ -190,6 +203,9 @@ class Job(Settings):
     def import_paths(self) -> list[str]:
         """The user's own code that the settings name. It is shipped with the job."""
         return []
+
+    def travelling_folder(self) -> TravellingFolder | None:
+        return None
 
     def local_files(self) -> dict[str, list[Path]]:
         """The files that the job reads, by the path or pattern that names them. These are what is staged."""

@@ -1,7 +1,9 @@
 """Tell a secret from a setting. A job is saved with its run, so it may name secrets but not hold them."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -50,6 +52,54 @@ _NO_VALUE = re.compile(r"\d?|true|false|yes|no|on|off|none|\$\{\w+\}|<\S{0,30}>|
 _NUMBER = re.compile(r"[\d_.e+-]{1,15}")
 _PATH = re.compile(r"(~|\.\.?|\$\{?HOME\}?)/.*|(?![A-Za-z0-9+/]{40,}=*$)/.*|[\w./-]+\.(json|pem|key|crt|p12|txt|ya?ml)")
 """A key in base64 may start with a slash too."""
+
+_SECRET_FILE = re.compile(
+    r"\.env(rc|[._-].*)?|.*\.env|[._]netrc|\.(npmrc|pypirc|pgpass|git-credentials|htpasswd|s3cfg|boto|databrickscfg)"
+    r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(key|p12|pfx|jks|keystore|ppk|keytab|kdbx)|kaggle\.json|kubeconfig"
+    r"|(.*[._-])?(credentials?|secrets?|accesskeys)(\.(json|ya?ml|toml|ini|cfg|conf|csv|txt))?"
+    r"|((hf|api|auth|access|wandb)[_-]|\.)?token(\.txt)?|.*api[_-]?key(\.txt)?",
+    re.IGNORECASE,
+)
+_SECRET_FOLDERS = {".aws", ".azure", ".docker", ".gnupg", ".kube", ".ssh", ".secrets", ".mlflow"}
+_EXAMPLES = (".example", ".sample", ".template", ".dist")
+_SETTINGS_FILES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".sh")
+_ASSIGNMENT = re.compile(r"(?<![\w$-])([A-Za-z][\w-]{0,60})[\"']? *[:=] *[\"']?([^\s\"',$\[{(<][^\s\"',]*)")
+_SEARCHED_BYTES = 1 << 20
+
+
+def is_named_as_secret(path: Path) -> bool:
+    """A folder named `secrets` or `token` may be a package, so there only the tools' own folders count."""
+    if path.is_dir():
+        return path.name in _SECRET_FOLDERS
+    named = _SECRET_FILE.fullmatch(path.name) and not path.name.endswith(_EXAMPLES)
+    return bool(named) or path.parent.name in _SECRET_FOLDERS
+
+
+def holds_secrets(name: str, content: bytes, known: Iterable[str]) -> bool:
+    """Whether a file has one of the `known` values or an issued token, or is a settings file with a password."""
+    text = content[:_SEARCHED_BYTES].decode(errors="replace")
+    if any(os.fsencode(value) in content for value in known if len(value) >= 8) or any(
+        map(_is_issued, _ISSUED.findall(text))
+    ):
+        return True
+    is_settings = name.endswith(_SETTINGS_FILES)
+    # Code and manuals show addresses with made-up passwords.
+    passwords = (each["login"].partition(":")[2] for each in _ADDRESS.finditer(text))
+    if any(_RANDOM.search(each) or (is_settings and each[:1].isalnum()) for each in passwords):
+        return True
+    pairs = _ASSIGNMENT.findall(text) if is_settings else []
+    # A vocabulary gives the word `password` a number, and a tokenizer's settings name tokens.
+    return any(
+        is_secret_throughout(key.replace("-", "_"), value)
+        and not (_NUMBER.fullmatch(value) or value == "null")
+        and (_SURE_NAME.search(key.upper()) or _RANDOM.search(value))
+        for key, value in pairs
+    )
+
+
+def _is_issued(token: str) -> bool:
+    """And not a stand-in for one, such as hf_xxxx, or a parser's mention of a key's first line."""
+    return bool(re.search(r"[A-Za-z0-9+/]{60}", token[:400]) if token.startswith("-") else len(set(token)) > 12)
 
 
 def secrets_in(text: str) -> list[str]:

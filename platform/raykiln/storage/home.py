@@ -30,6 +30,12 @@ def home() -> Path:
     return folder
 
 
+def own_places() -> list[Path]:
+    """Its tokens, runs and caches. The home may be a project's folder too."""
+    folder = home()
+    return [folder / name for name in (*_FOLDERS, CONFIG_FILE)]
+
+
 def _serves_others(folder: Path) -> bool:
     """Whether closing it would shut others out of more than Raykiln's files, as with /tmp or a project's folder."""
     if not (folder.exists() and (mode := folder.stat().st_mode) & 0o077):

@@ -14,10 +14,13 @@ from raykiln.runs.job_file import shareable_text
 from raykiln.runs.journal import Entry
 from raykiln.runs.logs import read_tail
 from raykiln.runs.record import Record
+from raykiln.storage.store import Store
 from raykiln.tracking.contents import Withheld, valid_name
 from raykiln.tracking.server import Fault, NoAnswer, Server
 
-Artifacts = Iterator[tuple[str, Callable[[], bytes]]]
+Source = Callable[[], bytes] | Store
+"""A file that may not fit in memory is given by its place."""
+Artifacts = Iterator[tuple[str, Source]]
 
 LOG_FILE = "log.txt"
 _LOG_BYTES = 1 << 18
@@ -38,10 +41,13 @@ def logged_files(folder: RunFolder, record: Record, entry: Entry, withheld: With
 
 
 def final_files(folder: RunFolder, record: Record) -> Artifacts:
-    """The record, and the reports that the kind left beside its model, such as `evaluation.json`."""
-    for name in folder.artifacts.names():
-        if name.endswith(".json"):
-            yield name, functools.partial(folder.artifacts.read, name)
+    """The record, a script's outputs, and the reports beside the kind's model, such as `evaluation.json`."""
+    reports = [name for name in folder.artifacts.names() if name.endswith((".json", ".html"))]
+    for name in folder.outputs.files():
+        is_taken = name.partition("/")[0] in (JOB_FILE, RECORD_FILE, LOG_FILE, *reports)
+        yield f"{folder.outputs.name}/{name}" if is_taken else name, folder.outputs / name
+    for name in reports:
+        yield name, functools.partial(folder.artifacts.read, name)
     if record.sweep and (best := (record.result or {}).get("best")) and folder.beside(best).store.exists(JOB_FILE):
         yield _BEST_JOB_FILE, lambda: shareable_text(folder.beside(best).store.read(JOB_FILE)).encode()
     yield RECORD_FILE, json.dumps(record.model_dump(mode="json"), indent=2).encode
@@ -56,13 +62,13 @@ class Uploads:
 
     def __init__(self, server: Server, run_id: str) -> None:
         self._server, self._run_id = server, run_id
-        self._pending: dict[str, Callable[[], bytes]] = {}
+        self._pending: dict[str, Source] = {}
         self._refused: set[str] = set()
         self._last_refusal: tuple[str, Fault] | None = None
         self._lock = threading.Lock()
         self._pause, self._retry_at = _FIRST_PAUSE_SECONDS, 0.0
 
-    def add(self, path: str, read: Callable[[], bytes]) -> None:
+    def add(self, path: str, read: Source) -> None:
         with self._lock:
             self._forget(path)
             self._pending[path] = read
@@ -107,15 +113,19 @@ class Uploads:
                     if not self._pending:
                         self._last_refusal, self._pause = None, _FIRST_PAUSE_SECONDS
 
-    def _next(self) -> tuple[str, Callable[[], bytes]] | None:
+    def _next(self) -> tuple[str, Source] | None:
         with self._lock:
             return next((each for each in reversed(self._pending.items()) if each[0] not in self._refused), None)
 
-    def _upload(self, path: str, read: Callable[[], bytes]) -> None:
+    def _upload(self, path: str, read: Source) -> None:
         with self._server.client() as client, tempfile.TemporaryDirectory(prefix="raykiln-artifact-") as scratch:
             folder, name = posixpath.split(path)
-            (file := Path(scratch, name)).write_bytes(read())
-            client.log_artifact(self._run_id, str(file), folder or None)
+            if isinstance(read, Store):
+                with read.parent.reading(read.name) as file:
+                    client.log_artifact(self._run_id, str(file), folder or None)
+            else:
+                (file := Path(scratch, name)).write_bytes(read())
+                client.log_artifact(self._run_id, str(file), folder or None)
 
     def _note_refusal(self, path: str, fault: Fault) -> None:
         with self._lock:

@@ -41,6 +41,12 @@ def params_of(job: Mapping[str, Any], unused: Collection[str]) -> dict[str, str]
     }
 
 
+def beside(settings: Mapping[str, str], logged: Mapping[str, str]) -> dict[str, str]:
+    """The job's params and those that its program logged. Where both have a name, each keeps its value."""
+    own = {key if settings.get(key, value) == value else f"logged.{key}": value for key, value in logged.items()}
+    return {**own, **settings}
+
+
 def unused_keys(entry: str, job: Mapping[str, Any]) -> set[str]:
     """Those that the kind would refuse if they were set, such as PPO's in a job that uses no PPO."""
     # The kind's package need not be installed where a run is synced.
@@ -84,7 +90,11 @@ def new_results(result: Mapping[str, Any], latest: Mapping[str, float]) -> dict[
         (name, value) for metric, value in latest.items() for name in (metric.replace("/", "_"), metric.split("/")[-1])
     }
     numbers = {name: value for name, value in result.items() if type(value) in (int, float)}
-    return {f"result/{name}": value for name, value in numbers.items() if (valid_name(name), value) not in logged}
+    new = {f"result/{name}": value for name, value in numbers.items() if (valid_name(name), value) not in logged}
+    baselines = result.get("baselines")
+    for name, scores in baselines.items() if isinstance(baselines, Mapping) else ():
+        new |= {f"baselines/{name}/{metric}": value for metric, value in scores.items() if type(value) in (int, float)}
+    return new
 
 
 def valid_name(name: str) -> str:
@@ -161,6 +171,9 @@ class Withheld:
     def from_log(self, text: str) -> str:
         """Also what only looks like a secret, as the job may have changed since a line was written."""
         return "".join(map(without_secrets, self.from_text(text).splitlines(keepends=True)))
+
+    def from_values(self, values: Mapping[str, str]) -> dict[str, str]:
+        return {valid_name(name): spell(self.from_text(value)) for name, value in values.items()}
 
     def from_record(self, record: Record) -> Record:
         values = record.model_dump(mode="json")

@@ -56,7 +56,7 @@ class Readings:
             "mirror_lag_seconds": max(0, now - max(self._folder.mirrored_at(), self._began)),
         }
         if progress:
-            values |= {"step": progress.step, "total_steps": progress.total_steps}
+            values |= {"step": progress.step} | ({"total_steps": progress.total_steps} if progress.total_steps else {})
         marks = {
             "step_age_seconds": progress and progress.step,
             "checkpoint_age_seconds": self._folder.checkpoints.last_step(),

@@ -17,6 +17,7 @@ from raykiln.tracking import artifacts
 from raykiln.tracking.contents import (
     DIR_TAG,
     Withheld,
+    beside,
     describe_run,
     new_results,
     params_of,
@@ -52,6 +53,7 @@ class Page:
         self._sent_steps = {
             name: {point.step for point in client.get_metric_history(self.run_id, name)} for name in self._latest
         }
+        self._logged_params, self._logged_tags = dict[str, str](), dict[str, str]()
         self._sent_state: tuple[Record, dict[str, Any]] | None = None
         self._log_sizes: dict[str, int] = {}
         self._add(artifacts.job_file(folder))
@@ -63,6 +65,10 @@ class Page:
             self._send_points(client, entries)
             for entry in entries:
                 self._add(artifacts.logged_files(self._folder, record, entry, self._withheld))
+                if entry.params or entry.tags:
+                    self._logged_params |= self._withheld.from_values(entry.params)
+                    self._logged_tags |= self._withheld.from_values(entry.tags)
+                    self._sent_state = None
             del self._unsent[: len(entries)]
         if (state := (record, self._settled())) != self._sent_state:
             self._send_record(client, self._withheld.from_record(record), state[1])
@@ -102,6 +108,7 @@ class Page:
         settings, tags = params_of(job, unused_keys(record.entry, job)), tags_of(record, self._folder, job, settled)
         if not self._described:  # Only once, as the user may rewrite it on the page.
             tags[_DESCRIPTION_TAG] = describe_run(record, self._folder, settings, copied=self._copied)
+        settings, tags = beside(settings, self._logged_params), self._logged_tags | tags
         # A param is written once. What a resume has changed since goes into a tag.
         new_params = {key: value for key, value in settings.items() if key not in self._params}
         changed = {key: value for key, value in settings.items() if self._params.get(key, value) != value}
