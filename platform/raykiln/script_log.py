@@ -3,6 +3,7 @@
 import json
 import operator
 import os
+import time
 from collections.abc import Mapping
 from typing import Any, SupportsFloat, SupportsIndex
 
@@ -24,7 +25,7 @@ def log(metrics: Mapping[str, SupportsFloat], step: SupportsIndex | None = None)
         example = 'raykiln.log({"loss": 0.5}, step=1)'
         raise TypeError(f"raykiln.log takes a dict, as in {example}, and got {type(metrics).__name__}.")
     values = {_name(name): _number(name, value) for name, value in metrics.items()}
-    append(path, {"step": None if step is None else _step(step), "metrics": values})
+    append(path, {"step": None if step is None else _step(step), "time": time.time(), "metrics": values})
 
 
 def append(path: str, record: Mapping[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Any program, started on each worker as `torchrun` would start it."""
