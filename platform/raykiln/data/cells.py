@@ -5,28 +5,24 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raykiln.data.header import MISSING_WORDS
 
 _SPACES = " \t\n\r\u00a0\u202f\u200b\ufeff"
-_SIGN = "[-+\u2212]?"
+_MINUS = "\u2212"
 _GROUP_MARKS = " '\u2019\u00a0\u202f"
 
 
 def _number_pattern(mark: str, grouping: str) -> str:
-    grouped = rf"[-\u2212]?[1-9]\d{{0,2}}(?:[{grouping}{_GROUP_MARKS}]\d{{3}})+(?:[{mark}]\d*)?".replace(
-        r"\u2212", "\u2212"
-    )
-    return rf"{_SIGN}(?:(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?|(?i:inf|infinity))|{grouped}"
+    grouped = rf"[-{_MINUS}]?[1-9]\d{{0,2}}(?:[{grouping}{_GROUP_MARKS}]\d{{3}})+(?:[{mark}]\d*)?"
+    return rf"[-+{_MINUS}]?(?:(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?|(?i:inf|infinity))|{grouped}"
 
 
 NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 """By the decimal mark."""
-WHOLE = r"-?(?:0|[1-9]\d{0,17})"
-PLAIN = WHOLE + r"(?:\.\d+)?(?:[eE][-+]?\d+)?"
-"""As programs write numbers."""
 
 
 def trimmed(cells: Any) -> Any:
@@ -37,19 +33,8 @@ def matches(cells: Any, pattern: str) -> Any:
     return pc.match_substring_regex(cells, f"^(?:{pattern})$")
 
 
-def joined(cells: Any) -> Any:
-    """All the cells as one text, each between zero bytes. One match over that is far quicker than one for each cell."""
-    filled = pa.concat_arrays([pa.array([""]), cells.drop_null(), pa.array([""])])
-    return pc.binary_join(pa.ListArray.from_arrays([0, len(filled)], filled), "\0")
-
-
-def all_match(text: Any, pattern: str) -> bool:
-    """Whether each cell of a `joined` text is empty or matches."""
-    return matches(text, rf"(?:(?:{pattern})?\x00)*")[0].as_py()
-
-
 def without(cells: Any, unwanted: Any) -> Any:
-    return pc.if_else(unwanted, pa.scalar(None, cells.type), cells)
+    return pc.if_else(unwanted, pa.scalar(None, cells.type), cells) if pc.any(unwanted).as_py() else cells
 
 
 def is_missing_word(cells: Any) -> Any:
@@ -67,7 +52,7 @@ def without_words(cells: Any, words: Sequence[str]) -> Any:
 
 def without_numbers(values: Any, words: Sequence[str]) -> Any:
     given = pa.array(words, pa.string())
-    numbers = given.filter(matches(given, PLAIN)).cast(pa.float64())
+    numbers = given.filter(matches(given, r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")).cast(pa.float64())
     return without(values, pc.is_in(values.cast(pa.float64(), safe=False), numbers)) if len(numbers) else values
 
 
@@ -75,19 +60,38 @@ def is_numeric(cells: Any) -> bool:
     return pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
 
 
+def plain_numbers(cells: Any, mark: str) -> Any:
+    """The values, if each cell is empty or a number as programs write it, and else None. With no `mark`, whole ones.
+
+    It looks at the bytes of all the cells at once, which is many times quicker than a pattern for each cell.
+    """
+    cells = cells.fill_null("") if cells.null_count else cells
+    offsets = np.frombuffer(cells.buffers()[1], np.int32)[cells.offset : cells.offset + len(cells) + 1]
+    text = cells.buffers()[2][offsets[0] : offsets[-1]].to_pybytes()
+    others, lengths = text.translate(None, b"0123456789-"), np.diff(offsets)
+    starts = offsets - offsets[0]
+    if others:
+        if not mark or others.translate(None, f"{mark}eE+".encode()) or not others.strip(b"+"):
+            return None
+    elif (np.frombuffer(text, np.uint8)[starts[:-1][lengths > 1]] == ord("0")).any():  # An id such as 007.
+        return None
+    buffers = np.packbits(lengths > 0, bitorder="little"), starts, text.replace(b",", b".")
+    try:
+        text_cells = pa.Array.from_buffers(pa.string(), len(cells), list(map(pa.py_buffer, buffers)))
+        return text_cells.cast(pa.float64() if others else pa.int64())
+    except pa.ArrowInvalid:
+        return None
+
+
 def parse_numbers(cells: Any, mark: str, kind: Any) -> Any:
     """Cells that are all numbers with this decimal mark, or stand for none, as numbers of the Arrow type `kind`."""
-    if mark == ".":
-        try:
-            return without(cells, pc.equal(cells, "")).cast(kind)
-        except pa.ArrowInvalid:
-            pass
-    cells = trimmed(cells)
-    cells = without(cells, is_missing_word(cells))
-    if not all_match(joined(cells), PLAIN.replace(r"\.", f"[{mark}]")):
-        cells = pc.replace_substring_regex(cells, rf"^\+|[{'.,'.replace(mark, '')}{_GROUP_MARKS}]", "")
-        cells = pc.replace_substring(cells, "\u2212", "-")
-    return pc.replace_substring(cells, ",", ".").cast(kind)
+    if (values := plain_numbers(cells, mark)) is None:
+        cells = trimmed(cells)
+        cells = without(cells, is_missing_word(cells))
+        if (values := plain_numbers(cells, mark)) is None:
+            cells = pc.replace_substring_regex(cells, rf"^\+|[{'.,'.replace(mark, '')}{_GROUP_MARKS}]", "")
+            values = pc.replace_substring(pc.replace_substring(cells, _MINUS, "-"), ",", ".")
+    return values.cast(kind, safe=False)
 
 
 def as_text(value: Any, mark: str = ".") -> str | None:

@@ -71,10 +71,26 @@ def labels(frame: pd.DataFrame, name: str, *, allow_empty: bool = False) -> NDAr
     return found
 
 
+def emptied(frame: pd.DataFrame, names: Iterable[str], words: Sequence[str]) -> pd.DataFrame:
+    """The frame, with nothing in those cells of these columns that hold one of the words or numbers."""
+    if not words:
+        return frame
+    frame, amounts = frame.copy(deep=False), as_numbers(pd.Series(words, dtype=object))[0]
+    for name in names:
+        column = frame[name]
+        if pd.api.types.is_bool_dtype(column) or not pd.api.types.is_numeric_dtype(column):
+            unwanted = np.isin(labels(frame, name, allow_empty=True), words)
+        else:
+            unwanted = np.isin(as_numbers(column)[0], amounts)
+        frame[name] = column.mask(unwanted)
+    return frame
+
+
 def distinct_labels(column: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
     """For each cell an index into a list of labels, in which a label may come twice or belong to no cell."""
     codes, values = pd.factorize(column.map(_text) if column.dtype == object else column)
-    return codes % (len(values) + 1), [*map(_text, values), ""]
+    is_text = pd.api.types.is_string_dtype(values) and not isinstance(values, pd.CategoricalIndex)
+    return codes % (len(values) + 1), [*map(str.strip if is_text else _text, values.tolist()), ""]
 
 
 def as_numbers(column: pd.Series) -> tuple[Floats, NDArray[np.bool_]]:

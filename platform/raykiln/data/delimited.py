@@ -7,7 +7,6 @@ blocks in which each line is a well-formed row, and the `csv` module reads the o
 import collections
 import functools
 import io
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -53,10 +52,8 @@ def delimited_batches(source: DataFile, encoding: str, layout: Layout) -> Iterat
     blocks, line = _blocks(source, encoding, layout.first_line - 1), layout.first_line
     while block := next(blocks, ""):
         if layout.quotes == "auto" and '"' in block:
-            blocks, ahead = itertools.tee(blocks)
-            layout = replace(layout, quotes=_quotes(source, line, block + next(ahead, ""), layout.width))
-            del ahead  # It would keep every block in memory.
-            blocks = (each for each in blocks)
+            block += next(blocks, "")  # The first quote may be near its end.
+            layout = replace(layout, quotes=_quotes(source, line, block, layout.width))
         if columns := _regular(block, layout):
             count = len(columns[0])
             yield _without_blanks(np.arange(line, line + count), columns, layout)
@@ -121,17 +118,17 @@ def _quotes(source: DataFile, line: int, text: str, width: int) -> Quoting:
 
 def _regular(block: str, layout: Layout) -> list[Any] | None:
     """The columns, if each line is one row of the header's width."""
-    is_quoted = layout.quotes == "csv" and '"' in block
+    is_quoted, data = layout.quotes == "csv" and '"' in block, block.encode()
     if is_quoted:
         mark = f"[{layout.delimiter}\n]"
         pattern = f'^(?:(?:"(?:[^"\n]|"")*"|[^"{layout.delimiter}\n]*){mark})*$'
-        if layout.spaced or not pc.match_substring_regex(pa.scalar(block), pattern).as_py():
+        if layout.spaced or not pc.match_substring_regex(pa.scalar(data), pattern).as_py():
             return None
     # An end of line after a last delimiter makes one more column, which must then be empty.
     width = layout.width + block.endswith(f"{layout.delimiter}\n") * (
         not is_quoted and block.count(layout.delimiter, 0, block.index("\n")) == layout.width
     )
-    names, data = list(map(str, range(width))), block.encode()
+    names = list(map(str, range(width)))
     try:
         table = arrow_csv.read_csv(
             pa.py_buffer(data),
@@ -141,7 +138,7 @@ def _regular(block: str, layout: Layout) -> list[Any] | None:
         )
     except pa.ArrowInvalid:
         return None
-    columns = [column.combine_chunks() for column in table.columns]
+    columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
     if width > layout.width and pc.max(pc.binary_length(columns.pop())).as_py():
         return None
     return [pc.ascii_ltrim(column, " ") for column in columns] if layout.spaced else columns
@@ -174,9 +171,9 @@ def _without_blanks(lines: Any, columns: list[Any], layout: Layout) -> _Cells:
     unwanted = [[""] * layout.width]
     if layout.width > 1 and layout.header.line:
         unwanted.append([cell.strip() for cell in layout.header.cells])
+    first = trimmed(columns[0])
     for cells in unwanted:
-        first = pc.equal(trimmed(columns[0]), cells[0])
-        if pc.any(first).as_py():
+        if pc.any(pc.equal(first, cells[0])).as_py():
             same = (pc.equal(trimmed(column), cell) for column, cell in zip(columns, cells, strict=False))
             kept = pc.invert(functools.reduce(pc.and_, same))
             lines, columns = lines[np.asarray(kept)], [column.filter(kept) for column in columns]

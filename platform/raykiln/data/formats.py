@@ -7,19 +7,31 @@ import datetime
 import functools
 import itertools
 import json
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from raykiln.data.files import DataFile, read_lines
-from raykiln.data.header import Header, column_names, find_delimiter, find_header, head_lines
+from raykiln.data.header import (
+    HEAD_LINES,
+    Header,
+    column_names,
+    find_delimiter,
+    find_header,
+    has_all,
+    head_lines,
+    head_rows,
+)
+from raykiln.data.rows import Row
 from raykiln.data.settings import TABLE_ENDINGS, TableFormat, clean_name
 from raykiln.errors import suggest
 
 BATCH_CELLS = 200_000
-_BATCH_CHARACTERS = 1 << 22
+_BATCH_CHARACTERS = 1 << 20
 _MOST_OFFERED = 20
+_TOTAL = re.compile(r"(?i)\s*(?:(?:grand )?totals?|sum|summe|gesamt|totaal|totale|somme|итого|合计|合計)\s*:?\s*")
 
 
 @dataclass(frozen=True)
@@ -41,10 +53,16 @@ class OpenTable:
     has_types: bool = False
     """Whether the format itself tells text from numbers."""
     delimiter: str = ""
+    head: Sequence[Row] = ()
+    """The first rows of a file that has a header."""
 
     def require(self, wanted: Iterable[str], advice: str = "") -> None:
         for name in wanted:
             if name not in self.names:
+                if line := next((line for line, cells in self.head if has_all(cells, [name])), None):
+                    advice += (
+                        f" Line {line} names it: set {self.source.setting('header')} to {line} if it is the header."
+                    )
                 raise self.source.error(f"{no_such_column(name, self.names)}{advice}", self.header_line)
             if self.names.count(name) > 1:
                 both = " and ".join(str(index + 1) for index, each in enumerate(self.names) if each == name)
@@ -84,16 +102,32 @@ def _open_delimited(source: DataFile, settings: TableFormat, wanted: Collection[
         from raykiln.data.delimited import Layout, delimited_batches
 
         layout = Layout.of(head, header, delimiter, settings.quotes, len(names))
-        for lines, cells in delimited_batches(source, settings.encoding, layout):
-            yield _batch(lines, names, cells, columns)
+        yield from _named(source, settings, names, delimited_batches(source, settings.encoding, layout), columns)
 
-    return OpenTable(source, names, header.line, batches, delimiter=delimiter)
-
-
-def _batch(lines: Sequence[int], names: list[str], cells: Iterable[Any], columns: Collection[str] | None) -> Batch:
-    return Batch(
-        lines, {name: each for name, each in zip(names, cells, strict=False) if not columns or name in columns}
+    return OpenTable(
+        source, names, header.line, batches, delimiter=delimiter, head=head_rows(head, delimiter, settings)
     )
+
+
+def _named(
+    source: DataFile,
+    settings: TableFormat,
+    names: list[str],
+    parts: Iterable[tuple[Sequence[int], list[Any]]],
+    columns: Collection[str] | None,
+) -> Iterator[Batch]:
+    """Batches of the `parts`' lines and cells. A spreadsheet's last row may hold totals, which would pass for data."""
+    last = None
+    for lines, cells in parts:
+        if len(lines):
+            last = lines[-1], cells[0]
+            named = zip(names, cells, strict=False)
+            yield Batch(lines, {name: each for name, each in named if not columns or name in columns})
+    if last and len(names) > 1 and names[0] not in settings.categorical and _TOTAL.fullmatch(str(last[1][-1])):
+        *others, label = map(str, last[1])
+        if len(others) > 1 and label not in others:
+            advice = f"Remove the row. If it is like the others, list {names[0]!r} in {source.setting('categorical')}."
+            raise source.error(f"starts with {label.strip()!r}, and so seems to hold totals. {advice}", last[0])
 
 
 def _open_parquet(source: DataFile, settings: TableFormat, wanted: Collection[str]) -> OpenTable:
@@ -159,22 +193,24 @@ def _json_rows(source: DataFile, encoding: str) -> Iterator[tuple[list[int], lis
 
 
 def _open_sheet(source: DataFile, settings: TableFormat, wanted: Collection[str]) -> OpenTable:
-    rows = functools.partial(_sheet_rows, source, _sheet_name(source, settings))
+    rows = functools.partial(_sheet_rows, source, _sheet_name(source, settings, wanted))
     head = [(line, list(map(_shown, cells))) for line, cells in itertools.islice(rows(), head_lines(settings))]
     width = max((len(cells) for _, cells in head), default=0)
     found = find_header([(line, cells + [""] * (width - len(cells))) for line, cells in head], settings, wanted)
     header, names = found or Header(0, []), column_names(source, found, settings)
 
-    def batches(columns: Collection[str] | None) -> Iterator[Batch]:
+    def parts() -> Iterator[tuple[list[int], list[Any]]]:
         body = (row for row in rows() if row[0] > header.line and (len(names) == 1 or row[1] != header.cells))
         while part := list(itertools.islice(body, BATCH_CELLS // len(names) + 1)):
             if line := next((line for line, cells in part if len(cells) > len(names)), None):
                 advice = f"Name its column, clear it, or correct {source.setting('header')}."
                 raise source.error(f"has a cell to the right of the header's {len(names)}. {advice}", line)
             padded = (cells + [None] * (len(names) - len(cells)) for _, cells in part)
-            yield _batch([line for line, _ in part], names, map(list, zip(*padded, strict=True)), columns)
+            yield [line for line, _ in part], list(map(list, zip(*padded, strict=True)))
 
-    return OpenTable(source, names, header.line, batches)
+    return OpenTable(
+        source, names, header.line, lambda columns: _named(source, settings, names, parts(), columns), head=head
+    )
 
 
 def _shown(value: Any) -> str:
@@ -194,7 +230,8 @@ def _cells(sheet: Any) -> Iterator[tuple[Any, ...]]:
     return sheet.iter_rows()
 
 
-def _sheet_name(source: DataFile, settings: TableFormat) -> str:
+def _sheet_name(source: DataFile, settings: TableFormat, wanted: Collection[str]) -> str:
+    """Of several that are in use, it takes the only one that has the columns that are `wanted`."""
     with source.open() as file:
         sheets = _workbook(file, data_only=False).worksheets
         names, given, key = [sheet.title for sheet in sheets], settings.sheet, source.setting("sheet")
@@ -203,11 +240,13 @@ def _sheet_name(source: DataFile, settings: TableFormat) -> str:
             if name := (numbered | {clean_name(name): name for name in names}).get(clean_name(given)):
                 return name
             raise source.error(f"has no sheet {given!r}. Set {key} to one of {', '.join(names)}.")
-        used = [
-            sheet.title
+        heads = {
+            sheet.title: [[_shown(cell.value) for cell in row] for row in itertools.islice(_cells(sheet), HEAD_LINES)]
             for sheet in sheets
-            if sheet.sheet_state == "visible" and any(cell.value is not None for row in _cells(sheet) for cell in row)
-        ]
+            if sheet.sheet_state == "visible"
+        }
+    used = [name for name, head in heads.items() if any(has_all(cells, wanted) for cells in head)]
+    used = used or [name for name, head in heads.items() if any(map(any, head))]
     if len(used) > 1:
         raise source.error(f"has {len(used)} sheets. Set {key} to one of {', '.join(used)}.")
     return (used or names)[0]

@@ -53,7 +53,7 @@ def find_header(rows: Sequence[Row], settings: TableFormat, wanted: Collection[s
         index += 1
     (line, cells), below = rows[index], [cells for _, cells in rows[index + 1 :]]
     number = next(filter(_is_number, cells), None)
-    if _has_all(cells, wanted) or _heads_numbers(cells, below):
+    if has_all(cells, wanted) or _heads_numbers(cells, below):
         return Header(line, cells)
     if number is not None:
         counts = [cell.strip() for cell in cells if _is_number(cell)]
@@ -69,10 +69,10 @@ def _is_title(row: Row, following: Row, width: int, wanted: Collection[str]) -> 
     if cells[0].startswith("# "):
         # NumPy writes its header as a comment.
         return used_width(cells) != width or not any(map(_is_number, following[1]))
-    if _has_all(cells, wanted) and (len(wanted) > 1 or not _has_all(following[1], wanted)):
+    if has_all(cells, wanted) and (len(wanted) > 1 or not has_all(following[1], wanted)):
         return False
     if width == 1 and used_width(cells) == 1:
-        return following[0] > line + 1 and _has_all(following[1], wanted)
+        return following[0] > line + 1 and has_all(following[1], wanted)
     return used_width(cells) < width
 
 
@@ -80,10 +80,10 @@ def _is_plain_title(title: list[str], cells: list[str], below: list[list[str]]) 
     """Otherwise it may be the header of one column of sentences, which their commas cut into pieces."""
     if title[0].startswith("#") or (len(title) == len(cells) and sum(map(bool, title)) == 1):
         return True
-    return used_width(title) == 1 and not cells[-1].startswith(" ") and all(len(row) == len(cells) for row in below)
+    return used_width(title) == 1 and not cells[-1].startswith(" ") and set(map(len, below)) == {len(cells)}
 
 
-def _has_all(cells: list[str], wanted: Collection[str]) -> bool:
+def has_all(cells: list[str], wanted: Collection[str]) -> bool:
     return bool(wanted) and set(wanted) <= set(map(clean_name, cells))
 
 
@@ -112,14 +112,26 @@ def find_delimiter(
     if declared:
         lines = ["\n", *lines[1:]]
     given = settings.delimiter if settings.delimiter != "auto" else declared[1] if declared else None
-    rows = {each: _rows(lines, each, settings) for each in given or _DELIMITERS}
+    rows = {each: head_rows(lines, each, settings) for each in given or _DELIMITERS}
     headers = {each: find_header(rows[each], settings, wanted) for each in rows}
     if given:
         return given, headers[given]
-    ranks = {
-        each: (_has_all(header.cells, wanted), _fit(header, rows[each]))
+    readings = {
+        each: header
         for each, header in headers.items()
         if header and len(header.cells) > 1 and not _is_one_column(header, rows[each])
+    }
+    # Decimal commas cut the rows evenly too, but that reading takes the true header for a title, and a row for it.
+    taken = {
+        line
+        for each, header in readings.items()
+        for line, cells in rows[each]
+        if not header.doubt and line > header.line > 0 and len(cells) == len(header.cells)
+    }
+    ranks = {
+        each: (named, _fit(header, rows[each]))
+        for each, header in readings.items()
+        if (named := has_all(header.cells, wanted)) or header.line not in taken
     }
     if not ranks:
         # One column. A delimiter that is in no row leaves its commas alone.
@@ -134,7 +146,7 @@ def find_delimiter(
     return best[0], headers[best[0]]
 
 
-def _rows(lines: list[str], delimiter: str, settings: TableFormat) -> list[Row]:
+def head_rows(lines: list[str], delimiter: str, settings: TableFormat) -> list[Row]:
     """Leniently, as the delimiter may be the wrong one and the last line may end inside a cell."""
     csv.field_size_limit(1 << 30)
     skipped = settings.header - 1 if isinstance(settings.header, int) else 0
@@ -187,5 +199,4 @@ def column_names(source: DataFile, header: Header | None, settings: TableFormat)
         return settings.names
     if not header.line:
         return [f"column_{index + 1}" for index in range(len(header.cells))]
-
     return [clean_name(cell) or f"{UNNAMED}{index}" for index, cell in enumerate(header.cells)]

@@ -11,17 +11,33 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from raykiln.data.columns import Floats, as_numbers, distinct_labels, labels, numbers, refuse_cells, require_columns
+from raykiln.data.columns import (
+    Floats,
+    as_numbers,
+    distinct_labels,
+    emptied,
+    labels,
+    numbers,
+    refuse_cells,
+    require_columns,
+)
 from raykiln.data.header import MISSING_WORDS
 from raykiln.data.metrics import classification_scores, regression_scores
+from raykiln.data.reading import TrainedTypes
 from raykiln.errors import DamagedFile, InputError, TrainingError
 
 MOST_CATEGORIES = 100
 MOST_CLASSES = 1000
 _FEWEST_ROWS_FOR_AN_ID = 20
 _FEW_VALUES = 10
+_FIRST_ROWS = 100
+"""They show most columns of text to be neither numbers nor dates, which saves a pass over the rest."""
 _NUMBER = re.compile(r"[-+]?(?:\d{1,40}\.?\d{0,40}|\.\d{1,40})(?:[eE][-+]?\d{1,3})?", re.ASCII)
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d")
+_DOTTED_DATE = re.compile(r"^(\d\d)\.(\d\d)\.(\d{4})")
+_OTHER_DATE = re.compile(r"\d\d?([/ -])(?:\d\d?|[A-Za-z]{3,9})\1(?:\d\d){1,2}\b")
+_AMOUNT = re.compile(r"[^\w\s]?\s?[-+]?\d[\d.,]*\s?\D{0,8}")
+_LIKELY_EMPTY = ("NA", "N/A", "#N/A", "NAN", "NULL", "?")
 _EPOCH = pd.Timestamp(0, tz="UTC", unit="s")
 
 
@@ -72,7 +88,7 @@ class Categories(_Saved):
         return [f"{self.name}={each}" if each else f"{self.name} is empty" for each in self.categories]
 
     def codes(self, frame: pd.DataFrame) -> NDArray[np.intp]:
-        """Each cell's index in `categories`, or -1. Formats spell one value in several ways: 7 or 7.0, TRUE or True."""
+        """Each cell's index in `categories`, or -1. One value has several spellings: 7.0, TRUE, NA for nothing."""
         exact = {category: index for index, category in enumerate(self.categories)}
         alike = collections.defaultdict(list)
         for category, index in exact.items():
@@ -94,21 +110,30 @@ class Preprocessor(_Saved):
 
     input_columns: tuple[_Column, ...]
     target_columns: tuple[_Column, ...] = ()
+    missing: tuple[str, ...] = ()
+    """The words and numbers that stand for an empty cell."""
     warnings: tuple[str, ...] = ()
     """What the user should know about how the columns were treated."""
 
     @classmethod
     def fit(
-        cls, frame: pd.DataFrame, inputs: Sequence[str], targets: Sequence[str] = (), categorical: Collection[str] = ()
+        cls,
+        frame: pd.DataFrame,
+        inputs: Sequence[str],
+        targets: Sequence[str] = (),
+        categorical: Collection[str] = (),
+        missing: Sequence[str] = (),
     ) -> Self:
         """`frame` holds the training rows and no others. Inputs that cannot help, such as constants, are left out."""
         require_columns(frame, [*inputs, *targets])
-        warnings: list[str] = []
+        frame, warnings = emptied(frame, [*inputs, *targets], missing), list[str]()
         fitted = [fit_target(frame, name, name in categorical, warnings, alone=len(targets) == 1) for name in targets]
         columns = [each for name in inputs if (each := _fit_input(frame, name, name in categorical, warnings))]
         if not columns:
             raise InputError.at("data.inputs", " ".join(["No column is left to learn from.", *warnings[:5]]))
-        return cls(input_columns=tuple(columns), target_columns=tuple(fitted), warnings=tuple(warnings))
+        return cls(
+            input_columns=tuple(columns), target_columns=tuple(fitted), missing=tuple(missing), warnings=tuple(warnings)
+        )
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=1)
@@ -146,10 +171,12 @@ class Preprocessor(_Saved):
         return len(self.classes or self.target_columns)
 
     @property
-    def types(self) -> dict[str, Literal["number", "text"]]:
+    def types(self) -> TrainedTypes:
         """For the reader, so that another file's columns are read as the training file's were."""
         columns = (*self.input_columns, *self.target_columns)
-        return {each.name: "number" if each.type == "number" else "text" for each in columns}
+        types = TrainedTypes({each.name: "number" if each.type == "number" else "text" for each in columns})
+        types.missing = self.missing
+        return types
 
     def example(self) -> pd.DataFrame:
         """One row of inputs."""
@@ -165,6 +192,7 @@ class Preprocessor(_Saved):
     def x(self, frame: pd.DataFrame) -> Floats:
         """The inputs, as an array of shape (rows, features)."""
         require_columns(frame, self.inputs)
+        frame = emptied(frame, self.inputs, self.missing)
         found, start = np.zeros((len(frame), len(self.features))), 0
         for column in self.input_columns:
             column.fill(found[:, start : (start := start + len(column.features))], frame)
@@ -173,6 +201,7 @@ class Preprocessor(_Saved):
     def y(self, frame: pd.DataFrame) -> NDArray[Any]:
         """Class indices, or the standardised targets. Its shape is (rows,), or with several targets (rows, targets)."""
         require_columns(frame, self.targets)
+        frame = emptied(frame, self.targets, self.missing)
         if isinstance(column := self.target_columns[0], Categories):
             labels(frame, column.name)
             known = ", ".join(self.classes[:10]) + (", ..." if self.classes[10:] else "")
@@ -201,7 +230,7 @@ class Preprocessor(_Saved):
         if self.classes:
             scores = classification_scores(self.y(frame), values)
         else:
-            scores = regression_scores(numbers(frame, self.targets), values)
+            scores = regression_scores(numbers(emptied(frame, self.targets, self.missing), self.targets), values)
         return {prefix + name: value for name, value in scores.items()}
 
     def _target_scales(self) -> Floats:
@@ -224,31 +253,28 @@ def fit_target(
     frame: pd.DataFrame, name: str, is_categorical: bool, warnings: list[str], *, alone: bool = True
 ) -> Numbers | Categories:
     """Text is classes, and so is a lone target whose numbers are only 0 and 1, or -1 and 1."""
-    found = labels(frame, name)
-    distinct = _sorted(set(found))
+    values = None if is_categorical else _numbers_in(frame, name)
+    if values is not None:
+        amounts = np.unique(values := numbers(frame, [name])[:, 0])
+        if len(amounts) > 1 and not (alone and amounts[:3].tolist() in ([0, 1], [-1, 1])):
+            if alone and len(amounts) <= min(_FEW_VALUES, len(frame) / 3) and (amounts == amounts.round()).all():
+                problem = f"The target {name!r} has {len(amounts)} values, which are taken as amounts."
+                warnings.append(f"{problem} If they are classes, list it in data.categorical.")
+            return Numbers.fit(name, values)
+    distinct = _sorted(set(labels(frame, name)))
     if len(distinct) < 2:
         problem = f"{name!r} is {distinct[0]!r} in every training row" if distinct else "there are no training rows"
         raise InputError.at("data.target", f"{problem}, so there is nothing to learn. Check the column and the files.")
-    values = None if is_categorical else _numbers_in(frame, name)
-    if values is not None and not (alone and set(np.unique(values)) in ({0, 1}, {-1, 1})):
-        values = numbers(frame, [name])[:, 0]
-        if alone and len(distinct) <= min(_FEW_VALUES, len(frame) / 3) and (values == values.round()).all():
-            advice = "If they are classes, list it in data.categorical."
-            warnings.append(f"The target {name!r} has {len(distinct)} values, which are taken as amounts. {advice}")
-        return Numbers.fit(name, values)
     if not alone:
         raise InputError.at("data.target", f"{name!r} holds classes, and several targets must be numbers. Name one.")
     if len(distinct) > MOST_CLASSES or len(distinct) > max(len(frame) / 2, _FEW_VALUES):
-        problem = (
-            f"{name!r} has {len(distinct):,} different values in {len(frame):,} rows, such as {distinct[0][:40]!r}"
-        )
-        raise InputError.at(
-            "data.target", f"{problem}. That is too many classes. Name another, or write it as numbers."
-        )
-    if unclear := [each for each in distinct if each.upper() in ("NA", "N/A", "#N/A", "NAN", "NULL", "?")]:
+        problem = f"{name!r} has {len(distinct):,} different values in {len(frame):,} rows"
+        advice = "That is too many classes. Name another column, or write it as numbers."
+        raise InputError.at("data.target", f"{problem}, such as {distinct[0][:40]!r}. {advice}")
+    if unclear := [each for each in distinct if each.upper() in _LIKELY_EMPTY]:
         advice = "If it stands for an empty cell, list it in data.missing."
         warnings.append(f"{unclear[0]!r} is one of the classes of {name!r}. {advice}")
-    return Categories(name=name, categories=tuple(distinct))
+    return _categories(name, distinct, is_categorical, warnings)
 
 
 def _fit_input(
@@ -264,11 +290,16 @@ def _fit_input(
     if not is_categorical:
         if _numbers_in(frame, name) is not None:
             return Numbers.fit(name, numbers(frame, [name], allow_empty=True)[:, 0])
-        days, wrong = _days(column)
-        if not wrong.any() and not np.isnan(days).all():
-            return Numbers.fit(name, days, "date")
+        if not _days(column.head(_FIRST_ROWS))[1].any():
+            days, wrong = _days(column)
+            if not wrong.any() and not np.isnan(days).all():
+                return Numbers.fit(name, days, "date")
     counts = collections.Counter(labels(frame, name, allow_empty=True))
     filled = len(frame) - counts[""]
+    if not is_categorical and filled and all(_OTHER_DATE.match(each) for each in counts if each):
+        problem = f"{name!r} is left out, as dates such as {max(counts)!r} are not read."
+        warnings.append(f"{problem} Write them like 2024-01-31, or list it in data.categorical.")
+        return None
     if not is_categorical and filled >= _FEWEST_ROWS_FOR_AN_ID and len(counts) > 0.9 * filled:
         advice = "If it holds amounts, write them as plain numbers."
         warnings.append(f"{name!r} is left out, as nearly every row has a text of its own. {advice}")
@@ -277,25 +308,41 @@ def _fit_input(
     if len(kept) < len(counts):
         problem = f"{name!r} has {len(counts):,} categories"
         warnings.append(f"{problem}. Only the {MOST_CATEGORIES} most frequent are told apart.")
-    return Categories(name=name, categories=tuple(_sorted(kept)))
+    return _categories(name, _sorted(kept), is_categorical, warnings)
+
+
+def _categories(name: str, found: list[str], is_categorical: bool, warnings: list[str]) -> Categories:
+    if not is_categorical:
+        amounts = [each for each in found if _AMOUNT.fullmatch(each)]
+        if len(amounts) > max(_FEW_VALUES, 0.8 * len(found)) and not all(map(str.isdecimal, amounts)):
+            example = next(each for each in amounts if not _NUMBER.fullmatch(each) or each == amounts[-1])
+            advice = "If they are amounts, write them as plain numbers."
+            warnings.append(f"The cells of {name!r}, such as {example!r}, are taken as categories. {advice}")
+        spellings: dict[str, str] = {}
+        if second := next((each for each in found if spellings.setdefault(each.casefold(), each) != each), None):
+            both = f"{spellings[second.casefold()]!r} and {second!r}"
+            warnings.append(f"{name!r} has both {both}, which are told apart. If they are the same, use one spelling.")
+    return Categories(name=name, categories=tuple(found))
 
 
 def _numbers_in(frame: pd.DataFrame, name: str) -> Floats | None:
     """The column's values, if they are numbers. So is text that spells numbers, as JSON may have it, but not ids."""
     column = frame[name]
+    if pd.api.types.is_bool_dtype(column) or as_numbers(column.head(_FIRST_ROWS))[1].any():
+        return None
     values, words = as_numbers(column)
-    if pd.api.types.is_bool_dtype(column) or words.any() or np.isnan(values).all():
+    if words.any() or np.isnan(values).all():
         return None
     is_text = not pd.api.types.is_numeric_dtype(column)
-    return (
-        None if is_text and any(re.fullmatch(r"0\d+|\d{19,}", each) for each in distinct_labels(column)[1]) else values
-    )
+    has_ids = is_text and any(re.fullmatch(r"0\d+|\d{19,}", each) for each in distinct_labels(column)[1])
+    return None if has_ids else values
 
 
 def _days(column: pd.Series) -> tuple[Floats, NDArray[np.bool_]]:
-    """Only ISO dates count, as 01/02/2024 could be two days. Also gives which cells are neither those nor empty."""
+    """01/02/2024 could be two days, and so is no date here. Also gives which cells are neither dates nor empty."""
     codes, distinct = distinct_labels(column)
-    dates = pd.Series([each if _DATE.match(each) else None for each in distinct], dtype=object)
+    turned = (_DOTTED_DATE.sub(r"\3-\2-\1", each) if each[2:3] == "." else each for each in distinct)
+    dates = pd.Series([each if _DATE.match(each) else None for each in turned], dtype=object)
     times = pd.to_datetime(dates, format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
     days = ((times - _EPOCH) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
     is_filled = np.array([each.casefold() not in ("", *MISSING_WORDS) for each in distinct])
@@ -305,7 +352,9 @@ def _days(column: pd.Series) -> tuple[Floats, NDArray[np.bool_]]:
 def _meaning(label: str) -> Any:
     if _NUMBER.fullmatch(label):
         return decimal.Decimal(label)
-    return label.casefold() if label.casefold() in ("true", "false") else label
+    if label.upper() in _LIKELY_EMPTY:
+        return ""  # pandas empties these cells, and the reader keeps them.
+    return label.casefold()
 
 
 def _sorted(names: Collection[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,16 +13,22 @@ import pyarrow.compute as pc
 
 from raykiln.data import cells
 from raykiln.data.files import DataFile
-from raykiln.data.formats import Batch, OpenTable, open_table
+from raykiln.data.formats import OpenTable, open_table
 from raykiln.data.header import UNNAMED
 from raykiln.data.settings import TableFormat
-from raykiln.data.survey import Survey, Type, decimal_mark
+from raykiln.data.survey import NUMERIC, Survey, Type, decimal_mark
 from raykiln.errors import InputError
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Types = Mapping[str, Literal["number", "text"]]
 PLACE = ("source file", "source line")
 """The names of the index's two levels. They are unlikely names for columns, as pandas refuses to group by either."""
+
+
+class TrainedTypes(dict[str, Literal["number", "text"]]):
+    """The types of a model's columns, with the words that stood for an empty cell when it was trained."""
+
+    missing: Sequence[str] = ()
 
 
 def read_table(
@@ -35,12 +42,12 @@ def read_table(
     """The rows of all the files, in order.
 
     With `columns`, only those are read, and each must be there. `types` says which hold numbers, and which are text to
-    keep exactly as it is written. `key` is the job's key that named the files, for messages.
+    keep exactly as it is written. With `types` alone, any other column is text where its type is unclear, so that a
+    fault in it stops nothing. `key` is the job's key that named the files, for messages.
     """
     reader = _Reader(files, settings or TableFormat(), columns, types or {}, key)
-    batches = list(reader.batches())
-    reader.survey(batches)
-    return reader.frame([reader.convert(*each) for each in batches])
+    reader.survey(parts := list(reader.parts()))
+    return reader.frame([reader.convert(parts.pop(0)) for _ in range(len(parts))])
 
 
 def read_chunks(
@@ -57,18 +64,34 @@ def read_chunks(
     It goes through the files twice, so that any error comes before the first chunk and no column changes its type.
     """
     reader = _Reader(files, settings or TableFormat(), columns, types or {}, key)
-    reader.survey(reader.batches())
-    waiting: list[pd.DataFrame] = []
-    is_first = True
-    for each in reader.batches():
-        waiting.append(reader.convert(*each))
-        if sum(map(len, waiting)) >= rows:
-            frame = reader.frame(waiting)
-            end = len(frame) - len(frame) % rows
-            yield from (frame.iloc[start : start + rows].copy() for start in range(0, end, rows))
-            waiting, is_first = [frame.iloc[end:]], False
-    if is_first or any(map(len, waiting)):
+    reader.survey(reader.parts())
+    waiting, room = list[_Rows](), rows
+    for part in reader.parts():
+        converted, start = reader.convert(part), 0
+        while start < len(converted.lines):
+            waiting.append(converted.slice(start, start + room))
+            start, room = start + room, room - len(waiting[-1].lines)
+            if not room:
+                yield reader.frame(waiting)
+                waiting, room = [], rows
+    if waiting or not reader.rows:
         yield reader.frame(waiting)
+
+
+@dataclass
+class _Rows:
+    """Some rows of one file."""
+
+    table: OpenTable
+    lines: Any
+    columns: dict[str, Any]
+    """An Arrow array, or a list of Python values, for each."""
+    numbers: dict[str, Any] = field(default_factory=dict)
+    """The values of those that the survey has parsed already."""
+
+    def slice(self, start: int, stop: int) -> "_Rows":
+        columns = {name: column[start:stop] for name, column in self.columns.items()}
+        return _Rows(self.table, self.lines[start:stop], columns)
 
 
 class _Reader:
@@ -78,6 +101,8 @@ class _Reader:
         paths = [files] if isinstance(files, str | os.PathLike) else files
         if not paths:
             raise InputError.at(key, "Name at least one table.")
+        if isinstance(types, TrainedTypes):
+            settings = settings.model_copy(update={"missing": [*settings.missing, *types.missing]})
         self._settings, self._wanted = settings, types
         self._columns = None if columns is None else list(dict.fromkeys(columns))
         self._mark = "," if settings.decimal == "," else "."
@@ -92,28 +117,49 @@ class _Reader:
         self._surveys = {name: Survey(name) for name in names}
         self._types: dict[str, Type] = {}
         self._marks: dict[DataFile, str] = {}
-        self._rows = 0
+        self.rows = 0
 
-    def batches(self) -> Iterator[tuple[OpenTable, Batch]]:
-        return ((table, batch) for table in self._tables for batch in table.batches(self._columns) if len(batch.lines))
+    def parts(self) -> Iterator[_Rows]:
+        for table in self._tables:
+            yield from (_Rows(table, batch.lines, batch.columns) for batch in table.batches(self._columns))
 
-    def survey(self, batches: Iterable[tuple[OpenTable, Batch]]) -> None:
-        settings = self._settings
-        for table, batch in batches:
-            self._rows += len(batch.lines)
-            for name, column in batch.columns.items():
-                survey = self._surveys.setdefault(name, Survey(name))
+    def survey(self, parts: Iterable[_Rows]) -> None:
+        for part in parts:
+            self.rows += len(part.lines)
+            for name in part.columns:
+                survey, table = self._surveys.setdefault(name, Survey(name)), part.table
                 if not self._given_type(name):
-                    values, was_mixed = self._cells(table, batch, column)
-                    decimal = self._mark if was_mixed and table.has_types else settings.decimal
-                    survey.add(table.source, batch.lines, values, decimal, is_text=table.has_types and not was_mixed)
+                    values, was_mixed = self._cells(part, name)
+                    decimal = self._mark if was_mixed and table.has_types else self._settings.decimal
+                    is_text = table.has_types and not was_mixed
+                    part.numbers[name] = survey.add(table.source, part.lines, values, decimal, is_text=is_text)
         for name, survey in self._surveys.items():
             if self._columns or self._given_type(name) or not (name.startswith(UNNAMED) and survey.is_empty):
-                self._types[name] = self._given_type(name) or survey.decide(self._wanted.get(name))
-        numeric = [self._surveys[name] for name, kind in self._types.items() if kind in ("whole", "number")]
+                self._types[name] = self._given_type(name) or self._decide(survey)
+        try:
+            self._find_marks()
+        except InputError:
+            fractions = (
+                name for name, kind in self._types.items() if kind in NUMERIC and self._surveys[name].has_marks
+            )
+            self._types |= {name: "text" for name in fractions if self._is_spare(name)}
+            self._find_marks()
+
+    def _is_spare(self, name: str) -> bool:
+        return bool(self._wanted) and self._columns is None and name not in self._wanted
+
+    def _decide(self, survey: Survey) -> Type:
+        try:
+            return survey.decide(self._wanted.get(survey.name))
+        except InputError:
+            if self._is_spare(survey.name):
+                return "text"
+            raise
+
+    def _find_marks(self) -> None:
+        numeric = [self._surveys[name] for name, kind in self._types.items() if kind in NUMERIC]
         for table in self._tables:
-            is_open = settings.decimal == "auto"
-            usual = table.delimiter != ";"
+            is_open, usual = self._settings.decimal == "auto", table.delimiter != ";"
             self._marks[table.source] = decimal_mark(table.source, numeric, usual=usual) if is_open else self._mark
 
     def _given_type(self, name: str) -> Type | None:
@@ -121,58 +167,65 @@ class _Reader:
             return "exact text" if self._wanted[name] == "text" else None
         return "text" if name in self._settings.categorical else None
 
-    def _cells(self, table: OpenTable, batch: Batch, column: Any) -> tuple[Any, bool]:
+    def _cells(self, part: _Rows, name: str) -> tuple[Any, bool]:
+        column = part.columns.get(name, pa.nulls(len(part.lines)))
         try:
             values, was_mixed = cells.as_arrow(column, self._mark)
         except UnicodeError as error:
-            line = batch.lines[column.index(getattr(error, "object", None))]
-            raise table.source.error("has half of a surrogate pair, which is no character. Remove it.", line) from None
+            line = part.lines[column.index(getattr(error, "object", None))]
+            raise part.table.source.error("has half of a surrogate pair, not a character. Remove it.", line) from None
+        if not was_mixed:
+            part.columns[name] = values  # It is smaller than a list, and is needed again.
         return values if isinstance(values, list) else cells.without_words(values, self._settings.missing), was_mixed
 
-    def convert(self, table: OpenTable, batch: Batch) -> pd.DataFrame:
-        count = len(batch.lines)
-        columns = {
-            name: self._series(table, batch, name, batch.columns.get(name, [None] * count)) for name in self._types
-        }
-        frame = pd.DataFrame(columns, index=range(count), copy=False)
-        codes = [np.full(count, self._paths.index(str(table.source.path))), np.arange(count)]
-        frame.index = pd.MultiIndex(
-            [self._paths, np.asarray(batch.lines, int)], codes, names=PLACE, verify_integrity=False
-        )
-        return frame
+    def convert(self, part: _Rows) -> _Rows:
+        return _Rows(part.table, part.lines, {name: self._values(part, name) for name in self._types})
 
-    def _series(self, table: OpenTable, batch: Batch, name: str, column: Any) -> pd.Series:
-        kind = self._types[name]
+    def _values(self, part: _Rows, name: str) -> Any:
+        kind, (values, _) = self._types[name], self._cells(part, name)
         if kind == "object":
-            return pd.Series(column if isinstance(column, list) else column.to_pylist(), dtype=object)
-        values, _ = self._cells(table, batch, column)
-        survey = self._surveys[name]
+            return values if isinstance(values := part.columns[name], list) else values.to_pylist()
+        is_text = not isinstance(values, list) and pa.types.is_string(values.type)
         if kind in ("text", "exact text"):
-            if isinstance(values, list) or not pa.types.is_string(values.type):
+            if not is_text:
                 listed = values if isinstance(values, list) else values.to_pylist()
                 values = pa.array([cells.as_text(each) for each in listed], pa.string())
             values = cells.trimmed(values) if kind == "text" else values
-            is_kept = kind == "exact text" and table.has_types  # These formats can tell "" from nothing.
-            return (values if is_kept else cells.without(values, pc.equal(values, ""))).to_pandas()
+            is_kept = kind == "exact text" and part.table.has_types  # These formats can tell "" from nothing.
+            return values if is_kept else cells.without(values, pc.equal(values, ""))
         if kind == "boolean":
-            if pa.types.is_string(values.type):
-                values = cells.trimmed(values)
-                values = pc.equal(pc.ascii_lower(cells.without(values, cells.is_missing_word(values))), "true")
-            return values.to_pandas().astype(bool if survey.booleans == self._rows else "boolean")
+            if not is_text:
+                return values.cast(pa.bool_())
+            values = cells.trimmed(values)
+            return pc.equal(pc.ascii_lower(cells.without(values, cells.is_missing_word(values))), "true")
         target = pa.int64() if kind == "whole" else pa.float64()
-        if pa.types.is_string(values.type):
-            values = cells.parse_numbers(values, self._marks[table.source], target)
-        values = cells.without_numbers(values.cast(target, safe=False), self._settings.missing)
-        has_gaps = kind == "whole" and survey.numbers < self._rows
-        return values.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get if has_gaps else None)
+        if is_text:
+            parsed = part.numbers.get(name)
+            values = cells.parse_numbers(values, self._marks[part.table.source], target) if parsed is None else parsed
+        return cells.without_numbers(values.cast(target, safe=False), self._settings.missing)
 
-    def frame(self, parts: list[pd.DataFrame]) -> pd.DataFrame:
-        parts = [part for part in parts if len(part)] or [self.convert(self._tables[0], Batch([], {}))]
-        frame = pd.concat(parts, ignore_index=True)
-        # pandas would join the indexes by way of Python objects.
-        files = np.concatenate([part.index.codes[0] for part in parts])
-        lines, codes = np.unique(
-            np.concatenate([part.index.get_level_values(1) for part in parts]), return_inverse=True
+    def frame(self, parts: list[_Rows]) -> pd.DataFrame:
+        parts = parts or [self.convert(_Rows(self._tables[0], [], {}))]
+        columns = {name: self._series(name, [part.columns[name] for part in parts]) for name in self._types}
+        lines = np.concatenate([np.asarray(part.lines, int) for part in parts])
+        frame = pd.DataFrame(columns, index=range(len(lines)), copy=False)
+        files = np.repeat(
+            [self._paths.index(str(part.table.source.path)) for part in parts], [len(part.lines) for part in parts]
         )
-        frame.index = pd.MultiIndex([self._paths, lines], [files, codes], names=PLACE, verify_integrity=False)
+        first, last = (lines.min(), lines.max()) if len(lines) else (0, 0)
+        levels = [self._paths, pd.RangeIndex(first, last + 1)]
+        frame.index = pd.MultiIndex(levels, [files, lines - first], names=PLACE, verify_integrity=False)
         return frame
+
+    def _series(self, name: str, pieces: list[Any]) -> pd.Series:
+        """Its dtype follows from the whole table, so that every chunk has the same."""
+        kind, survey = self._types[name], self._surveys[name]
+        if kind == "object":
+            return pd.Series([value for piece in pieces for value in piece], dtype=object)
+        filled = survey.booleans if kind == "boolean" else survey.numbers
+        has_gaps = filled < self.rows or (kind == "whole" and self._settings.missing)
+        with_gaps = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+        # An array on its own would take its text through Python objects.
+        table = pa.table([pa.chunked_array(pieces)], [name])
+        series = table.to_pandas(types_mapper=with_gaps.get if has_gaps else None, use_threads=False)[name]
+        return series.copy() if has_gaps else series  # Those would share Arrow's memory, which cannot be written to.

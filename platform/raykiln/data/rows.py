@@ -66,7 +66,10 @@ def settle_quotes(
 
 def used_width(cells: list[str]) -> int:
     """The number of cells, without the empty ones at the end."""
-    return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
+    width = len(cells)
+    while width and not cells[width - 1].strip():
+        width -= 1
+    return width
 
 
 def _find_quotes(earlier: Sequence[str], lines: Iterator[str], width: int, read: slice) -> Quoting | None:
@@ -96,7 +99,7 @@ def _find_quotes(earlier: Sequence[str], lines: Iterator[str], width: int, read:
         found = "csv" if doubled else "text"
     elif not doubled and merges:
         found = "text" if whole_rows else "csv" if as_text and width > 1 else None
-    elif not doubled and (earlier or not all(text.startswith('"') for text in plain_texts)):
+    elif not doubled and (earlier or (plain_texts and not _has_quoted_column([row[read] for row in plain]))):
         found = _by_commas(wrapped, bare)
     return found or ("csv" if plain_texts == texts else None)
 
@@ -113,6 +116,11 @@ def _csv_rows(sample: list[str], *, cut_short: bool) -> list[list[str]] | None:
 
 def _fit(rows: list[list[str]], width: int) -> bool:
     return all(used_width(row) <= width <= len(row) for row in rows if used_width(row))
+
+
+def _has_quoted_column(rows: list[list[str]]) -> bool:
+    starts = ({cell[0] for cell in column if cell} for column in itertools.zip_longest(*rows))
+    return {'"'} in starts
 
 
 def _indented(rows: list[list[str]]) -> int:

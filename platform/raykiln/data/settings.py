@@ -43,7 +43,7 @@ class TableFormat(Settings):
     names: Columns = Field(default_factory=list)
     """Names for all the columns from left to right, in place of the header's."""
     sheet: Text | Auto = "auto"
-    """The sheet of an .xlsx file, by its name or its number from 1. auto takes the only one that is in use."""
+    """The sheet of an .xlsx file, by its name or its number from 1. auto takes the only one that can be meant."""
     missing: Annotated[list[Text], OneOrMany] = Field(default_factory=list)
     """Words or numbers that stand for an empty cell in any column, such as unknown or -999."""
     categorical: Columns = Field(default_factory=list)

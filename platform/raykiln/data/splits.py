@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from raykiln.data.checking import table_files
-from raykiln.data.columns import Floats, as_numbers, labels, origin, place
+from raykiln.data.columns import Floats, as_numbers, labels, origin, place, require_columns
 from raykiln.data.header import UNNAMED
 from raykiln.data.preprocessing import Categories, Preprocessor, fit_target
 from raykiln.data.reading import read_table
@@ -72,7 +72,8 @@ def load_splits(data: PredictiveData) -> Splits:
         raise InputError.at("data.train", f"{files['train'][0]} {problem}")
     frames = {} if data.val else _split(frame, data)
     inputs = data.inputs or _default_inputs(frame, data, warnings)
-    preprocessor = Preprocessor.fit(frames.setdefault("train", frame), inputs, data.target, data.categorical)
+    train = frames.setdefault("train", frame)
+    preprocessor = Preprocessor.fit(train, inputs, data.target, data.categorical, data.missing)
     for name in ("val", "test"):
         if name in files:
             columns, key = [*preprocessor.inputs, *data.target], f"data.{name}"
@@ -91,13 +92,19 @@ def _default_inputs(frame: pd.DataFrame, data: PredictiveData, warnings: list[st
     if unnamed := [name for name in frame.columns if name.startswith(UNNAMED) and name not in data.target]:
         problem = f"A column of {origin(frame)} has no name, as row numbers do, and is left out."
         warnings.append(f"{problem} To use it, list it in data.inputs as {unnamed[0]!r}.")
-    return [name for name in frame.columns if name not in (*data.target, data.group, *unnamed)]
+    inputs = [name for name in frame.columns if name not in (*data.target, data.group, *unnamed)]
+    for name in inputs:
+        if pd.api.types.is_integer_dtype(frame[name]) and (np.diff(as_numbers(frame[name])[0]) == 1).all():
+            advice = "If it is only an id, name the other columns in data.inputs."
+            warnings.append(f"{name!r} counts the rows, and is an input. {advice}")
+    return inputs
 
 
 def _with_targets(frame: pd.DataFrame, data: PredictiveData, name: str, warnings: list[str]) -> pd.DataFrame:
+    require_columns(frame, data.target)
     empty = np.zeros(len(frame), bool)
     for target in data.target:
-        if target in frame and pd.api.types.is_numeric_dtype(frame[target]):
+        if pd.api.types.is_numeric_dtype(frame[target]):
             empty |= np.isnan(as_numbers(frame[target])[0])
         else:
             empty |= labels(frame, target, allow_empty=True) == ""

@@ -7,13 +7,16 @@ from typing import Any, Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raykiln.data.cells import NUMBER, PLAIN, WHOLE, all_match, is_missing_word, joined, matches, trimmed
+from raykiln.data.cells import NUMBER, is_missing_word, matches, plain_numbers, trimmed
 from raykiln.data.files import DataFile
 from raykiln.errors import InputError
 
 Type = Literal["whole", "number", "boolean", "text", "exact text", "object"]
+NUMERIC = ("whole", "number")
 
 _FEW_WORDS = 3
+_FIRST_CELLS = 200
+_MAY_BE_NO_WORD = r"^(?:[^A-Za-z]|(?i:n.{1,3}|inf|infinity)\s*$)"
 _NUMBERS_FOR_A_STRAY_WORD = 9
 _UNIT = r"\s*[%$€£¥₹]\s*"
 _WITH_UNIT = rf"-?{_UNIT}-?\d[\d.,]*|[-+]?\d[\d.,]*{_UNIT}|\((?:{_UNIT})?\d[\d.,]*\)"
@@ -35,7 +38,6 @@ class Survey:
     """What one column has held so far."""
 
     name: str
-    rows: int = 0
     numbers: int = 0
     booleans: int = 0
     words: int = 0
@@ -55,15 +57,13 @@ class Survey:
     marks: dict[DataFile, dict[str, Cell]] = field(default_factory=dict)
     """By file, the first number that shows the decimal mark (. or ,) or could have either (.? or ,?)."""
 
-    def add(self, source: DataFile, lines: Sequence[int], cells: Any, decimal: str, *, is_text: bool) -> None:
-        """`cells` are as `as_arrow` gives them."""
-        self.rows += len(cells)
+    def add(self, source: DataFile, lines: Sequence[int], cells: Any, decimal: str, *, is_text: bool) -> Any:
+        """`cells` are as `as_arrow` gives them. If they are text that it read as numbers, it returns those."""
         if isinstance(cells, list):
             self.has_objects = True
         elif pa.types.is_string(cells.type):
             self.may_be_numbers |= not is_text and cells.null_count < len(cells)
-            if not self._add_plain(source, lines, cells, decimal):
-                self._add_spelled(source, lines, trimmed(cells), decimal)
+            return self._add_text(source, lines, cells, decimal)
         else:
             self.may_be_numbers = True
             self.has_fractions |= pa.types.is_floating(cells.type)
@@ -71,17 +71,26 @@ class Survey:
                 self.booleans += len(cells) - cells.null_count
             else:
                 self.numbers += len(cells) - cells.null_count
+        return None
 
-    def _add_plain(self, source: DataFile, lines: Sequence[int], cells: Any, decimal: str) -> bool:
-        """The quick way, for numbers as programs write them."""
-        text = joined(cells)
-        if not all_match(text, WHOLE):
-            is_known = decimal == "." or "." in self.marks.get(source, {})
-            if not is_known or not all_match(text, PLAIN):
-                return False
-            self.has_fractions = True
-        self.numbers += pc.sum(pc.not_equal(cells, "")).as_py() or 0
-        return True
+    def _add_text(self, source: DataFile, lines: Sequence[int], cells: Any, decimal: str) -> Any:
+        """The first cells usually show what the column is, and the others can then be counted in a quick way."""
+        seen = 0
+        if source not in self.marks:
+            self.marks[source], seen = {}, _FIRST_CELLS
+            self._add_spelled(source, lines, trimmed(cells[:seen]), decimal)
+        mark = next((each for each in ".," if each in self.marks[source]), "") if decimal == "auto" else decimal
+        if (values := plain_numbers(cells, mark)) is not None:
+            self.has_fractions |= pa.types.is_floating(values.type)
+            self.numbers += pc.count(values[seen:]).as_py()
+        elif (
+            len(self.distinct_words) > _FEW_WORDS
+            and not pc.any(pc.match_substring_regex(cells, _MAY_BE_NO_WORD)).as_py()
+        ):
+            self.words += pc.sum(pc.not_equal(cells[seen:], "")).as_py() or 0
+        else:
+            self._add_spelled(source, lines[seen:], trimmed(cells[seen:]), decimal)
+        return values
 
     def _add_spelled(self, source: DataFile, lines: Sequence[int], cells: Any, decimal: str) -> None:
         counted = pc.value_counts(cells.drop_null())  # In the order in which they first appear.
@@ -117,7 +126,7 @@ class Survey:
         self.has_ids |= _has_ids(numbers)
         fraction = f"[eEiI{'.,' if decimal == 'auto' else decimal}]"
         self.has_fractions |= pc.any(pc.match_substring_regex(numbers, fraction)).as_py()
-        either, seen = pc.and_(point, comma), self.marks.setdefault(source, {})
+        either, seen = pc.and_(point, comma), self.marks[source]
         signs = {".": pc.and_not(point, comma), ",": pc.and_not(comma, point)}
         signs |= {f"{mark}?": pc.and_(either, pc.match_substring(values, mark)) for mark in ".,"}
         seen |= {sign: first(chosen) for sign, chosen in signs.items() if sign not in seen and count(chosen)}
@@ -162,6 +171,10 @@ class Survey:
         advice = ", or ".join(filter(None, [", ".join(fixes[:-1]), fixes[-1]]))
         where = f"where {self.numbers:,} other cells are numbers" if can_be_text and self.numbers > 1 else ""
         return cell.error(f"{where or 'which is not a number'}. {advice}.")
+
+    @property
+    def has_marks(self) -> bool:
+        return any(self.marks.values())
 
     @property
     def is_empty(self) -> bool:

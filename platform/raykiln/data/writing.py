@@ -83,15 +83,18 @@ def _values(column: pd.Series) -> list[Any]:
 
 
 def _flat(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return value if value is None or isinstance(value, str | int | float) else str(value)
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
 
 
 def _inert(value: Any) -> Any:
     """An apostrophe before it makes a spreadsheet show a cell and not compute it."""
-    is_formula = isinstance(value, str) and _FORMULA.match(value) and not _HARMLESS.fullmatch(value)
-    return f"'{value}" if is_formula else value
+    if not isinstance(value := _flat(value), str):
+        return value
+    # The `csv` module leaves a carriage return unquoted, and the rest of the cell would start a row of its own.
+    text = value.replace("\r\n", "\n").replace("\r", "\n")
+    return f"'{text}" if _FORMULA.match(value) and not _HARMLESS.fullmatch(value) else text
 
 
 def _write_text(path: Path, chunks: Iterator[pd.DataFrame]) -> None:
@@ -101,24 +104,15 @@ def _write_text(path: Path, chunks: Iterator[pd.DataFrame]) -> None:
             if not index:
                 names = [_inert(name) for name in chunk.columns]
                 # Quotes in the header tell a reader that the others wrap cells, where the rows alone could not.
-                is_unclear = any(mark in name for name in names for mark in ",;|") or (delimiter, len(names)) == (
-                    "\t",
-                    1,
-                )
+                is_unclear = re.search("[,;|]", "".join(names)) or (delimiter == "\t" and len(names) == 1)
                 quoting: Any = csv.QUOTE_ALL if is_unclear else csv.QUOTE_MINIMAL
                 csv.writer(file, delimiter=delimiter, lineterminator="\n", quoting=quoting).writerow(names)
-            columns = [
-                _values(column)
-                if pd.api.types.is_numeric_dtype(column)
-                else [_inert(_with_newlines(_flat(value))) for value in _values(column)]
-                for _, column in chunk.items()
-            ]
+            columns = (_text_cells(column) for _, column in chunk.items())
             csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(zip(*columns, strict=True))
 
 
-def _with_newlines(value: Any) -> Any:
-    """The `csv` module leaves a carriage return unquoted, and the rest of the cell would start a row of its own."""
-    return value.replace("\r\n", "\n").replace("\r", "\n") if isinstance(value, str) else value
+def _text_cells(column: pd.Series) -> list[Any]:
+    return _values(column) if pd.api.types.is_numeric_dtype(column) else list(map(_inert, _values(column)))
 
 
 def _write_json(path: Path, chunks: Iterator[pd.DataFrame]) -> None:
