@@ -138,8 +138,9 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content, keys):
     [
         *(
             ("file,°C,mach\nwing-001,7,0.8\n".encode(encoding), r"is not UTF-8 text.*data\.encoding")
-            for encoding in ("cp1252", "utf-32", "utf-16-be")
+            for encoding in ("cp1252", "utf-16-be")
         ),
+        ("file,mach\nwing-001,0.8\n".encode("utf-32"), r"csv:1 has zero bytes.*Save UTF-32 as UTF-8.*data\.encoding"),
         (b"", "has no column mach"),
         (b"file;mach\nwing-001;0,8\n", "csv:2 has '0,8' as mach"),
         (b"file,mach\nwing-001,0,8\n", "csv:2 has more cells than the header"),

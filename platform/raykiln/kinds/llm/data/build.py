@@ -21,7 +21,6 @@ from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.data.spool import SpooledText, Text, drop_passages, leaked_ids, nothing_left
 from raykiln.kinds.llm.data.token_files import id_chunks, open_token_file
 from raykiln.kinds.llm.hf.conventions import Conventions
-from raykiln.kinds.llm.hf.hub import HubRepo
 from raykiln.kinds.llm.hf.tokenizer import (
     LARGEST_LOSS,
     Boundaries,
@@ -36,6 +35,7 @@ from raykiln.kinds.llm.hf.tokenizer import (
 from raykiln.runs.checkpoints import file_digest
 from raykiln.runs.logs import Activity
 from raykiln.storage.cache import cached
+from raykiln.storage.hub import HubRepo
 from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from raykiln.data.files import read_lines, read_text
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.delimited import MOST_OFFERED, column_cells, no_such_field
 from raykiln.kinds.llm.data.settings import DataSettings
-from raykiln.kinds.llm.data.sources import Source, read_lines, read_text
+from raykiln.kinds.llm.data.sources import Source
 from raykiln.kinds.llm.hf.chat import Chat, turns_of
 
 _DECODER = json.JSONDecoder(strict=False)

@@ -19,9 +19,9 @@ from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import Source
 from raykiln.kinds.llm.hf.chat import Chat
 from raykiln.kinds.llm.hf.conventions import Conventions
-from raykiln.kinds.llm.hf.hub import HubRepo
 from raykiln.kinds.llm.hf.tokenizer import Boundaries, vocab_size
 from raykiln.offline import silence_telemetry
+from raykiln.storage.hub import HubRepo
 
 _BATCH_CHARACTERS = 1 << 20
 _TABLE_ROWS = 1000

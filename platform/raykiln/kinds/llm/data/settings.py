@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from raykiln.data.settings import Quoting as Quoting
 from raykiln.errors import InputError, nearest
-from raykiln.kinds.llm.hf.hub import HUB_ID
 from raykiln.kinds.llm.model.shape import LARGEST
 from raykiln.spec.values import (
     Auto,
@@ -27,6 +27,7 @@ from raykiln.spec.values import (
     absolute_pattern,
     as_text,
 )
+from raykiln.storage.hub import HUB_ID
 
 STDLIB = "stdlib:"
 """A pattern that starts with this is matched in the folder of Python's standard library."""
@@ -78,7 +79,6 @@ TextPatterns = Annotated[
     list[Annotated[str, Field(min_length=1), BeforeValidator(_pattern)]], OneOrMany, NamesFiles.PATTERN
 ]
 HubId = Annotated[str, AfterValidator(_hub_id)]
-Quoting = Literal["auto", "csv", "text"]
 
 
 class MixedSource(Settings):

@@ -1,14 +1,11 @@
 """Per-sample conditions from a CSV table."""
 
-import codecs
 import csv
-import io
 import math
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
-import webencodings
-
+from raykiln.data.files import DataFile, read_lines
 from raykiln.errors import InputError
 
 Row = dict[str, list[float]]
@@ -16,21 +13,17 @@ Row = dict[str, list[float]]
 _KEY = "data.conditions_file"
 
 
+class _TableFile(DataFile):
+    def setting(self, name: str) -> str:
+        return f"data.{name} or --{name}"
+
+
 def read_conditions(
     path: Path, names: Sequence[str], meshes: Iterable[Path], encoding: str = "utf-8", delimiter: str = "auto"
 ) -> dict[Path, Row]:
     """For each of `meshes`, those of `names` that the table has. Its header is the first line that has one of them."""
     try:
-        unmarked = webencodings.Encoding(encoding, codecs.lookup(encoding))
-        text, _ = webencodings.decode(path.read_bytes(), unmarked, "strict")
-        if "\0" in text[:8]:  # UTF-32, or UTF-16 with no byte-order mark.
-            raise UnicodeError
-        rows = _parse(text, path, names, delimiter)
-    except OSError as error:
-        raise InputError.at(_KEY, f"{path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        advice = "Save it as CSV UTF-8, or name its encoding, such as cp1252, in data.encoding or --encoding."
-        raise InputError.at(_KEY, f"{path} is not {encoding.upper()} text. {advice}") from None
+        rows = _parse(list(read_lines(_TableFile(path, _KEY), encoding)), path, names, delimiter)
     except csv.Error as error:
         raise InputError.at(_KEY, f"{path} is not a CSV table ({error}). Save it as CSV UTF-8.") from None
     return {mesh: rows[name] for mesh, name in _row_names(meshes, rows, path).items()}
@@ -54,11 +47,11 @@ def _row_names(meshes: Iterable[Path], rows: Container[str], path: Path) -> dict
     return found
 
 
-def _parse(text: str, path: Path, names: Sequence[str], delimiter: str) -> dict[str, Row]:
+def _parse(lines: list[str], path: Path, names: Sequence[str], delimiter: str) -> dict[str, Row]:
     wanted = set(map(str.casefold, names))
     # The names tell the delimiter. `csv.Sniffer` does not know them, and would split `file,mach,|U|` at the bars.
     for each in ",;\t|" if delimiter == "auto" else delimiter:
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=each, skipinitialspace=True)
+        reader = csv.reader(lines, delimiter=each, skipinitialspace=True)
         table = ([cell.strip() for cell in row] for row in reader)
         if header := next((row for row in table if wanted.intersection(map(str.casefold, row[1:]))), None):
             break
