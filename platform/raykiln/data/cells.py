@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 from raykiln.data.header import MISSING_WORDS
 
 _SPACES = " \t\n\r\u00a0\u202f\u200b\ufeff"
+_PLAIN = re.compile(r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
 _MINUS = "\u2212"
 _GROUP_MARKS = " '\u2019\u00a0\u202f"
 
@@ -43,17 +45,11 @@ def is_missing_word(cells: Any) -> Any:
 
 def without_words(cells: Any, words: Sequence[str]) -> Any:
     """The cells, with nothing in place of the words or numbers that the user says are empty."""
-    if not words:
-        return cells
-    if pa.types.is_string(cells.type):
+    if words and pa.types.is_string(cells.type):
         return without(cells, pc.is_in(trimmed(cells), pa.array(words)))
-    return without_numbers(cells, words) if is_numeric(cells) else cells
-
-
-def without_numbers(values: Any, words: Sequence[str]) -> Any:
-    given = pa.array(words, pa.string())
-    numbers = given.filter(matches(given, r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")).cast(pa.float64())
-    return without(values, pc.is_in(values.cast(pa.float64(), safe=False), numbers)) if len(numbers) else values
+    if numbers := [float(word) for word in words if _PLAIN.fullmatch(word) and is_numeric(cells)]:
+        return without(cells, pc.is_in(cells.cast(pa.float64(), safe=False), pa.array(numbers)))
+    return cells
 
 
 def is_numeric(cells: Any) -> bool:

@@ -49,7 +49,9 @@ class Layout:
 
 
 def delimited_batches(source: DataFile, encoding: str, layout: Layout) -> Iterator[_Cells]:
-    blocks, line = _blocks(source, encoding, layout.first_line - 1), layout.first_line
+    # Each column of a block has a fixed cost, so a wide table gets larger blocks.
+    characters = BLOCK_CHARACTERS * min(layout.width // 100 + 1, 8)
+    blocks, line = _blocks(source, encoding, layout.first_line - 1, characters), layout.first_line
     while block := next(blocks, ""):
         if layout.quotes == "auto" and '"' in block:
             block += next(blocks, "")  # The first quote may be near its end.
@@ -64,7 +66,7 @@ def delimited_batches(source: DataFile, encoding: str, layout: Layout) -> Iterat
         lines = _Lines(waiting, blocks)
         for row in split_rows(source, lines, line, layout.delimiter, layout.quotes, spaced=layout.spaced):
             rows.append(row)
-            if not waiting or lines.characters - size > BLOCK_CHARACTERS:
+            if not waiting or lines.characters - size > characters:
                 yield _without_blanks(*_columns(source, rows, layout), layout)
                 rows, size = [], lines.characters
             if not waiting:
@@ -92,7 +94,7 @@ class _Lines:
         return self.waiting.popleft()
 
 
-def _blocks(source: DataFile, encoding: str, skipped: int) -> Iterator[str]:
+def _blocks(source: DataFile, encoding: str, skipped: int, characters: int) -> Iterator[str]:
     """The text after the first `skipped` lines, in pieces that end with a line."""
     parts, size = list[str](), 0
     for text in read_text(source, encoding):
@@ -101,7 +103,7 @@ def _blocks(source: DataFile, encoding: str, skipped: int) -> Iterator[str]:
             if skipped := skipped - len(above):
                 continue
         size += len(text)
-        if size >= BLOCK_CHARACTERS and (end := text.rfind("\n") + 1):
+        if size >= characters and (end := text.rfind("\n") + 1):
             yield "".join([*parts, text[:end]])
             parts, size, text = [], 0, text[end:]
         parts.append(text)

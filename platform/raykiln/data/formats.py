@@ -140,7 +140,7 @@ def _open_parquet(source: DataFile, settings: TableFormat, wanted: Collection[st
         chosen, first = [name for name in stored if not columns or clean_name(name) in columns], 1
         with source.open() as file:
             reader = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            for batch in reader.iter_batches(BATCH_CELLS // len(stored) + 1, columns=chosen, use_threads=False):
+            for batch in reader.iter_batches(BATCH_CELLS // (len(stored) or 1) + 1, columns=chosen, use_threads=False):
                 yield Batch(range(first, first + len(batch)), {clean_name(name): batch[name] for name in chosen})
                 first += len(batch)
 

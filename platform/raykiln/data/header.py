@@ -55,12 +55,12 @@ def find_header(rows: Sequence[Row], settings: TableFormat, wanted: Collection[s
     number = next(filter(_is_number, cells), None)
     if has_all(cells, wanted) or _heads_numbers(cells, below):
         return Header(line, cells)
+    if index and rows[index - 1][0] == line - 1 and not _is_plain_title(rows[index - 1][1], cells, below):
+        return Header(line, cells, f"has more cells than line {line - 1} above it")
     if number is not None:
         counts = [cell.strip() for cell in cells if _is_number(cell)]
         is_counted = len(counts) > 1 and counts == [str(each) for each in range(len(counts))]  # pandas' default names
         return Header(line, cells, "" if is_counted and not index else f"has the number {number.strip()}")
-    if index and rows[index - 1][0] == line - 1 and not _is_plain_title(rows[index - 1][1], cells, below):
-        return Header(line, cells, f"has more cells than line {line - 1} above it")
     return Header(line, cells)
 
 

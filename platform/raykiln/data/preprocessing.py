@@ -328,12 +328,12 @@ def _categories(name: str, found: list[str], is_categorical: bool, warnings: lis
 def _numbers_in(frame: pd.DataFrame, name: str) -> Floats | None:
     """The column's values, if they are numbers. So is text that spells numbers, as JSON may have it, but not ids."""
     column = frame[name]
-    if pd.api.types.is_bool_dtype(column) or as_numbers(column.head(_FIRST_ROWS))[1].any():
+    is_text = not pd.api.types.is_numeric_dtype(column)
+    if pd.api.types.is_bool_dtype(column) or (is_text and as_numbers(column.head(_FIRST_ROWS))[1].any()):
         return None
     values, words = as_numbers(column)
     if words.any() or np.isnan(values).all():
         return None
-    is_text = not pd.api.types.is_numeric_dtype(column)
     has_ids = is_text and any(re.fullmatch(r"0\d+|\d{19,}", each) for each in distinct_labels(column)[1])
     return None if has_ids else values
 

@@ -202,13 +202,13 @@ class _Reader:
         if is_text:
             parsed = part.numbers.get(name)
             values = cells.parse_numbers(values, self._marks[part.table.source], target) if parsed is None else parsed
-        return cells.without_numbers(values.cast(target, safe=False), self._settings.missing)
+        return cells.without_words(values.cast(target, safe=False), self._settings.missing)
 
     def frame(self, parts: list[_Rows]) -> pd.DataFrame:
         parts = parts or [self.convert(_Rows(self._tables[0], [], {}))]
         columns = {name: self._series(name, [part.columns[name] for part in parts]) for name in self._types}
         lines = np.concatenate([np.asarray(part.lines, int) for part in parts])
-        frame = pd.DataFrame(columns, index=range(len(lines)), copy=False)
+        frame = pd.DataFrame(columns, index=range(len(lines)))
         files = np.repeat(
             [self._paths.index(str(part.table.source.path)) for part in parts], [len(part.lines) for part in parts]
         )
@@ -217,15 +217,20 @@ class _Reader:
         frame.index = pd.MultiIndex(levels, [files, lines - first], names=PLACE, verify_integrity=False)
         return frame
 
-    def _series(self, name: str, pieces: list[Any]) -> pd.Series:
+    def _series(self, name: str, pieces: list[Any]) -> Any:
         """Its dtype follows from the whole table, so that every chunk has the same."""
         kind, survey = self._types[name], self._surveys[name]
         if kind == "object":
             return pd.Series([value for piece in pieces for value in piece], dtype=object)
-        filled = survey.booleans if kind == "boolean" else survey.numbers
-        has_gaps = filled < self.rows or (kind == "whole" and self._settings.missing)
-        with_gaps = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
-        # An array on its own would take its text through Python objects.
-        table = pa.table([pa.chunked_array(pieces)], [name])
-        series = table.to_pandas(types_mapper=with_gaps.get if has_gaps else None, use_threads=False)[name]
-        return series.copy() if has_gaps else series  # Those would share Arrow's memory, which cannot be written to.
+        values = pa.chunked_array(pieces)
+        if kind in ("text", "exact text"):
+            # An array on its own would take its text through Python objects.
+            return pa.table([values], [name]).to_pandas(use_threads=False)[name]
+        is_full = (
+            survey.booleans == self.rows
+            if kind == "boolean"
+            else survey.numbers == self.rows and not self._settings.missing
+        )
+        if kind == "number" or is_full:
+            return values.to_numpy()
+        return (pd.BooleanDtype() if kind == "boolean" else pd.Int64Dtype()).__from_arrow__(values)

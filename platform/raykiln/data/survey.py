@@ -1,5 +1,6 @@
 """Decide each column's type, and each file's decimal mark, from all the cells. What is unclear is refused."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -15,8 +16,10 @@ Type = Literal["whole", "number", "boolean", "text", "exact text", "object"]
 NUMERIC = ("whole", "number")
 
 _FEW_WORDS = 3
-_FIRST_CELLS = 200
-_MAY_BE_NO_WORD = r"^(?:[^A-Za-z]|(?i:n.{1,3}|inf|infinity)\s*$)"
+_FIRST_CELLS = 100
+_SHOWS_MARK = re.compile(r"(?!-?[1-9]\d{0,2}[.,]\d{3}$)-?\d+([.,])\d+", re.ASCII)
+_NO_WORD = r"^(?:[^A-Za-z]|(?i:n.{1,3}|inf|infinity)\s*$)"
+"""Every cell that may be a number or stand for none starts like this."""
 _NUMBERS_FOR_A_STRAY_WORD = 9
 _UNIT = r"\s*[%$€£¥₹]\s*"
 _WITH_UNIT = rf"-?{_UNIT}-?\d[\d.,]*|[-+]?\d[\d.,]*{_UNIT}|\((?:{_UNIT})?\d[\d.,]*\)"
@@ -74,22 +77,21 @@ class Survey:
         return None
 
     def _add_text(self, source: DataFile, lines: Sequence[int], cells: Any, decimal: str) -> Any:
-        """The first cells usually show what the column is, and the others can then be counted in a quick way."""
-        seen = 0
-        if source not in self.marks:
-            self.marks[source], seen = {}, _FIRST_CELLS
-            self._add_spelled(source, lines, trimmed(cells[:seen]), decimal)
-        mark = next((each for each in ".," if each in self.marks[source]), "") if decimal == "auto" else decimal
+        """Most columns are all plain numbers or all words, and are then counted in a quick way."""
+        seen = self.marks.setdefault(source, {})
+        mark, shown = next((each for each in ".," if each in seen), "") if decimal == "auto" else decimal, {}
+        for line, text in () if mark else zip(lines, cells[:_FIRST_CELLS].to_pylist(), strict=False):
+            if found := _SHOWS_MARK.fullmatch(text or ""):
+                mark, shown = found[1], {found[1]: Cell(source, int(line), self.name, text)}
+                break
         if (values := plain_numbers(cells, mark)) is not None:
+            seen |= shown
             self.has_fractions |= pa.types.is_floating(values.type)
-            self.numbers += pc.count(values[seen:]).as_py()
-        elif (
-            len(self.distinct_words) > _FEW_WORDS
-            and not pc.any(pc.match_substring_regex(cells, _MAY_BE_NO_WORD)).as_py()
-        ):
-            self.words += pc.sum(pc.not_equal(cells[seen:], "")).as_py() or 0
+            self.numbers += len(values) - values.null_count
+        elif len(self.distinct_words) > _FEW_WORDS and not pc.any(pc.match_substring_regex(cells, _NO_WORD)).as_py():
+            self.words += pc.sum(pc.not_equal(cells, "")).as_py() or 0
         else:
-            self._add_spelled(source, lines[seen:], trimmed(cells[seen:]), decimal)
+            self._add_spelled(source, lines, trimmed(cells), decimal)
         return values
 
     def _add_spelled(self, source: DataFile, lines: Sequence[int], cells: Any, decimal: str) -> None:
