@@ -1,6 +1,5 @@
 """The DeepSpeed engine. All that depends on its private layout of shards is in this file."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -74,6 +73,9 @@ class ZeroEngine:
             # DeepSpeed reduces over its own copy of the world's group, which has torch's default time-out.
             self._engine.data_parallel_group.set_timeout(world.patience)
         self._unsharded_norm = torch.zeros(())
+        # DeepSpeed would pack, reduce and unpack the gradients even for one worker.
+        if train.zero == 0 and world.size == 1:
+            self._engine.enable_backward_allreduce = False
         if isinstance(optimizer, ShardedOptimizer):
             optimizer.spread(self.parts(), world, bf16=bf16)
 
@@ -105,9 +107,20 @@ class ZeroEngine:
             self._frozen.require_unchanged()
             # From stage 2 on, all workers must use the same parameters.
             self._unused.find(self._world if self._stage < 2 else None)
-            if self._stage == 0:  # DeepSpeed's own clipping keeps no norm, and fails on a parameter that is a scalar.
-                self._unsharded_norm = torch.nn.utils.clip_grad_norm_(self._trained.values(), self._clip or math.inf)
+            if self._stage == 0:
+                self._clip_unsharded()
         self._engine.step()
+
+    def _clip_unsharded(self) -> None:
+        """DeepSpeed's own clipping keeps no norm, and fails on a parameter that is a scalar."""
+        gradients = []
+        for tensor in self._trained.values():
+            if tensor.grad is None:  # As DeepSpeed's reduction does, so that every parameter counts the step.
+                tensor.grad = torch.zeros_like(tensor)
+            gradients.append(tensor.grad)
+        self._unsharded_norm = torch.nn.utils.get_total_norm(gradients)
+        if self._clip:
+            torch.nn.utils.clip_grads_with_norm_(self._trained.values(), self._clip, self._unsharded_norm)
 
     def unread_gradient_norm(self) -> torch.Tensor | float:
         """The last step's norm before clipping, still on the device. It is not finite if the update was skipped."""
