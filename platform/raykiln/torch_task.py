@@ -25,5 +25,7 @@ class TorchTask:
     """Makes a batch of a list of samples. The default stacks them."""
     optimizer: "torch.optim.Optimizer | Callable[..., torch.optim.Optimizer] | None" = None
     """An optimiser, or a function that makes one from the parameters. The default is the job's `optimizer`."""
+    prepare: Callable[[Any], Any] | None = None
+    """For `raykiln predict` and `raykiln eval`: turns a row of new data, or an image, into a sample's input."""
     target: str | None = None
     """The key of a dict that holds the target. The default is `labels`, `label`, `target`, `targets` or `y`."""

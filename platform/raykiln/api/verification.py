@@ -125,20 +125,22 @@ def _largest_gap(one: dict[int, float], other: dict[int, float]) -> float:
 
 
 def _weights_gap(one: Run, other: Run) -> float:
-    import numpy as np
+    import torch  # NumPy has no bfloat16.
     from safetensors import safe_open
 
     with (
         model_folder(one.folder).reading(WEIGHTS_FILE) as first_path,
         model_folder(other.folder).reading(WEIGHTS_FILE) as second_path,
     ):
-        first, second, gap = safe_open(first_path, "numpy"), safe_open(second_path, "numpy"), 0.0
+        first, second, gap = safe_open(first_path, "pt"), safe_open(second_path, "pt"), 0.0
         if first.keys() != second.keys():
             return math.inf
         for name in first.keys():  # noqa: SIM118
             own, theirs = first.get_tensor(name), second.get_tensor(name)
             if own.shape != theirs.shape:
                 return math.inf
-            if not np.array_equal(own, theirs, equal_nan=True):
-                gap = max(gap, float(np.nan_to_num(np.abs(own.astype(float) - theirs), nan=math.inf).max()))
+            if (differs := (own != theirs) & ~(own.isnan() & theirs.isnan())).any():
+                wide = torch.complex128 if own.is_complex() else torch.float64
+                gaps = (own.to(wide) - theirs.to(wide)).abs()[differs]
+                gap = max(gap, gaps.nan_to_num(math.inf, math.inf).max().item())
         return gap

@@ -78,7 +78,7 @@ def _copy_of(path: str) -> str:
     if (folder := _COPIES.get()) is None:
         return path
     module, _, name = path.rpartition(":")
-    _look_last_in(_locate(path)[0])  # It may load others through importlib, and those have no copy.
+    _look_last_in(root_and_module(path)[0])  # It may load others through importlib, and those have no copy.
     if module.endswith(".py"):
         file = Path(module.rpartition(_ROOT_MARK)[2])
         places = [file.relative_to(root) for root in reversed(file.parents)]
@@ -90,7 +90,7 @@ def _copy_of(path: str) -> str:
 ImportPath = Annotated[str, BeforeValidator(_settled), AfterValidator(_copy_of)]
 
 
-def _locate(path: str) -> tuple[Path | None, str]:
+def root_and_module(path: str) -> tuple[Path | None, str]:
     """The folder to import from, where the path names a file, and the module's name."""
     module = path.rpartition(":")[0]
     if not module.endswith(".py"):
@@ -111,7 +111,7 @@ def _locate(path: str) -> tuple[Path | None, str]:
 
 def own_code(path: str) -> Path | None:
     """The module or top package that holds `path`, unless it is installed or is not on this machine."""
-    root, module = _locate(path)
+    root, module = root_and_module(path)
     top = module.partition(".")[0]
     if root:
         return next((each for each in (root / f"{top}.py", root / top) if each.exists()), None)
@@ -123,8 +123,23 @@ def own_code(path: str) -> Path | None:
 
 
 def is_here(path: str) -> bool:
-    root, module = _locate(path)
+    root, module = root_and_module(path)
     return bool(own_code(path) if root else _found_at(module.partition(".")[0]))
+
+
+def shipped_folder() -> Path:
+    return _SHIPPED.get()
+
+
+def is_shipped(path: str) -> bool:
+    """Whether a copy of its file has come with the job, and is what runs."""
+    top = root_and_module(path)[1].partition(".")[0]
+    return not is_installed(folder := _SHIPPED.get()) and any((folder / each).exists() for each in (top, f"{top}.py"))
+
+
+def plain_module_name(name: str) -> str:
+    """As its copy is imported, if it has had to go into a package of its own here."""
+    return _OWN_PACKAGE.sub("", name)
 
 
 def is_installed(place: Path) -> bool:
@@ -144,7 +159,7 @@ def is_taken(top: str) -> bool:
 
 def require_findable(path: str, key: str, *, installed_later: bool = False) -> None:
     """The quick check, which imports nothing. `installed_later` says that `env.pip` may bring the module."""
-    root, module = _locate(path)
+    root, module = root_and_module(path)
     top = module.partition(".")[0]
     if root and (top in sys.stdlib_module_names or (is_taken(top) and not is_installed(root))):
         raise InputError.at(key, f"your {top} in {root} would hide the installed module of that name. Rename it.")
@@ -160,7 +175,7 @@ def _look_last_in(root: Path | None) -> None:
 
 
 def import_named(path: str, key: str) -> Any:
-    root, module = _locate(path)
+    root, module = root_and_module(path)
     _look_last_in(root)
     is_copy = root in _FOLDERS_OF_COPIES
     if root and not is_copy and (own := own_code(path)) and (found := _found_at(module.partition(".")[0])) != own:
@@ -184,13 +199,33 @@ def take_out_modules(tops: Collection[str]) -> dict[str, types.ModuleType]:
 
 @functools.cache
 def _import_apart(root: Path, module: str) -> types.ModuleType:
+    with _apart(root):
+        return importlib.import_module(module)
+
+
+def copies_folder() -> Path | None:
+    """That of the `naming_copies_in` block around the call."""
+    return _COPIES.get()
+
+
+@contextlib.contextmanager
+def importing_from(copies: Path | None) -> Iterator[None]:
+    """The block's plain imports come from this folder, and leave the process's own modules alone."""
+    if copies is None or copies == _SHIPPED.get():
+        yield
+        return
+    with _apart(copies), as_shipped(copies):
+        yield
+
+
+@contextlib.contextmanager
+def _apart(root: Path) -> Iterator[None]:
     """The modules in `root` see each other, and neither see nor replace others of their names in this process."""
     tops = {each.stem for each in root.iterdir()}
-
     others = take_out_modules(tops)
     sys.path.insert(0, str(root))
     try:
-        return importlib.import_module(module)
+        yield
     finally:
         sys.path.remove(str(root))
         take_out_modules(tops)

@@ -24,6 +24,18 @@ def seed_draws(device: torch.device, *key: int | str) -> None:
 
 
 @contextlib.contextmanager
+def keeping_the_generators() -> Iterator[None]:
+    """For work that seeds them in the user's own process."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
 def recomputing_the_same_draws() -> Iterator[None]:
     """Make NumPy's and Python's generators rewind with torch's.
 

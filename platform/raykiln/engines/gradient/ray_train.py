@@ -12,7 +12,7 @@ from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError, Wo
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raykiln.engines.gradient.settings import GradientJob
-from raykiln.errors import RaykilnError, TrainingError, WorkerLost, WorkersNotPlaced, out_of_memory
+from raykiln.errors import InputError, RaykilnError, TrainingError, WorkerLost, WorkersNotPlaced, out_of_memory
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.logs import log_to_stderr
 
@@ -51,8 +51,11 @@ def run_workers(task_path: str, attempt: Attempt[GradientJob]) -> None:
         try:
             trainer.fit()
         except WorkerGroupError as error:
-            logger.error("%s", error)
-            raise root_cause(error.worker_failures.values(), attempt.job.MEMORY_ADVICE) from None
+            if not isinstance(
+                cause := root_cause(error.worker_failures.values(), attempt.job.MEMORY_ADVICE), InputError
+            ):
+                logger.error("%s", error)
+            raise cause from None
         except ControllerError as error:
             if isinstance(error.controller_failure, WorkerGroupStartupTimeoutError):
                 raise WorkersNotPlaced from error
@@ -65,7 +68,10 @@ def _work(config: dict[str, Any]) -> None:
     from raykiln.engines.gradient.worker import work_on_ray
 
     log_to_stderr()
-    work_on_ray(config["task_path"], config["attempt"])
+    try:
+        work_on_ray(config["task_path"], config["attempt"])
+    except InputError as error:  # Ray Train logs the traceback, and the message has all that concerns the user.
+        raise InputError(*error.problems) from None
 
 
 def root_cause(failures: Iterable[Exception], memory_advice: str = GradientJob.MEMORY_ADVICE) -> RaykilnError:

@@ -44,11 +44,15 @@ def write_weights(folder: Store, weights: Mapping[str, torch.Tensor]) -> None:
 
 
 def weights_in(folder: Store) -> dict[str, torch.Tensor]:
-    if folder.exists(WEIGHTS_FILE):
-        with contextlib.suppress(SafetensorError), folder.reading(WEIGHTS_FILE) as path:
+    return tensors_in(folder, WEIGHTS_FILE)
+
+
+def tensors_in(folder: Store, name: str) -> dict[str, torch.Tensor]:
+    if folder.exists(name):
+        with contextlib.suppress(SafetensorError), folder.reading(name) as path:
             path.open("rb").close()  # The library reports any failure to open a file as its absence.
             return load_file(path)
-    raise InputError(f"{folder / WEIGHTS_FILE} is damaged or gone. Restore it from a copy.")
+    raise InputError(f"{folder / name} is damaged or gone. Restore it from a copy.")
 
 
 def read_weights(run: RunFolder) -> dict[str, torch.Tensor]:

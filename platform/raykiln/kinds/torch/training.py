@@ -1,0 +1,33 @@
+"""The driver's side of `torch`."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raykiln.kinds.torch.settings import TorchJob
+from raykiln.sdk import Attempt, InputError, train_on_ray
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the preflight learned by building the task and taking a step."""
+
+    samples: int
+    first_sums: list[float]
+    """By these a worker sees whether it has built the same data."""
+    draws_in_backward: bool
+    """Whether the global generators are still in use once the loss is computed."""
+    form: dict[str, Any]
+    meaning: dict[str, Any]
+    """What a sample and an answer look like, for `predict`. As plain values, Ray Train passes them on without torch."""
+    saved_parts: tuple[str, ...]
+    """The task's parts that load without its function."""
+
+
+def run(attempt: Attempt[TorchJob]) -> dict[str, Any]:
+    job, checkpoint = attempt.job, attempt.checkpoint
+    steps = job.train.steps_over(attempt.data.samples)
+    if checkpoint and not checkpoint.attempt and checkpoint.step >= steps:
+        advice = "Epochs go on counting from there, so make the job longer."
+        raise InputError.at("train.epochs", f"end at step {steps}, and the fork begins at {checkpoint.step}. {advice}")
+    counted = job.model_copy(update={"train": job.train.model_copy(update={"steps": steps})})
+    return train_on_ray("raykiln.kinds.torch.task:UsersTask", replace(attempt, job=counted))
