@@ -160,3 +160,18 @@ def test_run_with_an_id_starts_resumes_and_then_does_nothing(cluster, here):
     for _ in range(2):
         ended = here.json("run", job, "--id", "nightly-7")
         assert [each["from_step"] for each in ended["history"]] == [0, step]
+
+
+@pytest.mark.faults
+def test_a_job_that_waits_for_a_run_holds_neither_workers_nor_its_place_in_the_queue(cluster, tmp_path):
+    first = raykiln.submit({"kind": "sum", "steps": 5, "gate": str(tmp_path / "gate"), "resources": {"workers": 1}})
+    second = raykiln.submit({"kind": "sum", "base": first.id, "priority": 9, "resources": {"workers": 2}})
+    eventually(lambda: "waiting for run" in (second.refresh().reason or ""))
+    assert raykiln.submit({"kind": "sum", "resources": {"workers": 1}}).wait(timeout=120).status == "succeeded"
+    assert (first.refresh().status, second.refresh().status) == ("running", "queued")
+    (tmp_path / "gate").touch()
+    assert second.wait().result["total"] == 7
+
+    raykiln.register(second, "seven", aliases=["best"])
+    third = raykiln.run({"kind": "sum", "base": "models:/seven@best"})
+    assert (third.result["total"], third.record.inputs[0].model) == (9, "models:/seven/1")

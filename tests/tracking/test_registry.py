@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -25,7 +26,7 @@ from raykiln.cluster.jobs_client import answers
 from raykiln.errors import ServiceError
 from raykiln.runs.trained import model_folder
 from raykiln.services.processes import Service, end_services, free_ports
-from support.cli import eventually
+from support.cli import PLUGIN, eventually
 from support.mlflow_proxy import artifacts_of
 from support.runs import make_run
 from support.tracked_runs import MARKS, released_run, tracked_at
@@ -228,3 +229,34 @@ def test_a_local_run_keeps_the_mlflow_that_it_was_registered_in(uri, tmp_path, m
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     assert raykiln.register(run, f"local-{run.id}")["version"] == 1
     assert (run.refresh().record.submission.tracking_uri, run.record.submission.embedded_mlflow) == (uri, False)
+
+
+def test_a_registered_model_predicts_scores_exports_and_is_a_jobs_input(uri, cli, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(PLUGIN)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    (data := tmp_path / "in.csv").write_text("x\n1\n")
+    here, runs = cli.in_process(), [raykiln.run({"kind": "sum", "steps": steps}, local=True) for steps in (10, 20)]
+    assert "at step 10 of 10 is version 1" in here("register", runs[0].id, "adder", "--alias", "best").stdout
+    raykiln.register(runs[1], "adder")
+    for run in runs:
+        shutil.rmtree(run.dir)
+    for name, total in (("adder@best", 10), ("adder/2", 20), ("adder/latest", 20)):
+        assert here("predict", f"models:/{name}", data).stdout == f"prediction\n{total + 1}\n"
+        assert here.json("eval", f"models:/{name}", data) == {"largest": total + 1}
+        assert raykiln.load_model(f"models:/{name}").origin["step"] == total
+    assert raykiln.load_model(raykiln.export("models:/adder@best", tmp_path / "export")).total == 10
+    served = mlflow.pyfunc.load_model("models:/adder@best").predict(pandas.DataFrame({"x": [1]}), params={"times": 3})
+    assert served["prediction"].tolist() == [31]
+    for name, words in (("addr@best", "Did you mean adder?"), ("adder@bst", "Did you mean best?"), ("adder/3", "is 2")):
+        assert words in here("predict", f"models:/{name}", data, code=2).stderr
+
+    (gate := tmp_path / "gate").write_text("shut")
+    with pytest.raises(raykiln.RunFailed) as caught:
+        raykiln.run({"kind": "sum", "base": "models:/adder@best", "gate": str(gate)}, local=True)
+    [recorded] = caught.value.run.record.inputs
+    assert (recorded.model, recorded.run) == ("models:/adder/1", runs[0].id)
+    gate.write_text("")
+    MlflowClient(uri).set_registered_model_alias("adder", "best", "2")
+    shutil.rmtree(recorded.location)
+    assert raykiln.resume(caught.value.run, local=True).result["total"] == 12
+    assert raykiln.run({"kind": "sum", "base": "models:/adder@best"}, local=True).result["total"] == 22

@@ -22,7 +22,7 @@ from raykiln.errors import InputError
 from raykiln.plugins.interface import Kind, Plan, find_kind, installed_kinds
 from raykiln.runs.folder import INTERRUPTED_BY_USER, RECORD_FILE, RunFolder
 from raykiln.runs.lookup import PathLike, cache_for, open_storage, require_writable
-from raykiln.runs.references import unfinished_inputs
+from raykiln.runs.references import awaited_runs
 from raykiln.services.embedded import Embedded
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, with_spaces
@@ -70,12 +70,13 @@ def check(
         sweep = check_sweep(loaded.kind, checked) if checked.tune else Plan()
         require_comparable(loaded.kind, checked)
         warnings = [str(problem) for problem in unset]
+        awaited, unread = awaited_runs(checked), ", so its data was not read" * deep
+        warnings += [f"The job will wait for run {each.id} ({each.name}){unread}." for each in awaited]
         if deep:
             loaded.refuse(unset)
             placement = Target.choose(address).place(checked)
             require_writable(cache := cache_for(open_storage(storage)))
-            if going := unfinished_inputs(checked):
-                warnings.append(f"The job will wait for run {going[0].record().id}, so its data was not read.")
+            if awaited:
                 plan = loaded.kind.check(checked, placement.workers)
             else:
                 plan = preflight(loaded.kind, with_todays_inputs(checked, cache), placement.workers, cache).plan
@@ -146,6 +147,7 @@ def _check_new(
     """What only a new run is held to: a sweep that has begun goes on. Returns the checkpoint that it starts from."""
     with located(loaded.places):
         require_comparable(loaded.kind, loaded.job)
+        awaited_runs(loaded.job)
     if run is None and step is not None:
         raise InputError("--from-step picks a checkpoint of the run that --from names. Give both.")
     return None if run is None else Fork.of(open_run(run, storage=storage).with_model().folder, step, loaded)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from raykiln.api.jobs import log_notice
 from raykiln.api.runs import Run, open_run
 from raykiln.client.submission import Notify
-from raykiln.driver.inputs import fetch_registered
+from raykiln.driver.registered import fetch_registered
 from raykiln.errors import InputError, ServiceError
 from raykiln.plugins.interface import Served, load_kind
 from raykiln.plugins.models import Source, checked_files, copy_model, modules_of
@@ -40,7 +40,13 @@ def find_model(model: Run | PathLike, storage: PathLike | None = None, notify: N
         folder = open_store(text or ".")
         if text and not folder.exists(RECORD_FILE) and (source := Source.in_folder(folder)):
             return source
-    return Source.of_run(open_run(model, storage=storage).folder)
+    try:
+        run = open_run(model, storage=storage)
+    except InputError as error:
+        if isinstance(model, Run) or not os.path.exists(model) or os.path.exists(Path(model, RECORD_FILE)):
+            raise
+        raise InputError(f"{model} is no export, as it has no {LABEL_FILE}. {error}") from None
+    return Source.of_run(run.folder)
 
 
 def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:

@@ -34,9 +34,7 @@ def predict(
     ],
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output", "-o", metavar="OUT", help="A table, or for meshes a file or a folder. Default: print."
-        ),
+        typer.Option("--output", "-o", metavar="OUT", help="A table; a file or a folder if the model makes files."),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")] = False,
     storage: StorageOption = None,

@@ -14,8 +14,9 @@ from typing import Any
 from raykiln.engines.gradient.settings import GradientJob
 from raykiln.errors import InputError
 from raykiln.plugins.interface import Kind, find_kind, load_kind
+from raykiln.plugins.protocol import Model
 from raykiln.runs.folder import CODE_FILE, JOB_FILE, RunFolder
-from raykiln.runs.references import MODEL_ENDINGS, is_hub_id, is_registered, names_in_folder, run_in
+from raykiln.runs.references import MODEL_ENDINGS, is_hub_id, is_registered, names_in_folder, names_of_progress, run_in
 from raykiln.runs.stored_code import is_intact, unzip, zip_if_any
 from raykiln.runs.trained import (
     CHECKSUMS_FILE,
@@ -76,7 +77,10 @@ class Source:
         return {"kind": self.kind.name, **facts}
 
     def load(self) -> Any:
-        return self._load_run(self.place) if isinstance(self.place, RunFolder) else self._load_export(self.place)
+        model = self._load_run(self.place) if isinstance(self.place, RunFolder) else self._load_export(self.place)
+        if isinstance(model, Model):
+            object.__setattr__(model, "origin", self.origin())  # It may be a frozen dataclass.
+        return model
 
     def _load_run(self, run: RunFolder) -> Any:
         files = checked_files(self.kind, run)
@@ -180,6 +184,7 @@ def copy_model(run: RunFolder, copy: RunFolder) -> None:
     files = checked_files(load_kind(run.record().entry), run)
     model_folder(copy).copy_from(files)
     seal_model(copy)
+    copy.store.copy_from(run.store, names_of_progress(run))
     withheld = Withheld.of(run) if run.store.exists(JOB_FILE) else Withheld({})
     copy.write_record(withheld.from_record(run.record()))
     if modules_of(run):

@@ -43,6 +43,8 @@ def files_named(model: Model, inputs: Any) -> list[Path] | None:
             files += match_files([glob.escape(name) if os.path.exists(name) else name], "")
         except InputError as error:
             raise InputError(str(error).replace(RELATIVE_PATHS, "Check the name.")) from None
+    firsts: dict[str, Path] = {}
+    files = [each for each in files if firsts.setdefault(os.path.realpath(each), each) is each]
     return model.inputs_among(files) if isinstance(model, FileModel) else files
 
 

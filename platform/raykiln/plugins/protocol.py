@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, Literal, Protocol, Self
 
 from raykiln.storage.store import Store
@@ -20,6 +21,9 @@ class Model(abc.ABC):
     """Whether a folder is one input. If not, it stands for the files under it, in sorted order."""
     EVALUATES_FILES: ClassVar[bool] = False
     """Whether `evaluate` gets the paths of the files, and not what `read` makes of them."""
+
+    origin: Mapping[str, Any] = MappingProxyType({})
+    """Set by `raykiln.load_model`: its `kind`, its `run`, whether that `finished`, its `step` and the `total_steps`."""
 
     @abc.abstractmethod
     def save(self, folder: Store) -> None:

@@ -12,7 +12,9 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from raykiln.errors import InputError
 from raykiln.runs.folder import CODE_FILE, RECORD_FILE, RunFolder
+from raykiln.runs.lease import numbered_files
 from raykiln.runs.lookup import PathLike, find_run, open_storage
+from raykiln.runs.record import Record
 from raykiln.runs.trained import (
     LABEL_FILE,
     WEIGHTS_FILE,
@@ -24,7 +26,7 @@ from raykiln.runs.trained import (
     require_whole_export,
     run_with_model,
 )
-from raykiln.spec.files import NamesModel, models_in
+from raykiln.spec.files import NamesModel, blaming, models_in
 from raykiln.spec.values import NamesFiles, absolute_path, as_text
 from raykiln.storage.hub import HUB_ID
 from raykiln.storage.store import Store, open_store
@@ -35,6 +37,7 @@ MODEL_ENDINGS = (".safetensors", ".json", ".jinja", ".txt", ".model")
 """Of the files that make up a model in Hugging Face's format. None of them is code or a pickle."""
 
 _CONFIG_FILE, _MORE_TEMPLATES = "config.json", "additional_chat_templates"
+_PROGRESS = "control/progress"
 _USABLE = ("succeeded", "stopped")
 _REGISTERED = re.compile(r"models:/(?P<name>\w[\w\-. ]*?)(@(?P<alias>[\w-]+)|/(?P<number>\d{1,9})|[/@]latest)")
 _storage: ContextVar[PathLike | None] = ContextVar("storage", default=None)
@@ -101,9 +104,19 @@ def is_ready(location: str) -> bool:
     return not (run := run_at(location)) or run.state().status in _USABLE
 
 
-def unfinished_inputs(job: BaseModel) -> list[RunFolder]:
-    runs = (run_at(location) for location in models_in(job).values())
-    return [run for run in runs if run and run.state().active]
+def awaited_runs(job: BaseModel) -> list[Record]:
+    """Those that a new run of this job would wait for. It refuses a job that names a failed one."""
+    records = {key: run.state() for key, location in models_in(job).items() if (run := run_at(location))}
+    for key, record in records.items():
+        with blaming(key):
+            require_not_failed(record)
+    return [record for record in records.values() if record.active]
+
+
+def require_not_failed(record: Record) -> None:
+    if record.status == "failed":
+        advice = "Resume it first. To take its model as it is, export it and name the export."
+        raise InputError(f"run {record.id} failed: {(record.reason or '').rstrip('.')}. {advice}")
 
 
 def names_in_folder(folder: Store) -> list[str]:
@@ -127,8 +140,13 @@ def names_in_run(run: RunFolder) -> list[str]:
     parts = [model]
     if not (has_finished(run) or model.exists(WEIGHTS_FILE)):
         parts.append(require_checkpoint(run).store)
-    names = [RECORD_FILE, *[f"control/{CODE_FILE}"] * run.control.exists(CODE_FILE)]
+    names = [RECORD_FILE, *[f"control/{CODE_FILE}"] * run.control.exists(CODE_FILE), *names_of_progress(run)]
     return names + [str((part / name).root.relative_to(run.store.root)) for part in parts for name in part.files()]
+
+
+def names_of_progress(run: RunFolder) -> list[str]:
+    """With these files, a copy of the run still says which step its model is from."""
+    return [f"{_PROGRESS}/{name}" for name in numbered_files(run.store / _PROGRESS)[-1:]]
 
 
 def files_of_model(location: str) -> list[Path]:

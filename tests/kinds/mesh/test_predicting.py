@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import pyvista
 from typer.testing import CliRunner
 
 import raykiln
@@ -206,3 +207,39 @@ def test_absurd_settings_are_refused(changes):
     job = {"kind": "mesh.transolver", "data": {"train": RELEASED / "data/*.npz", "targets": "cp"}}
     with pytest.raises(InputError, match=next(iter(changes))):
         raykiln.check(job, changes)
+
+
+def test_many_meshes_become_a_file_each_with_their_own_conditions(description, tmp_path):
+    surrogate, given = Surrogate(Transolver(description.shape), description), {"b": 4e6, "a": 1.5e6}
+    for name in given:
+        (tmp_path / name).mkdir()
+        save(body(), tmp_path / name / "wing.vtu")
+    (table := tmp_path / "flows.csv").write_text("file,reynolds\na/wing,1.5e6\nb/wing,4e6\n")
+    files, output = [tmp_path / name / "wing.vtu" for name in given], tmp_path / "out"
+    written = raykiln.predict(surrogate, files, output, conditions_file=str(table))["files"]
+    assert [each["output"] for each in written] == [str(output / name / "wing.vtu") for name in given]
+    alone = [surrogate.predict(file, {"reynolds": each}) for file, each in zip(files, given.values(), strict=True)]
+    for each, expected in zip(written, alone, strict=True):
+        assert np.array_equal(pyvista.read(each["output"])["cp"], expected.values[:, 0])
+    assert not np.array_equal(alone[0].values, alone[1].values)
+    scores = raykiln.evaluate(surrogate, files, conditions_file=str(table))
+    assert scores["rel_l2"] == pytest.approx(np.mean([each.summary()["rel_l2"] for each in alone]))
+
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.vtu")}
+    save(body(scale=1000), far := tmp_path / "far.vtu")
+    for inputs, target, keys, message in [
+        (files, output, {}, "exists"),
+        (files, tmp_path, {"overwrite": True}, "is the input"),
+        (files, tmp_path / "one.vtu", {}, "Name a folder"),
+        ([*files, far], output, {"overwrite": True, "options": ["conditions.reynolds=2e6"]}, "add extrapolate=True"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            raykiln.predict(surrogate, inputs, target, **keys)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.vtu") if path != far} == before
+
+
+def test_the_first_of_a_files_several_meshes_comes_with_a_warning(tmp_path):
+    surrogate, one = raykiln.load_model(RELEASED / "exports/mesh"), np.load(RELEASED / "data/0.npz")
+    np.savez(path := tmp_path / "two.npz", **{name: np.stack([each, each]) for name, each in one.items()})
+    assert "several meshes" in " ".join(surrogate.predict(path).warnings)
+    assert surrogate.predict(path, sample=0).warnings == surrogate.predict(RELEASED / "data/0.npz").warnings == ()

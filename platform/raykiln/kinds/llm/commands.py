@@ -13,10 +13,10 @@ from raykiln.kinds.llm.model.shape import MOST_NEW_TOKENS
 from raykiln.kinds.llm.origin import Origin
 from raykiln.kinds.llm.wording import naming_keys_as
 from raykiln.runs.lookup import find_run_of
-from raykiln.runs.references import is_hub_id, locate_model
+from raykiln.runs.references import is_hub_id, is_registered, locate_model
 from raykiln.spec.values import Delimiter
 from raykiln.storage.store import open_store
-from raykiln.terminal import AsJson, StorageOption, columns, note, printable, say, say_json, show
+from raykiln.terminal import AsJson, StorageOption, columns, command, note, printable, say, say_json, show
 
 if TYPE_CHECKING:
     from raykiln.kinds.llm.trained import LanguageModel
@@ -149,6 +149,9 @@ def sharpness(
 
 
 def _find(name: str, storage: str | None) -> Origin:
+    if is_registered(name):
+        export = command("export", name, "DIR")
+        raise InputError(f"This command takes no registered model. Run `{export}`, and give it DIR.")
     location = locate_model(name, storage)
     if "/" not in name and (is_hub_id(location) or not os.path.exists(name)) and "://" not in location:
         # A bare word that names nothing is more likely a mistyped run than a model, and is not sent to the hub.

@@ -1,0 +1,122 @@
+"""A job names a model. The run records which one it got, keeps to it, and waits for one that is not finished."""
+
+import shutil
+
+import pytest
+
+import raykiln
+from raykiln import InputError
+from support.cli import PLUGIN, eventually
+from support.released import copy_released
+
+SUM = {"kind": "sum"}
+
+
+@pytest.fixture(autouse=True)
+def plug_in(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(PLUGIN)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def start(cli):
+    """Start a local run in a process of its own, and give it once it has the reason or the step."""
+    processes = []
+
+    def start(name, ready, **values):
+        processes.append(cli.start("run", cli.job(name, **SUM, **values), "--local"))
+        return eventually(lambda: next((run for run in raykiln.list_runs() if run.name == name and ready(run)), None))
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def is_waiting(run):
+    return "waiting for run" in (run.reason or "")
+
+
+def test_a_run_a_sweep_and_an_export_are_recorded_as_inputs(cli, tmp_path):
+    first = raykiln.run(SUM | {"name": "first", "steps": 5}, local=True, storage="elsewhere")
+    sweep = raykiln.tune(SUM, ["steps=grid(5)"], local=True, storage="elsewhere")
+    best, export = sweep.result["best"]["id"], raykiln.export(first, "export")
+    for base, run_id in (("first", first.id), (first.id, first.id), ("export", first.id), (sweep.id, best)):
+        run = raykiln.run(SUM | {"base": base}, local=True, storage="elsewhere")
+        [recorded] = run.to_json()["inputs"]
+        assert run.result["total"] == 7
+        assert [recorded[name] for name in ("key", "kind", "run", "step")] == ["base", "sum", run_id, 5]
+        assert base != "export" or recorded["model"] == str(export)
+    assert f"(run {best} at step 5)" in cli.in_process()("status", run.dir).stdout
+
+
+def test_a_job_waits_for_an_unfinished_run_and_can_be_stopped_meanwhile(start, tmp_path):
+    first = start("first", lambda run: run.step, gate=str(tmp_path / "gate"), steps=5)
+    for deep in (False, True):
+        assert f"will wait for run {first.id}" in " ".join(raykiln.check(SUM | {"base": "first"}, deep=deep).warnings)
+    second, third = (start(name, is_waiting, base="first") for name in ("second", "third"))
+    assert (second.status, second.record.attempts[0].placement) == ("queued", None)
+    assert third.stop().status == "stopped"
+    (tmp_path / "gate").touch()
+    assert second.wait().result["total"] == raykiln.resume(third, local=True).result["total"] == 7
+    assert second.record.attempts[0].started_at > first.refresh().record.ended_at
+
+
+@pytest.mark.parametrize("end", ["failed: RuntimeError: the gate was shut", "stopped before its end"])
+def test_a_waiting_job_fails_with_the_reason_if_that_run_does_not_finish(start, tmp_path, end):
+    first = start("first", lambda run: run.step, gate=str(gate := tmp_path / "gate"), steps=5)
+    second = start("second", is_waiting, base="first")
+    if end.startswith("failed"):
+        (tmp_path / "shut").write_text("shut")
+        (tmp_path / "shut").rename(gate)
+    else:
+        first.stop()
+    assert second.wait().status == "failed"
+    assert f"second.yaml:2 base: run {first.id} {end}" in second.reason
+
+    gate.write_text("")
+    raykiln.resume(first, local=True)
+    assert raykiln.resume(second, local=True).result["total"] == 7
+
+
+def test_a_job_that_names_a_failed_run_is_refused_before_it_makes_a_run(tmp_path):
+    (tmp_path / "gate").write_text("shut")
+    with pytest.raises(raykiln.RunFailed):
+        raykiln.run(SUM | {"name": "first", "gate": "gate"}, local=True)
+    for call in (raykiln.check, lambda job: raykiln.run(job, local=True)):
+        with pytest.raises(InputError, match=r"base: run \w+ failed: RuntimeError: the gate was shut"):
+            call(SUM | {"base": "first"})
+    assert len(raykiln.list_runs()) == 1
+
+
+def test_a_resume_refuses_a_model_that_has_changed(tmp_path):
+    export = raykiln.export(raykiln.run(SUM, local=True), "export")
+    (gate := tmp_path / "gate").write_text("shut")
+    with pytest.raises(raykiln.RunFailed) as caught:
+        raykiln.run(SUM | {"base": "export", "gate": "gate"}, local=True)
+    gate.write_text("")
+    saved = (export / "total.json").read_text()
+    (export / "total.json").write_text("1000")
+    with pytest.raises(InputError, match="export is no longer the model that the run began with"):
+        raykiln.resume(caught.value.run, local=True)
+    (export / "total.json").write_text(saved)
+    assert raykiln.resume(caught.value.run, local=True).result["total"] == 4
+
+
+def test_a_stopped_run_is_taken_as_it_is_and_stays_at_that_step(tmp_path):
+    stored = copy_released(tmp_path / "stored")
+    stopped = raykiln.open_run("llm", storage=stored / "runs")
+    job = {"kind": "llm.pretrain", "model": {"init_from": str(stopped.dir), "context": 8}}
+    job |= {"data": {"files": str(stored / "data/prose.txt")}, "train": {"steps": 1, "batch": 2, "precision": "fp32"}}
+    run = raykiln.run(job, local=True)
+    [recorded] = run.record.inputs
+    assert (recorded.model, recorded.run, recorded.step) == (str(stopped.dir), stopped.id, stopped.step)
+    text = raykiln.load_model(stopped).generate("the", max_tokens=20)
+    shutil.rmtree(stopped.dir)
+    assert raykiln.load_model(recorded.location).generate("the", max_tokens=20) == text
+
+
+def test_a_folder_that_holds_no_model_is_named_with_its_key(tmp_path):
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(InputError, match=r"base: .*empty has no config\.json, and is no run and no export"):
+        raykiln.run(SUM | {"base": "empty"}, local=True)
