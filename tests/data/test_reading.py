@@ -158,6 +158,7 @@ def test_a_job_is_told_the_key_as_it_would_write_it(save):
 
 
 FAULTS = [
+    ("a.csv", "a,b\n24.5-,1\n25.1-,2\n", ":2 has '24.5-'.*plain numbers"),
     ("a.csv", "a,b\n1,5,2\n2,5,3\n", ":2 has more cells than line 1 above it"),
     ("a.csv", "a;b;c\nx;1,5;y\nx;2,5;y\nx;3,5\n", ":4 has 2 cells where line 1, the header, has 3"),
     ("a.csv", "a,b\n1,2\n3,4,5\n6,7\n8,9\n", ":3 has 3 cells where line 1, the header, has 2"),

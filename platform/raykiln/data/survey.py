@@ -22,7 +22,7 @@ _NO_WORD = r"^(?:[^A-Za-z]|(?i:n.{1,3}|inf|infinity)\s*$)"
 """Every cell that may be a number or stand for none starts like this."""
 _NUMBERS_FOR_A_STRAY_WORD = 9
 _UNIT = r"\s*[%$€£¥₹]\s*"
-_WITH_UNIT = rf"-?{_UNIT}-?\d[\d.,]*|[-+]?\d[\d.,]*{_UNIT}|\((?:{_UNIT})?\d[\d.,]*\)"
+_WITH_UNIT = rf"-?{_UNIT}-?\d[\d.,]*|[-+]?\d[\d.,]*{_UNIT}|\((?:{_UNIT})?\d[\d.,]*\)|\d[\d.,]*-"
 
 
 @dataclass(frozen=True)
