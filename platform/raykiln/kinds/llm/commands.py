@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from pydantic import ValidationError
 
+from raykiln.data.settings import Quoting
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.settings import DataSettings, Quoting
+from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.model.shape import MOST_NEW_TOKENS
 from raykiln.kinds.llm.origin import Origin

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from raykiln.data.settings import Quoting as Quoting
+from raykiln.data.settings import Quoting
 from raykiln.errors import InputError, nearest
 from raykiln.kinds.llm.model.shape import LARGEST
 from raykiln.spec.values import (
