@@ -89,6 +89,12 @@ def test_a_large_folder_is_refused_before_it_is_read_with_the_limit_and_the_caus
         raykiln.check(job)
 
 
+def test_a_name_that_is_not_utf_8_is_refused_with_the_fix(tmp_path):
+    write(tmp_path, {"caf\udce9.txt": ""})
+    with pytest.raises(raykiln.InputError, match=r"caf.xe9.txt' is not UTF-8. Rename it"):
+        raykiln.check(script_job(tmp_path, ""))
+
+
 @pytest.mark.parametrize(
     ("files", "words"),
     [({".gitignore": "*.py"}, "as git ignores it"), ({"train.py": f"'hf_{secrets.token_hex(32)}'"}, "hold a secret")],

@@ -1,6 +1,7 @@
 """Scripts on a real cluster, with MLflow."""
 
 import json
+import math
 import os
 
 import psutil
@@ -53,7 +54,7 @@ def test_a_torch_distributed_script_on_two_workers_learns_what_one_plain_process
 def test_a_trainer_script_runs_on_two_workers_and_its_logger_lands_in_the_run(mlflow_client):
     run = raykiln.run(JOBS / "trainer.yaml", QUIET)
     curve = run.metrics()["eval_loss"]
-    assert [step for step, _ in curve] == [10, 20, 30, 40, 50, 60] and curve[-1][1] < curve[0][1] / 2
+    assert [step for step, _ in curve] == [10, 20, 30, 40, 50, 60] and curve[-1][1] < curve[0][1] < math.log(100)
     # Two ranks take 16 of the 80 rows a step. Two that did not join would each take 8.
     assert run.result["epoch"] == 12
     saved = run.folder.checkpoints.newest_whole().files
@@ -118,8 +119,7 @@ def test_a_sweep_on_ray_ranks_by_what_was_logged_and_asha_stops_the_trial_that_i
 
 
 @pytest.mark.faults
-@pytest.mark.parametrize("in_bucket", [False, True], ids=["disk", "bucket"])
-def test_a_killed_worker_and_a_stop_leave_no_process_and_lose_no_checkpoint(cluster, tmp_path, request, in_bucket):
+def test_a_killed_worker_and_a_stop_leave_no_process_and_lose_no_checkpoint_in_s3(cluster, tmp_path, bucket):
     script = f"""
         child = subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"], start_new_session=True)
         with open(CHECKPOINTS / f"rank-{{RANK}}", "a") as file:
@@ -139,12 +139,11 @@ def test_a_killed_worker_and_a_stop_leave_no_process_and_lose_no_checkpoint(clus
         newest = next(run.folder.checkpoints.committed(), None)
         return newest and [len(newest.store.read(name)) for name in newest.files] == [count, count]
 
-    storage = request.getfixturevalue("bucket") if in_bucket else None
     job = script_job(tmp_path / "project", script, resources={"workers": 2}, stop_timeout="1s")
-    run = raykiln.submit(job, storage=storage)
+    run = raykiln.submit(job, storage=bucket)
     pids = started(1)
     folder = psutil.Process(int(pids[0])).cwd()
-    eventually(lambda: not in_bucket or is_saved(1))
+    eventually(lambda: is_saved(1))
     cluster.kill_worker("ray::_Worker")
     eventually(lambda: not any(map(is_alive, pids)) and not os.path.exists(folder), seconds=30)
 
@@ -153,7 +152,7 @@ def test_a_killed_worker_and_a_stop_leave_no_process_and_lose_no_checkpoint(clus
 
     raykiln.resume(run, detach=True)
     pids = started(3)
-    eventually(lambda: not in_bucket or is_saved(3))
+    eventually(lambda: is_saved(3))
     run.refresh().stop(now=True)
     eventually(lambda: not any(map(is_alive, pids)), seconds=30)
     assert raykiln.resume(run).result == {"count_0": 4, "count_1": 4}

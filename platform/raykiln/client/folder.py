@@ -47,7 +47,7 @@ def read_folder(folder: TravellingFolder, secrets: list[str]) -> Contents:
             target = path.resolve()
             if any(target.is_relative_to(root / each) for each in contents.ignored if path != target):
                 contents.ignored.append(name)
-            elif is_named_as_secret(target) or holds_secrets(name, data := path.read_bytes(), secrets):
+            elif _leads_to_a_secret(target, root) or holds_secrets(name, data := path.read_bytes(), secrets):
                 contents.withheld.append(name)
             else:
                 contents.files[name] = data
@@ -60,9 +60,14 @@ def read_folder(folder: TravellingFolder, secrets: list[str]) -> Contents:
     return contents
 
 
+def _leads_to_a_secret(target: Path, root: Path) -> bool:
+    """For a link, which may have any name."""
+    return any(is_named_as_secret(each) for each in (target, *target.parents) if not root.is_relative_to(each))
+
+
 class _Walk:
     def __init__(self, root: Path, folder: TravellingFolder) -> None:
-        self._root, self._skipped = root, {root / name for name in folder.without}
+        self._root, self._key, self._skipped = root, folder.key, {root / name for name in folder.without}
         self._skipped |= {each.resolve() for each in own_places()}
 
     def files(self, here: Path, rules: Rules, above: tuple[Path, ...], left: Contents) -> Iterator[tuple[str, Path]]:
@@ -80,6 +85,9 @@ class _Walk:
             elif is_folder and (real := path.resolve()) not in above and real not in self._skipped:
                 yield from self.files(path, rules, (*above, real), left)
             elif path.is_file():
+                if name != name.encode(errors="replace").decode():
+                    advice = "Rename it, or list it in .gitignore."
+                    raise InputError.at(self._key, f"the name {os.fsencode(name)!r} is not UTF-8. {advice}")
                 yield name, path
 
 

@@ -71,8 +71,7 @@ def is_named_as_secret(path: Path) -> bool:
     """A folder named `secrets` or `token` may be a package, so there only the tools' own folders count."""
     if path.is_dir():
         return path.name in _SECRET_FOLDERS
-    named = _SECRET_FILE.fullmatch(path.name) and not path.name.endswith(_EXAMPLES)
-    return bool(named) or path.parent.name in _SECRET_FOLDERS
+    return bool(_SECRET_FILE.fullmatch(path.name)) and not path.name.endswith(_EXAMPLES)
 
 
 def holds_secrets(name: str, content: bytes, known: Iterable[str]) -> bool:

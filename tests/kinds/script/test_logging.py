@@ -123,23 +123,26 @@ def test_a_bar_that_never_ends_its_line_is_shown_now_and_then(monkeypatch):
     assert lines.feed("%\nend") + lines.rest() == ["4%", "end"]
 
 
-def test_mlflows_own_calls_land_in_the_run_with_no_server(run):
+def test_mlflows_own_calls_land_in_the_run_with_no_server(run, monkeypatch):
+    monkeypatch.setenv("MINE", "hush-1234567")
     done = run(
         """
         import mlflow
         mlflow.set_experiment("mine")
         with mlflow.start_run(run_name="outer", tags={"team": "vision"}):
-            mlflow.log_params({"depth": 3})
+            mlflow.log_params({"depth": 3, "login": os.environ["MINE"]})
             for value in (0.3, 0.2):
                 mlflow.log_metric("stepless", value)
             with mlflow.start_run(nested=True):
                 mlflow.log_metrics({"acc": 0.5}, step=7, synchronous=False).wait()
             mlflow.log_dict({"a": 1}, "notes/a.json")
-        """
+        """,
+        env={"secrets": ["MINE"]},
     )
     assert done.metrics() == {"acc": [(7, 0.5)], "stepless": [(0, 0.3), (1, 0.2)]}
     entries = list(JournalReader(done.folder.metrics).new_entries())
-    assert [each.params or each.tags for each in entries if not each.metrics] == [{"team": "vision"}, {"depth": "3"}]
+    texts = [each.params or each.tags for each in entries if not each.metrics]
+    assert texts == [{"team": "vision"}, {"depth": "3", "login": "***"}]
     assert done.folder.outputs.read_json("notes/a.json") == {"a": 1}
     assert not (done.dir / "working-folder").exists()
 

@@ -92,7 +92,7 @@ def test_one_ranks_failure_ends_the_others_and_shows_its_last_lines(job, two_ran
     with pytest.raises(raykiln.RunFailed):
         raykiln.run(file, local=True)
     [run] = raykiln.list_runs()
-    assert run.reason.startswith("rank 1 exited with code 1. Its last lines:\n")
+    assert run.reason.startswith("rank 1 exited with code 1.\nIts last lines:\n")
     assert '\n  99\n  Traceback (most recent call last):\n    File "train.py", line' in run.reason
     assert run.reason.endswith("ValueError: bad batch") and "\n  50\n" not in run.reason
     assert len(run.record.attempts) == 1 and not is_alive(run.folder.outputs.read("pid"))
@@ -157,13 +157,21 @@ def test_what_a_finished_script_leaves_running_is_ended(run):
     assert not any(map(is_alive, started()[1:]))
 
 
-def test_a_worker_that_is_killed_outright_leaves_no_process_and_no_scratch_folder(job):
-    file = job(f"{STUBBORN}\n        time.sleep(600)")
+def test_a_worker_that_is_killed_outright_leaves_no_process_and_its_checkpoint_folder_as_it_was(job):
+    script = f"""
+        AGAIN and sys.exit(raykiln.log({{"found": int((CHECKPOINTS / "state").read_text())}}))
+        (CHECKPOINTS / "state").write_text("7")
+        {STUBBORN}
+        time.sleep(600)
+        """
+    file = job(script)
     with subprocess.Popen([sys.executable, "-m", "raykiln", "run", file, "--local"]) as it:
         folder, *pids = eventually(started)
         pids += [each.pid for each in psutil.Process(it.pid).children()]
         it.kill()
     eventually(lambda: not any(map(is_alive, pids)) and not os.path.exists(folder), seconds=30)
+    run = raykiln.resume("job", local=True)
+    assert run.result == {"found": 7} and run.folder.checkpoints.newest_whole().store.read("files/state") == b"7"
 
 
 def test_a_quiet_script_is_no_hang_and_a_frozen_one_is(run):

@@ -27,7 +27,7 @@ def explain(codes: Mapping[int, int], tails: Mapping[int, Sequence[str]]) -> Ray
     rank = (causes or failed)[0]
     how = f"exited with code {code}" if (code := codes[rank]) > 0 else f"was ended by {_name_of(-code)}"
     lines = "".join(f"\n  {line[:_WIDEST]}" for line in tails[rank])
-    return TrainingError(f"{who[rank]} {how}" + (f". Its last lines:{lines}" if lines else ", and printed nothing."))
+    return TrainingError(f"{who[rank]} {how}" + (f".\nIts last lines:{lines}" if lines else ", and printed nothing."))
 
 
 def _name_of(number: int) -> str:

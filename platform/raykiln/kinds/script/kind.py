@@ -40,7 +40,7 @@ def _is_found(job: ScriptJob) -> bool:
 
 def _metrics(job: ScriptJob) -> list[Objective]:
     named = [Objective(job.objective.metric, job.objective.mode)] if job.objective else []
-    if job.tune and job.tune.metric and job.tune.mode != "auto":
+    if job.tune and job.tune.metric and job.tune.mode != "auto" and not job.ranks_by_its_objective():
         named.append(Objective(job.tune.metric, job.tune.mode))
     return named
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from typing import Any
 from raykiln.kinds.script.settings import ScriptJob
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.journal import Entry, Journal, JournalReader, Progress
-from raykiln.spec.secrets import without_secrets
+from raykiln.spec.secrets import mask, shareable
 
 logger = logging.getLogger(__name__)
 
@@ -75,8 +76,13 @@ class Metrics:
             by_step.setdefault(step, {})[name] = float(value)
         at = float(record.get("time") or time.time())
         entries = [Entry(step, at, metrics) for step, metrics in by_step.items()]
-        params, tags = ({k: without_secrets(v) for k, v in record.get(key, {}).items()} for key in ("params", "tags"))
+        params, tags = self._masked(record.get("params", {})), self._masked(record.get("tags", {}))
         return entries + [Entry(self.step, at, params=params, tags=tags)] * bool(params or tags)
+
+    def _masked(self, texts: dict[str, str]) -> dict[str, str]:
+        """Scripts log all their arguments, or their whole environment."""
+        secrets = list(filter(None, map(os.environ.get, self._job.env.secrets)))
+        return shareable({name: mask(text, secrets) for name, text in texts.items()})
 
     def _write(self, rank: int, entry: Entry) -> None:
         def own(values: dict[str, Any]) -> dict[str, Any]:

@@ -50,13 +50,13 @@ class Node:
             self._temporary.append(own)
         else:
             self._checkpoint_dir, self._output_dir = self._run.store.path(LIVE), self._run.outputs.root
-        self._keeps_folders = self._run.store.remote or seat.index == 0
 
     def prepare(self) -> tuple[str, int] | None:
-        """Returns the rendezvous, if it is here."""
+        """Returns the rendezvous, if it is here. No node goes on to `restore`, or to `start`, before all can."""
         self._attempt.require_shared_storage()
         for path in self._temporary[1:]:
             shutil.rmtree(path, ignore_errors=True)
+        self._is_left = self._checkpoint_dir.exists() and not self._run.store.remote
         self._unpack(self._scratch / "job")
         if self._seat.index:
             return None
@@ -65,18 +65,18 @@ class Node:
 
     def restore(self) -> bool:
         """Whether the checkpoint folder holds the attempt's checkpoint, and not what a killed attempt left."""
-        is_left = not self._run.store.remote and self._checkpoint_dir.exists()
-        if self._keeps_folders and not is_left:
+        if self._run.store.remote or not (self._seat.index or self._is_left):
             _restore(self._attempt.checkpoint, self._checkpoint_dir)
         if self._run.store.remote:
             Store(self._output_dir).copy_from(self._run.outputs)
         self._output_dir.mkdir(parents=True, exist_ok=True)
-        self._checkpoints = WatchedFolder(self._checkpoint_dir, is_saved=not is_left)
-        self._outputs, self._working = WatchedFolder(self._output_dir), WatchedFolder(self._scratch / "job")
-        return not (is_left and self._keeps_folders)
+        return not self._is_left
 
     def start(self, master: tuple[str, int]) -> None:
         attempt, seat, job = self._attempt, self._seat, self._attempt.job
+        # Each node watches a shared folder too, as NFS may show another node's files only after a minute.
+        self._checkpoints = WatchedFolder(self._checkpoint_dir, is_saved=not self._is_left)
+        self._outputs, self._working = WatchedFolder(self._output_dir), WatchedFolder(self._scratch / "job")
         folders = {"checkpoint_dir": str(self._checkpoint_dir), "output_dir": str(self._output_dir)}
         counts = {"nodes": len(seat.workers_by_node), "workers_per_node": len(seat.ranks)}
         program, *arguments = command.fill(job.words, job.placeholder_values() | folders | counts)
@@ -108,11 +108,10 @@ class Node:
     def look(self) -> tuple[bool, float | None]:
         """Whether the checkpoint folder has something to save, and how long it has been quiet."""
         quiet = self._checkpoints.quiet_seconds({path for rank in self._ranks for path in rank.files_being_written()})
-        return self._keeps_folders and self._checkpoints.has_unsaved_state(), quiet
+        return self._checkpoints.has_unsaved_state(), quiet
 
     def take_changes(self, afresh: bool) -> Changes:
-        changes = self._checkpoints.take(afresh=afresh)
-        return changes if self._keeps_folders else Changes({}, set())
+        return self._checkpoints.take(afresh=afresh)
 
     def save(self, names_by_node: list[list[str]], checkpoint: Store) -> dict[str, str] | None:
         """The digests of the files, or None if the script changed the folder while they were read.
@@ -126,7 +125,7 @@ class Node:
                 copy.copy_from(source, names)
             except FileNotFoundError:
                 return None
-            if self._keeps_folders and not self._checkpoints.is_as_taken():
+            if not self._checkpoints.is_as_taken():
                 return None
             if checkpoint.remote:
                 _copy_all(copy, checkpoint / FILES, names)
@@ -182,11 +181,9 @@ class Node:
 
 def _restore(checkpoint: Checkpoint | None, folder: Path) -> None:
     """The folder appears whole or not at all. Its files get their times back, as scripts pick the newest by that."""
-    if not folder.parent.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
     partial = folder.with_name(f".{folder.name}.{os.uname().nodename}.partial")
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
+    partial.mkdir(parents=True)
     if checkpoint:
         times = checkpoint.state["modified_ns"]
         _copy_all(checkpoint.store / FILES, Store(partial), times)

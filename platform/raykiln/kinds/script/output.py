@@ -23,13 +23,13 @@ class Lines:
         if start >= 0 and (found := _PERHAPS_INNER_BAR.fullmatch(text, start)):
             text, self._held = text[: found.start(1)], found[1]
         *ended, self._open = text.split("\n")
-        if len(self._open) > _LONGEST_LINE and "\r" not in self._open:
-            ended, self._open = [*ended, self._open], ""
         *drawn, last = self._open.split("\r")
         if newest := next(filter(_as_shown, reversed(drawn)), ""):
             is_due = time.monotonic() - self._given_at >= _BAR_SECONDS
             ended += [newest] * is_due
             self._open = last if is_due and last else f"{newest}\r{last}"
+        if len(self._open) > _LONGEST_LINE:
+            ended, self._open = [*ended, self._open], ""
         if ended:
             self._given_at = time.monotonic()
         return [_as_shown(line) for line in ended]

@@ -88,8 +88,7 @@ class Rank:
         )
         lines = [line for _ in range(self._lines.qsize()) for line in self._lines.get()]
         *records, self._unread = (self._unread + self._records.readall()).split(b"\n")
-        # A traceback then names train.py, and not a copy that will be gone.
-        lines = [line.replace(f"{self._folder}/", "") for line in lines]
+        lines = list(map(self._with_users_paths, lines))
         return News(self.number, lines, records, self._code if is_over else None, self._frozen_seconds())
 
     def end_within(self, seconds: float) -> None:
@@ -120,6 +119,10 @@ class Rank:
             self._guard.send(None)
             while self._guard.poll(60):
                 self._guard.recv()
+
+    def _with_users_paths(self, text: str) -> str:
+        """A traceback then names train.py, and not a copy that will be gone."""
+        return text.replace(f"{self._folder}/", "")
 
     def _exit_code(self) -> int:
         try:
@@ -152,7 +155,7 @@ class Rank:
                 text = decoder.decode(data)
                 if self._attended:
                     with contextlib.suppress(OSError, ValueError):
-                        print(text, end="", file=sys.stderr, flush=True)
+                        print(self._with_users_paths(text), end="", file=sys.stderr, flush=True)
                 if ended := lines.feed(text):
                     self._lines.put(ended)
         self._lines.put(lines.feed(decoder.decode(b"", final=True)) + lines.rest())

@@ -29,6 +29,15 @@ _AFTER_FAILURE_SECONDS = 5.0
 
 
 def run(attempt: Attempt[ScriptJob]) -> dict[str, Any]:
+    try:
+        return _run(attempt)
+    except WorkerLost:
+        if (request := attempt.folder.stop_request()) and request.now:  # The driver has ended the workers for that.
+            raise Stopped from None
+        raise
+
+
+def _run(attempt: Attempt[ScriptJob]) -> dict[str, Any]:
     with attempt.journal() as journal, nodes_of(attempt) as nodes:
         metrics, master = Metrics(attempt, journal), nodes.each(Node.prepare)[0]
         restored = all(nodes.each(Node.restore))

@@ -27,6 +27,8 @@ _QUIET_SECONDS = 2.0
 _PATIENT_SECONDS = 20.0
 """A folder that is never quiet for that long is then copied at any moment when no file in it is being written."""
 _WARNING_SECONDS = 600.0
+_LAST_TRIES = 3
+"""A network file system may show a node's last changes to the others late."""
 
 
 class FolderSaver:
@@ -54,7 +56,7 @@ class FolderSaver:
     def finish(self) -> None:
         """Once no rank is left."""
         with self._journal.saving():
-            if not self._save(final=True):
+            if not any(self._save(final=True) for _ in range(_LAST_TRIES)):
                 raise StorageError("Another program changes the script's checkpoint folder. End it.")
         if not (store := self._attempt.folder.store).remote:
             # Renamed first, as the next attempt would take what is left of it for the whole.

@@ -103,7 +103,7 @@ class ScriptJob(Job):
 
     @model_validator(mode="after")
     def _sweep_can_rank(self) -> Self:
-        if not self.tune or (self.objective and self.tune.metric in (None, self.objective.metric)):
+        if not self.tune or self.ranks_by_its_objective():
             return self
         if not self.tune.metric:
             advice = "Name what the script logs, as in `objective: {metric: val/loss, mode: min}`."
@@ -111,6 +111,12 @@ class ScriptJob(Job):
         if self.tune.mode == "auto":
             raise InputError.at("tune.mode", f"only you know which way {self.tune.metric} is better. Write min or max.")
         return self
+
+    def ranks_by_its_objective(self) -> bool:
+        """A sweep may spell it as the result does."""
+        named = self.tune.metric if self.tune else None
+        metric = self.objective.metric if self.objective else None
+        return metric is not None and named in (None, metric, metric.replace("/", "_"))
 
     def _hides(self, name: str) -> bool:
         return name != "data" or bool(self.data)

@@ -12,6 +12,10 @@ from typing import NamedTuple
 
 _LOG = re.compile(r".*(\.(log|out|err|csv|jsonl)|\.tfevents\..*|\blogs?\.txt)")
 """Such a file grows all the time, and any beginning of it is of use."""
+_LOG_SECONDS = 600.0
+"""How often it is worth a copy of the folder that nothing else calls for."""
+_IDLE_SECONDS = 30.0
+"""A file that stays open and unchanged for this long, as a lock or a database may, is not being written."""
 
 
 class Item(NamedTuple):
@@ -63,19 +67,21 @@ class WatchedFolder:
         self.path = path
         self._seen, self._changed_at = list_folder(path), time.monotonic()
         self._saved = self._taken = self._seen if is_saved else {}
+        self._saved_at = time.monotonic()
 
     def quiet_seconds(self, being_written: Collection[str]) -> float | None:
         """How long it has been as it is. None while one of its files is open for writing."""
         before, self._seen = self._seen, list_folder(self.path)
         if _without_logs(before) != _without_logs(self._seen):
             self._changed_at = time.monotonic()
-        root = f"{os.path.realpath(self.path)}/"
-        if any(path.startswith(root) and not _LOG.fullmatch(path) for path in being_written):
-            return None
-        return time.monotonic() - self._changed_at
+        root, quiet = f"{os.path.realpath(self.path)}/", time.monotonic() - self._changed_at
+        is_open = any(path.startswith(root) and not _LOG.fullmatch(path) for path in being_written)
+        return None if is_open and quiet < _IDLE_SECONDS else quiet
 
     def has_unsaved_state(self) -> bool:
-        """As of the last look. A log that has grown is not worth a copy of its own."""
+        """As of the last look."""
+        if time.monotonic() - self._saved_at >= _LOG_SECONDS:
+            return self._seen != self._saved
         return _without_logs(self._seen) != _without_logs(self._saved)
 
     def take(self, *, afresh: bool) -> Changes:
@@ -88,4 +94,4 @@ class WatchedFolder:
         return _without_logs(list_folder(self.path)) == _without_logs(self._taken)
 
     def mark_saved(self) -> None:
-        self._saved = self._taken
+        self._saved, self._saved_at = self._taken, time.monotonic()
