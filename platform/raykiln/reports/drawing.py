@@ -11,6 +11,8 @@ from raykiln.reports.parts import Chart
 
 _SIDE = 1000
 _MOST_POINTS = 2000
+_LARGEST = 1e250
+"""Beyond it an axis's own arithmetic would overflow."""
 _FEW_POINTS = 30
 """A line of no more than these shows each as a dot."""
 
@@ -26,7 +28,7 @@ class Axis:
     @classmethod
     def over(cls, values: Sequence[float], log: bool, margin: float) -> "Axis":
         low, high = (math.log10(each) if log else each for each in (min(values), max(values)))
-        room = (high - low) * margin if high - low > 1e-12 * abs(high) else abs(high) / 10 or 1
+        room = (high - low) * margin if high - low > max(1e-12 * abs(high), 1 / _LARGEST) else _room_around(high)
         return cls(low - room, high + room, log, all(each == int(each) for each in values))
 
     def share(self, value: float) -> float:
@@ -43,6 +45,10 @@ class Axis:
             gap = max(next(unit * each for each in (1, 2, 5, 10) if high - low <= 5.5 * unit * each), self.whole)
             values = [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
         return [(round(100 * self.share(value), 2), _label(value)) for value in values]
+
+
+def _room_around(value: float) -> float:
+    return abs(value) / 10 if abs(value) > 1 / _LARGEST else 1
 
 
 def _label(value: float) -> str:
@@ -97,11 +103,12 @@ def draw(chart: Chart) -> Drawing | None:
 
 def _drawable(points: Iterable[Sequence[float]], chart: Chart) -> list[tuple[float, ...]]:
     given = list(points)
-    kept = (tuple(map(float, point)) for point in given[:: max(1, math.ceil(len(given) / _MOST_POINTS))])
+    thinned = given[: -1 : max(1, math.ceil(len(given) / _MOST_POINTS))] + given[-1:]
+    kept = (tuple(map(float, point)) for point in thinned)
     return [
         point
         for point in kept
-        if all(map(math.isfinite, point))
-        and not (chart.log_x and point[0] <= 0)
-        and not (chart.log_y and min(point[1:]) <= 0)
+        if all(abs(each) < _LARGEST for each in point)
+        and not (chart.log_x and point[0] < 1 / _LARGEST)
+        and not (chart.log_y and min(point[1:]) < 1 / _LARGEST)
     ]

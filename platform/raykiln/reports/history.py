@@ -88,14 +88,17 @@ class History:
         yield from (Excerpt(name, text, f"At step {step:,}.") for name, (step, text) in self._texts.items())
 
     def charts(self, report: Report, first: str, x: str) -> list[Chart]:
-        """That of the metric `first` leads, and those of rates and times come last."""
+        """That of the metric `first` leads, with the loss and the held-out scores. Rates and times come last."""
         groups: dict[str, dict[str, _Curve]] = {}
         for name, curve in sorted(self._curves.items()):
             if not _is_under(name, report.undrawn):
                 title, label = _place(name, (*_ONE_UNIT, *report.together))
                 groups.setdefault(title, {})[label] = curve
         leading = _place(first, report.together)[0]
-        titles = sorted(groups, key=lambda title: (title != leading, _is_under(title, _LAST)))
+        scores = {title for title in groups if any(_is_under(label, _SPLITS[1:]) for label in groups[title])}
+        titles = sorted(
+            groups, key=lambda each: (each != leading, each != "loss", each not in scores, _is_under(each, _LAST))
+        )
         drawn = (title for title in titles if any(len(each.spans) > 1 for each in groups[title].values()))
         return [
             _chart(title, dict(list(groups[title].items())[start : start + _MOST_LINES]), x)

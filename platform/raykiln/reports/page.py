@@ -4,11 +4,11 @@ import base64
 import functools
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from raykiln.reports.baselines import compare
+from raykiln.reports.baselines import baselines_in, compare, verdicts
 from raykiln.reports.drawing import draw
 from raykiln.reports.history import History
 from raykiln.reports.parts import Chart, Part, Picture, Report, Table
@@ -21,6 +21,8 @@ from raykiln.tracking.contents import Withheld, params_of, unused_keys
 REPORT_FILE = "report.html"
 
 _MOST_CHARTS, _MOST_LOGGED, _MOST_ROWS, _MOST_CHARACTERS, _MOST_HEADLINES = 48, 12, 200, 20_000, 4
+_COSTS = ("_per_second", "_seconds", "_mib")
+"""They say as much of the machine as of the method."""
 
 
 def write_page(
@@ -43,9 +45,9 @@ def write_page(
         text = printable(withheld.from_log(mask(value)))
         return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}… (cut short)"
 
-    columns = compare(result, {**objectives, **report.better})
-    verdicts = sorted(column.verdict() for column in columns if column.better)
-    figures = {name: value for name, value in result.items() if name != "baselines"}
+    comparisons, baselines = compare(result, {**objectives, **report.better}), baselines_in(result)
+    figures = {name: value for name, value in result.items() if not (name == "baselines" and baselines)}
+    leading = report.headlines or [*objectives, *report.better, *(each.metric for each in comparisons)]
     charts = history.charts(report, next(iter(objectives), ""), "trial" if record.sweep else "step")
     logged = [each for _, each in zip(range(_MOST_LOGGED), history.newest(report), strict=False)]
     settings = params_of(job, unused_keys(record.entry, job))
@@ -54,11 +56,13 @@ def write_page(
         record=record,
         facts=_facts(record),
         report=report,
-        headlines=_headlines(figures, [*objectives, *report.better, *(each.metric for each in columns)]),
+        headlines=_headlines(figures, leading),
         figures=figures,
-        columns=columns,
-        baselines=list(result.get("baselines") or {}),
-        verdicts=verdicts,
+        comparisons=comparisons,
+        baselines=list(baselines),
+        verdicts=verdicts(each for each in comparisons if not each.metric.endswith(_COSTS)),
+        children=[] if record.sweep else [each.record() for each in folder.own_children()],
+        inputs={each.key: str(each) for each in record.inputs},
         warnings=list(dict.fromkeys([*record.warnings, *report.warnings])),
         parts=[_laid_out(part) for part in (*report.parts, *logged)],
         curves=[_laid_out(chart) for chart in charts[:_MOST_CHARTS]],
@@ -82,7 +86,7 @@ def _template() -> Any:
 
 
 def _facts(record: Record) -> list[str]:
-    now, last = time.time(), record.attempts[-1]
+    now, last = record.ended_at or time.time(), record.attempts[-1]
     seconds = record.with_attempt(ended_at=now).seconds_run_since(1)
     took = show_duration(seconds) + (f" on {last.placement}" if last.placement else "")
     attempts = [f"{len(record.attempts)} attempts"] * (len(record.attempts) > 1)
@@ -90,9 +94,9 @@ def _facts(record: Record) -> list[str]:
     return [record.kind + " sweep" * record.sweep, f"run {record.id}", ended, took, *attempts]
 
 
-def _headlines(figures: Mapping[str, Any], preferred: list[str]) -> dict[str, Any]:
+def _headlines(figures: Mapping[str, Any], preferred: Sequence[str]) -> dict[str, Any]:
     """The few numbers to show large: those that rank runs, or else the first ones."""
-    numbers = [name for name, value in figures.items() if type(value) in (int, float)]
+    numbers = [name for name, value in figures.items() if type(value) in (int, float) and not name.endswith(_COSTS)]
     named = [each for name in preferred for each in (name, name.replace("/", "_")) if each in numbers]
     return {name: figures[name] for name in list(dict.fromkeys(named or numbers))[:_MOST_HEADLINES]}
 
@@ -110,8 +114,9 @@ def _laid_out(part: Part) -> dict[str, Any]:
         return {"shape": "picture", "part": part, "png": Markup(base64.b64encode(image).decode())}
     if isinstance(part, Table):
         # As JSON has them, so that NumPy's numbers are shown like any others.
-        rows = json.loads(json.dumps(list(part.rows[:_MOST_ROWS]), default=_plain))
+        rows = json.loads(json.dumps([dict(row) for row in part.rows[:_MOST_ROWS]], default=_plain))
         header = list(dict.fromkeys(name for row in rows for name in row))
+        header = [name for name in header if any(row.get(name) is not None for row in rows)]
         numeric = {name for name in header if all(isinstance(row.get(name), int | float | None) for row in rows)}
         return {"shape": "table", "part": part, "header": header, "rows": rows, "numeric": numeric}
     return {"shape": "text", "part": part}

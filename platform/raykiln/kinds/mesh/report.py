@@ -23,7 +23,8 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
     useless = "The error is 100% or more, so the model is no better than predicting zero. Raise train.steps."
     return Report(
         f"On {meshes:,} held-out mesh{'es' * (meshes != 1)}, the fields are off by {error:.1%} of their size.",
-        [Table(title, rows) for title, rows in (("Fields", fields), ("Force coefficients", forces)) if rows],
+        [Table("Fields", fields)] * (len(fields) > 1) + [Table("Force coefficients", forces)] * bool(forces),
+        headlines=["val_rel_l2", "val_drag_error", "val_lift_error"],
         warnings=[useless] * (error >= 1),
         assumptions=[
             "The solver's fields count as the truth. The solver's own error comes on top of the model's.",

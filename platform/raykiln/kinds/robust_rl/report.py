@@ -34,8 +34,9 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
     summary = f"The policy earns {result['nominal_gain']:.4g} a step on the model as it is"
     assumptions = ["The real system lies inside the uncertainty set. Outside it, nothing is promised."]
     if "robust_gain" in result:
-        summary += f", and {result['robust_gain']:.4g} under the worst dynamics ({result['robust_gain_is']})"
-    if "simulated" in result.get("robust_gain_is", ""):
+        worst = "dynamics of the uncertainty set" if result["robust_gain_is"] == "exact" else "simulated dynamics"
+        summary += f", and {result['robust_gain']:.4g} under the worst {worst}"
+    if result.get("robust_gain_is", "exact") != "exact":
         assumptions.append("No dynamics between or beyond the simulated points are worse than they are.")
     return Report(
         f"{summary}.",

@@ -21,11 +21,10 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
     ]
     return Report(
         f"A model of {plan['parameters']:,} parameters has a loss of {loss:.4g} nats per token on held-out text, "
-        f"which is a perplexity of {perplexity(loss):,.1f}.",
+        f"which is a perplexity of {perplexity(loss):,.1f}. Both compare only with models of the same tokenizer.",
         [Table("Each source's validation text", sources)] if sources else [],
         assumptions=[
             "The validation text is like the text that the model will meet.",
-            "A loss per token compares only models with one tokenizer. Bits per byte compare any.",
         ],
         together=("sharpness", "sharpness_geometric", "ratio"),
     )
