@@ -1,77 +1,107 @@
-"""The one import of a kind's author. Names that bring torch, NumPy or RLlib with them are loaded when first used."""
+"""The one import of a kind's author. Names that bring torch, NumPy, pandas or RLlib with them load when first used."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from raykiln.data.settings import Column, Columns, PredictiveData, TableFiles, TableFormat
 from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.gradient.trainer import train_on_ray
 from raykiln.engines.rl.settings import RlJob
-from raykiln.errors import Diverged, InputError, Stopped, WorkerLost
-from raykiln.plugins.interface import Kind, Objective, Plan, Prepared, Served
+from raykiln.errors import Diverged, InputError, Stopped, TrainingError, WorkerLost
+from raykiln.plugins.interface import Kind, Objective, Plan, Prepared, Served, is_under
+from raykiln.plugins.protocol import Answer, FileModel, Model
+from raykiln.plugins.table_kind import TableJob, table_examples, table_kind
+from raykiln.plugins.tables import PREPARE_TABLES, check_tables, prepare_tables, tables_redefine
 from raykiln.reports.parts import Chart, Excerpt, Picture, Report, Table
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.journal import Progress
+from raykiln.runs.journal import Journal, Progress
+from raykiln.runs.references import ModelRef, is_ready
 from raykiln.runs.trained import model_folder
+from raykiln.spec.files import match_files
+from raykiln.spec.imports import ImportPath, import_named
 from raykiln.spec.job import Job
-from raykiln.spec.values import Count, FilePath, FullPath, Patterns, Settings
+from raykiln.spec.values import Auto, Count, FilePath, FullPath, Patterns, Positive, Settings, Text
 from raykiln.storage.store import Store
 
 if TYPE_CHECKING:
+    from raykiln.data.columns import labels, numbers, refuse_cells
+    from raykiln.data.preprocessing import Preprocessor
+    from raykiln.data.reading import read_chunks, read_table
+    from raykiln.data.splits import Splits, hold_out, load_splits
+    from raykiln.data.writing import write_table
     from raykiln.engines.gradient.sharded import ShardedOptimizer
     from raykiln.engines.gradient.task import Task
     from raykiln.engines.gradient.trained import load_trained, read_weights
     from raykiln.engines.rl.algorithm import built
-    from raykiln.engines.tasks.workers import run_on_crew
+    from raykiln.engines.tasks.fitting import Fitted, fit, worker_device
+    from raykiln.engines.tasks.items import map_items as map
+    from raykiln.engines.tasks.loop import Stopwatch, TaskLoop, naming_step
+    from raykiln.engines.tasks.parallel_map import ParallelMap, random_stream
+    from raykiln.engines.tasks.saved import Saved, read_model
+    from raykiln.engines.tasks.stages import stage
+    from raykiln.engines.tasks.workers import on_workers, run_on_crew
+    from raykiln.plugins.batches import row_by_row, values_in
+    from raykiln.plugins.models import model_files, open_model
+    from raykiln.plugins.options import with_changes
+    from raykiln.plugins.table_baselines import table_baselines
+    from raykiln.plugins.table_model import TableModel
 
-__all__ = [
-    "Attempt",
-    "Chart",
-    "Count",
-    "Diverged",
-    "Excerpt",
-    "FilePath",
-    "FullPath",
-    "GradientJob",
-    "InputError",
-    "Job",
-    "Kind",
-    "Objective",
-    "Patterns",
-    "Picture",
-    "Plan",
-    "Prepared",
-    "Progress",
-    "Report",
-    "RlJob",
-    "RunFolder",
-    "Served",
-    "Settings",
-    "ShardedOptimizer",
-    "Stopped",
-    "Store",
-    "Table",
-    "Task",
-    "WorkerLost",
-    "built",
-    "load_trained",
-    "model_folder",
-    "read_weights",
-    "run_on_crew",
-    "train_on_ray",
+__all__ = [  # noqa: RUF022
+    # A kind and its settings
+    "Kind", "Objective", "Plan", "Prepared", "is_under", "Job", "Settings", "Auto", "Count", "Positive", "Text",
+    "FilePath", "FullPath", "Patterns", "match_files", "ImportPath", "import_named",
+    # A run
+    "Attempt", "Journal", "Progress", "RunFolder", "Store", "model_folder",
+    "Diverged", "InputError", "Stopped", "TrainingError", "WorkerLost",
+    # Work
+    "on_workers", "map", "stage", "fit", "Fitted", "worker_device", "random_stream",
+    "GradientJob", "Task", "ShardedOptimizer", "train_on_ray", "load_trained", "read_weights",
+    "RlJob", "run_on_crew", "ParallelMap", "TaskLoop", "Saved", "read_model", "Stopwatch", "naming_step", "built",
+    # Tables
+    "TableJob", "table_kind", "table_examples", "TableModel", "table_baselines",
+    "Column", "Columns", "PredictiveData", "TableFiles", "TableFormat",
+    "PREPARE_TABLES", "check_tables", "prepare_tables", "tables_redefine",
+    "Splits", "load_splits", "hold_out", "Preprocessor", "read_table", "read_chunks", "write_table",
+    "labels", "numbers", "refuse_cells",
+    # Models
+    "Model", "FileModel", "Answer", "Served", "row_by_row", "values_in", "with_changes",
+    "ModelRef", "is_ready", "open_model", "model_files",
+    # The report
+    "Report", "Chart", "Excerpt", "Picture", "Table",
 ]  # fmt: skip
 
 _HEAVY = {
-    "ShardedOptimizer": "raykiln.engines.gradient.sharded",
-    "Task": "raykiln.engines.gradient.task",
-    "load_trained": "raykiln.engines.gradient.trained",
-    "read_weights": "raykiln.engines.gradient.trained",
-    "built": "raykiln.engines.rl.algorithm",
-    "run_on_crew": "raykiln.engines.tasks.workers",
+    "raykiln.data.columns": ("labels", "numbers", "refuse_cells"),
+    "raykiln.data.preprocessing": ("Preprocessor",),
+    "raykiln.data.reading": ("read_chunks", "read_table"),
+    "raykiln.data.splits": ("Splits", "hold_out", "load_splits"),
+    "raykiln.data.writing": ("write_table",),
+    "raykiln.engines.gradient.sharded": ("ShardedOptimizer",),
+    "raykiln.engines.gradient.task": ("Task",),
+    "raykiln.engines.gradient.trained": ("load_trained", "read_weights"),
+    "raykiln.engines.rl.algorithm": ("built",),
+    "raykiln.engines.tasks.fitting": ("Fitted", "fit", "worker_device"),
+    "raykiln.engines.tasks.items": ("map",),
+    "raykiln.engines.tasks.loop": ("Stopwatch", "TaskLoop", "naming_step"),
+    "raykiln.engines.tasks.parallel_map": ("ParallelMap", "random_stream"),
+    "raykiln.engines.tasks.saved": ("Saved", "read_model"),
+    "raykiln.engines.tasks.stages": ("stage",),
+    "raykiln.engines.tasks.workers": ("on_workers", "run_on_crew"),
+    "raykiln.plugins.batches": ("row_by_row", "values_in"),
+    "raykiln.plugins.models": ("model_files", "open_model"),
+    "raykiln.plugins.options": ("with_changes",),
+    "raykiln.plugins.table_baselines": ("table_baselines",),
+    "raykiln.plugins.table_model": ("TableModel",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HEAVY:
-        raise AttributeError(f"module 'raykiln.sdk' has no attribute {name!r}")
-    return getattr(import_module(_HEAVY[name]), name)
+    for module, names in _HEAVY.items():
+        if name in names:
+            return getattr(import_module(module), "map_items" if name == "map" else name)
+    raise AttributeError(f"module 'raykiln.sdk' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from raykiln.checks.baselines import all_baselines
 from raykiln.checks.job import LoadedJob
 from raykiln.checks.resuming import some_of
 from raykiln.checks.sweep import check_sweep, listed_jobs
@@ -106,13 +107,14 @@ def what_travels(loaded: LoadedJob) -> dict[str, list[str]]:
 
 
 def _code_of(loaded: LoadedJob) -> Code:
-    return find_own_code(loaded.entry, (path for job in _jobs_in(loaded) for path in job.import_paths()))
+    paths = (path for job in _jobs_in(loaded) for path in job.import_paths())
+    return find_own_code(loaded.entry, paths, baseline_kinds(loaded).values())
 
 
 def _folder_of(loaded: LoadedJob) -> Contents:
-    if (folder := loaded.job.travelling_folder()) is None:
+    if not (others := list(filter(None, (job.travelling_folder() for job in _jobs_in(loaded))))):
         return Contents()
-    others = list(filter(None, (job.travelling_folder() for job in _jobs_in(loaded))))
+    folder = others[0]
     if any(each.path != folder.path for each in others):
         raise InputError.at(f"tune.space.{folder.key}", "all trials share one. Start a run or a sweep for each.")
     needs = {name: key for each in others for name, key in each.needs.items()}
@@ -133,9 +135,20 @@ def check_here(loaded: LoadedJob, workers: int) -> None:
     if job.tune:
         check_sweep(kind, job)
     kind.check(job, workers)
+    for baseline in all_baselines(kind, job) if job.stage_files is not False else ():
+        baseline.kind.check(baseline.job, baseline.job.worker_counts()[-1])
 
 
 def _jobs_in(loaded: LoadedJob) -> list[Job]:
-    """A sweep's space may name files and modules too."""
-    trials = listed_jobs(loaded.job) if loaded.job.tune else []
-    return [loaded.job, *(job for _, job in trials)]
+    """A sweep's space and a kind's baselines may name files and modules too."""
+    own = _with_trials(loaded.job)
+    return [*own, *(each.job for job in own for each in all_baselines(loaded.kind, job))]
+
+
+def baseline_kinds(loaded: LoadedJob) -> dict[str, str]:
+    """Their import paths, by name."""
+    return {each.job.kind: each.entry for job in _with_trials(loaded.job) for each in all_baselines(loaded.kind, job)}
+
+
+def _with_trials(job: Job) -> list[Job]:
+    return [job, *(trial for _, trial in (listed_jobs(job) if job.tune else ()))]

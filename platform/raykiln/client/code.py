@@ -25,9 +25,10 @@ class Code:
     """The files beside them that git ignores."""
 
 
-def find_own_code(kind_path: str, import_paths: Iterable[str]) -> Code:
-    """The user's modules that a job names, and the kind's package if that is not Raykiln."""
-    return _contents([*filter(None, map(own_code, dict.fromkeys(import_paths))), *_plug_in(kind_path)])
+def find_own_code(kind_path: str, import_paths: Iterable[str], baselines: Iterable[str] = ()) -> Code:
+    """The user's modules that a job names, and the packages of its kind and its baselines' that are not Raykiln."""
+    plug_ins = [place for path in (kind_path, *baselines) for place in _plug_in(path)]
+    return _contents([*filter(None, map(own_code, dict.fromkeys(import_paths))), *plug_ins])
 
 
 def pack_code(kind_path: str, own: bytes | None) -> bytes:

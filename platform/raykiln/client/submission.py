@@ -12,9 +12,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from raykiln.checks.baselines import KINDS_FILE
 from raykiln.checks.job import LoadedJob, load_document, located, submitted_job
 from raykiln.checks.resuming import changed_keys, unforkable_keys
-from raykiln.client.bundle import Bundle, own_code_of
+from raykiln.client.bundle import Bundle, baseline_kinds, own_code_of
 from raykiln.client.code import pack_code
 from raykiln.client.forks import Fork
 from raykiln.client.resuming import code_to_resume, updated
@@ -269,6 +270,8 @@ def _hand_over(
 ) -> None:
     try:
         bundle.keep_in(folder)
+        if kinds := baseline_kinds(loaded):
+            folder.control.write_json(KINDS_FILE, kinds)
         folder.write_job(loaded.job)
         folder.write_record(record)
         if target.local:

@@ -6,12 +6,14 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from raykiln.checks.baselines import KINDS_FILE, baselines_of
 from raykiln.checks.job import preflight
 from raykiln.checks.resuming import begun_on, require_same_inputs
 from raykiln.driver.backend import Backend
-from raykiln.driver.children import Child, require_success
+from raykiln.driver.children import Child, require_success, with_baselines
 from raykiln.driver.inputs import with_inputs
 from raykiln.driver.record_writer import RecordWriter
+from raykiln.engines.tasks.context import finished_items, working
 from raykiln.errors import InputError, Stopped, StorageUnavailable, WorkerLost, WorkersNotPlaced
 from raykiln.plugins.interface import Kind, Plan, Prepared
 from raykiln.runs.attempt import Attempt
@@ -54,10 +56,10 @@ class AttemptLoop:
                 if cause:
                     self._writer.open_next_attempt(cause)
                 if ready is None:
-                    prepared, jobs = self._prepare(), self._kind.children(self._job)
-                    ready = prepared, {name: self._finish_child(name, job) for name, job in jobs.items()}
+                    ready = self._prepare(), self._finish_children()
                 if isinstance(outcome := self._attempt(*ready), dict):
-                    return outcome
+                    names = self._kind.baselines(self._job)
+                    return with_baselines(outcome, {name: ready[1][name].record() for name in names})
                 cause = outcome
             except StorageUnavailable as outage:
                 logger.warning("%s", outage)
@@ -70,7 +72,7 @@ class AttemptLoop:
         while True:
             attempt = self._begin(prepared, children)
             try:
-                with workers.watching(attempt):
+                with workers.watching(attempt), working(None):
                     result = dict(pkgutil.resolve_name(self._kind.run)(attempt) or {})
                 seal_model(self._folder)
                 return result
@@ -125,9 +127,14 @@ class AttemptLoop:
         writer.set(data_fingerprint=prepared.fingerprint, plan=prepared.plan.facts, warnings=warnings)
         return prepared
 
-    def _finish_child(self, name: str, job: Job) -> RunFolder:
+    def _finish_children(self) -> dict[str, RunFolder]:
+        own = {name: self._finish_child(name, job) for name, job in self._kind.children(self._job).items()}
+        baselines = baselines_of(self._kind, self._job, self._folder.control.read_json(KINDS_FILE)).items()
+        return own | {name: self._finish_child(f"baseline {name}", each.job, each.entry) for name, each in baselines}
+
+    def _finish_child(self, name: str, job: Job, entry: str | None = None) -> RunFolder:
         """This run holds no workers meanwhile, so it cannot keep its child from getting any."""
-        child = Child.of(self._folder, self._writer.record, name)
+        child = Child.of(self._folder, self._writer.record, name, entry)
         self._writer.set(status="running", reason=f"running its {name}, {child.id}")
         require_success(name, child.finish(job, self._backend, self._folder.stop_request))
         self._writer.set(status="queued", reason="waiting for its workers")
@@ -136,7 +143,7 @@ class AttemptLoop:
     def _begin(self, prepared: Prepared, children: dict[str, RunFolder]) -> Attempt[Job]:
         writer, placement = self._writer, self._workers.wait()
         started_at, checkpoint = time.time(), self._choose_checkpoint()
-        step = checkpoint.step if checkpoint else 0
+        step = checkpoint.step if checkpoint else finished_items(self._folder)
         started = {"started_at": started_at, "from_step": step, "placement": placement}
         writer.change(lambda record: record.with_attempt(**started).but(status="running", reason=None))
         logger.info("Attempt %d starts from step %d on %s.", writer.number, step, placement)

@@ -2,8 +2,11 @@
 
 import hashlib
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from raykiln.checks.baselines import KINDS_FILE
 from raykiln.driver.backend import Backend, StopRequests, poll_seconds
 from raykiln.errors import Diverged, InputError, Stopped, TrainingError
 from raykiln.runs.folder import CODE_FILE, RECORD_FILE, RunFolder
@@ -19,16 +22,19 @@ class Child:
     parent: Record
     parent_folder: RunFolder
     folder: RunFolder
+    entry: str | None = None
+    """The import path of its kind, if that may not be its parent's."""
 
     @classmethod
-    def of(cls, folder: RunFolder, record: Record, name: str) -> "Child":
+    def of(cls, folder: RunFolder, record: Record, name: str, entry: str | None = None) -> "Child":
         """The id follows from the name, so a resumed parent finds the child that it had.
 
         It follows from the parent's time of birth too, as an id may be used again. A stored run may have a child from
         before that was so.
         """
         undated, dated = _id_from(f"{record.id}/{name}"), _id_from(f"{record.id}/{record.created_at!r}/{name}")
-        return cls(record, folder, folder.beside(undated if folder.control.exists(f"children/{undated}") else dated))
+        run_id = undated if folder.control.exists(f"children/{undated}") else dated
+        return cls(record, folder, folder.beside(run_id), entry)
 
     @property
     def id(self) -> str:
@@ -73,18 +79,20 @@ class Child:
             if record.code_digest not in (None, self.parent.code_digest):
                 record = record.with_attempt(new_code=[f"that of run {self.parent.id}"])
         else:
-            inherited = ("kind", "entry", "user", "submission", "git_commit", "git_dirty")
+            inherited = ("user", "submission", "git_commit", "git_dirty")
             record = Record(
                 id=self.id,
                 name=job.name,
+                kind=job.kind if self.entry else self.parent.kind,
+                entry=self.entry or self.parent.entry,
                 parent=self.parent.id,
                 reason=_STARTING,
                 created_at=now,
                 attempts=[AttemptRecord(number=number, queued_at=now)],
-                places=dict.fromkeys(self._own_keys(job), "") | self.parent.places,
+                places=self._places(job),
                 **{key: getattr(self.parent, key) for key in inherited},
             )
-        for name in (MANIFEST_FILE, CODE_FILE):
+        for name in (MANIFEST_FILE, CODE_FILE, KINDS_FILE):
             if self.parent_folder.control.exists(name):
                 self.folder.control.write(name, self.parent_folder.control.read(name))
             elif self.folder.control.exists(name):
@@ -94,10 +102,11 @@ class Child:
         self.parent_folder.add_child(self.id)
         return number
 
-    def _own_keys(self, job: Job) -> list[str]:
-        """The settings in which it differs from its parent. They count as chosen, as those in the job file do."""
+    def _places(self, job: Job) -> dict[str, str]:
+        """The settings in which it differs from its parent count as chosen, as those in the job file do."""
         parents = dict(flatten(self.parent_folder.job_document().values))
-        return [key for key, value in flatten(job.values()) if key in parents and parents[key] != value]
+        own = [key for key, value in flatten(job.values()) if key in parents and parents[key] != value]
+        return dict.fromkeys(own, "") | self.parent.places
 
 
 def require_success(name: str, child: Record) -> None:
@@ -108,6 +117,18 @@ def require_success(name: str, child: Record) -> None:
         if child.problems:
             raise InputError(*child.problems)
         raise (Diverged if child.diverged else TrainingError)(f"its {name} failed: {child.reason}")
+
+
+def with_baselines(result: dict[str, Any], runs: Mapping[str, Record]) -> dict[str, Any]:
+    """Each run's numbers that the result has too, or all if it has none of them. The kind may add its own."""
+    if not runs:
+        return result
+    baselines = dict(result.get("baselines") or {})
+    for name, run in runs.items():
+        numbers = {metric: value for metric, value in (run.result or {}).items() if type(value) in (int, float)}
+        shared = {metric: value for metric, value in numbers.items() if metric in result}
+        baselines[name] = (shared or numbers) | baselines.get(name, {})
+    return result | {"baselines": baselines}
 
 
 def _id_from(text: str) -> str:

@@ -20,6 +20,7 @@ from raykiln.driver.backend import Backend
 from raykiln.driver.record_writer import RecordWriter
 from raykiln.driver.reporting import write_report
 from raykiln.driver.sweeps.sweep import run_sweep
+from raykiln.engines.tasks.context import items_store
 from raykiln.errors import Diverged, InputError, RaykilnError, ServiceError, Stopped, StorageError, WorkerLost
 from raykiln.plugins.interface import Kind, load_kind
 from raykiln.runs.folder import INTERRUPTED_BY_USER, SCHEDULER_JOB_VARIABLE, StopRequest
@@ -49,6 +50,8 @@ class Lifecycle:
         except BaseException as error:
             self._record_error(error)
             return error
+        with contextlib.suppress(OSError):
+            self.folder.store.remove(items_store(self.folder).name)  # Only a resume needs them.
         return None
 
     def work(self) -> dict[str, Any]:

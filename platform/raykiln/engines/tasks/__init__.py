@@ -1,1 +1,1 @@
-"""The engine of kinds whose work is plain Python: one parallel map, and one loop that saves and stops."""
+"""The engine of kinds whose work is plain Python: `map`, `stage` and `fit`, and one loop that saves and stops."""

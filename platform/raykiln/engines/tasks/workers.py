@@ -5,10 +5,17 @@ The group reserves those, and the processes in it reserve none. Ray is imported 
 as a local attempt has no workers and needs none of it.
 """
 
+import contextlib
+import functools
 import logging
+import os
 import pkgutil
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from raykiln.engines.tasks.context import Lead, Work, apart, current_lead, items_store, seed_globals, working
+from raykiln.engines.tasks.digests import digest_of
+from raykiln.engines.tasks.items import Batch, Batches, Finished, MapTask, ThisProcess
 from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS, ParallelMap
 from raykiln.errors import (
     RaykilnError,
@@ -20,18 +27,71 @@ from raykiln.errors import (
     out_of_memory,
 )
 from raykiln.runs.attempt import Attempt
+from raykiln.runs.folder import RECORD_FILE
+from raykiln.runs.journal import Journal
 from raykiln.runs.logs import log_to_stderr
 from raykiln.spec.job import Job
 
 logger = logging.getLogger(__name__)
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Method = Callable[[Attempt[Job], ParallelMap], Any]
+
 _PLACING_SECONDS = 60
+_WAITING_SECONDS = 0.25
+_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+
+def on_workers(
+    function: Callable[Concatenate[Attempt[Any], Journal, Arguments], Result],
+) -> Callable[Concatenate[Attempt[Any], Arguments], Result]:
+    """Make `function(attempt, journal)` a kind's `run(attempt)`. It runs on the first worker, and its maps on all."""
+
+    @functools.wraps(function)
+    def run(attempt: Attempt[Any], /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        if (lead := current_lead()) and lead.journal:
+            return function(attempt, lead.journal, *arguments, **named)
+        # `run` travels by its name, which `function` has lost to it.
+        return _on_first_worker(functools.partial(_with_journal, run, arguments, named), attempt)
+
+    return run
+
+
+def _with_journal(run: Any, arguments: Any, named: Any, attempt: Attempt[Job], parallel_map: ParallelMap) -> Any:
+    with attempt.journal() as journal, _leading(attempt, parallel_map, journal) as (work, lead), apart(work):
+        seed_globals(work)
+        lead.advance(0, 1)
+        result = run.__wrapped__(attempt, journal, *arguments, **named)
+        lead.advance(0 if lead.step else 1, 0)
+        return result
 
 
 def run_on_crew(path: str, attempt: Attempt[Job]) -> dict[str, Any]:
     """Call the `module:function` with (attempt, map) on the attempt's first worker, and return its result."""
+    return dict(_on_first_worker(functools.partial(_with_map, path), attempt))
+
+
+def _with_map(path: str, attempt: Attempt[Job], parallel_map: ParallelMap) -> Any:
+    with _leading(attempt, parallel_map, None):
+        return dict(pkgutil.resolve_name(path)(attempt, parallel_map))
+
+
+@contextlib.contextmanager
+def _leading(attempt: Attempt[Job], parallel_map: ParallelMap, journal: Journal | None) -> Iterator[tuple[Work, Lead]]:
+    pool = _Actors(attempt, parallel_map.placement_group) if parallel_map.tasks > 1 else ThisProcess()
+    lead = Lead(attempt, pool, journal)
+    # An item may read the job's files or call the user's code, and neither shows in its arguments.
+    record = attempt.folder.record() if attempt.folder.store.exists(RECORD_FILE) else None
+    rests_on = record and (record.data_fingerprint, record.code_digest, [each.digest for each in record.inputs])
+    work = Work((attempt.job.seed,), attempt, lead, items_store(attempt.folder) / digest_of(rests_on, outside=False))
+    with working(work):
+        yield work, lead
+
+
+def _on_first_worker(method: Method, attempt: Attempt[Job]) -> Any:
     if attempt.local:
-        return dict(pkgutil.resolve_name(path)(attempt, IN_THIS_PROCESS))
+        return method(attempt, IN_THIS_PROCESS)
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -45,7 +105,7 @@ def run_on_crew(path: str, attempt: Attempt[Job]) -> dict[str, Any]:
             num_gpus=placement.gpus_per_worker,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0, placement_group_capture_child_tasks=True),
         )(_Lead).remote()
-        outcome = ray.get(lead.run.remote(path, attempt, ParallelMap(placement.workers, group)))
+        outcome = ray.get(lead.run.remote(method, attempt, ParallelMap(placement.workers, group)))
     except ray.exceptions.RayError as error:
         raise _explain(error, attempt.job) from None
     finally:
@@ -54,7 +114,7 @@ def run_on_crew(path: str, attempt: Attempt[Job]) -> dict[str, Any]:
         ray.util.remove_placement_group(group)
     if isinstance(outcome, Exception):
         raise outcome
-    return dict(outcome)
+    return outcome
 
 
 def _placed(bundles: list[dict[str, float]], nodes: list[str] | None = None) -> Any:
@@ -74,13 +134,78 @@ def _placed(bundles: list[dict[str, float]], nodes: list[str] | None = None) -> 
 
 
 class _Lead:
-    def run(self, path: str, attempt: Attempt[Job], parallel_map: ParallelMap) -> dict[str, Any] | Exception:
+    def run(self, method: Method, attempt: Attempt[Job], parallel_map: ParallelMap) -> Any:
         log_to_stderr()
         try:
             attempt.require_shared_storage()
-            return dict(pkgutil.resolve_name(path)(attempt, parallel_map))
+            return method(attempt, parallel_map)
         except Exception as error:
             return _explain(error, attempt.job)  # Raised, it would come back wrapped in a traceback.
+
+
+class _Actors:
+    """The pool of a job with several workers: a process in each bundle, from the first map until the lead ends."""
+
+    def __init__(self, attempt: Attempt[Job], group: Any) -> None:
+        self._attempt, self._group, self.size = attempt, group, attempt.placement.workers
+        self._actors: list[Any] = []
+
+    def run(self, task: MapTask, batches: Batches) -> Generator[Finished | None, None, None]:
+        import ray
+
+        if not batches.left:
+            return
+        self._actors += map(self._start, range(len(self._actors), min(self.size, batches.left)))
+        stored, idle, busy = ray.put(task), self._actors[::-1], dict[Any, tuple[Any, Batch]]()
+        try:
+            while batches.left:
+                while idle and (batch := batches.take()):
+                    # Inside a list, the task is not unpacked anew for each batch.
+                    actor = idle.pop()
+                    busy[actor.run.remote([stored], batch.indices, batch.items)] = actor, batch
+                if not (ready := ray.wait(list(busy), timeout=_WAITING_SECONDS)[0]):
+                    yield None
+                    continue
+                actor, batch = busy.pop(ready[0])
+                if isinstance(outcome := ray.get(ready[0]), Exception):
+                    raise outcome
+                idle.append(actor)
+                yield Finished(batch, outcome)
+        finally:
+            if busy:  # Nobody waits for those batches now, and the kind may go on to another map.
+                while self._actors:
+                    ray.kill(self._actors.pop())
+
+    def _start(self, index: int) -> Any:
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        # The lead holds the first bundle's GPUs, and leaves them idle while it waits for a map.
+        gpus = self._attempt.placement.bundles()[index].get("GPU", 0) if index else 0
+        variables = {} if index else {name: os.environ[name] for name in _VISIBLE_GPUS if name in os.environ}
+        variables["OMP_NUM_THREADS"] = str(self._attempt.placement.cpus_per_worker)
+        bundle = PlacementGroupSchedulingStrategy(self._group, index)
+        return ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy=bundle)(_ItemWorker).remote(variables)
+
+
+class _ItemWorker:
+    def __init__(self, variables: dict[str, str]) -> None:
+        log_to_stderr()
+        os.environ.update(variables)
+        self._held: tuple[Any, MapTask] | None = None
+
+    def run(self, stored: list[Any], indices: range, items: bytes) -> list[bytes] | Exception:
+        import ray
+
+        try:
+            if self._held is None or self._held[0] != stored[0]:
+                task: MapTask = ray.get(stored[0])
+                if self._held is None and task.work.attempt:
+                    task.work.attempt.require_shared_storage()
+                self._held = stored[0], task
+            return self._held[1].run(indices, items)
+        except (RaykilnError, Stopped) as error:
+            return error  # Raised, it would come back wrapped in a traceback.
 
 
 def _explain(error: BaseException, job: Job) -> Exception:

@@ -2,15 +2,11 @@
 
 from typing import Any
 
-from raykiln.engines.gradient.trainer import train_on_ray
-from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.cases import list_cases
 from raykiln.kinds.mesh.data.dataset import Dataset, load_dataset
 from raykiln.kinds.mesh.plan import check, left_out, size_facts
 from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
-from raykiln.plugins.interface import Plan, Prepared
-from raykiln.runs.attempt import Attempt
-from raykiln.storage.store import Store
+from raykiln.sdk import Attempt, InputError, Plan, Prepared, Store, train_on_ray
 
 
 def preflight(job: TransolverJob, workers: int, cache: Store) -> Prepared:

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from raykiln.engines.tasks.saved import read_model
-from raykiln.sdk import Report, RunFolder, Table
+from raykiln.sdk import Report, RunFolder, Table, read_model
 
-_LEAST_WEIGHT = 1e-6
+_LEAST_WEIGHT, _ROUNDING = 1e-6, 1e-12
 
 
 def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
@@ -22,8 +21,10 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
         for seat, chances in enumerate(result.get("strategies", ()))
     ]
     unseen = "No better response exists than those that the oracle learned. A weak oracle hides regret."
+    first, second = result["values"]
+    zero_sum = abs(result["welfare"]) <= _ROUNDING * max(1, abs(first))
     return Report(
-        f"The players' returns sum to {result['welfare']:.4g}. By changing their own play, they could together gain "
+        f"The players expect {first:.4g} and {second:.4g}. By changing their own play, they could together gain "
         f"{'' if exact else 'at least '}{result['nash_conv']:.4g}. At an equilibrium that is 0.",
         [
             *[Table("Each action's probability", actions)] * bool(actions),
@@ -34,5 +35,6 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
             "Both players keep to this solution. A game may have other equilibria, with other welfare.",
         ],
         together=("value",),
-        undrawn=("solver",),
+        headlines=["nash_conv", *["welfare"] * (not zero_sum)],
+        undrawn=["solver", *["welfare"] * zero_sum],
     )

@@ -8,19 +8,24 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from raykiln.engines.tasks.loop import Stopwatch, TaskLoop, naming_step
-from raykiln.engines.tasks.parallel_map import ParallelMap
-from raykiln.engines.tasks.saved import Saved
-from raykiln.engines.tasks.workers import run_on_crew
 from raykiln.kinds.psro.loop import ExactOracle, Oracle, Psro
 from raykiln.kinds.psro.payoffs import Plans
 from raykiln.kinds.psro.plan import ReadGame
 from raykiln.kinds.psro.settings import PsroJob
 from raykiln.kinds.psro.state import State
 from raykiln.kinds.psro.trained import Population
-from raykiln.runs.attempt import Attempt
-from raykiln.runs.journal import Journal, Progress
-from raykiln.runs.trained import model_folder
+from raykiln.sdk import (
+    Attempt,
+    Journal,
+    ParallelMap,
+    Progress,
+    Saved,
+    Stopwatch,
+    TaskLoop,
+    model_folder,
+    naming_step,
+    run_on_crew,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.engines.tasks.loop import TaskLoop
-from raykiln.engines.tasks.parallel_map import ParallelMap
-from raykiln.engines.tasks.saved import Saved
-from raykiln.engines.tasks.workers import run_on_crew
 from raykiln.kinds.robust_rl.evaluation import evaluate
 from raykiln.kinds.robust_rl.planning import plan_policy
 from raykiln.kinds.robust_rl.problem import Learned, Problem, uncertainty_set
@@ -19,9 +15,7 @@ from raykiln.kinds.robust_rl.report import BASELINE, CURVE_FILE
 from raykiln.kinds.robust_rl.settings import MOST_SAMPLES, RobustJob
 from raykiln.kinds.robust_rl.tabular.iteration import Iterate, Unsettled, solve_average
 from raykiln.kinds.robust_rl.trained import Controller
-from raykiln.runs.attempt import Attempt
-from raykiln.runs.journal import Journal, Progress
-from raykiln.runs.trained import model_folder
+from raykiln.sdk import Attempt, Journal, ParallelMap, Progress, Saved, TaskLoop, model_folder, run_on_crew
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from raykiln.engines.gradient.trainer import train_on_ray
-from raykiln.errors import InputError
 from raykiln.kinds.llm.data.build import prepare_corpus
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.quick import too_short
@@ -18,12 +16,9 @@ from raykiln.kinds.llm.hf.tokenizer import fixed_tokenizer
 from raykiln.kinds.llm.pretrain.plan import exact_plan
 from raykiln.kinds.llm.pretrain.settings import PretrainJob, hub_pins
 from raykiln.kinds.llm.start import Start, prepare_start
-from raykiln.plugins.interface import Prepared
-from raykiln.runs.attempt import Attempt
-from raykiln.runs.folder import RunFolder
 from raykiln.runs.pins import as_pinned
+from raykiln.sdk import Attempt, InputError, Prepared, RunFolder, Store, train_on_ray
 from raykiln.spec.validation import validate
-from raykiln.storage.store import Store
 
 _FIRST_RULES = (
     "This run goes on with the tokens that an earlier Raykiln made of its data. A new run gets other ones, and among "
