@@ -134,6 +134,11 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_same_answers(run, tmp_path)
     assert raykiln.predict(run, path, encoding="cp1252")["prediction"].tolist() == [11.5, 12.25]
 
 
+def test_printed_rows_are_utf_8_in_any_locale(cli, run, tmp_path):
+    table(tmp_path / "in.csv", x=[1], name=["Zoë"])
+    assert "Zoë,11" in cli("predict", "ten", "in.csv", "keep=name", env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
 def test_a_frame_in_memory_keeps_its_index(run):
     frame = pandas.DataFrame({"x": [3, 1, 2]}, index=["c", "a", "a"])
     expected = pandas.DataFrame({"prediction": [33, 31, 32]}, index=frame.index)

@@ -14,6 +14,7 @@ from raykiln.checks.resuming import data_changes
 from raykiln.driver.attempt_loop import AttemptLoop
 from raykiln.driver.local import LocalDriver
 from raykiln.driver.record_writer import RecordWriter
+from raykiln.plugins.models import model_files
 from raykiln.storage.hub import HubRepo
 
 _FILE = re.compile(r"/(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
@@ -99,3 +100,8 @@ def changes_of_data(folder):
 def commit_of(text, seconds=10):
     with mock.patch("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", seconds):
         return str(HubRepo.at(text, "model"))
+
+
+def files_of(reference):
+    with model_files(reference) as folder:
+        return {name: folder.read(name) for name in folder.files()}

@@ -1,6 +1,7 @@
 """`predict`, `eval`, `export` and `register`."""
 
 import glob
+import io
 import json
 import os
 import re
@@ -63,8 +64,10 @@ def _print_rows(model: Model, inputs: list[str], given: dict[str, Any], origin: 
         with path.open(encoding="utf-8-sig") as lines:
             if as_json:
                 say_json({"predictions": list(map(json.loads, lines)), "rows": count, "model": origin})
-            else:
-                sys.stdout.writelines(map(printable, lines))
+                return
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(encoding="utf-8")  # As in a file, whatever the locale.
+            sys.stdout.writelines(map(printable, lines))
 
 
 def evaluate(

@@ -15,7 +15,7 @@ from raykiln.errors import InputError, ServiceError
 from raykiln.kinds.llm.hf.tokenizer import train_bpe
 from raykiln.kinds.llm.pretrain.driver import validation_tokens
 from raykiln.storage.store import Store
-from support.hub import Hub, changes_of_data, commit_of, point_the_clients, prepare
+from support.hub import Hub, changes_of_data, commit_of, files_of, point_the_clients, prepare
 from support.runs import make_run
 from support.s3_proxy import serving
 from support.text import make_prose
@@ -190,3 +190,9 @@ def test_a_download_still_serves_when_the_hub_refuses_the_job(hub, tmp_path, sta
     first = start(hub, tmp_path, job)[1]
     hub.fault = lambda path: status
     assert start(hub, tmp_path, job)[1] == first
+
+
+def test_a_kind_gets_the_files_of_a_hubs_model_without_its_code_or_pickles(hub):
+    hub.push("acme/model", model("bos-model") | {"modeling.py": b"1", "pytorch_model.bin": b"2"})
+    assert hub.call(files_of, "acme/model") == model("bos-model")
+    assert hub.call(files_of, hub.first["model.init_from"]) == model("chat-model")
