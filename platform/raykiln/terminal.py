@@ -1,5 +1,6 @@
 """Output and options that every command shares, a kind's own commands too."""
 
+import contextlib
 import json
 import math
 import os
@@ -7,8 +8,8 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable
-from typing import Annotated, Any
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, TextIO
 
 import typer
 from rich.cells import cell_len, set_cell_size
@@ -31,6 +32,22 @@ StorageOption = Annotated[
 ]
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_diverted: list[TextIO] = []
+
+
+@contextlib.contextmanager
+def diverting_prints() -> Iterator[None]:
+    """In this block, what a user's code prints goes to standard error, and so stays out of the command's answer."""
+    _diverted.append(answer_stream())
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _diverted.pop()
+
+
+def answer_stream() -> TextIO:
+    return _diverted[-1] if _diverted else sys.stdout
 
 
 def printable(text: str) -> str:
@@ -40,7 +57,7 @@ def printable(text: str) -> str:
 
 def say(text: str = "") -> None:
     """Print a part of the command's answer."""
-    print(printable(text), flush=True)
+    print(printable(text), file=answer_stream(), flush=True)
 
 
 def note(text: str = "") -> None:
@@ -49,7 +66,8 @@ def note(text: str = "") -> None:
 
 
 def say_json(value: Any) -> None:
-    print(json.dumps(_finite(value), indent=2 if sys.stdout.isatty() else None), flush=True)
+    stream = answer_stream()
+    print(json.dumps(_finite(value), indent=2 if stream.isatty() else None), file=stream, flush=True)
 
 
 def _finite(value: Any) -> Any:

@@ -206,7 +206,8 @@ def check_predict(subject: Subject) -> None:
         batch = next(model.read(files[0])) if example is None else example
         rows = api.predict(model, batch)
         _require(_same_rows(rows, api.predict(export, batch)), f"{name}: the export predicts otherwise than the run.")
-        api.predict(model, batch, output.with_suffix(".csv"))
+        # A file's rows carry their lines, which those of an example do not.
+        api.predict(model, files[0] if files and not model.EVALUATES_FILES else batch, output.with_suffix(".csv"))
         if model.BATCH_ROWS and (count := length_of(batch)):
             # Not merely reversed: a model that reverses its answers would pass.
             order = np.arange(count)[::-1][: count // 2 + 1]

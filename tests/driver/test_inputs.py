@@ -120,3 +120,12 @@ def test_a_folder_that_holds_no_model_is_named_with_its_key(tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(InputError, match=r"base: .*empty has no config\.json, and is no run and no export"):
         raykiln.run(SUM | {"base": "empty"}, local=True)
+
+
+@pytest.mark.faults
+def test_a_model_in_a_bucket_predicts_and_is_an_input_also_of_a_run_there(bucket, tmp_path):
+    first = raykiln.run(SUM | {"name": "first", "steps": 5}, local=True, storage=bucket)
+    assert raykiln.predict(first.dir, {"x": [1]})["prediction"].tolist() == [6]
+    for base, storage in (("first", bucket), (first.dir, None)):
+        run = raykiln.run(SUM | {"base": base}, local=True, storage=storage)
+        assert (run.result["total"], run.record.inputs[0].run) == (7, first.id)

@@ -175,3 +175,8 @@ def test_a_job_that_waits_for_a_run_holds_neither_workers_nor_its_place_in_the_q
     raykiln.register(second, "seven", aliases=["best"])
     third = raykiln.run({"kind": "sum", "base": "models:/seven@best"})
     assert (third.result["total"], third.record.inputs[0].model) == (9, "models:/seven/1")
+
+    staged = raykiln.run({"kind": "sum", "base": third.id, "stage_files": True})
+    [recorded] = staged.record.inputs
+    assert (staged.result["total"], recorded.model, recorded.step) == (11, str(third.dir), 2)
+    assert recorded.location != recorded.model

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import tracemalloc
 
 import numpy as np
@@ -137,6 +138,20 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_same_answers(run, tmp_path)
 def test_printed_rows_are_utf_8_in_any_locale(cli, run, tmp_path):
     table(tmp_path / "in.csv", x=[1], name=["Zoë"])
     assert "Zoë,11" in cli("predict", "ten", "in.csv", "keep=name", env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
+def test_what_a_models_code_prints_stays_out_of_the_answer(here, run, tmp_path):
+    table(tmp_path / "in.csv", x=[1])
+    job = here.job("job", kind="sum", base="ten")
+    for words in (
+        ("export", "ten", "out"),
+        ("check", job, "--deep"),
+        ("run", job, "--local"),
+        ("eval", "ten", "in.csv"),
+    ):
+        answered = here(*words, "--json")
+        assert json.loads(answered.stdout) and "own code may print" in answered.stderr
+    assert here("predict", "ten", "in.csv").stdout == "prediction\n11\n"
 
 
 def test_a_frame_in_memory_keeps_its_index(run):

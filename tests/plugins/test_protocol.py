@@ -57,6 +57,11 @@ class Sorter(Unsaved):
         return batch.sort_values("x").rename(columns={"x": "prediction"})
 
 
+class Rebuilder(Unsaved):
+    def predict(self, batch):
+        return pandas.DataFrame({"prediction": batch["x"].tolist()})
+
+
 class Totaller(Unsaved):
     BATCH_ROWS = None
 
@@ -79,10 +84,11 @@ def test_the_manuals_model_predicts_scores_and_is_served(tmp_path):
     assert served.predict(pandas.read_csv(data), scale=3.0)["prediction"].tolist() == [18, 6]
 
 
-def test_rows_that_a_model_has_sorted_come_back_in_their_order(tmp_path):
+@pytest.mark.parametrize("model", [Sorter(), Rebuilder()])
+def test_rows_come_back_in_their_order_whichever_index_a_model_gives_them(tmp_path, model):
     (data := tmp_path / "in.csv").write_text("x\n3\n1\n2\n")
     for inputs in (data, pandas.read_csv(data).set_axis([7, 7, 0])):
-        assert raykiln.predict(Sorter(), inputs)["prediction"].tolist() == [3, 1, 2]
+        assert raykiln.predict(model, inputs)["prediction"].tolist() == [3, 1, 2]
 
 
 def test_a_model_without_batches_gets_each_file_whole(tmp_path):

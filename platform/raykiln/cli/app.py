@@ -1,5 +1,6 @@
 """The `raykiln` program."""
 
+import contextlib
 import inspect
 import logging
 import os
@@ -14,7 +15,7 @@ import typer
 import raykiln
 from raykiln.cli import clusters, jobs, models, node, runs
 from raykiln.errors import InputError, RaykilnError
-from raykiln.terminal import LOCAL_VERBS, note, say, say_json
+from raykiln.terminal import LOCAL_VERBS, diverting_prints, note, say, say_json
 
 _VERBS: dict[str, tuple[Callable[..., None], ...]] = {
     "Jobs": (jobs.check, jobs.run, jobs.submit, jobs.tune, jobs.stop, jobs.resume, jobs.verify),
@@ -84,7 +85,8 @@ class _Warnings(logging.Handler):
 def main() -> None:
     logging.getLogger("raykiln").addHandler(_Warnings(logging.WARNING))
     try:
-        build_app(next(iter(sys.argv[1:]), None))(prog_name="raykiln")
+        with diverting_prints() if "--json" in sys.argv else contextlib.nullcontext():
+            build_app(next(iter(sys.argv[1:]), None))(prog_name="raykiln")
     except BrokenPipeError:
         os._exit(0)
     except (RaykilnError, OSError) as error:

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,13 +19,27 @@ from raykiln.plugins.protocol import FileModel, Model
 from raykiln.runs.trained import read_label, step_words
 from raykiln.spec.overrides import override_pairs
 from raykiln.storage.store import Store
-from raykiln.terminal import AsJson, RunName, StorageOption, columns, command, note, printable, say, say_json, show
+from raykiln.terminal import (
+    AsJson,
+    RunName,
+    StorageOption,
+    answer_stream,
+    columns,
+    command,
+    diverting_prints,
+    note,
+    printable,
+    say,
+    say_json,
+    show,
+)
 
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, an export's folder, models:/NAME@alias or models:/NAME/VERSION.")
 ]
 
 
+@diverting_prints()
 def predict(
     model: ModelName,
     words: Annotated[
@@ -65,11 +78,12 @@ def _print_rows(model: Model, inputs: list[str], given: dict[str, Any], origin: 
             if as_json:
                 say_json({"predictions": list(map(json.loads, lines)), "rows": count, "model": origin})
                 return
-            if isinstance(sys.stdout, io.TextIOWrapper):
-                sys.stdout.reconfigure(encoding="utf-8")  # As in a file, whatever the locale.
-            sys.stdout.writelines(map(printable, lines))
+            if isinstance(stream := answer_stream(), io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8")  # As in a file, whatever the locale.
+            stream.writelines(map(printable, lines))
 
 
+@diverting_prints()
 def evaluate(
     model: ModelName,
     words: Annotated[

@@ -155,7 +155,8 @@ def as_rows(answers: Any, batch: Any) -> pandas.DataFrame:
         return pandas.DataFrame({key: each for name in named for key, each in _columns(name, named[name]).items()})
     # A model that sorts or groups the rows gives them back under their own labels.
     labels = batch.index if isinstance(batch, pandas.DataFrame) else None
-    if labels is not None and len(labels) == len(answers) and labels.is_unique and labels.isin(answers.index).all():
+    alike = labels is not None and (len(labels), labels.nlevels) == (len(answers), answers.index.nlevels)
+    if labels is not None and alike and labels.is_unique and labels.isin(answers.index).all():
         answers = answers.reindex(labels)
     return answers.reset_index(drop=True)
 

@@ -35,6 +35,7 @@ class Adder(Model):
 
     @classmethod
     def load(cls, folder):
+        print("A model's own code may print.")
         return cls(folder.read_json("total.json"))
 
 
