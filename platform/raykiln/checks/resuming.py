@@ -113,7 +113,7 @@ class DataWatch:
         staged = self._staged
         as_users = staged.as_users if staged else str
         with self._lock:
-            for text, paths in (staged.relocate(trial) if staged else trial).local_files().items():
+            for text, paths in (staged.relocate(trial) if staged else trial).watched_files().items():
                 now = {as_users(str(path)): remembered_digest(path) for path in paths}
                 before = self._seen.setdefault(as_users(text), now)
                 if changes := some_of(differences(before, now)):

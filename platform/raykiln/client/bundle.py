@@ -51,7 +51,8 @@ class Bundle:
         wanted, jobs = loaded.job.stage_files, _jobs_in(loaded)
         files: dict[str, list[Path]] = {}
         if wanted is True or (wanted and elsewhere):
-            files = {text: paths for job in jobs for text, paths in job.local_files().items()}
+            for text, paths in (each for job in jobs for each in job.local_files().items()):
+                files[text] = list(dict.fromkeys([*files.get(text, ()), *paths]))
         staged = files if wanted is True else files and unshared(files, storage)
         manifest = stage(staged, cache_for(storage), notify) if staged else None
         return cls(manifest, zip_if_any(code.files | _as_stored(folder)))

@@ -211,6 +211,10 @@ class Job(Settings):
         """The files that the job reads, by the path or pattern that names them. These are what is staged."""
         return files_of(self)
 
+    def watched_files(self) -> dict[str, list[Path]]:
+        """The same files, under names that each stand for the same ones in every trial of a sweep."""
+        return self.local_files()
+
     def values(self) -> dict[str, Any]:
         """Every setting, with the defaults filled in."""
         return self.model_dump(mode="json")

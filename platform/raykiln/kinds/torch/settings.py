@@ -190,11 +190,15 @@ class TorchJob(GradientJob):
         return [] if self.task.startswith("raykiln.") else [self.task]
 
     def local_files(self) -> dict[str, list[Path]]:
-        """All go under `folder`, so that it is the one setting that moves, and relative paths keep their meaning."""
-        relative = (text for text in _texts(self.params) if not os.path.isabs(text) and "\0" not in text)
-        named = (Path(os.path.normpath(Path(self.folder, text))) for text in relative)
-        files = [*match_files(self.files, "files"), *filter(os.path.isfile, named)]
-        return {text: list(dict.fromkeys(files)) for text in (self.folder, *self.files) if files}
+        """All go under `folder` too, so that it moves with them, and relative paths keep their meaning."""
+        named = self.watched_files()
+        every = list(dict.fromkeys(path for paths in named.values() for path in paths))
+        return {text: named[text] for text in self.files} | {self.folder: every} if every else {}
+
+    def watched_files(self) -> dict[str, list[Path]]:
+        relative = (text for text in _texts(self.params) if not os.path.isabs(text))
+        paths = filter(os.path.isfile, (os.path.normpath(Path(self.folder, text)) for text in relative))
+        return {text: match_files([text], "files") for text in self.files} | {path: [Path(path)] for path in paths}
 
 
 def _texts(value: Any) -> Iterator[str]:
