@@ -3,24 +3,29 @@
 import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+GENERATORS = ("torch", "python", "numpy")
 
-def seed_draws(device: torch.device, *key: int | str) -> None:
+
+def seed_draws(device: torch.device, *key: int | str, only: Collection[str] = GENERATORS) -> None:
     """Call it with the job's seed and the occasion, such as `"loss", step, row`."""
     digest = hashlib.sha256(repr(key).encode()).digest()
     # Each gets its own words: with equal seeds, their Mersenne twisters would give the same numbers.
     for_cpu, for_gpu, for_python = (int.from_bytes(digest[start : start + 8]) for start in (0, 8, 16))
     # `torch.manual_seed` would also queue a call, with a traceback, for each kind of device that is not in use.
-    torch.default_generator.manual_seed(for_cpu)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index or 0].manual_seed(for_gpu)
-    random.seed(for_python)
-    np.random.seed(np.frombuffer(digest[24:], "<u4"))
+    if "torch" in only:
+        torch.default_generator.manual_seed(for_cpu)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index or 0].manual_seed(for_gpu)
+    if "python" in only:
+        random.seed(for_python)
+    if "numpy" in only:
+        np.random.seed(np.frombuffer(digest[24:], "<u4"))
 
 
 @contextlib.contextmanager

@@ -77,9 +77,19 @@ def peak_flops(device: torch.device, bf16: bool) -> float:
 
 def keep_freed_memory() -> None:
     """glibc hands a freed tensor's pages back, and faulting them in again takes a sixth of a step on a CPU."""
+    _set_allocator(trim_above=2**31 - 1, pad=64 << 20)  # A thread's heaps hold 64 MiB, and this keeps the empty ones.
+
+
+def return_freed_memory() -> None:
+    """End that, with the limits that glibc sets itself in a process that has freed a large block."""
+    _set_allocator(trim_above=64 << 20, pad=128 << 10)
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _set_allocator(trim_above: int, pad: int) -> None:
     trim_threshold, top_pad, mmap_threshold = -1, -2, -3
     with contextlib.suppress(AttributeError):  # Another C library.
         mallopt = ctypes.CDLL(None).mallopt
-        # A thread's heaps hold 64 MiB, and a pad of that size keeps the empty ones.
-        for option, value in ((mmap_threshold, 32 << 20), (trim_threshold, 2**31 - 1), (top_pad, 64 << 20)):
+        for option, value in ((mmap_threshold, 32 << 20), (trim_threshold, trim_above), (top_pad, pad)):
             mallopt(option, value)

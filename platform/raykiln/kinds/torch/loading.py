@@ -53,7 +53,7 @@ class Source(Dataset[Any]):
             real,
             code,
         )
-        self._draws = False
+        self._drawn_from: set[str] = set()
         self._tensors, self._rows = _plain_tensors(data) if collate is None else ((), None)
 
     @property
@@ -77,14 +77,17 @@ class Source(Dataset[Any]):
         return collated(samples, self._collate, self._real, self._code)
 
     def samples(self, request: Request) -> list[Any]:
-        # Seeding takes longer than loading a small sample, so it begins only once the data set is seen to draw.
-        if not self._draws:
+        # Seeding takes longer than loading a small sample. So a generator is seeded for each sample only once the data
+        # set is seen to draw from it, and the batch that shows this is loaded again.
+        while True:
             self.reseed("batch", request.epoch, request.indices[0])
-            before, samples = generator_states(), self._all_at_once(request.indices)
-            if samples is not None and generator_states() == before:
+            before = generator_states()
+            samples = None if self._drawn_from else self._all_at_once(request.indices)
+            samples = samples or [self._sample(request.epoch, index) for index in request.indices]
+            drawn_from = {name for name, state in generator_states().items() if state != before[name]}
+            if drawn_from <= self._drawn_from:
                 return samples
-            self._draws = samples is not None
-        return [self._sample(request.epoch, index) for index in request.indices]
+            self._drawn_from |= drawn_from
 
     def _all_at_once(self, indices: Sequence[int]) -> list[Any] | None:
         """None if one fails. It is then found one by one."""
@@ -95,9 +98,12 @@ class Source(Dataset[Any]):
             return None
 
     def _sample(self, epoch: int, index: int) -> Any:
-        self.reseed("sample", epoch, index)
-        with self._code.blamed(f"loading {self._name}[{index}]"):
+        seed_draws(_CPU, self._seed, self._name, "sample", epoch, index, only=self._drawn_from)
+        try:
             return self._data[index]
+        except (Exception, SystemExit):
+            with self._code.blamed(f"loading {self._name}[{index}]"):
+                raise
 
     def reseed(self, *occasion: int | str) -> None:
         seed_draws(_CPU, self._seed, self._name, *occasion)
@@ -115,9 +121,10 @@ def _plain_tensors(data: Any) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | 
     return (data.tensors if type(data) is TensorDataset else ()), None
 
 
-def generator_states() -> tuple[Any, ...]:
+def generator_states() -> dict[str, Any]:
     _, words, *rest = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.asarray(words).tobytes(), rest
+    numpy = np.asarray(words).tobytes(), rest
+    return {"torch": torch.get_rng_state().numpy().tobytes(), "python": random.getstate(), "numpy": numpy}
 
 
 class Feed:

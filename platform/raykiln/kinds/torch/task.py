@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from raykiln.engines.gradient.draws import seed_draws
-from raykiln.engines.gradient.hardware import keep_freed_memory
+from raykiln.engines.gradient.hardware import keep_freed_memory, return_freed_memory
 from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import micro_batches, weighted_rows
 from raykiln.engines.gradient.task import Forward
@@ -64,10 +64,10 @@ class UsersTask:
             first = attempt.checkpoint.step + 1 if attempt.checkpoint else 1
             self._feed = Feed(built.train, lambda: self._requests(first), train.loader_workers, world.device)
             stack.callback(self._feed.close)
+            if world.device.type == "cpu":
+                keep_freed_memory()
+                stack.callback(return_freed_memory)  # In a local run, the process is the user's own.
             self.close = stack.pop_all().close
-        # It changes the allocator of the whole process, which in a local run is the user's own.
-        if world.device.type == "cpu" and not attempt.local:
-            keep_freed_memory()
 
     def _require_the_preflights_data(self) -> None:
         if (size := self._built.train_size) != self._findings.samples:
