@@ -1,17 +1,25 @@
 """Tasks as users write them, and their mistakes."""
 
+import random
 import re
 import shutil
 import textwrap
 import threading
 
+import numpy as np
 import pytest
 import torch
 
 import raykiln
+from raykiln.checks.job import load_job, preflight
+from raykiln.client.bundle import Bundle
 from raykiln.errors import InputError
 from raykiln.kinds.torch.loading import Feed, Request, Source
 from raykiln.kinds.torch.user_code import UserCode
+from raykiln.plugins.models import unpacked
+from raykiln.runs.staged import Staged
+from raykiln.spec.imports import as_shipped
+from raykiln.storage.store import Store
 from support.torch_runs import TASKS, job_of, run_here
 
 TASK = """\
@@ -71,6 +79,11 @@ def test_a_mistake_is_named_by_check_with_the_users_line_and_none_of_ours(tmp_pa
     assert not re.search(r"raykiln/|site-packages", str(caught.value))
 
 
+def test_zero_3_refuses_a_loss_that_would_read_an_empty_parameter():
+    with pytest.raises(InputError, match=r"train\.zero: .*the loss uses one"):
+        raykiln.check(job_of("odd", penalised=True), {"train.zero": 3}, deep=True)
+
+
 def test_the_quick_check_finds_a_wrong_function_parameter_or_module_name(tmp_path):
     with pytest.raises(InputError, match="Did you mean odd"):
         raykiln.check(job_of("od"))
@@ -105,11 +118,12 @@ def test_check_names_the_layers_that_follow_the_worker_count(tmp_path):
 def test_a_samples_draws_follow_its_index_and_the_epoch_alone():
     class Draws:
         def __getitem__(self, index):
-            return torch.rand(())
+            return torch.rand(()) + (random.random() if index != 9 else np.random.random())
 
     source = Source(Draws(), "train", 0, None, torch.float32, UserCode("a:b", "."))
     first, again, later = (source.batch(each) for each in (Request(0, (3, 5)), Request(0, (9, 3)), Request(1, (3, 5))))
     assert first[0] == again[1] and len({*first.tolist(), again[0].item(), *later.tolist()}) == 5
+    assert source.batch(Request(0, (9,)))[0] == again[0]
 
 
 def test_the_next_batch_loads_while_the_caller_works():
@@ -168,3 +182,24 @@ def test_a_model_that_cannot_be_saved_whole_says_so_and_is_built_again(tmp_path)
     run = run_here(written(tmp_path, "model=locked", code, train={"steps": 1}))
     assert "`model` cannot be saved: it holds a lock" in run.record.warnings[0]
     assert raykiln.evaluate(run)["loss"] == run.result["val_loss"]
+
+
+def test_a_sweep_over_data_files_runs_and_each_file_reaches_a_node_without_the_folder(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    for name, count in (("a", 5), ("b", 7), ("beside", 3)):
+        torch.save([(torch.ones(4), 0)] * count, project / f"{name}.pt")
+    job = written(project, "train=torch.load(file), val=torch.load(Path(__file__).with_name('beside.pt'))")
+    source = (project / "mine.py").read_text().replace("build()", "build(file)")
+    (project / "mine.py").write_text(f"from pathlib import Path\n{source}")
+    job |= {"params": {"file": "a.pt"}, "files": str(project / "beside.pt"), "train": {"steps": 1}}
+    sweep = {"tune": {"space": {"params.file": "grid(a.pt, b.pt)"}}}
+    ranking = raykiln.tune(job | sweep, local=True).result["ranking"]
+    assert sorted(raykiln.open_run(each["runs"][0]).record.plan["train_samples"] for each in ranking) == [5, 7]
+
+    storage, trial = Store(tmp_path / "runs"), load_job(job)
+    bundle = Bundle.pack(load_job(job | sweep | {"stage_files": True}), storage, True, print)
+    shutil.rmtree(project)
+    (staged := Staged(bundle.manifest, tmp_path / "node")).require()
+    with as_shipped(unpacked(bundle.code)):
+        facts = preflight(trial.kind, staged.relocate(trial.job), 1, storage).plan.facts
+    assert (facts["train_samples"], facts["val_samples"]) == (5, 3)

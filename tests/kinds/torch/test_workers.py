@@ -3,7 +3,6 @@
 import pytest
 import torch
 from sklearn.metrics import f1_score
-from torch.nn.functional import cross_entropy
 
 from raykiln.engines.gradient.trained import weights_in
 from raykiln.kinds.torch.built import Built
@@ -22,7 +21,7 @@ NOISY = job_of("odd", noisy=True, augmented=True, samples=17)
 AUGMENTED, DROPOUT = job_of("odd", augmented=True), EVERY | {"train.micro_batch": 4}
 PLAIN = {
     **{f"zero-{stage}": (job_of("odd"), {"train.zero": stage}) for stage in range(4)},
-    "accumulated": (job_of("odd"), {"train.zero": 2, "train.micro_batch": 3}),
+    "accumulated": (job_of("odd", penalised=True), {"train.zero": 2, "train.micro_batch": 3}),
     "one sample": (job_of("odd", samples=1, val=3), {"train.zero": 3}),
     "own optimizer": (job_of("odd", optimizer="SGD"), {"train.zero": 1, "optimizer.lr": "auto"}),
 }
@@ -62,7 +61,7 @@ def plain_loop(job):
         for rows in torch.tensor(epoch_order(len(task.train), 0, epoch)).split(8):
             inputs, labels = task.train[rows]
             optimizer.zero_grad()
-            (loss := cross_entropy(task.model(inputs), labels)).backward()
+            (loss := task.loss(task.model(inputs), labels)).backward()
             optimizer.step()
             losses.append(loss.item())
     return losses, task
@@ -75,7 +74,7 @@ def test_two_workers_train_and_score_as_a_plain_loop_with_a_short_last_batch(roo
     torch.testing.assert_close(weights(root, name), dict(task.model.named_parameters()), atol=1e-4, rtol=0)
     inputs, labels = task.val.tensors
     output = task.model.eval()(inputs)
-    expected = [cross_entropy(output, labels).item(), len(labels)]
+    expected = [task.loss(output, labels).item(), len(labels)]
     assert [curve(root, name, f"val/{each}")[-1] for each in ("loss", "count")] == pytest.approx(expected, abs=1e-5)
     if len(labels) > 8:
         assert curve(root, name, "val/f1")[-1] == pytest.approx(f1_score(labels, output.argmax(1), average="macro"))

@@ -6,7 +6,6 @@ their bytecode, which no other version of Python runs. Rebuilding imports the mo
 """
 
 import base64
-import copyreg
 import functools
 import importlib
 import operator
@@ -19,7 +18,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from raykiln.engines.gradient.tensor_file import DTYPE_NAMES
 from raykiln.spec.imports import plain_module_name
@@ -56,6 +54,14 @@ class Drawing:
     def _all(self, values: Any) -> list[Any]:
         return [self.node(each) for each in values]
 
+    def _cells(self, function: types.FunctionType) -> list[Any]:
+        """Each is its number, and its content if it is new. All are numbered first, as a content may use any."""
+        cells = function.__closure__ or ()
+        new = {id(each) for each in cells} - self._seen.keys()
+        numbers = [self._seen.setdefault(id(each), (len(self._seen), each))[0] for each in cells]
+        contents = ([self.node(each.cell_contents)] if id(each) in new else [] for each in cells)
+        return [[number, *content] for number, content in zip(numbers, contents, strict=True)]
+
     def _parts(self, value: Any, key: str) -> tuple[Any, ...]:
         kind = type(value)
         if kind in (list, tuple):
@@ -78,10 +84,8 @@ class Drawing:
         if name := _name_of(value):
             return "name", *name
         if kind is types.FunctionType:
-            cells = dict(zip(value.__code__.co_freevars, self._all(value.__closure__ or ()), strict=True))
-            return "function", *_place_of(value), cells, self.node(value.__defaults__), self.node(value.__kwdefaults__)
-        if kind is types.CellType:
-            return "cell", self.node(value.cell_contents)
+            defaults = value.__defaults__, value.__kwdefaults__
+            return "function", *_place_of(value), self._cells(value), *self._all(defaults)
         if isinstance(value, type):
             bases, members = self._all(value.__bases__), vars(value).items()
             return (
@@ -90,6 +94,10 @@ class Drawing:
                 bases,
                 {name: self.node(each) for name, each in members if name not in _NOT_OF_A_CLASS},
             )
+        if isinstance(value, nn.Module) and not _name_of(kind) and kind.__reduce__ is object.__reduce__:
+            # Its class is a local one, or was made for it by a parametrisation, and may mention it.
+            base = next(each for each in kind.__mro__ if _name_of(each) and issubclass(each, nn.Module))
+            return "module", self.node(base), self.node(kind), self.node(dict(vars(value)))
         maker, arguments, state, items, pairs = (*_reduced(value), None, None, None, None)[:5]
         if maker is None:
             return "name", *_global_name_of(value)
@@ -105,8 +113,6 @@ def _reduced(value: Any) -> tuple[Any, ...]:
         return type(value), (value.__func__,)
     if isinstance(value, re.Pattern):
         return re.compile, (value.pattern, value.flags)
-    if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # Its class is made on the fly.
-        return vars(copyreg)["__newobj__"], (type(value),), dict(vars(value))
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:
@@ -221,16 +227,11 @@ class Rebuilding:
         names = vars(self._module(module))
         code = _codes_in(names, name)[index]
         # A cell may hold this very function, so the function gets empty ones first.
-        closure = {
-            key: self._made[cell[1]] if cell[0] == "same" else self._begin(cell[1], types.CellType())
-            for key, cell in cells.items()
-        }
-        function = self._begin(
-            number, types.FunctionType(code, names, closure=tuple(closure[key] for key in code.co_freevars))
-        )
-        for key, cell in cells.items():
-            if cell[0] != "same":
-                closure[key].cell_contents = self.value(cell[2])
+        closure = tuple(self._made.setdefault(cell[0], types.CellType()) for cell in cells)
+        function = self._begin(number, types.FunctionType(code, names, closure=closure))
+        for own, (_, *content) in zip(closure, cells, strict=True):
+            if content:
+                own.cell_contents = self.value(content[0])
         function.__defaults__, function.__kwdefaults__ = self._all(list(defaults))
         return function
 
@@ -238,6 +239,12 @@ class Rebuilding:
         made = self._begin(number, types.new_class(name, tuple(self._all(bases))))
         for key, member in members.items():
             setattr(made, key, self.value(member))
+        return made
+
+    def _make_module(self, number: int, base: Any, own: Any, members: Any) -> Any:
+        made = self._begin(number, object.__new__(self.value(base)))
+        object.__setattr__(made, "__class__", self.value(own))
+        vars(made).update(self.value(members))
         return made
 
     def _make_object(self, number: int, maker: Any, arguments: Any, items: Any, pairs: Any, state: Any) -> Any:

@@ -99,8 +99,8 @@ def _checked(task: Any) -> TorchTask:
         raise refuse(f"the function returned {describe(task)}. Return raykiln.TorchTask(model=…, train=…, loss=…).")
     if not isinstance(task.model, nn.Module):
         raise refuse(f"`model` is a {type(task.model).__name__}. Give an instance of torch.nn.Module.")
-    if isinstance(task.model, nn.DataParallel) or hasattr(task.model, "_orig_mod"):
-        raise refuse("`model` is wrapped. Give the plain module: resources.workers and train.compile do that work.")
+    if isinstance(task.model, nn.DataParallel | torch.jit.ScriptModule) or hasattr(task.model, "_orig_mod"):
+        raise refuse("`model` is wrapped or compiled. Give the plain module: see resources.workers and train.compile.")
     for name in ("collate", "prepare"):
         if not callable(getattr(task, name) or len):
             raise refuse(f"`{name}` is a {type(getattr(task, name)).__name__}. Give a function.")
@@ -140,6 +140,8 @@ def require_fit(built: Built, job: TorchJob) -> None:
     if job.objective.metric not in (names := [f"val/{name}" for name in ("loss", *built.metrics)]):
         advice = suggest(job.objective.metric, names)
         raise InputError.at("objective.metric", f"the task reports no {job.objective.metric}. {advice}")
+    if job.train.zero and real_type(built.task.model) == torch.float64:
+        raise InputError.at("train.zero", "cannot shard a model in float64. Set it to 0, or use float32.")
     if job.train.activation_checkpointing and not hasattr(built.task.model, "gradient_checkpointing_enable"):
         advice = "Remove it, and use torch.utils.checkpoint in the model's forward."
         raise InputError.at("train.activation_checkpointing", f"needs a model that knows its layers. {advice}")

@@ -141,6 +141,9 @@ class _Probe:
             raise InputError.at(
                 "task", "the loss has no gradient. Compute it from the output, with no detach or argmax."
             )
+        if job.train.zero == 3 and self._loss(map_tensors(Tensor.detach, output), target).requires_grad:
+            found = "leaves the parameters in pieces outside the model's forward, and the loss uses one"
+            raise InputError.at("train.zero", f"{found}. Have forward return that term, or set it to 2.")
         # Recomputing a layer rewinds the generators, and then puts them back.
         with mock.patch("torch.set_rng_state", wraps=torch.set_rng_state) as rewinding:
             with built.code.blamed("the backward pass"):

@@ -27,8 +27,10 @@ class Drafts:
             try:
                 blueprint, drawing = drawn(built, [name])
                 self._drafts[name] = json.loads(json.dumps(blueprint)), drawing.tensors | drawing.parameters
-            except (Unsavable, RecursionError) as error:
-                self._faults[name] = f"it holds {error}" if isinstance(error, Unsavable) else "it is nested too deeply"
+            except Unsavable as error:
+                self._faults[name] = f"it holds {error}"
+            except Exception as error:  # It only costs the export its independence.
+                self._faults[name] = f"taking it apart raised {type(error).__name__}: {error}"
         self._output = self._output_of(built.task.model)
 
     def tried(self, code: UserCode) -> tuple[tuple[str, ...], list[str]]:
