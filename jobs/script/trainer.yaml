@@ -5,7 +5,7 @@ command: >
   --report_to mlflow --logging_steps 10 --eval_strategy steps
 params:
   lr: 1e-2
-  steps: 60
   cpu: true      # Trainer joins CPU workers only when it is told to. On GPUs, set false.
+steps: 60
 objective: {metric: eval_loss, mode: min}
 resources: {workers: 2}

@@ -30,7 +30,7 @@ def artifacts(client, run, folder=None):
 
 
 def test_a_torch_distributed_script_on_two_workers_learns_what_one_plain_process_does(cluster, mlflow_client):
-    ended = cluster.json("run", JOBS / "distributed.yaml", "params.steps=20", f"env.vars={json.dumps(NO_NAME_SERVER)}")
+    ended = cluster.json("run", JOBS / "distributed.yaml", "steps=20", f"env.vars={json.dumps(NO_NAME_SERVER)}")
     run = raykiln.open_run(ended["id"])
 
     def loss(seed, size):

@@ -28,7 +28,7 @@ def wait_for(condition):
 """
 
 
-def script_job(folder, text, **values):
+def script_job(folder, text, /, **values):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "train.py").write_text(_PRELUDE + textwrap.dedent(text))
     job = {"kind": "script", "command": "python train.py", "env": {"vars": NO_NAME_SERVER}, **values}

@@ -8,6 +8,7 @@ import yaml
 import raykiln
 from raykiln.checks.job import load_job
 from raykiln.runs.journal import Progress
+from raykiln.tracking.contents import new_results
 from raykiln.tracking.mirror import Mirror
 from support.mlflow_proxy import artifacts_of
 from support.runs import make_run
@@ -82,3 +83,8 @@ def test_mlflow_gets_the_names_of_a_released_runs_variables_and_no_value(uri, pr
     found = artifacts_of(uri, page.info.run_id) | artifacts_of(uri, sweep.mirror_state().run_id)
     assert yaml.safe_load(found["best.yaml"])["env"]["vars"].keys() == names
     assert b"it printed (withheld)" in found["log.txt"]
+
+
+def test_each_baselines_numbers_are_metrics_of_their_own():
+    result = {"val_rmse": 1.0, "baselines": {"linear": {"val_rmse": 2.5, "run": "abc"}}}
+    assert new_results(result, {}) == {"result/val_rmse": 1.0, "baselines/linear/val_rmse": 2.5}

@@ -38,9 +38,9 @@ class Contents:
 
 def read_folder(folder: TravellingFolder, secrets: list[str]) -> Contents:
     """`secrets` are values that no file may hold."""
-    root = Path(os.path.realpath(folder.path))
-    if not root.is_dir():
+    if not os.path.isdir(folder.path):
         raise InputError.at(folder.key, f"{folder.path} is no folder on this machine. Name the one with your code.")
+    root = Path(os.path.realpath(folder.path))
     walk, contents = _Walk(root, folder), Contents()
     try:
         for name, path in _within_limits(walk.files(root, _outer_rules(root), (root,), contents), folder):

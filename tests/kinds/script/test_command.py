@@ -19,9 +19,11 @@ def test_each_value_arrives_as_one_argument_and_is_never_read_again(job, tmp_pat
         f"""\
 kind: script
 seed: 7
+steps: 9
 command: |
   python train.py {{text}} --x={{text}} "{{lr}} and {{on}}" {{braces}} {{{{lr}}}} '{{"a": {{"b": 1}}}}' \\
     {{sizes}} {{none}} --sizes={{sizes}} {{empty}} {{opt.name}} {{opt}} {{id}} {{version}} {{seed}} '$HOME|*' {{nodes}}
+    {{steps}}
 params:
   text: a b; $(touch {tmp_path}/ran)
   lr: 1e-3
@@ -38,7 +40,7 @@ params:
     text = f"a b; $(touch {tmp_path}/ran)"
     assert arguments(raykiln.run(file, local=True)) == [
         *(text, f"--x={text}", "0.001 and true", "{lr}", "{lr}", '{"a": {"b": 1}}', "1", "two words"),
-        *('--sizes=[1,"two words"]', "", "é", '{"name":"é"}', "007", "3.10", "7", "$HOME|*", "1"),
+        *('--sizes=[1,"two words"]', "", "é", '{"name":"é"}', "007", "3.10", "7", "$HOME|*", "1", "9"),
     ]
     assert not (tmp_path / "ran").exists()
 
@@ -70,6 +72,7 @@ def test_a_shell_of_the_users_own_gets_values_as_arguments(run):
         ("accelerate launch train.py", "accelerate launch would start"),
         ("train.py", "Write `python train.py`"),
         ("", "is empty"),
+        ("python train.py \0", "null character"),
         ("python train.py {lrr}", "{lrr} has no value. Did you mean {lr}?"),
         ("python trian.py", "there is no trian.py in .* Did you mean train.py?"),
         ("python ../train.py", "lies outside"),
@@ -84,6 +87,7 @@ def test_a_command_that_would_not_do_what_it_says_is_refused_at_its_line(job, co
 @pytest.mark.parametrize(
     ("values", "words"),
     [
+        ({"params": {"lr": 1}, "folder": "gone"}, "folder: .*gone is no folder"),
         ({"params": {"lr": None}}, "params.lr: has no value"),
         ({"params": {"lr": 1, "output_dir": "x"}}, "Raykiln's own placeholder"),
         ({"params": {"lr": 1}, "data": {"train": "gone.csv"}}, "data.train: .*gone.csv is not there"),

@@ -31,6 +31,8 @@ def split(command: str | Sequence[str]) -> list[str]:
     words = _words_of(command) if isinstance(command, str) else list(command)
     if not (words and words[0]):
         raise _refuse("is empty. Write the program and its arguments, as in `python train.py`.")
+    if any("\0" in word for word in words):
+        raise _refuse("holds a null character, which no argument can. Remove it.")
     if setting := re.match(r"([A-Za-z_]\w*)=", words[0]):
         raise _refuse(f"no shell runs it, so it cannot set {setting[1]}. Set that under env.vars.")
     if words[0] in ("cd", "source", "export"):

@@ -29,6 +29,10 @@ def _as_spelled(value: Any) -> Any:
     return str(value.text) if is_written and re.fullmatch(r"0\d+|\d+\.\d+0", value.text) else value
 
 
+def _overlaps(name: str, others: Iterable[str]) -> bool:
+    return any(is_under(name, each) or is_under(each, name) for each in others)
+
+
 class ScriptObjective(Settings):
     """What ranks runs of this script."""
 
@@ -46,7 +50,7 @@ class FolderCopies(Checkpointing):
 
 
 class ScriptJob(Job):
-    RESUMABLE: ClassVar[tuple[str, ...]] = (*Job.RESUMABLE, "stop_timeout", "steps", "folder")
+    RESUMABLE: ClassVar[tuple[str, ...]] = (*Job.RESUMABLE, "stop_timeout", "folder")
     MEMORY_ADVICE: ClassVar[str] = "Lower the script's batch size, or give it larger nodes."
 
     command: Text | list[Text]
@@ -81,10 +85,10 @@ class ScriptJob(Job):
         known = self.placeholder_values() | dict.fromkeys(OF_THE_NODE, "0")
         if own := next((name for name in self.params if name in (*OF_THE_NODE, "data") and self._hides(name)), None):
             raise InputError.at(f"params.{own}", f"{{{own}}} is Raykiln's own placeholder. Rename the parameter.")
-        tuned = {key.removeprefix("params."): key for key in (self.tune.space if self.tune else ())}
-        tuned = {name: key for name, key in tuned.items() if name != key}
+        space = self.tune.space if self.tune else {}
+        tuned = {key.removeprefix("params."): key for key in space if key.startswith("params.")}
         for name in commands.placeholders(self.words):
-            if name not in known and not any(is_under(name, each) or is_under(each, name) for each in tuned):
+            if name not in known and name not in space and not _overlaps(name, tuned):
                 near = f"Did you mean {{{near}}}? " if (near := nearest(name, known)) else ""
                 advice = f"Add {name} to params, or write {{{{{name}}}}} for the text itself."
                 raise InputError.at("command", f"{{{name}}} has no value. {near}{advice}")
@@ -127,10 +131,11 @@ class ScriptJob(Job):
 
     def placeholder_values(self) -> dict[str, Any]:
         data = {f"data.{name}": path for name, path in self.data.items()}
-        return {"seed": self.seed} | data | commands.named_values(self.params)
+        own = {"seed": self.seed} | ({"steps": self.steps} if self.steps else {})
+        return own | data | commands.named_values(self.params)
 
     def uses(self, name: str) -> bool:
-        return any(is_under(name, each) or is_under(each, name) for each in commands.placeholders(self.words))
+        return _overlaps(name, commands.placeholders(self.words))
 
     def unused_params(self) -> list[str]:
         return [name for name, _ in flatten(self.params) if not self.uses(name)]

@@ -9,5 +9,5 @@ objective:                           # what the script reports with raykiln.log;
   mode: min
 resources:
   workers: 1
-# steps: 1000                        # the last step that it logs, for the progress bar and ASHA
+# steps: 1000                        # the last step that it logs, for the progress bar and ASHA; also {steps}
 # data: {train: ~/data/train.csv}    # goes to the nodes that lack it; write {data.train} in the command
