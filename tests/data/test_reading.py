@@ -392,7 +392,7 @@ files._CHUNK_BYTES = delimited.BLOCK_CHARACTERS = formats._BATCH_CHARACTERS = 1 
 tracemalloc.start()
 for path in sys.argv[1:]:
     tracemalloc.reset_peak()
-    writing.write_table(path + ".parquet", reading.read_chunks(path, rows=100))
+    writing.write_table(path + ".parquet", reading.read_chunks(path, rows=300))
     print(tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
 """
 
