@@ -1,5 +1,6 @@
 """The manual's kind is installed as its page says, and used as a user would."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -10,7 +11,8 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 import raykiln
-from support.documented_kind import files_on_the_page, install
+from raykiln.testing import check_kind
+from support.documented_kind import PAGE, files_on_the_page, install
 
 
 @pytest.fixture(scope="module")
@@ -62,3 +64,26 @@ def test_it_learns_a_curve_that_a_line_cannot_and_finds_the_input_that_matters(p
     assert run.result["baselines"]["boosting"]["val_rmse"] < line_error / 3
     assert run.result["importance"]["size"] > 20 * abs(run.result["importance"]["noise"])
     assert "relies most on size" in (run.dir / "artifacts/report.html").read_text()
+
+
+COUNTING = """
+from raykiln import sdk
+
+class CountJob(sdk.Job):
+    steps: sdk.Count = 4
+
+KIND = sdk.Kind("iterate", "Add up.", CountJob, "kind: iterate", run="iterating:run")
+"""
+
+
+def test_the_toolkits_kind_that_iterates_resumes_to_the_right_sum(tmp_path, monkeypatch):
+    code = re.search(
+        r"## Kinds that iterate.*?```python\n(.*?)```", PAGE.with_name("toolkit.md").read_text(), re.DOTALL
+    )
+    (tmp_path / "iterating.py").write_text(COUNTING + code[1])
+    (info := tmp_path / "iterating-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: iterating\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[raykiln.kinds]\niterate = iterating:KIND\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "check_resume" not in check_kind("iterate")
+    assert raykiln.run({"kind": "iterate"}, local=True).result == {"total": sum(n + n * n for n in range(1, 5))}

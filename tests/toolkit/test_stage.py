@@ -30,6 +30,12 @@ def test_runs_share_a_stage_until_its_file_or_its_seed_changes(work, calls, tmp_
     assert len(calls.read_text().split()) == 3
 
 
+def test_a_loss_inside_a_stage_repeats_no_earlier_stage_and_no_finished_item(work, calls):
+    run = work("staging_a_map", calls=str(calls))
+    assert calls.read_text().split() == ["first", "0", "1", "2", "broke", "3", "4", "5"]
+    assert [each.from_step for each in run.record.attempts] == [0, 4] and len(run.result["items"]) == 6
+
+
 @pytest.fixture
 def cache(tmp_path):
     return sdk.Store(tmp_path / "cache")

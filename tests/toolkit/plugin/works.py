@@ -171,3 +171,10 @@ def failing_to_show(run, result):
 
 def showing_nonsense(run, result):
     return sdk.Report("Never shown.", [sdk.Chart("wrong", {"line": [("a", "b")]})])
+
+
+def staging_a_map(attempt, journal, calls):
+    """The first stage is cached when the second loses its worker. `calls` is bytes, or the file would be an input."""
+    calls = os.fsencode(calls)
+    first = sdk.stage("first", lambda: note(calls, "first") or 1)
+    return sdk.stage("second", lambda: {"first": first} | breaking(None, None, os.fsdecode(calls), "loss"))
