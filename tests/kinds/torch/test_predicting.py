@@ -4,7 +4,7 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from torch.nn.functional import cross_entropy
 
 import raykiln
@@ -90,6 +90,13 @@ def test_images_are_scaled_as_in_training_and_their_folders_are_their_classes(tr
     assert list(rows["prediction"]) == [("dark", "light")[each] for each in chances.argmax(1)]
     np.testing.assert_allclose(rows["probability_light"], chances[:, 1], atol=1e-5)
     assert raykiln.evaluate(model, tmp_path / "images")["loss"] == pytest.approx(run.result["val_loss"])
+    (turned := Image.Exif())[ExifTags.Base.Orientation] = 3
+    Image.fromarray(images[0]).rotate(180).convert("RGBA").save(tmp_path / "turned.png", exif=turned)
+    assert raykiln.predict(model, tmp_path / "turned.png")["probability_light"][0] == pytest.approx(
+        chances[0, 1].item()
+    )
+    with pytest.raises(InputError, match="transparent"):
+        raykiln.predict(model, [Image.new("RGBA", (5, 5))])
     with pytest.raises(InputError, match=r"shape \[5, 5, 3\] in each row, and the task's has \[3, 5, 5\]"):
         raykiln.predict(model, tmp_path / "set.npz")
 

@@ -117,13 +117,17 @@ class Field:
         raise InputError(f"{name} has the shape {given} in each row, and the task's has {shape}. {PREPARE}")
 
     def _pixels(self, image: Image.Image) -> np.ndarray:
-        if self.pixel_divisor is None or image.mode.startswith(("I", "F")):
+        if image.mode.startswith(("I", "F")):
+            raise InputError("The image has over 8 bits a pixel. Save it with 8, or give TorchTask a `prepare` for it.")
+        if self.pixel_divisor is None:
             found = f"The model learned from {self.range_words()}, so it is not known how to scale this image"
             raise InputError(f"{found}. Give TorchTask a `prepare` that turns an image into an input.")
         planes = self.shape if len(self.shape) == 3 else (1,)
         first = planes[0] in _MODES
         if (mode := _MODES.get(planes[0 if first else -1] or 0)) is None:
             raise InputError(f"The task's samples have the shape {list(self.shape)}, which is no image's. {PREPARE}")
+        if mode != "RGBA" and image.has_transparency_data and np.array(image.convert("RGBA"))[..., 3].min() < 255:
+            raise InputError("The image is partly transparent, and the model takes no alpha. Give it a background.")
         array = np.array(image.convert(mode))
         if len(self.shape) == 1:
             return array.reshape(-1)

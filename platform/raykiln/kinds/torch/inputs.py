@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from raykiln.data.columns import numbers, place
@@ -33,7 +33,7 @@ class Images(list[Image.Image]):
 def read_image(file: Path) -> Images:
     try:
         with Image.open(file) as image:
-            batch = Images([image.copy()])
+            batch = Images([ImageOps.exif_transpose(image)])
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{file} cannot be read as an image: {error}. Save it again, or leave it out.") from None
     batch.folder = file.absolute().parent.name
