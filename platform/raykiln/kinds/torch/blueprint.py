@@ -94,7 +94,7 @@ class Drawing:
                 bases,
                 {name: self.node(each) for name, each in members if name not in _NOT_OF_A_CLASS},
             )
-        if isinstance(value, nn.Module) and not _name_of(kind) and kind.__reduce__ is object.__reduce__:
+        if isinstance(value, nn.Module) and not _name_of(kind) and not _reduces_itself(kind):
             # Its class is a local one, or was made for it by a parametrisation, and may mention it.
             base = next(each for each in kind.__mro__ if _name_of(each) and issubclass(each, nn.Module))
             return "module", self.node(base), self.node(kind), self.node(dict(vars(value)))
@@ -103,6 +103,10 @@ class Drawing:
             return "name", *_global_name_of(value)
         made = self.node(maker), self._all(arguments), self._all(items or ()), [self._all(each) for each in pairs or ()]
         return "object", *made, self.node(state)
+
+
+def _reduces_itself(kind: type) -> bool:
+    return any("__reduce__" in vars(each) for each in kind.__mro__[:-1])
 
 
 def _reduced(value: Any) -> tuple[Any, ...]:
