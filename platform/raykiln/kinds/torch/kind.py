@@ -5,7 +5,7 @@ from pathlib import Path
 
 from raykiln.kinds.torch.plan import check
 from raykiln.kinds.torch.settings import TorchJob
-from raykiln.sdk import Kind, Objective
+from raykiln.plugins.interface import Kind, Objective
 
 
 def _metrics(job: TorchJob) -> list[Objective]:

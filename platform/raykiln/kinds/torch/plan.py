@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from raykiln.errors import Problem, suggest
+from raykiln.errors import InputError, Problem, suggest
 from raykiln.kinds.torch.settings import TorchJob
-from raykiln.sdk import InputError, Plan
+from raykiln.plugins.interface import Plan
 from raykiln.spec.imports import is_here, is_installed, is_shipped, is_taken, require_findable
 
 _FIRST_TASK = "It needs a function {}(**params) that returns raykiln.TorchTask(model=…, train=…, loss=…)."

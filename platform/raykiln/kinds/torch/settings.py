@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from raykiln.engines.gradient.settings import Beta, TrainSettings
-from raykiln.sdk import Count, FilePath, GradientJob, InputError, Patterns, Settings
+from raykiln.engines.gradient.settings import Beta, GradientJob, TrainSettings
+from raykiln.errors import InputError
 from raykiln.spec.files import match_files
 from raykiln.spec.imports import ImportPath
-from raykiln.spec.values import Auto, Parameters, Positive
+from raykiln.spec.values import Auto, Count, FilePath, Parameters, Patterns, Positive, Settings
 
 METRIC_NAME = r"\w[\w\-.]{0,99}"
 """What MLflow and a result's key both take."""
