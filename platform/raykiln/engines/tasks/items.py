@@ -34,7 +34,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _BATCH_SECONDS, _BUCKET_BATCH_SECONDS = 0.25, 2.0
-_MOST_BATCH_ITEMS, _MOST_BATCH_BYTES = 128, 8 << 20
+_BATCH_BYTES, _BUCKET_BATCH_BYTES = 64 << 10, 8 << 20
+"""Ray passes over 100 KiB through its object store, which frees it late. In a bucket, few writes matter more."""
+_MOST_BATCH_ITEMS = 128
 _CHECKSUM_BYTES = 32
 
 
@@ -167,7 +169,8 @@ class Batches:
         self._put_back(batch.indices[count:])
         self.left -= count
         fitting = count * self._task.batch_seconds / max(time.monotonic() - batch.given_at, 1e-6)
-        small = count * _MOST_BATCH_BYTES // (len(batch.items) + sum(map(len, finished.results)))
+        most_bytes = _BUCKET_BATCH_BYTES if self._task.saved.remote else _BATCH_BYTES
+        small = count * most_bytes // (len(batch.items) + sum(map(len, finished.results)))
         self._size = max(1, min(2 * self._size, int(fitting), small, _MOST_BATCH_ITEMS))
 
     def _put_back(self, indices: range) -> None:
