@@ -5,6 +5,7 @@ sizes that a CPU finishes. Ours are whole local runs, timed by their journals. I
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -58,7 +59,7 @@ def ours(job: dict, overrides: list[str], steps: int) -> None:
     def look(run: raykiln.Run) -> None:
         # Losses are read in bursts, so only a burst's last entry says when the device had done its step.
         entries = [each for each in JournalReader(run.folder.metrics).new_entries() if "train/loss" in each.metrics]
-        ends = [one for one, then in zip(entries, entries[1:], strict=False) if then.time - one.time > 0.05]
+        ends = [one for one, then in itertools.pairwise(entries) if then.time - one.time > 0.05]
         ends = [each for each in ends if each.step >= WARM_STEPS]
         if ends and ends[-1].step - ends[0].step >= steps:
             finish((ends[-1].time - ends[0].time) / (ends[-1].step - ends[0].step))
