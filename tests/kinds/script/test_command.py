@@ -77,6 +77,9 @@ def test_a_shell_of_the_users_own_gets_values_as_arguments(run):
         ("python trian.py", "there is no trian.py in .* Did you mean train.py?"),
         ("python ../train.py", "lies outside"),
         ("sh -c 'echo {text}'", "would read the value of {text} as code"),
+        ("bash -e -c 'echo {text}'", "would read the value of {text} as code"),
+        ("bash --login -euo pipefail -c 'echo {text}'", "would read the value of {text} as code"),
+        ("env A=1 bash -c -x -- 'echo {text}'", "would read the value of {text} as code"),
     ],
 )
 def test_a_command_that_would_not_do_what_it_says_is_refused_at_its_line(job, command, words):

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from raykiln.errors import InputError
@@ -14,7 +14,8 @@ _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _OPERATOR = re.compile(r"[|&;<>]+|`|\$\(")
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _PYTHON = re.compile(r"python[\d.]*")
-_SHELLS = ("sh", "bash", "dash", "zsh")
+_SHELLS = ("sh", "bash", "dash", "zsh", "ash", "ksh")
+_TAKES_A_VALUE = re.compile(r"[-+][A-Za-z]*[oO][A-Za-z]*|--rcfile|--init-file")
 _LAUNCHER = re.compile(
     r"(?:(?:uv|poetry|pixi) run )?(?P<name>torchrun|accelerate launch|deepspeed|mpirun|mpiexec|srun|horovodrun)( |$)"
     r"|python[\d.]* (-\w )*-m (?P<module>torch\.distributed\.(run|launch)|accelerate\.commands\.launch)( |$)"
@@ -68,12 +69,20 @@ def _words_of(command: str) -> list[str]:
 
 def _shell_text(words: Sequence[str]) -> str:
     """What `sh -c` would run."""
-    pairs = zip(words, words[1:], words[2:], strict=False)
-    return next((text for shell, flag, text in pairs if os.path.basename(shell) in _SHELLS and _is_c(flag)), "")
+    shells = (index for index, word in enumerate(words) if os.path.basename(word) in _SHELLS)
+    return next(filter(None, (_text_after_options(iter(words[index + 1 :])) for index in shells)), "")
 
 
-def _is_c(flag: str) -> bool:
-    return re.fullmatch(r"-[a-z]*c[a-z]*", flag) is not None
+def _text_after_options(arguments: Iterator[str]) -> str:
+    """-c may stand anywhere among a shell's options, as in `bash -eo pipefail -c`."""
+    has_c = False
+    for word in arguments:
+        if not word.startswith(("-", "+")):
+            return word if has_c else ""
+        has_c |= re.fullmatch(r"-[A-Za-z]*c[A-Za-z]*", word) is not None
+        if _TAKES_A_VALUE.fullmatch(word):
+            next(arguments, None)
+    return ""
 
 
 def placeholders(words: Sequence[str]) -> list[str]:
