@@ -11,7 +11,7 @@ import pandas
 import pytest
 
 import raykiln
-from raykiln import InputError
+from raykiln import InputError, sdk
 from support.cli import PLUGIN
 
 
@@ -196,3 +196,15 @@ def test_a_mistake_is_named(here, run, tmp_path, words, message):
     if "counted" in words:
         raykiln.run({"kind": "counter", "name": "counted"}, local=True)
     assert message in here(*words.split(), code=2).stderr
+
+
+def test_files_that_order_their_columns_differently_reach_the_model_in_one_order(tmp_path):
+    class FirstColumn(sdk.Model):
+        save = load = evaluate = None
+
+        def predict(self, batch):
+            return list(batch[next(iter(batch))])
+
+    files = [table(tmp_path / "one.csv", a=[1], b=[2]), table(tmp_path / "two.csv", b=[4], a=[3]), tmp_path / "c.npz"]
+    np.savez(files[2], b=[6], a=[5])
+    assert raykiln.predict(FirstColumn(), files)["prediction"].tolist() == [1, 3, 5]

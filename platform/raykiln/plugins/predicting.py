@@ -68,15 +68,25 @@ class _Reading:
         self._model, self._files, self._options = model, files, options
         self.file: Path | None = None
         self._first_row = 0
+        self._orders: dict[frozenset[str], list[str]] = {}
 
     def __iter__(self) -> Iterator[Any]:
         for file in self._files:
             self.file, self._first_row = file, 0
             for batch in self._model.read(file, **self._options):
-                yield batch
+                yield self._in_one_order(batch)
                 # A table's rows know their own lines.
                 self._first_row += 0 if isinstance(batch, pandas.DataFrame) else length_of(batch) or 0
         self.file = None
+
+    def _in_one_order(self, batch: Any) -> Any:
+        """A model may take columns by their places, so files with the same names all get the first one's order."""
+        is_table = isinstance(batch, pandas.DataFrame) and batch.columns.is_unique
+        if not (is_table or type(batch) is dict):
+            return batch
+        if (names := self._orders.setdefault(frozenset(batch), list(batch))) == list(batch):
+            return batch
+        return batch[names] if is_table else {name: batch[name] for name in names}
 
     @contextlib.contextmanager
     def naming(self) -> Iterator[None]:
