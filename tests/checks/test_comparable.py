@@ -74,7 +74,8 @@ def test_a_key_that_changes_what_is_measured_is_refused(job, words, message):
 
 def test_every_shipped_sweep_is_comparable():
     for path in (Path(__file__).parents[2] / "jobs").glob("*/sweep.yaml"):
-        assert ranked_by(path) == load_job(path).kind.objective.metric
+        loaded = load_job(path)
+        assert ranked_by(path) == loaded.kind.objective_of(loaded.job).metric
 
 
 def test_a_sweep_that_has_begun_may_finish_and_says_what_its_ranking_is_worth():
