@@ -215,7 +215,7 @@ def test_an_outage_that_outlasts_the_wait_takes_a_retry(held, proxy, clock, monk
     monkeypatch.setattr(AttemptLoop, "_prepare", lambda self: None)
     monkeypatch.setattr(AttemptLoop, "_attempt", lambda self, *_: attempt(self))
     job = SimpleNamespace(retries=retries)
-    run = AttemptLoop(SimpleNamespace(children=lambda job: {}), job, held, Mock()).run
+    run = AttemptLoop(SimpleNamespace(children=lambda job: {}, baselines=lambda job: {}), job, held, Mock()).run
     if succeeds:
         assert run() == {"attempt": 2}
         assert held.folder.record().attempts[0].outcome == "the storage did not answer"

@@ -29,6 +29,7 @@ from raykiln.services.processes import Service, end_services, free_ports
 from support.cli import PLUGIN, eventually
 from support.mlflow_proxy import artifacts_of
 from support.runs import make_run
+from support.torch_runs import job_of, run_here
 from support.tracked_runs import MARKS, released_run, tracked_at
 
 pytestmark = pytest.mark.timeout(400)
@@ -229,6 +230,15 @@ def test_a_local_run_keeps_the_mlflow_that_it_was_registered_in(uri, tmp_path, m
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     assert raykiln.register(run, f"local-{run.id}")["version"] == 1
     assert (run.refresh().record.submission.tracking_uri, run.record.submission.embedded_mlflow) == (uri, False)
+
+
+def test_the_registry_gets_the_best_step_and_not_the_last(uri, monkeypatch):
+    run = run_here(job_of("table", binary=True), {"train.epochs": 3, "objective.mode": "max"})  # The worst, on purpose.
+    (step, loss), *_, (_, last_loss) = run.metrics()["val/loss"]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    raykiln.register(run, "early")
+    assert MlflowClient(uri).get_model_version("early", "1").tags["raykiln.step"] == str(step)
+    assert raykiln.evaluate("models:/early/1")["loss"] == loss > last_loss
 
 
 def test_a_registered_model_predicts_scores_exports_and_is_a_jobs_input(uri, cli, tmp_path, monkeypatch):

@@ -134,7 +134,7 @@ def test_a_bare_surface_can_be_predicted(bench, tmp_path):
     exact = surrogate.predict(save(ellipsoid(3000), tmp_path / "a.vtu"), {"angle": 4}).summary()
     summary = surrogate.predict(stl, {"angle": 4}).summary()
     assert (summary["drag"], summary["lift"]) == pytest.approx((exact["drag"], exact["lift"]), abs=0.02)
-    with pytest.raises(InputError, match=r"a\.stl has no condition 'angle'.*--condition"):
+    with pytest.raises(InputError, match=r"a\.stl has no condition 'angle'.*conditions\.NAME=VALUE"):
         surrogate.predict(stl)
     with pytest.raises(InputError, match="The model takes: angle"):
         surrogate.predict(stl, {"angel": 4})
