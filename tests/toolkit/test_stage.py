@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -189,3 +190,19 @@ def test_a_file_counts_by_its_content_however_it_is_named(tmp_path, monkeypatch)
 def test_how_a_job_runs_is_no_input():
     other = sdk.Job(kind="a", name="b", resources={"workers": 4}, retries=0)
     assert digest_of(other, outside=True) == digest_of(sdk.Job(kind="a"), outside=True)
+
+
+@pytest.mark.parametrize(
+    ("given", "file"),
+    [
+        (lambda folder: np.array([f"{folder}/a.txt"]), lambda paths: paths[0]),
+        (lambda folder: {"folder": str(folder)}, lambda options: f"{options['folder']}/a.txt"),
+        (lambda folder: ("data/a.txt",), lambda paths: paths[0]),
+    ],
+)
+def test_a_file_that_an_array_a_dict_or_a_tuple_names_counts(cache, tmp_path, monkeypatch, given, file):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "data").mkdir()
+    for text in ("old", "newer"):
+        (folder / "a.txt").write_text(text)
+        assert sdk.stage("read", lambda names: Path(file(names)).read_text(), given(folder), cache=cache) == text

@@ -68,7 +68,8 @@ class _Digest:
     def add_given(self, value: Any) -> None:
         """An argument may be a relative path, a folder's, or a setting's patterns. Among data, such texts are words."""
         if self._outside:
-            texts = value if type(value) is list and len(value) <= _MOST_PATTERNS else [value]
+            is_few = type(value) in (list, tuple, dict) and len(value) <= _MOST_PATTERNS
+            texts = [value] if not is_few else value.values() if type(value) is dict else value
             self._write([_content(path) for text in texts if isinstance(text, str) for path in _named_by(text)])
         self.add(value)
 
@@ -124,7 +125,7 @@ class _Digest:
             self.add([list(value), list(value.values())])
         elif type(value) in (np.ndarray, np.memmap):
             self._write(value.shape, repr(value.dtype))
-            opaque = value.dtype.hasobject
+            opaque = value.dtype.hasobject or (self._outside and value.dtype.kind == "U")  # Texts may be paths.
             self.add(value.tolist()) if opaque else self._hash.update(value.ravel().view(np.uint8).data)
         elif torch and isinstance(value, torch.Tensor):
             self._write(tuple(value.shape), str(value.dtype), value.requires_grad)
