@@ -46,8 +46,8 @@ class Bundle:
         code, folder = (_code_of(loaded), _folder_of(loaded)) if with_code else (Code(), Contents())
         if ignored := [*code.left_out, *folder.ignored]:
             notify(f"Not sent with the job, as git ignores them: {some_of(ignored)}.")
-        if folder.withheld:
-            notify(f"Not sent with the job, as they may hold secrets: {some_of(folder.withheld)}.")
+        if withheld := [*code.withheld, *folder.withheld]:
+            notify(f"Not sent with the job, as they may hold secrets: {some_of(withheld)}.")
         wanted, jobs = loaded.job.stage_files, _jobs_in(loaded)
         files: dict[str, list[Path]] = {}
         if wanted is True or (wanted and elsewhere):
@@ -101,7 +101,11 @@ def what_travels(loaded: LoadedJob) -> dict[str, list[str]]:
     return {
         "code": sorted([*code.files, *folder.files]),
         "left_out": sorted([*code.left_out, *folder.ignored]),
-        **({"withheld": sorted(folder.withheld)} if loaded.job.travelling_folder() else {}),
+        **(
+            {"withheld": sorted([*code.withheld, *folder.withheld])}
+            if code.withheld or loaded.job.travelling_folder()
+            else {}
+        ),
         "data": sorted(data),
         "secrets": list(loaded.job.env.secrets),
     }
@@ -109,7 +113,12 @@ def what_travels(loaded: LoadedJob) -> dict[str, list[str]]:
 
 def _code_of(loaded: LoadedJob) -> Code:
     paths = (path for job in _jobs_in(loaded) for path in job.import_paths())
-    return find_own_code(loaded.entry, paths, baseline_kinds(loaded).values())
+    code = find_own_code(loaded.entry, paths, baseline_kinds(loaded).values())
+    return code.screened(_secrets_of(loaded.job)) if loaded.job.SCREENS_CODE else code
+
+
+def _secrets_of(job: Job) -> list[str]:
+    return [os.environ.get(name, "") for name in job.env.secrets]
 
 
 def _folder_of(loaded: LoadedJob) -> Contents:
@@ -120,8 +129,7 @@ def _folder_of(loaded: LoadedJob) -> Contents:
         raise InputError.at(f"tune.space.{folder.key}", "all trials share one. Start a run or a sweep for each.")
     needs = {name: key for each in others for name, key in each.needs.items()}
     without = [name for each in others for name in each.without]
-    secrets = [os.environ.get(name, "") for name in loaded.job.env.secrets]
-    return read_folder(replace(folder, needs=needs, without=without), secrets)
+    return read_folder(replace(folder, needs=needs, without=without), _secrets_of(loaded.job))
 
 
 def _as_stored(folder: Contents) -> dict[str, bytes]:

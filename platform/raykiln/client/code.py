@@ -11,8 +11,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from raykiln.errors import InputError
 from raykiln.runs.stored_code import FOLDER, top_names, unzip, zip_files
 from raykiln.spec.imports import is_installed, is_taken, own_code
+from raykiln.spec.secrets import holds_secrets, is_secret_file_name
 
 _BUILT = re.compile(r".*\.so(\.\d+)*|_version\.py|.*_pb2(_grpc)?\.py")
 """Parts of a package that its build makes, and that git ignores for that reason."""
@@ -23,6 +25,19 @@ class Code:
     files: dict[str, bytes] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     """The files beside them that git ignores."""
+    withheld: list[str] = field(default_factory=list)
+
+    def screened(self, secrets: list[str]) -> "Code":
+        """Without the files that may hold secrets. `secrets` are values that none may hold."""
+        withheld = [
+            name
+            for name, content in self.files.items()
+            if is_secret_file_name(Path(name).name) or holds_secrets(name, content, secrets)
+        ]
+        if module := next((name for name in withheld if "/" not in name), None):  # It is here as it is imported.
+            advice = "Have it read a variable instead, and name that in env.secrets."
+            raise InputError(f"{module} seems to hold a secret, and would be saved with the model. {advice}")
+        return Code({name: each for name, each in self.files.items() if name not in withheld}, self.left_out, withheld)
 
 
 def find_own_code(kind_path: str, import_paths: Iterable[str], baselines: Iterable[str] = ()) -> Code:

@@ -129,6 +129,8 @@ class Job(Settings):
     """What else may differ in a run that starts from another's checkpoint. None allows any change."""
     SCORING: ClassVar[tuple[str, ...]] = ()
     """Those of them that only say how the model is scored. A fork that changes one need take no further step."""
+    SCREENS_CODE: ClassVar[bool] = False
+    """Whether the user's packages travel without their files that may hold secrets, as a script's folder does."""
     MEMORY_ADVICE: ClassVar[str] = "Lower the job's sizes, or give it larger nodes."
     """What to tell a user whose worker ran out of memory."""
     WHOLE_MODEL: ClassVar[str | None] = None

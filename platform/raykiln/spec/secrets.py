@@ -69,9 +69,11 @@ _SEARCHED_BYTES = 1 << 20
 
 def is_named_as_secret(path: Path) -> bool:
     """A folder named `secrets` or `token` may be a package, so there only the tools' own folders count."""
-    if path.is_dir():
-        return path.name in _SECRET_FOLDERS
-    return bool(_SECRET_FILE.fullmatch(path.name)) and not path.name.endswith(_EXAMPLES)
+    return path.name in _SECRET_FOLDERS if path.is_dir() else is_secret_file_name(path.name)
+
+
+def is_secret_file_name(name: str) -> bool:
+    return bool(_SECRET_FILE.fullmatch(name)) and not name.endswith(_EXAMPLES)
 
 
 def holds_secrets(name: str, content: bytes, known: Iterable[str]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import Subset
 
@@ -24,7 +24,7 @@ class Meaning:
     classes: Sequence[str] | None = None
 
     @classmethod
-    def of(cls, output: Any, target: Any, loss: Tensor, names: Sequence[str] | None) -> "Meaning":
+    def of(cls, output: Any, target: Any, loss: Tensor, names: Sequence[str] | None, criterion: Any) -> "Meaning":
         scores = _scores(output)
         if scores is None or not isinstance(target, Tensor) or scores.dim() > 2:
             return cls("values")
@@ -39,8 +39,9 @@ class Meaning:
         def named(count: int) -> Sequence[str] | None:
             return names if names and len(names) == count else None
 
-        logits = is_the_loss(functional.binary_cross_entropy_with_logits)
-        if logits or is_the_loss(functional.binary_cross_entropy):
+        # With class weights, only the criterion's type tells.
+        logits = isinstance(criterion, nn.BCEWithLogitsLoss) or is_the_loss(functional.binary_cross_entropy_with_logits)
+        if logits or isinstance(criterion, nn.BCELoss) or is_the_loss(functional.binary_cross_entropy):
             return cls("yes or no", logits, named(2))
         indices = target.numel() == rows and not target.is_floating_point()
         if scores.numel() > rows and (indices or is_the_loss(functional.cross_entropy)):

@@ -51,6 +51,10 @@ class Drawing:
         sort, *parts = self._parts(value, str(number))
         return [sort, number, *parts]
 
+    def met(self) -> list[Any]:
+        """Every object that has a node."""
+        return [value for _, value in self._seen.values()]
+
     def _all(self, values: Any) -> list[Any]:
         return [self.node(each) for each in values]
 

@@ -13,17 +13,20 @@ from raykiln.kinds.torch.answers import Meaning
 from raykiln.kinds.torch.blueprint import Drawing
 from raykiln.kinds.torch.built import Built
 from raykiln.kinds.torch.forms import Form
+from raykiln.kinds.torch.module_globals import values_of
 from raykiln.runs.trained import read_description
 from raykiln.storage.store import Store
 
 PARTS = ("model", "collate", "prepare", "loss", "metrics")
+GLOBALS = "globals"
+"""Beside the parts in a blueprint: the values of those variables that an import alone would not give."""
 _FILE, _CONSTANTS_FILE = "task.json", "constants.safetensors"
 
 
-def drawn(built: Built, names: Sequence[str]) -> tuple[Any, Drawing]:
+def drawn(built: Built, names: Sequence[str], variables: Sequence[str]) -> tuple[Any, Drawing]:
     """The blueprint of these parts of the task. They are drawn together, as a loss may hold a layer of the model."""
     drawing = Drawing(barred=(built.task.train, built.task.val))
-    return drawing.node({name: getattr(built.task, name) for name in names}), drawing
+    return drawing.node({name: getattr(built.task, name) for name in names} | {GLOBALS: values_of(variables)}), drawing
 
 
 @dataclass(frozen=True)

@@ -64,12 +64,14 @@ class Samples:
                 yield sample
             return
         columns = self._columns(batch)
-        target = self._target_name(columns, choice.target)
+        target = self._target_name(columns, choice)
         for key, names in (("columns", choice.columns), ("ignore", choice.ignore)):
             _require(columns, names or (), key)
         names = choice.columns or [name for name in columns if name not in (target, *(choice.ignore or ()))]
         if with_targets and self._form.target and target is None:
             raise InputError(_no_target(columns))
+        if with_targets and target:
+            self._require_plain_classes(batch, target)
         if not names:
             raise InputError(f"There is no input besides the target, {target}. Add what the model takes.")
         inputs: Mapping[str, Any] = {name: columns[name] for name in names}
@@ -96,10 +98,30 @@ class Samples:
             return self._columns(pandas.DataFrame(batch))
         return {_UNNAMED: batch}
 
-    def _target_name(self, columns: Mapping[str, Any], given: str | None) -> str | None:
-        _require(columns, [given] if given else [], "target")
-        usual = (each for each in (self._form.target_key, *TARGET_KEYS) if each not in self._form.inputs)
-        return given or next((each for each in usual if each in columns), None)
+    def _target_name(self, columns: Mapping[str, Any], choice: Choice) -> str | None:
+        if choice.target:
+            _require(columns, [choice.target], "target")
+            return choice.target
+        inputs = (*self._form.inputs, *(choice.columns or ()))
+        found = next(
+            (each for each in (self._form.target_key, *TARGET_KEYS) if each in columns and each not in inputs), None
+        )
+        others = columns.keys() - {"x", "y", *(choice.ignore or ())}
+        if found == "y" and "x" in columns and others and not (choice.columns or self._form.is_named):
+            advice = "Name the target with target=NAME, or the inputs with columns=[…]."
+            raise InputError(f"Among {_listed(columns)}, y may be the target or an input like x. {advice}")
+        return found
+
+    def _require_plain_classes(self, batch: Any, target: str) -> None:
+        """Classes named 1, 10 and 2, as folders are, have the indices 0, 1 and 2."""
+        if not (
+            isinstance(batch, pandas.DataFrame) and pandas.api.types.is_numeric_dtype(batch.rename(columns=str)[target])
+        ):
+            return
+        for index, name in enumerate(self._classes or ()):
+            if name.isdecimal() and int(name) != index:
+                found = f"The class named {name} has the index {index}, so the numbers in {target!r} may be either"
+                raise InputError(f"{found}. If they are names, add categorical={target}. Give indices in a .npz.")
 
     def _by_input(self, columns: Mapping[str, Any], batch: Any) -> Mapping[str, Any]:
         form = self._form

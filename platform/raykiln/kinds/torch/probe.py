@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -62,11 +63,13 @@ def preflight(job: TorchJob, workers: int, cache: Store) -> Prepared:
                 raise InputError.at("optimizer.warmup_steps", f"is {warmup}, and the run has {steps} steps. Lower it.")
             rows = len(_cuts(job, workers)[0])
             probe = _Probe(built, request := _some(built.train_size, min(_MOST_ROWS, rows), job.seed))
+            numbers = _plain_numbers(built.task.model)
             probe.step(job)
+            warnings += _on_unsaved_state(numbers, _plain_numbers(built.task.model))
             form, meaning = probe.describe(job)
             warnings += probe.score()
-            drafts = Drafts(built, request)
-        saved, unsaved = drafts.tried(code)
+            drafts = Drafts(built, request, [os.environ.get(name, "") for name in job.env.secrets])
+        saved, variables, unsaved = drafts.tried(code)
 
     facts = quick.facts | {
         "parameters": sum(each.numel() for each in built.task.model.parameters()),
@@ -84,8 +87,26 @@ def preflight(job: TorchJob, workers: int, cache: Store) -> Prepared:
     parts = {str(path): remembered_digest(path) for path in job.local_files().get(job.folder, [])}
     parts |= {"the length of `train`": str(built.train_size), "the length of `val`": str(built.val_size)}
     fingerprint = hashlib.sha256(" ".join(parts.values()).encode()).hexdigest()
-    findings = Findings(built.train_size, sums, probe.draws_in_backward, asdict(form), asdict(meaning), saved)
+    findings = Findings(
+        built.train_size, sums, probe.draws_in_backward, asdict(form), asdict(meaning), saved, variables
+    )
     return Prepared(Plan(facts, (*warnings, *unsaved)), fingerprint, findings, parts)
+
+
+def _plain_numbers(model: nn.Module) -> dict[str, str]:
+    return {
+        f"{path or 'model'}.{name}": repr(value)
+        for path, layer in model.named_modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, int | float) and name != "training"
+    }
+
+
+def _on_unsaved_state(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    changed = [name for name in before if after.get(name) != before[name]]
+    found = f"A training step changes {', '.join(changed[:_MOST_NAMED])}, which no checkpoint holds"
+    outcome = "A resumed run and the loaded model get the value from before training"
+    return [f"{found}. {outcome}. Keep it in a buffer, with register_buffer."] * bool(changed)
 
 
 def _on_worker_counts(job: TorchJob, named: str, normalises: bool) -> list[str]:
@@ -196,7 +217,7 @@ class _Probe:
         by_name = list(built.caller.split(batch, blind=True)[1])
         used = by_name if by_name or task.collate else None
         form = Form.of(source.samples(_some(size, _DESCRIBED_SAMPLES, job.seed)), task.target, used)
-        return form, Meaning.of(output, target, loss, class_names(task.train, form.target_key))
+        return form, Meaning.of(output, target, loss, class_names(task.train, form.target_key), task.loss)
 
     @torch.no_grad()
     def score(self) -> list[str]:

@@ -141,6 +141,7 @@ class TorchJob(GradientJob):
         *(GradientJob.FORKABLE or ()),
         *("train.epochs", "optimizer.schedule", "optimizer.momentum", "objective", "params"),
     )
+    SCREENS_CODE = True
     MEMORY_ADVICE = "Resume with a lower train.micro_batch, or on more workers with a higher train.zero."
 
     task: ImportPath

@@ -80,7 +80,7 @@ class UsersTask:
 
     def _describe(self) -> Description:
         job, built, findings = self._job, self._built, self._findings
-        blueprint, drawing = drawn(built, findings.saved_parts)
+        blueprint, drawing = drawn(built, findings.saved_parts, findings.saved_globals)
         return Description(
             task=job.task,
             folder=self._code.users_folder,

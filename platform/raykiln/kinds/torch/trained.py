@@ -19,9 +19,10 @@ from raykiln.kinds.torch.answers import raw_columns
 from raykiln.kinds.torch.batches import Caller, real_type, to_device
 from raykiln.kinds.torch.blueprint import Rebuilding
 from raykiln.kinds.torch.built import Built, answer
-from raykiln.kinds.torch.description import Description
+from raykiln.kinds.torch.description import GLOBALS, Description
 from raykiln.kinds.torch.inputs import IMAGE_ENDINGS, Choice, Samples, read_image
 from raykiln.kinds.torch.loading import collated, in_order
+from raykiln.kinds.torch.module_globals import set_globals
 from raykiln.kinds.torch.scores import BY_BATCH, Scores
 from raykiln.kinds.torch.user_code import UserCode
 from raykiln.plugins.batches import as_rows
@@ -44,6 +45,7 @@ class TorchModel(Model):
         self._code, self._device = UserCode(description.task, description.folder, key=""), torch.device("cpu")
         with self._in_users_code(), self._code.at_home(forgiving=True), self._code.blamed("loading the model"):
             self._parts = Rebuilding(description.constants).value(description.blueprint)
+            set_globals(self._parts.pop(GLOBALS, {}))
         self.model = self._part("model")
         load_trained(self.model, weights)
         parameters = dict(self.model.named_parameters())
@@ -56,8 +58,10 @@ class TorchModel(Model):
 
     def save(self, folder: Store) -> None:
         self._description.write(folder)
-        parameters = {name: each.detach().cpu() for name, each in self.model.named_parameters()}
-        write_weights(folder, parameters | self._buffers)
+        write_weights(folder, self._weights())
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        return {name: each.detach().cpu() for name, each in self.model.named_parameters()} | self._buffers
 
     def use_gpu(self) -> None:
         if torch.cuda.is_available():
@@ -109,8 +113,9 @@ class TorchModel(Model):
     ) -> dict[str, float]:
         """`loss` and the task's metrics. With no data it builds the task again, and scores its validation set."""
         size, choice = self._description.batch, Choice(columns, ignore, target)
+        loss, metrics = self._part("loss"), self._part("metrics")
         if batches is not None:
-            loss, metrics, reader = self._part("loss"), self._part("metrics"), self._samples
+            reader = self._samples
             samples = (sample for batch in batches for sample in reader.of(batch, choice, with_targets=True))
             with self._answering():
                 return self._score(self._batches(samples, size), loss, metrics)
@@ -119,7 +124,7 @@ class TorchModel(Model):
             if not built.val_size:
                 raise InputError("The task has no `val`. Name some data after the model.")
             own = ((len(each.indices), built.val.batch(each)) for each in in_order(built.val_size, size))
-            return self._score(own, self._parts.get("loss", built.task.loss), self._parts.get("metrics", built.metrics))
+            return self._score(own, loss, metrics)
 
     def _score(self, batches: Iterable[tuple[int, Any]], loss: Any, metrics: Any) -> dict[str, float]:
         scores = Scores(loss.to(self._device) if isinstance(loss, nn.Module) else loss, metrics or {}, self._code)
@@ -145,7 +150,13 @@ class TorchModel(Model):
         if name not in self._parts:
             with self._in_users_code(), self._code.at_home(), torch.enable_grad():
                 task = self._build(f"The task's `{name}` could not be saved, so the task is built again").task
-            self._parts = vars(task) | self._parts
+            # A loss may hold a layer, which must be the trained one, and not that of another copy of the model.
+            if name == "model":
+                self._parts = dict(vars(task))
+            else:
+                load_trained(task.model, self._weights())
+                task.model.to(self._device)
+                self._parts = vars(task) | self._parts
         return self._parts[name]
 
     def _build(self, because: str) -> Built:

@@ -21,6 +21,8 @@ class Findings:
     """What a sample and an answer look like, for `predict`. As plain values, Ray Train passes them on without torch."""
     saved_parts: tuple[str, ...]
     """The task's parts that load without its function."""
+    saved_globals: tuple[str, ...]
+    """The variables that they read, and that importing their modules does not set as the function left them."""
 
 
 def run(attempt: Attempt[TorchJob]) -> dict[str, Any]:

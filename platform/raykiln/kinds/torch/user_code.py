@@ -67,7 +67,7 @@ class UserCode:
             # In a notebook, the next job may have other modules of these names.
             sys.path[:] = path
             for name in set(sys.modules) - known if self.root else ():
-                if self._is_users(getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""):
+                if self.is_users(getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""):
                     del sys.modules[name]
 
     def function(self) -> Any:
@@ -93,7 +93,7 @@ class UserCode:
             raise InputError.at(self.key, self._explain(error, doing, advice)) from error
 
     def _explain(self, error: BaseException, doing: str, advice: str) -> str:
-        frames = [each for each in traceback.extract_tb(error.__traceback__) if self._is_users(each.filename)]
+        frames = [each for each in traceback.extract_tb(error.__traceback__) if self.is_users(each.filename)]
         lines = [f"{doing} raised {type(error).__name__}: {error}"]
         for frame in frames[-_MOST_FRAMES:]:
             lines += [f"  {frame.filename}:{frame.lineno}, in {frame.name}", *[f"    {frame.line}"] * bool(frame.line)]
@@ -104,7 +104,7 @@ class UserCode:
         text = "\n".join([*lines, advice]).strip()
         return self._staged.as_users(text) if self._staged else text
 
-    def _is_users(self, file: str) -> bool:
+    def is_users(self, file: str) -> bool:
         if (path := Path(file)).is_relative_to(_RAYKILN):
             return False
         if self.root is None:
