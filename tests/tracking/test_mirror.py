@@ -40,6 +40,24 @@ def test_redone_steps_keep_one_value_across_mirrors(uri, tmp_path):
     assert history(uri, folder) == [(step, 1 if step <= 1500 else 2) for step in range(1, 1601)]
 
 
+def test_a_tag_names_the_steps_at_which_mlflow_differs_from_the_journal(uri, tmp_path):
+    folder = make_run(tmp_path, status="running")
+
+    def tag_after(attempt, losses):
+        with folder.journal(attempt) as journal:
+            for step, loss in losses.items():
+                journal.log(step, {"loss": loss, "perf/samples_per_second": attempt})
+        Mirror(folder, uri).sync(folder.record())
+        return MlflowClient(uri).get_run(folder.mirror_state().run_id).data.tags.get("raykiln.redone")
+
+    nan = float("nan")
+    assert tag_after(1, {1: 3.0, 2: 2.0, 3: 1.0, 4: nan}) is None
+    assert tag_after(2, {2: 2.000001, 3: 1.0, 4: nan}) is None
+    assert "values: loss within steps 3 to 4. " in tag_after(3, {2: 2.0, 3: 0.5, 4: 0.4, 5: 0.3})
+    assert "values: loss at step 4. " in tag_after(4, {3: 1.0})
+    assert tag_after(5, {4: nan}) is None
+
+
 def test_an_outage_is_recorded_and_loses_no_point(uri, tmp_path):
     folder = make_run(tmp_path, status="failed", reason="a bug", ended_at=2000.0)
     log(folder, 1, range(1, 4))

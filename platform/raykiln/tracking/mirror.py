@@ -21,10 +21,12 @@ from raykiln.tracking.contents import (
     describe_run,
     new_results,
     params_of,
+    spell,
     tags_of,
     unused_keys,
     valid_name,
 )
+from raykiln.tracking.redone import REDONE_TAG, RedoneSteps
 from raykiln.tracking.server import Fault, Metric, MlflowException, Param, RunTag, Server, fault_of
 
 _ID_TAG = "raykiln.run_id"
@@ -53,6 +55,7 @@ class Page:
         self._sent_steps = {
             name: {point.step for point in client.get_metric_history(self.run_id, name)} for name in self._latest
         }
+        self._redone, self._redone_note = RedoneSteps(), run.data.tags.get(REDONE_TAG)
         self._logged_params, self._logged_tags = dict[str, str](), dict[str, str]()
         self._sent_state: tuple[Record, dict[str, Any]] | None = None
         self._log_sizes: dict[str, int] = {}
@@ -64,12 +67,14 @@ class Page:
         while entries := self._unsent[:_ENTRIES_PER_CALL]:
             self._send_points(client, entries)
             for entry in entries:
+                self._redone.read(entry)
                 self._add(artifacts.logged_files(self._folder, record, entry, self._withheld))
                 if entry.params or entry.tags:
                     self._logged_params |= self._withheld.from_values(entry.params)
                     self._logged_tags |= self._withheld.from_values(entry.tags)
                     self._sent_state = None
             del self._unsent[: len(entries)]
+        self._send_redone_note(client, self._redone.note(record.id))
         if (state := (record, self._settled())) != self._sent_state:
             self._send_record(client, self._withheld.from_record(record), state[1])
             self._sent_state = state
@@ -102,6 +107,13 @@ class Page:
         for (name, step), point in points.items():
             self._sent_steps.setdefault(name, set()).add(step)
             self._latest[name] = point.value
+
+    def _send_redone_note(self, client: Any, note: str | None) -> None:
+        if note and note != self._redone_note:
+            self._log(client, "tags", [RunTag(REDONE_TAG, spell(note))])
+        elif self._redone_note and not note and REDONE_TAG in client.get_run(self.run_id).data.tags:
+            client.delete_tag(self.run_id, REDONE_TAG)
+        self._redone_note = note
 
     def _send_record(self, client: Any, record: Record, settled: dict[str, Any]) -> None:
         job = self._folder.job_document().values
