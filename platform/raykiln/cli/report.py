@@ -136,6 +136,9 @@ def print_next_commands(run: Run) -> None:
     if run.record.diverged and (lower := lower_rates(run.folder)):
         anew = command("run", str(run.folder.store / JOB_FILE), *lower, *flags)
         commands = {anew: "start anew at a lower rate", **commands}
+    elif "resume" in steps and run.record.own_fault and run.record.code_digest:
+        mended = command("resume", run.reference, *flags, "--new-code")
+        commands = {mended: "go on once you have mended your code", **commands}
     note("\nNext:\n" + columns(((words, f"# {why}") for words, why in commands.items()), indent="  "))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import threading
@@ -184,3 +185,13 @@ def test_a_debugger_works_with_local(job):
     words = [sys.executable, "-m", "raykiln", "run", file, "--local", "--json"]
     ended = subprocess.run(words, input="x = x + 1\ncontinue\n", capture_output=True, text=True, timeout=120)
     assert "(Pdb)" in ended.stderr and json.loads(ended.stdout)["result"] == {"x": 42}
+
+
+def test_the_first_advice_after_a_failure_runs_the_mended_script(job):
+    def cli(*words):
+        return subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True, timeout=120)
+
+    failed = cli("raykiln", "run", job("1 / 0"), "--local")
+    job("raykiln.log({'x': 42})")
+    advice = shlex.split(failed.stderr.split("Next:\n")[1].splitlines()[0], comments=True)
+    assert json.loads(cli(*advice, "--json").stdout)["result"] == {"x": 42}
