@@ -95,6 +95,8 @@ def test_images_are_scaled_as_in_training_and_their_folders_are_their_classes(tr
     assert raykiln.predict(model, tmp_path / "turned.png")["probability_light"][0] == pytest.approx(
         chances[0, 1].item()
     )
+    with pytest.raises(InputError, match=r"model\(float32 \[1, 3, 1, 1\]\)(.|\n)*had the shape \[3, 5, 5\]"):
+        raykiln.predict(model, [Image.new("RGB", (1, 1))])
     with pytest.raises(InputError, match="transparent"):
         raykiln.predict(model, [Image.new("RGBA", (5, 5))])
     with pytest.raises(InputError, match=r"shape \[5, 5, 3\] in each row, and the task's has \[3, 5, 5\]"):

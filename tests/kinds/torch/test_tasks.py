@@ -56,6 +56,11 @@ def written(folder, parts="", code="", **job):
         ("train=Bad()", "class Bad(Data):\n  def __getitem__(self, i): return {}[i]", r"train\[0\].*\n.*mine.py:11"),
         ("collate=lambda samples: samples.x", "", "collate raised AttributeError.*\n.*mine.py:13"),
         ("loss=lambda output, target: output.nope", "", r"loss\(float32 \[8, 3\], int64 \[8\]\).*\n.*mine.py:13"),
+        (
+            "model=nn.Linear(4, 1), loss=lambda output, target: F.mse_loss(output, target.float())",
+            "",
+            r"loss\(float32 \[8, 1\], int64 \[8\]\).*due to broadcasting",
+        ),
         ("loss=lambda output, target: 1.0", "", "Return a tensor"),
         ("loss=lambda output, target: output.detach().sum()", "", "no gradient"),
         ("loss=lambda output, target: output.sum() * torch.nan", "", "the loss is nan before any training"),
@@ -89,6 +94,10 @@ def test_the_quick_check_finds_a_wrong_function_parameter_or_module_name(tmp_pat
         raykiln.check(job_of("od"))
     with pytest.raises(InputError, match=r"params\.noisey: .*Did you mean noisy"):
         raykiln.check(job_of("odd", noisey=True))
+    with pytest.raises(InputError, match=r"no file .*mien\.py\. Did you mean mine\.py"):
+        raykiln.check(written(tmp_path) | {"task": f"{tmp_path}/mien.py:build"})
+    with pytest.raises(InputError, match=r"no file .*other\.py\. Write it"):
+        raykiln.check(written(tmp_path) | {"task": f"{tmp_path}/other.py:build"})
     (tmp_path / "statistics.py").touch()
     with pytest.raises(InputError, match=r"mine\.py:10 would import the installed statistics"):
         raykiln.check(written(tmp_path, code="import statistics"))

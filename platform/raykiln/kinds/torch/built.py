@@ -76,9 +76,9 @@ def _on_the_cpu_in_full(task: TorchTask) -> bool:
 
 
 def answer(
-    forward: Callable[..., Any], caller: Caller, batch: Any, code: UserCode, *, blind: bool = False
+    forward: Callable[..., Any], caller: Caller, batch: Any, code: UserCode, *, blind: bool = False, advice: str = ""
 ) -> tuple[Any, Any]:
-    """The model's output, and the target."""
+    """The model's output, and the target. `advice` follows the model's error."""
     arguments, options, target = caller.split(batch, blind=blind)
     try:
         return forward(*arguments, **options), target
@@ -86,7 +86,7 @@ def answer(
         given = [*map(describe, arguments), *(f"{name}={describe(each)}" for name, each in options.items())]
         whole = f"The model got the whole dict, as no key is {caller.first_name}. Name its arguments after the keys."
         with code.blamed(
-            f"model({', '.join(given)})", whole if arguments and isinstance(arguments[0], Mapping) else ""
+            f"model({', '.join(given)})", whole if arguments and isinstance(arguments[0], Mapping) else advice
         ):
             raise
 

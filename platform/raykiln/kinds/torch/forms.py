@@ -202,6 +202,11 @@ class Form:
     def is_named(self) -> bool:
         return "{" in self.layout
 
+    def shape_words(self) -> str:
+        """For a model that fails on new data, which is let through in any size."""
+        shapes = [str(list(each.shape)) for name in self.needed if (each := self.inputs[name]).size]
+        return f"In training, each input had the shape {' and '.join(shapes)}. Nothing is resized." * bool(shapes)
+
     def sample(self, inputs: Mapping[str, Any], target: Any) -> Any:
         """With None for the target it gets a blank one, as the task's `collate` expects one."""
         if target is None and self.target:

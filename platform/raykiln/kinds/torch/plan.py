@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from raykiln.errors import InputError, Problem, suggest
+from raykiln.errors import InputError, Problem, nearest, suggest
 from raykiln.kinds.torch.settings import TorchJob
 from raykiln.plugins.interface import Plan
 from raykiln.spec.imports import is_here, is_installed, is_shipped, is_taken, require_findable
@@ -18,7 +18,9 @@ def check(job: TorchJob, workers: int) -> Plan:
     module, _, name = job.task.rpartition(":")
     if module.endswith(".py") and not is_shipped(job.task):
         if not (is_here(job.task) and os.path.isfile(module)):
-            raise InputError.at("task", f"there is no file {Path(module)}. Write it. {_FIRST_TASK.format(name)}")
+            near = nearest(Path(module).stem, (each.stem for each in Path(module).parent.glob("*.py") if each.exists()))
+            advice = f"Did you mean {near}.py?" if near else f"Write it. {_FIRST_TASK.format(name)}"
+            raise InputError.at("task", f"there is no file {Path(module)}. {advice}")
         _check_function(Path(module), name, job.params)
     require_findable(job.task, "task", installed_later=bool(job.env.pip))
     train = job.train

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 from unittest import mock
+from warnings import catch_warnings, filterwarnings
 
 import torch
 from torch import Tensor, nn
@@ -152,7 +153,11 @@ class _Probe:
             model.train()
         with self._noting_layers(), torch.set_grad_enabled(whole):
             output, target = self._answer(batch)
-        loss, before = self._loss(output, target), generator_states()
+        with catch_warnings():
+            # PyTorch only warns, in a worker's log, and the run would succeed with a model that predicts the mean.
+            if len(self._request.indices) > 1:
+                filterwarnings("error", "Using a target size .* broadcasting", UserWarning)
+            loss, before = self._loss(output, target), generator_states()
         if not loss.isfinite():
             found = f"the loss is {loss.item()} before any training, on train{list(self._request.indices)}"
             raise InputError.at("task", f"{found}. Look for NaN in those samples, or a logarithm of 0 in the loss.")

@@ -25,7 +25,7 @@ _VERIFIED_STEPS = 30
 
 def _validation_metric(name: str) -> str:
     if not re.fullmatch(f"val[/_]{METRIC_NAME}", name):
-        raise ValueError(f"expected val/loss, or val/ and the name of one of the task's metrics, got {name!r}.")
+        raise ValueError(f"expected val/loss, or val/ and one of the task's metrics, as in val/accuracy, got {name!r}.")
     return f"val/{name[4:]}"
 
 

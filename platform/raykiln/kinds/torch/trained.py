@@ -98,7 +98,7 @@ class TorchModel(Model):
         samples = self._samples.of(batch, Choice(columns, ignore, target), with_targets=False)
         with self._answering():
             for _, each in self._batches(samples, 1 if alone else description.batch):
-                output, _ = answer(self.model, self._caller, to_device(each, self._device), self._code, blind=True)
+                output, _ = self._answer(each, blind=True)
                 named: dict[str, Any] = raw_columns(output) if raw else description.meaning.columns(output)
                 frames.append(as_rows({name: each.tolist() for name, each in named.items()} if alone else named, None))
         rows = pandas.concat(frames, ignore_index=True) if frames else pandas.DataFrame({"prediction": []})
@@ -130,11 +130,15 @@ class TorchModel(Model):
         scores = Scores(loss.to(self._device) if isinstance(loss, nn.Module) else loss, metrics or {}, self._code)
         for number, (rows, batch) in enumerate(batches):
             seed_draws(self._device, self._description.seed, "validation", number)
-            scores.add(number, rows, *answer(self.model, self._caller, to_device(batch, self._device), self._code))
+            scores.add(number, rows, *self._answer(batch))
         totals = scores.totals()
         if not scores.whole:
             logger.warning("%s", BY_BATCH)
         return totals
+
+    def _answer(self, batch: Any, *, blind: bool = False) -> tuple[Any, Any]:
+        advice = self._description.form.shape_words()
+        return answer(self.model, self._caller, to_device(batch, self._device), self._code, blind=blind, advice=advice)
 
     def _batches(self, samples: Iterator[Any], size: int) -> Iterator[tuple[int, Any]]:
         while some := list(itertools.islice(samples, size)):
