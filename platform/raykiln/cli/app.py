@@ -44,7 +44,7 @@ def _root(
 ) -> None:
     """Train models on Ray from one short YAML file, and watch them in MLflow.
 
-    Start with: raykiln init llm.pretrain > job.yaml && raykiln run job.yaml
+    Start with: raykiln init torch > job.yaml && raykiln run job.yaml
     """
 
 
