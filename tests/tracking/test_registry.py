@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import io
 import json
 import os
 import shutil
@@ -193,7 +194,7 @@ def team_server(tmp_path):
 
 def follow_the_advice(stderr, inputs):
     """What the model gives in a new process that runs the lines which `register` has printed."""
-    lines = [line.strip() for line in stderr.partition("Next, in Python:")[2].splitlines()]
+    lines = [line.strip() for line in stderr.partition("Next, in Python:")[2].partition("Or in")[0].splitlines()]
     script = "\n".join(["import mlflow, pandas", *lines[:-1], f"print(*{lines[-1]}.predict({inputs}).flat)"])
     return [float(each) for each in subprocess.check_output([sys.executable, "-c", script]).split()]
 
@@ -222,6 +223,11 @@ def test_a_job_its_resume_and_its_model_keep_to_their_workspace_and_registry(clu
             assert MlflowClient(team_server).get_model_version(name, "1").run_id == game.mirror_state().run_id
         expected = raykiln.load_model(game.store.root).strategies()[0]
         np.testing.assert_allclose(follow_the_advice(said.stderr, "pandas.DataFrame({'seat': [0]})"), expected)
+        (tmp_path / name / "in.csv").write_text("seat\n0\n")
+        line = said.stderr.splitlines()[-1].replace("INPUT -o OUT", "in.csv")
+        shell = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "RAYKILN_HOME": str(cluster.home)}
+        table = subprocess.check_output(line, shell=True, cwd=tmp_path / name, env=os.environ | shell)
+        np.testing.assert_allclose(pandas.read_csv(io.BytesIO(table)).filter(like="probability").iloc[0], expected)
 
 
 def test_a_local_run_keeps_the_mlflow_that_it_was_registered_in(uri, tmp_path, monkeypatch):
@@ -246,7 +252,9 @@ def test_a_registered_model_predicts_scores_exports_and_is_a_jobs_input(uri, cli
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     (data := tmp_path / "in.csv").write_text("x\n1\n")
     here, runs = cli.in_process(), [raykiln.run({"kind": "sum", "steps": steps}, local=True) for steps in (10, 20)]
-    assert "at step 10 of 10 is version 1" in here("register", runs[0].id, "adder", "--alias", "best").stdout
+    said = here("register", runs[0].id, "adder", "--alias", "best")
+    assert "at step 10 of 10 is version 1" in said.stdout
+    assert said.stderr.endswith("\n  raykiln predict models:/adder@best INPUT -o OUT\n")
     raykiln.register(runs[1], "adder")
     for run in runs:
         shutil.rmtree(run.dir)

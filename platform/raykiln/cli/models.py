@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import shlex
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ import typer
 from raykiln import api
 from raykiln.api.models import find_model
 from raykiln.api.predictions import ready_model, write_predictions
+from raykiln.driver.registered import variables_to_reach
 from raykiln.plugins.protocol import FileModel, Model
 from raykiln.runs.trained import read_label, step_words
 from raykiln.spec.overrides import override_pairs
@@ -176,4 +178,6 @@ def register(
             calls["set_registry_uri"] = registered["registry_uri"]
         calls["pyfunc.load_model"] = registered["uri"]
         note("\n  ".join(["\nNext, in Python:", *(f"mlflow.{call}({word!r})" for call, word in calls.items() if word)]))
-        note(f"Or: {command('predict', registered['uri'], 'INPUT', '-o', 'OUT')}")
+        changes = variables_to_reach(registered["tracking_uri"], registered["registry_uri"], registered["workspace"])
+        settings = "".join(f"{variable}={shlex.quote(value)} " for variable, value in changes.items())
+        note(f"Or in a shell:\n  {settings}{command('predict', registered['uri'], 'INPUT', '-o', 'OUT')}")

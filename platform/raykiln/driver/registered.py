@@ -14,6 +14,7 @@ from raykiln.storage.cache import cached
 from raykiln.storage.store import Store
 from raykiln.tracking import variables
 from raykiln.tracking.follower import TRACKING_URI_VARIABLE
+from raykiln.tracking.links import without_password
 
 if TYPE_CHECKING:
     from raykiln.tracking.server import Server
@@ -30,6 +31,18 @@ def fetch_registered(text: str, cache: Store, notify: Notify, asker: RunFolder |
         version = find_version(server, *wanted)
         fill = functools.partial(download, server, version, RUN_IN_REGISTERED)
         return f"models:/{version.name}/{version.number}", RunFolder(cached(cache / "registered", version.key, fill))
+
+
+def variables_to_reach(tracking_uri: str, registry_uri: str, workspace: str | None) -> dict[str, str]:
+    """What this shell has to change for `models:/` to mean that registry. An empty value unsets."""
+    uri = without_password(os.environ.get("MLFLOW_TRACKING_URI", "")).rstrip("/")
+    same_server = uri == tracking_uri or (Embedded().is_mlflow(tracking_uri) and (not uri or Embedded().is_mlflow(uri)))
+    changes = {} if same_server else {"MLFLOW_TRACKING_URI": tracking_uri}
+    if (variables.registry() or tracking_uri) != registry_uri:
+        changes[variables.REGISTRY] = registry_uri
+    if variables.workspace() != workspace:
+        changes[variables.WORKSPACE] = workspace or ""
+    return changes
 
 
 @contextlib.contextmanager
