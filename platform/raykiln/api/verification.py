@@ -12,11 +12,11 @@ from raykiln.client.submission import Notify, submit_again, submit_new
 from raykiln.client.target import Target
 from raykiln.errors import InputError
 from raykiln.runs.fault_injection import Fault
+from raykiln.runs.journal import TIMINGS
 from raykiln.runs.lookup import PathLike, open_storage
 from raykiln.runs.trained import WEIGHTS_FILE, model_folder
 from raykiln.spec.overrides import Overrides, override_pairs
 
-_TIMINGS = ("perf/", "seconds/")
 _TIMED_RESULTS = ("_per_second", "_mib", "_seconds")
 
 
@@ -111,7 +111,7 @@ def differences_between(one: Run, other: Run) -> dict[str, float]:
 
 
 def _series(run: Run) -> Iterator[tuple[str, dict[int, float]]]:
-    yield from ((name, dict(points)) for name, points in run.metrics().items() if not name.startswith(_TIMINGS))
+    yield from ((name, dict(points)) for name, points in run.metrics().items() if not name.startswith(TIMINGS))
     for name, value in (run.result or {}).items():
         if type(value) in (int, float) and not name.endswith(_TIMED_RESULTS):
             yield f"result/{name}", {0: value}

@@ -21,6 +21,8 @@ from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
 
+TIMINGS = ("perf/", "seconds/")
+"""The groups of metrics that differ between two runs of one job."""
 _REMOTE_CLOCK_TURNS = 6
 _MERGE_COUNT = 16
 _SEGMENT_NAME = re.compile(r"(\d{6})\.(\d{10})-(\d{10})\.jsonl")

@@ -5,10 +5,10 @@ import math
 from array import array
 from collections import defaultdict
 
-from raykiln.runs.journal import Entry
+from raykiln.runs.journal import TIMINGS, Entry
 
 REDONE_TAG = "raykiln.redone"
-_NEVER_REPEATED = ("perf/", "seconds/", "system/")
+_NEVER_REPEATED = (*TIMINGS, "system/")
 _ROUNDING = 1e-4
 _MOST_NAMED = 10
 
