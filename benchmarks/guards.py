@@ -15,7 +15,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[1]
-CONTROL = "end_to_end/test_platform.py::test_the_time_limit_stops_at_a_checkpoint"
+CONTROL = "end_to_end/test_platform.py::test_a_cluster_resumes_a_local_run_on_its_stored_code_until_its_time_limit"
 
 
 def copy_project(folder: Path) -> None:
