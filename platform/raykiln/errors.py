@@ -1,8 +1,22 @@
 """The errors that Raykiln raises on purpose. The command line prints them without a traceback."""
 
 import difflib
+import re
+import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+_OUT_OF_MEMORY = re.compile(
+    r"can't allocate memory|std::bad_alloc"
+    r"|(CUDA error|CUDA driver error|\[CUDA\]): out of memory|CU[A-Z]+_STATUS_ALLOC_FAILED"
+    r"|Cuda failure (2 )?'out of memory'|Failed to CUDA calloc"  # NCCL's
+)
+# An illegal address, a misaligned one and a failed assertion are left out: a bug gives those at every attempt.
+_HARDWARE_FAULT = re.compile(
+    r"uncorrectable (ECC|NVLink) error|over nvlink or a hardware error|unspecified launch failure"
+    r"|the launch timed out|device\(s\) is/are busy or unavailable|system not yet initialized|GPU is lost"
+    r"|CUDA (error: )?unknown error"
+)
 
 
 class RaykilnError(Exception):
@@ -80,6 +94,10 @@ class WorkerLost(RaykilnError):
         """Whether a process is known to have died. One that only fell silent, or never started, may be alive."""
 
 
+class HardwareFault(WorkerLost):
+    """A GPU or its driver failed. A new process gets a new CUDA context, and perhaps another GPU."""
+
+
 class WorkersNotPlaced(RaykilnError):
     """The cluster had no room for the workers in time. The driver goes back to waiting."""
 
@@ -93,13 +111,18 @@ def out_of_memory(advice: str) -> TrainingError:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Python, Ray, torch and CUDA each have their own way to say it."""
-    signs = ("can't allocate memory", "std::bad_alloc", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    """Python, Ray, torch and each of CUDA's libraries have their own way to say it."""
     return (
         isinstance(error, MemoryError)
         or type(error).__name__ == "OutOfMemoryError"
-        or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs))
+        or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None)
     )
+
+
+def hardware_fault(message: str) -> HardwareFault | None:
+    """The fault that a message of torch's or NCCL's tells of, if it is none that the job's code would explain."""
+    found = _HARDWARE_FAULT.search(message)
+    return found and HardwareFault(f"a GPU on {socket.gethostname()} failed ({found[0]})")
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -4,7 +4,7 @@ import pytest
 import ray.exceptions
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 
-from raykiln.engines.gradient.ray_train import root_cause
+from raykiln.engines.gradient.faults import root_cause
 from raykiln.errors import InputError, TrainingError, WorkerLost
 
 DEAD = WorkerHealthCheckFailedError("health check", ray.exceptions.RayActorError())

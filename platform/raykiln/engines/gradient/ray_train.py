@@ -2,17 +2,17 @@
 
 import logging
 import tempfile
-from collections.abc import Iterable
 from typing import Any
 
 import ray.exceptions
 from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
 from ray.train.backend import Backend, BackendConfig
-from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError, WorkerHealthCheckFailedError
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from raykiln.engines.gradient.faults import root_cause
 from raykiln.engines.gradient.settings import GradientJob
-from raykiln.errors import InputError, RaykilnError, TrainingError, WorkerLost, WorkersNotPlaced, out_of_memory
+from raykiln.errors import InputError, WorkerLost, WorkersNotPlaced
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.logs import log_to_stderr
 
@@ -72,22 +72,3 @@ def _work(config: dict[str, Any]) -> None:
         work_on_ray(config["task_path"], config["attempt"])
     except InputError as error:  # Ray Train logs the traceback, and the message has all that concerns the user.
         raise InputError(*error.problems) from None
-
-
-def root_cause(failures: Iterable[Exception], memory_advice: str = GradientJob.MEMORY_ADVICE) -> RaykilnError:
-    """One worker's fault makes the others fail too, in any way at all. A bug that a death hides shows at the retry."""
-    failures = list(failures)
-    deaths = [
-        each for each in failures if isinstance(each, WorkerHealthCheckFailedError | ray.exceptions.RayActorError)
-    ]
-    if any(isinstance(getattr(each, "health_check_failure", None), ray.exceptions.OutOfMemoryError) for each in deaths):
-        return out_of_memory(memory_advice)
-    for failure in failures:
-        if isinstance(failure, RaykilnError) and not isinstance(failure, WorkerLost):
-            return failure
-    if deaths:
-        return WorkerLost("a worker died", died=True)
-    for failure in failures:
-        if not isinstance(failure, WorkerLost):
-            return TrainingError(f"A worker raised {type(failure).__name__}: {failure}")
-    return WorkerLost(str(failures[0]))

@@ -5,7 +5,6 @@ import importlib
 import ipaddress
 import os
 import pkgutil
-import re
 import secrets
 import socket
 import sys
@@ -18,11 +17,12 @@ import torch.distributed as dist
 from torch.distributed import FileStore, HashStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from raykiln.engines.gradient.draws import seed_draws
+from raykiln.engines.gradient.faults import judging_faults
 from raykiln.engines.gradient.libraries import import_deepspeed
 from raykiln.engines.gradient.loop import train
 from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import GradientJob
-from raykiln.errors import InputError, WorkerLost, is_out_of_memory, out_of_memory
+from raykiln.errors import InputError
 from raykiln.runs.attempt import Attempt
 
 
@@ -53,23 +53,11 @@ def _work(task_path: str, attempt: Attempt[GradientJob], join: Callable[[bool, t
     torch.set_num_threads(attempt.placement.cpus_per_worker)
     attempt.require_shared_storage()
     patience = timedelta(seconds=attempt.job.hang_seconds()[1])
-    try:
+    with judging_faults(attempt.job):
         world = join(attempt.placement.gpus_per_worker > 0, patience).in_groups(attempt.job.shards, patience)
         import_deepspeed(world.device.type)
         seed_draws(world.device, attempt.job.seed, "task")
         train(pkgutil.resolve_name(task_path)(attempt, world), attempt, world)
-    except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
-            raise out_of_memory(attempt.job.MEMORY_ADVICE) from error
-        # Gloo reports a dead peer and a time-out as a plain RuntimeError, so only its words tell them apart.
-        if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
-            if "Timed out" in str(error):
-                raise WorkerLost(
-                    f"a worker hung, and kept the others waiting for {patience.total_seconds():g} s"
-                ) from error
-            cause = re.sub(r"^\[.*?\] *", "", str(error)).partition("\n")[0][:120]
-            raise WorkerLost(f"a worker lost its connection to another ({cause})") from error
-        raise
 
 
 def _join_no_one(uses_gpu: bool, patience: timedelta) -> World:
