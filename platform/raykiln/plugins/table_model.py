@@ -12,6 +12,7 @@ import torch
 
 from raykiln.data.columns import Floats, labels, require_columns
 from raykiln.data.preprocessing import Preprocessor
+from raykiln.engines.devices import current_gpu
 from raykiln.errors import InputError
 from raykiln.plugins.protocol import Model
 from raykiln.runs.trained import WEIGHTS_FILE, read_description
@@ -88,8 +89,8 @@ class TableModel(Model):
         return self.preprocessor.example()
 
     def use_gpu(self) -> None:
-        if torch.cuda.is_available():
-            self.network.cuda()
+        if gpu := current_gpu():
+            self.network.to(gpu)
 
 
 def _table(batch: Any) -> pd.DataFrame:

@@ -20,8 +20,8 @@ def seed_draws(device: torch.device, *key: int | str, only: Collection[str] = GE
     # `torch.manual_seed` would also queue a call, with a traceback, for each kind of device that is not in use.
     if "torch" in only:
         torch.default_generator.manual_seed(for_cpu)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index or 0].manual_seed(for_gpu)
+        if device.type != "cpu":
+            torch.get_device_module(device).default_generators[device.index or 0].manual_seed(for_gpu)
     if "python" in only:
         random.seed(for_python)
     if "numpy" in only:

@@ -23,8 +23,8 @@ _FLOPS_THAT_REPAY_COMPILING = {"cpu": 1.5e13, "cuda": 4e16}
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    if device.type != "cpu":
+        return bool(torch.get_device_module(device).is_bf16_supported(including_emulation=False))
     abilities = torch.cpu.get_capabilities()
     return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
 
@@ -45,7 +45,7 @@ def settle_compile(attempt: Attempt[GradientJob], world: World, flops_per_worker
     """Compiled code rounds and draws differently. All workers call this together."""
     train = attempt.job.train
     can = all(world.gather([shutil.which(os.environ.get("CXX", "g++")) is not None and train.zero < 3])[0])
-    repays = flops_per_worker > _FLOPS_THAT_REPAY_COMPILING[world.device.type]
+    repays = flops_per_worker > _FLOPS_THAT_REPAY_COMPILING["cpu" if world.device.type == "cpu" else "cuda"]
     wanted: bool = _choose(attempt, world, _COMPILE, train.compile, can and repays)
     compiled = wanted and (can or train.compile is True)
     if world.leads:

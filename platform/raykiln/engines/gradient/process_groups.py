@@ -105,8 +105,8 @@ class World:
 
     def peak_memory_mib(self) -> float:
         """This worker's peak: of its GPU's memory if it has one, else of its resident set."""
-        if self.device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self.device) / 2**20
+        if self.device.type != "cpu":
+            return torch.get_device_module(self.device).max_memory_allocated(self.device) / 2**20
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 

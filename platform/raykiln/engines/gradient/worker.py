@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, HashStore, Store, TCPStore  # type: ignore[attr-defined]
 
+from raykiln.engines.devices import current_gpu
 from raykiln.engines.gradient.draws import seed_draws
 from raykiln.engines.gradient.faults import judging_faults
 from raykiln.engines.gradient.libraries import import_deepspeed
@@ -61,7 +62,9 @@ def _work(task_path: str, attempt: Attempt[GradientJob], join: Callable[[bool, t
 
 
 def _join_no_one(uses_gpu: bool, patience: timedelta) -> World:
-    device = torch.device("cuda", torch.cuda.current_device()) if uses_gpu else torch.device("cpu")
+    if (device := current_gpu() if uses_gpu else torch.device("cpu")) is None:
+        advice = "Install a CUDA build of torch that suits the driver, or set this to 0."
+        raise InputError.at("resources.gpus_per_worker", f"this machine has a GPU, and torch cannot use it. {advice}")
     # Imported later, as it would be, its functions would keep this group for good as a default argument.
     importlib.import_module("torch.distributed.nn")
     return _join(HashStore(), 0, 1, device.index or 0, device, patience)
@@ -103,7 +106,7 @@ def _join_ray_workers(uses_gpu: bool, patience: timedelta) -> World:
 
 def _join(store: Store, rank: int, size: int, local_rank: int, device: torch.device, patience: timedelta) -> World:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank))
-    on_gpu = device.type == "cuda"
-    dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, timeout=patience)
+    on_gpu, backend = device.type != "cpu", dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
     host_group = dist.new_group(backend="gloo", timeout=patience) if on_gpu else None
     return World(rank, size, device, host_group=host_group, patience=patience)

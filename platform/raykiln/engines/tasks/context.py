@@ -105,7 +105,7 @@ def finished_items(folder: RunFolder) -> int:
 def has_gpu(work: Work) -> bool:
     """Whether torch is in use, and the job may use a GPU that it sees."""
     allowed = work.attempt is None or work.attempt.placement.gpus_per_worker > 0
-    return allowed and "torch" in sys.modules and sys.modules["torch"].cuda.is_available()
+    return allowed and "torch" in sys.modules and sys.modules["torch"].accelerator.is_available()
 
 
 def seed_globals(work: Work) -> None:
@@ -118,7 +118,7 @@ def seed_globals(work: Work) -> None:
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(int.from_bytes(words[16:24]))
         if has_gpu(work):
-            torch.cuda.manual_seed_all(int.from_bytes(words[24:]))
+            torch.get_device_module().manual_seed_all(int.from_bytes(words[24:]))
 
 
 @contextlib.contextmanager
@@ -133,7 +133,8 @@ def apart(work: Work) -> Iterator[None]:
         if torch := sys.modules.get("torch"):
             undo.callback(torch.set_rng_state, torch.get_rng_state())
             if has_gpu(work):
-                undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+                gpus = torch.get_device_module()
+                undo.callback(gpus.set_rng_state_all, gpus.get_rng_state_all())
         if work.attempt:
             threads = work.attempt.placement.cpus_per_worker
             if torch:

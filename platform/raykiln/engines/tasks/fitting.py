@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from raykiln.engines.devices import current_gpu
 from raykiln.engines.tasks.context import Work, current_work, has_gpu
 from raykiln.errors import Diverged, TrainingError
 
@@ -42,7 +43,7 @@ class Fitted(Generic[Network]):
 
 def worker_device() -> torch.device:
     """The worker's GPU if it has one, and else the CPU."""
-    return torch.device("cuda" if has_gpu(current_work("worker_device")) else "cpu")
+    return (current_gpu() if has_gpu(current_work("worker_device")) else None) or torch.device("cpu")
 
 
 def supervised_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:

@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from raykiln.data.settings import Column, Quoting
+from raykiln.engines.devices import current_gpu
 from raykiln.engines.gradient.trained import load_trained, read_weights
 from raykiln.errors import InputError
 from raykiln.kinds.llm import scoring
@@ -137,8 +137,8 @@ class LanguageModel(Model):
             return scoring.evaluate(self, data, context)
 
     def use_gpu(self) -> None:
-        if torch.cuda.is_available():
-            self.model.cuda()
+        if gpu := current_gpu():
+            self.model.to(gpu)
 
     def save(self, folder: Store) -> None:
         write_folder(folder, self.model, self.tokenizer, self.conventions)

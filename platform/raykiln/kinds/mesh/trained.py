@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from pydantic import NonNegativeInt
 
+from raykiln.engines.devices import current_gpu
 from raykiln.engines.gradient.trained import load_trained, read_weights, weights_in, write_weights
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.cases import refuse_pieces, without_companions
@@ -135,8 +136,8 @@ class Surrogate(FileModel):
         return list(companions(file, members))
 
     def use_gpu(self) -> None:
-        if torch.cuda.is_available():
-            self.model.cuda()
+        if gpu := current_gpu():
+            self.model.to(gpu)
 
     def save(self, folder: Store) -> None:
         write_weights(folder, {name: each.cpu() for name, each in self.model.state_dict().items()})

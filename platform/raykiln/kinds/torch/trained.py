@@ -12,6 +12,7 @@ import pandas
 import torch
 from torch import nn
 
+from raykiln.engines.devices import current_gpu
 from raykiln.engines.gradient.draws import keeping_the_generators, seed_draws
 from raykiln.engines.gradient.trained import load_trained, weights_in, write_weights
 from raykiln.errors import InputError
@@ -64,9 +65,9 @@ class TorchModel(Model):
         return {name: each.detach().cpu() for name, each in self.model.named_parameters()} | self._buffers
 
     def use_gpu(self) -> None:
-        if torch.cuda.is_available():
-            self._device = torch.device("cuda", torch.cuda.current_device())
-            self.model.to(self._device)
+        if gpu := current_gpu():
+            self._device = gpu
+            self.model.to(gpu)
 
     def read(self, file: Path, **table: Any) -> Iterator[Any]:
         return iter([read_image(file)]) if file.suffix.lower() in IMAGE_ENDINGS else super().read(file, **table)

@@ -28,7 +28,8 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        counts, size = (targets != IGNORED)[:, None], max(FEWEST_CHUNK_ROWS, CHUNK_LOGITS[device] // len(weight))
+        most = CHUNK_LOGITS["cpu" if device == "cpu" else "cuda"]
+        counts, size = (targets != IGNORED)[:, None], max(FEWEST_CHUNK_ROWS, most // len(weight))
         inputs, matrix, ids = hidden.to(dtype) * counts, weight.to(dtype), targets.clamp(min=0)[:, None]
         total, places = weight.new_zeros(()), torch.arange(size, device=hidden.device)[:, None]
         to_hidden, to_weight = (torch.empty_like(hidden), torch.zeros_like(weight)) if training else (hidden, weight)

@@ -23,10 +23,10 @@ _LATTICE_HALF_WIDTH = 3**0.5
 def tile_points(shape: Shape, device: torch.device) -> int:
     """On a CPU, a tile whose widest tensor stays in the cache. On a GPU, one that hides the kernel launches."""
     widest = max(shape.heads * shape.slices, shape.mlp_ratio * shape.width)
-    if device.type != "cuda":
+    if device.type == "cpu":
         return max(512, (1 << 18) // widest)
     # A tile's backward pass holds some thirty such tensors. They get an eighth of the card.
-    affordable = torch.cuda.get_device_properties(device).total_memory // (8 * 30 * 4 * widest)
+    affordable = torch.get_device_module(device).get_device_properties(device).total_memory // (8 * 30 * 4 * widest)
     return int(max(1024, min(1 << 17, affordable // 1024 * 1024)))
 
 
