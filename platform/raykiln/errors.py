@@ -119,10 +119,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def hardware_fault(message: str) -> HardwareFault | None:
-    """The fault that a message of torch's or NCCL's tells of, if it is none that the job's code would explain."""
-    found = _HARDWARE_FAULT.search(message)
-    return found and HardwareFault(f"a GPU on {socket.gethostname()} failed ({found[0]})")
+def hardware_fault(message: str, gpu: str | None = None) -> HardwareFault | None:
+    """The fault that torch's or NCCL's message tells of, if any. `gpu` names it, where it is another host's."""
+    if found := _HARDWARE_FAULT.search(message):
+        gpu = gpu or f"a GPU on {socket.gethostname()}"
+        return HardwareFault(f"{gpu} failed ({found[0]})")
+    return None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -48,8 +48,9 @@ def test_the_results_keep_their_order_when_quick_and_slow_items_mix(work):
     assert (run.step, run.progress.total_steps) == (100, 100)
 
 
-def test_after_a_loss_only_the_unfinished_items_run_again(work, calls):
-    run = work("breaking", calls=str(calls), how="loss")
+@pytest.mark.parametrize("how", ["loss", "gpu"])
+def test_after_a_loss_only_the_unfinished_items_run_again(work, calls, how):
+    run = work("breaking", calls=str(calls), how=how)
     assert calls.read_text().split() == ["0", "1", "2", "broke", "3", "4", "5"]
     assert [each.from_step for each in run.record.attempts] == [0, 3]
     assert run.result["items"] == work("drawing").result["first"]

@@ -116,6 +116,11 @@ def test_the_rank_that_was_the_cause_is_blamed_and_not_the_one_that_it_took_down
     assert type(error := explain(codes, tails)) is kind and words in str(error)
 
 
+def test_a_rank_whose_gpu_failed_is_tried_again():
+    error = explain({0: 1, 1: 1}, {0: ["KeyError: 'x'"], 1: ["CUDA error: uncorrectable ECC error encountered"]})
+    assert isinstance(error, WorkerLost) and str(error) == "the GPU of rank 1 failed (uncorrectable ECC error)"
+
+
 def test_stop_sends_sigterm_waits_and_then_kills_all_that_is_left(job):
     script = f"""
         signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), (CHECKPOINTS / "saved").write_text("in time")))

@@ -57,6 +57,8 @@ def breaking(attempt, journal, calls, how, at=3, seconds=0.0):
             note(calls, "broke")
             if how == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
+            if how == "gpu":
+                raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
             raise sdk.WorkerLost("it was lost") if how == "loss" else KeyError("missing")
         note(calls, index)
         return draws(index)

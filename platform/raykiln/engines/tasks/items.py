@@ -25,7 +25,7 @@ import numpy as np
 
 from raykiln.engines.tasks.context import Lead, Work, apart, current_work, seed_globals, working
 from raykiln.engines.tasks.digests import digest_of
-from raykiln.errors import RaykilnError, Stopped, TrainingError, is_out_of_memory
+from raykiln.errors import RaykilnError, Stopped, TrainingError, hardware_fault, is_out_of_memory
 from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
@@ -140,6 +140,8 @@ class MapTask:
         except (RaykilnError, Stopped, bdb.BdbQuit):
             raise
         except Exception as error:
+            if fault := hardware_fault(str(error)):
+                raise fault from error
             if is_out_of_memory(error):
                 raise
             logger.error("Item %d of the map %s failed.", index, self.name, exc_info=error)

@@ -23,6 +23,7 @@ from raykiln.errors import (
     TrainingError,
     WorkerLost,
     WorkersNotPlaced,
+    hardware_fault,
     is_out_of_memory,
     out_of_memory,
 )
@@ -217,6 +218,8 @@ def _explain(error: BaseException, job: Job) -> Exception:
         cause = cause.cause
     if isinstance(cause, RaykilnError | Stopped):
         return cause
+    if fault := hardware_fault(str(cause), "a worker's GPU"):
+        return fault
     if is_out_of_memory(cause):
         return out_of_memory(job.MEMORY_ADVICE)
     logger.error("A worker failed.", exc_info=error)

@@ -4,7 +4,7 @@ import re
 import signal
 from collections.abc import Mapping, Sequence
 
-from raykiln.errors import RaykilnError, TrainingError, WorkerLost
+from raykiln.errors import RaykilnError, TrainingError, WorkerLost, hardware_fault
 
 LAST_LINES = 20
 _WIDEST = 400
@@ -21,6 +21,9 @@ def explain(codes: Mapping[int, int], tails: Mapping[int, Sequence[str]]) -> Ray
         # A shell that ran the program gives 128 more than the signal.
         if (number := -codes[rank] if codes[rank] < 0 else codes[rank] - 128) in _FROM_OUTSIDE:
             return WorkerLost(f"{who[rank]} got {signal.Signals(number).name}", died=number == signal.SIGKILL)
+    for rank in failed:
+        if fault := hardware_fault("\n".join(tails[rank]), f"the GPU of {who[rank]}"):
+            return fault
     causes = [rank for rank in failed if not _LOST_PEER.search("\n".join(tails[rank]))]
     if not causes and len(failed) == len(codes) and len(tails) > 1:
         return WorkerLost(f"{who[failed[0]]} lost its connection to another")

@@ -18,7 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from raykiln.errors import InputError, RaykilnError, is_out_of_memory
+from raykiln.errors import InputError, RaykilnError, hardware_fault, is_out_of_memory
 from raykiln.runs.staged import Staged
 from raykiln.spec.imports import import_named, is_installed, root_and_module, shipped_folder
 
@@ -115,7 +115,7 @@ class UserCode:
 def _is_the_machines(error: BaseException) -> bool:
     """Under ZeRO-3 a lost peer shows inside the user's `forward`."""
     lost_peer = type(error).__module__ == "torch.distributed" or "gloo/transport" in str(error)
-    return lost_peer or is_out_of_memory(error)
+    return lost_peer or is_out_of_memory(error) or hardware_fault(str(error)) is not None
 
 
 @dataclass(eq=False)
