@@ -48,6 +48,23 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(checkpoints, damage, c
     assert "damaged" in caplog.text
 
 
+def test_the_workers_files_are_read_side_by_side_and_each_damaged_one_is_named(checkpoints, monkeypatch):
+    folder, names = checkpoints.folder(10, 1), [f"rank-{rank}" for rank in range(40)]
+    for name in names:
+        folder.write(name, name.encode())
+    checkpoints.commit(10, 1, {name: folder.digest(name) for name in names}, {}, 2)
+    for name in (names[3], names[-1]):
+        folder.write(name, b"other bytes")
+    eight_readers, chunks = threading.Barrier(8, timeout=20), Store.chunks
+
+    def chunks_once_eight_read(store, name):
+        eight_readers.wait()
+        return chunks(store, name)
+
+    monkeypatch.setattr(Store, "chunks", chunks_once_eight_read)
+    assert next(checkpoints.committed()).damaged_files() == [names[3], names[-1]]
+
+
 def test_a_checkpoint_whose_whole_folder_is_gone_is_missed(checkpoints):
     save(checkpoints, 10)
     folder = save(checkpoints, 20)

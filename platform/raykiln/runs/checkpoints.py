@@ -1,6 +1,7 @@
 """Checkpoint folders. One counts only once its manifest, written last, is there."""
 
 import hashlib
+import itertools
 import json
 import logging
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.errors import InputError, StorageError
+from raykiln.storage.outages import side_by_side
 from raykiln.storage.store import Store
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,8 @@ FINISHED = "run_finished"
 """In a checkpoint's state: true if the run takes no further step."""
 _LAST_FILE = "last-checkpoint.json"
 _NAME = re.compile(r"step-\d+\.attempt-\d+")
+_STREAMS = 16
+"""More than a head has cores, as one stream from a bucket or a network disk is slower than one core hashes."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,12 @@ class Checkpoint:
         return [name for name in self.files if not self.store.exists(name)]
 
     def damaged_files(self) -> list[str]:
-        return [
-            name
-            for name, digest in self.files.items()
-            if not self.store.exists(name) or self.store.digest(name) != digest
-        ]
+        """Each worker wrote a file, so they are read side by side: one stream would slow a resume with every worker."""
+
+        def is_damaged(name: str) -> bool:
+            return not self.store.exists(name) or self.store.digest(name) != self.files[name]
+
+        return list(itertools.compress(self.files, side_by_side(is_damaged, self.files, _STREAMS)))
 
 
 def file_digest(path: Path) -> str:
