@@ -47,6 +47,12 @@ CMD ["raykiln", "--help"]
 
 # DeepSpeed builds its CUDA ops at their first use. The toolkit's major version must be torch's.
 FROM base AS cuda
+# Without these two, NCCL finds no InfiniBand or RoCE device, and takes TCP.
+USER root
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
+USER 1000
 COPY --from=toolkit /usr/local/cuda/ /usr/local/cuda/
 ENV CUDA_HOME=/usr/local/cuda \
     PATH=/usr/local/cuda/bin:/usr/local/nvidia/bin:$PATH \

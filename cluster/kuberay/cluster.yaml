@@ -70,3 +70,21 @@ spec:
               resources:
                 requests: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}
                 limits: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}
+    # For jobs on several nodes. It is off: put in your cluster's RDMA resource, and raise maxReplicas.
+    - groupName: gpu-rdma
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 0
+      rayStartParams: {}
+      template:
+        spec:
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: ray-worker
+              image: raykiln:0.1.0-cuda
+              envFrom: [{secretRef: {name: raykiln}}]
+              securityContext: {capabilities: {add: [IPC_LOCK]}}
+              resources:
+                requests: {cpu: "64", memory: 384Gi, nvidia.com/gpu: "8", rdma/rdma_shared_device_a: "1"}
+                limits: {cpu: "64", memory: 384Gi, nvidia.com/gpu: "8", rdma/rdma_shared_device_a: "1"}

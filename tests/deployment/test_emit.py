@@ -42,7 +42,8 @@ def test_the_nodes_hold_the_most_workers(resources, gpus_per_node, nodes):
 
 def test_a_rayjob_fits_the_schema_carries_the_job_and_holds_no_secret(cli, job, test_data):
     env = {"MLFLOW_TRACKING_URI": "http://me:hunter2@mlflow:5000"}
-    result = cli("submit", job, "--emit", "kuberay", "--gpus-per-node", 8, "--storage", "/mnt/$(HOME)", env=env)
+    gpus = ["--gpus-per-node", 8, "--rdma", "rdma/ib"]
+    result = cli("submit", job, "--emit", "kuberay", *gpus, "--storage", "/mnt/$(HOME)", env=env)
     require_valid(manifest := yaml.safe_load(result.stdout), test_data)
     assert "hunter2" not in result.stdout + result.stderr and "same paths" in result.stderr
     cluster = manifest["spec"]["rayClusterSpec"]
@@ -56,6 +57,17 @@ def test_a_rayjob_fits_the_schema_carries_the_job_and_holds_no_secret(cli, job, 
     )
     assert shlex.split(manifest["spec"]["entrypoint"])[4:6] == ["--id", manifest["metadata"]["name"]]
     assert not (cli.home / "runs").exists()
+
+
+@pytest.mark.parametrize(("rdma", "asked"), [(None, {}), ("rdma/ib", {"rdma/ib": "1"}), ("a.io/b=8", {"a.io/b": "8"})])
+def test_gpu_pods_ask_for_rdma_only_when_told_and_else_tcp_is_announced(cli, job, rdma, asked):
+    result = cli("submit", job, "--emit", "kuberay", "--gpus-per-node", 8, *["--rdma", rdma] * bool(rdma))
+    [group] = yaml.safe_load(result.stdout)["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    [container] = group["template"]["spec"]["containers"]
+    for size in container["resources"].values():
+        assert {name: size[name] for name in size.keys() - {"cpu", "memory", "nvidia.com/gpu"}} == asked
+    assert container.get("securityContext") == ({"capabilities": {"add": ["IPC_LOCK"]}} if rdma else None)
+    assert ("over TCP" in result.stderr) == (not rdma)
 
 
 def test_a_rayjob_names_no_loopback_server(job, monkeypatch):
@@ -104,6 +116,10 @@ def test_a_batch_script_gives_the_job_back_unchanged(job, tmp_path):
     [
         (["--image", "x"], "only with --emit"),
         (["--emit", "slurm", "--image", "x"], "only to --emit kuberay"),
+        (["--rdma", "rdma/ib"], "only with --emit"),
+        (["--emit", "slurm", "--rdma", "rdma/ib"], "only to --emit kuberay"),
+        (["--emit", "kuberay", "--rdma", "rdma/ib"], "is for GPUs"),
+        (["--emit", "kuberay", "--gpus-per-node", "8", "--rdma", "rdma/ib=0"], "kubectl describe node"),
         (["--emit", "kuberay", "--id", "7up"], "start with a letter"),
         (["--emit", "slurm", "--from", "x"], "do not apply"),
         (["--emit", "slurm", "--id", "../x"], "small letters"),

@@ -28,6 +28,21 @@ def test_the_image_has_every_switch_and_copies_only_what_is_there():
         assert (ROOT / source).exists() and any(each.startswith(source) for each in kept)
 
 
+def test_the_cuda_image_has_the_rdma_libraries_and_does_not_stay_root():
+    stage = DOCKERFILE.partition(" AS cuda\n")[2].partition("\nFROM ")[0]
+    assert {"libibverbs1", "ibverbs-providers"} <= set(re.search("apt-get install (.*)", stage)[1].split())
+    assert re.findall(r"^USER (\w+)", stage, re.MULTILINE) == ["root", "1000"]
+
+
+def test_one_group_of_the_raycluster_has_rdma_and_starts_no_pod_until_it_is_switched_on():
+    groups = yaml.safe_load((ROOT / "cluster/kuberay/cluster.yaml").read_text())["spec"]["workerGroupSpecs"]
+    [group] = [each for each in groups if "rdma/" in str(each) or "IPC_LOCK" in str(each)]
+    [container] = group["template"]["spec"]["containers"]
+    assert any(name.startswith("rdma/") for name in container["resources"]["limits"])
+    assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+    assert group["maxReplicas"] == 0
+
+
 def test_the_files_name_this_release_and_its_ray():
     texts = "\n".join(path.read_text() for path in (ROOT / "cluster").rglob("*") if path.suffix in (".yaml", ".md"))
     assert set(re.findall(r"raykiln:([\d.]+)-", texts + DOCKERFILE)) == {raykiln.__version__}

@@ -1,6 +1,7 @@
 """Write a job for KubeRay or Slurm, in place of submitting it."""
 
 import os
+import re
 from dataclasses import replace
 from typing import Literal
 from urllib.parse import urlsplit
@@ -35,13 +36,14 @@ def emit(
     run_id: str | None = None,
     image: str | None = None,
     gpus_per_node: int | None = None,
+    rdma: str | None = None,
     notify: Notify = log_notice,
 ) -> str:
-    """A RayJob manifest, or a batch script. It holds no secret."""
+    """A RayJob manifest, or a batch script. It holds no secret. `rdma` is a pod's RDMA resource, or NAME=COUNT."""
     if scheduler not in ("kuberay", "slurm"):
         raise InputError(f"There is no scheduler {scheduler!r}. {suggest(scheduler, ['kuberay', 'slurm'])}")
-    if image and scheduler == "slurm":
-        raise InputError("--image applies only to --emit kuberay. Remove it.")
+    if (image or rdma) and scheduler == "slurm":
+        raise InputError(f"{'--image' if image else '--rdma'} applies only to --emit kuberay. Remove it.")
     if run_id is not None:
         require_valid_id(run_id)
         if scheduler == "kuberay" and run_id[0].isdigit():
@@ -60,6 +62,7 @@ def emit(
         variables = {name: value for name, value in variables.items() if not secrets_in(value)}
         return batch_script(loaded.job, nodes, run_id, variables, {"MLFLOW_TRACKING_URI", *private})
 
+    devices = _rdma_resource(rdma, nodes, notify)
     run_id = run_id or f"{plain_name(loaded.job.name)}-{new_run_id()[:6]}"
     if store == default_storage():
         del variables["RAYKILN_STORAGE"]
@@ -72,7 +75,20 @@ def emit(
             notify(f"No pod reaches {variables.pop(name)}, so the Secret {SECRET} must have {name}.")
     _pack(loaded, store, run_id, notify)
     image = image or f"raykiln:{raykiln.__version__}-{'cuda' if nodes.gpus else 'cpu'}"
-    return ray_job(loaded.job, nodes, run_id, variables, image)
+    return ray_job(loaded.job, nodes, run_id, variables, image, devices)
+
+
+def _rdma_resource(given: str | None, nodes: Nodes, notify: Notify) -> dict[str, str]:
+    if given is None:
+        if nodes.gpus and nodes.count > 1:
+            notify(f"The GPUs of the {nodes.count} pods will talk over TCP. If the cluster has RDMA, add --rdma.")
+        return {}
+    if not nodes.gpus:
+        raise InputError("--rdma is for GPUs, and this job has none. Add --gpus-per-node, or remove --rdma.")
+    if not (found := re.fullmatch(r"([a-z0-9.-]+/[\w.-]+)(?:=([1-9]\d*))?", given, re.ASCII)):
+        advice = "Give a resource that `kubectl describe node` lists, as in rdma/ib or, with a count, rdma/ib=8."
+        raise InputError(f"--rdma is {given!r}. {advice}")
+    return {found[1]: found[2] or "1"}
 
 
 def _variables(storage: Store) -> dict[str, str]:

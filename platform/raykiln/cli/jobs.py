@@ -91,18 +91,21 @@ def submit(
     gpus_per_node: Annotated[
         int | None, typer.Option(min=0, help="With --emit: a machine's GPUs. It gives each worker one.")
     ] = None,
+    rdma: Annotated[
+        str | None, typer.Option(help="With --emit kuberay: the pods' RDMA resource, as NAME or NAME=COUNT.")
+    ] = None,
 ) -> None:
     """Hand a job to a cluster, and print its id."""
     if emit is None:
-        if image or gpus_per_node is not None:
-            raise InputError("--image and --gpus-per-node apply only with --emit. Remove them.")
+        if image or rdma or gpus_per_node is not None:
+            raise InputError("--image, --rdma and --gpus-per-node apply only with --emit. Remove them.")
         start = partial(api.submit, job, overrides or (), address=address, storage=storage, notify=note)
         _print_submitted(start(from_run=from_run, from_step=from_step, run_id=run_id), as_json)
         return
     if address or from_run or from_step is not None:
         raise InputError("--address and --from do not apply with --emit, which starts a new run on its own cluster.")
     write = partial(api.emit, job, overrides or (), storage=storage, run_id=run_id, notify=note)
-    text = write(scheduler=emit, image=image, gpus_per_node=gpus_per_node)
+    text = write(scheduler=emit, image=image, gpus_per_node=gpus_per_node, rdma=rdma)
     if as_json:
         say_json({"scheduler": emit, "text": text})
     else:

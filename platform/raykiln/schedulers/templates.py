@@ -68,8 +68,10 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
-def ray_job(job: Job, nodes: Nodes, run_id: str, variables: Mapping[str, str], image: str) -> str:
-    """Each retry builds a new cluster, on which an interrupted run resumes."""
+def ray_job(
+    job: Job, nodes: Nodes, run_id: str, variables: Mapping[str, str], image: str, rdma: Mapping[str, str]
+) -> str:
+    """Each retry builds a new cluster, on which an interrupted run resumes. `rdma` is a resource with its count."""
     # KubeRay does not tell a retry from a first try, so the run's folder remembers this name.
     named = {**variables, SCHEDULER_JOB_VARIABLE: f"kuberay-{secrets.token_hex(4)}"}
     head = _pod("ray-head", image, {"cpu": "2", "memory": f"{HEAD_GIB}Gi"}, named)
@@ -79,10 +81,12 @@ def ray_job(job: Job, nodes: Nodes, run_id: str, variables: Mapping[str, str], i
     head["spec"]["volumes"] = [{"name": "job", "downwardAPI": {"items": [source]}}]
     head["spec"]["containers"][0]["volumeMounts"] = [{"name": "job", "mountPath": "/raykiln"}]
 
-    size = {"cpu": str(nodes.cpus), "memory": f"{nodes.memory_gib}Gi"}
+    size = {"cpu": str(nodes.cpus), "memory": f"{nodes.memory_gib}Gi", **rdma}
     workers = _pod("ray-worker", image, size | ({"nvidia.com/gpu": str(nodes.gpus)} if nodes.gpus else {}), variables)
     if nodes.gpus:
         workers["spec"]["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+    if rdma:
+        workers["spec"]["containers"][0]["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
     counts = dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), nodes.count)
     spec = {
         "entrypoint": f"raykiln node kuberay /raykiln/job.yaml --id {run_id} --address http://127.0.0.1:8265",

@@ -19,6 +19,7 @@ from torch.distributed import FileStore, HashStore, Store, TCPStore  # type: ign
 from raykiln.engines.devices import current_gpu
 from raykiln.engines.gradient.draws import seed_draws
 from raykiln.engines.gradient.faults import judging_faults
+from raykiln.engines.gradient.interconnect import warn_of_missing_rdma
 from raykiln.engines.gradient.libraries import import_deepspeed
 from raykiln.engines.gradient.loop import train
 from raykiln.engines.gradient.process_groups import World
@@ -56,6 +57,7 @@ def _work(task_path: str, attempt: Attempt[GradientJob], join: Callable[[bool, t
     patience = timedelta(seconds=attempt.job.hang_seconds()[1])
     with judging_faults(attempt.job):
         world = join(attempt.placement.gpus_per_worker > 0, patience).in_groups(attempt.job.shards, patience)
+        warn_of_missing_rdma(world)
         import_deepspeed(world.device.type)
         seed_draws(world.device, attempt.job.seed, "task")
         train(pkgutil.resolve_name(task_path)(attempt, world), attempt, world)
