@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from raykiln.checks.job import load_job
+from raykiln.engines.gradient.layout import Layout
 from raykiln.engines.gradient.state import Snapshots
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.engines.saver import Saver
@@ -42,7 +43,8 @@ def timed(action) -> float:
 def measure(world, scratch: str) -> dict[str, list[float]]:
     job = load_job(JOB).job
     model = Transformer(job.model.shape(10_000))
-    engine = ZeroEngine(model, blockwise_adamw(model, job.optimizer), job.train, world, accumulation=1, bf16=False)
+    layout, optimizer = Layout(model.shape.parameters(), world.size, stage=2), blockwise_adamw(model, job.optimizer)
+    engine = ZeroEngine(model, optimizer, layout, world, accumulation=1, clip=job.train.clip, bf16=False)
     attempt = Attempt(job, RunFolder(Store(Path(scratch))), 1, Placement(world.size))
     saver = Saver(attempt, attempt.journal() if world.leads else None, world.gather_objects)
     snapshots = Snapshots(engine, attempt, world)

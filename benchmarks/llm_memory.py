@@ -16,6 +16,7 @@ import psutil
 import raykiln
 
 WIDE = {"model.width": 512, "model.heads": 8, "model.layers": 8, "train.batch": 2}
+LARGE = {"model.width": 1024, "model.heads": 8, "model.layers": 8, "model.context": 32, "train.batch": 4}
 CASES = {
     "default shape": {},
     "long batches, GPT-2, fp32": {
@@ -36,6 +37,11 @@ CASES = {
         "train.batch": 8,
         "train.activation_checkpointing": True,
     },
+    **{f"large, 2 workers, ZeRO-{stage}": LARGE | {"resources.workers": 2, "train.zero": stage} for stage in range(4)},
+    "large, 1 worker, ZeRO-3": LARGE | {"train.zero": 3},
+    "large, 4 workers, ZeRO-3": LARGE | {"resources.workers": 4, "train.zero": 3},
+    "large, 2 workers, ZeRO-2, offload": LARGE | {"resources.workers": 2, "train.zero": 2, "train.offload": True},
+    "large, sharpness": LARGE | {"train.sharpness_every": 3, "model.layers": 2},
 }
 
 
@@ -81,7 +87,7 @@ def tokenising(pattern: str) -> None:
 
 
 if __name__ == "__main__":
-    raykiln.up(cpus=2)
+    raykiln.up(cpus=4 if sys.argv[1] == "training" else 2)
     try:
         {"training": training, "tokenising": tokenising}[sys.argv[1]](*sys.argv[2:])
     finally:

@@ -50,7 +50,7 @@ def timed(step) -> dict[str, float]:
         tokens = torch.randint(VOCAB, (BATCH, CONTEXT + 1))
         step(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
         ends.append(time.time())
-    return {"tokens_per_second": (STEPS - 1) * BATCH * CONTEXT / (ends[-1] - ends[0]), "first_step_at": ends[0]}
+    return {"tokens_per_second": (STEPS - 1) * BATCH * CONTEXT / (ends[-1] - ends[0])}
 
 
 def plain_loop(model, loss_of) -> dict[str, float]:

@@ -1,9 +1,11 @@
-"""Tokens a second and time to the first step, beside three peers on the same two cores.
+"""Tokens a second beside `transformers` and hand-written loops, on the same two cores of an idle machine.
 
-unshare --net --map-root-user sh -c 'ip link set lo up && python benchmarks/llm_speed.py [ROUNDS]', on an idle machine.
-The namespace is for the hand-written peer, whose rendezvous listens on every interface and asks the name server.
+python benchmarks/llm_speed.py avx2|bf16|peers [ROUNDS]. `avx2` forbids both sides every newer instruction.
+Run `peers` as unshare --net --map-root-user sh -c 'ip link set lo up && COMMAND': the rendezvous of its Ray Train
+script listens on every interface and asks the name server.
 """
 
+import argparse
 import json
 import os
 import shlex
@@ -29,12 +31,15 @@ ALLOCATOR = {
     "MALLOC_TOP_PAD_": str(64 << 20),
 }
 """What `keep_freed_memory` sets in our workers."""
+AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+TWO_CORES = {"resources.cpus_per_worker": 2}
+COMPILED = {"train.compile": True}
+BF16 = {"train.precision": "bf16"}
 
 
-def ours(tokens: Path, workers: int, cpus: int, compiled: bool) -> dict[str, float]:
+def ours(tokens: Path, changes: dict[str, object]) -> dict[str, float]:
     job = {
         "kind": "llm.pretrain",
-        "resources": {"workers": workers, "cpus_per_worker": cpus},
         "data": {"files": str(tokens), "vocab_size": peers.VOCAB, "eval_tokens": peers.CONTEXT},
         "model": {
             "family": "gpt2",
@@ -43,24 +48,13 @@ def ours(tokens: Path, workers: int, cpus: int, compiled: bool) -> dict[str, flo
             "width": peers.WIDTH,
             "context": peers.CONTEXT,
         },
-        "train": {
-            "steps": peers.STEPS,
-            "batch": peers.BATCH,
-            "precision": "bf16",
-            "compile": compiled,
-            "eval_every": peers.STEPS,
-        },
+        "train": {"steps": peers.STEPS, "batch": peers.BATCH, "eval_every": peers.STEPS},
     }
-    submitted = time.time()
-    run = raykiln.run(job)
+    run = raykiln.run(job, changes)
     # By the clock, as for the peers.
     ends = [entry.time for entry in JournalReader(run.folder.metrics).new_entries() if "train/loss" in entry.metrics]
     speed = (peers.STEPS - 1) * peers.BATCH * peers.CONTEXT / (ends[-1] - ends[0])
-    return {
-        "tokens_per_second": speed,
-        "mfu": run.metrics()["perf/mfu"][-1][1],
-        "seconds_to_step_1": ends[0] - submitted,
-    }
+    return {"tokens_per_second": speed, "last_loss": run.metrics()["train/loss"][-1][1]}
 
 
 def peer(name: str, **env: str) -> dict[str, float]:
@@ -71,49 +65,64 @@ def peer(name: str, **env: str) -> dict[str, float]:
 
 
 def by_hand() -> dict[str, float]:
-    jobs, name, submitted = Embedded().jobs(), f"by-hand-{time.time_ns()}", time.time()
+    jobs, name = Embedded().jobs(), f"by-hand-{time.time_ns()}"
     jobs.submit(name, shlex.join([sys.executable, peers.__file__, "by_hand", "2"]), {"env_vars": SWITCHES}, {})
     while jobs.job(name).active:
         time.sleep(0.25)
     found = json.loads(jobs.log(name).rpartition("\nresult")[2].splitlines()[0])
-    return {"tokens_per_second": found["tokens_per_second"], "seconds_to_step_1": found["first_step_at"] - submitted}
+    return {"tokens_per_second": found["tokens_per_second"]}
 
 
-def main(tokens: Path) -> None:
-    np.save(tokens, np.random.default_rng(0).integers(peers.VOCAB, size=500_000, dtype=np.uint16))
-    arms = {
-        "transformers, eager fp32": lambda: peer("eager_transformers"),
-        "plain loop, compiled bf16": lambda: peer("compiled_loop"),
-        "the same with our allocator": lambda: peer("compiled_loop", **ALLOCATOR),
-        "ours, 1 worker of 2 cores": lambda: ours(tokens, 1, 2, True),
-        "ours, 1 worker of 1 core": lambda: ours(tokens, 1, 1, True),
-        "ours, 2 workers of 1 core": lambda: ours(tokens, 2, 1, True),
-        "by hand, eager bf16": by_hand,
-        "ours, eager bf16": lambda: ours(tokens, 1, 2, False),
+def comparisons(tokens: Path) -> dict[str, list[tuple[tuple, tuple]]]:
+    """By suite, pairs of arms. An arm is its name and the call that measures it."""
+
+    def job(name: str, changes: dict[str, object]) -> tuple:
+        return f"ours, {name}", lambda: ours(tokens, changes)
+
+    transformers = "transformers, eager fp32", lambda: peer("eager_transformers")
+    compiled, one_core = job("compiled bf16", BF16 | COMPILED), BF16 | COMPILED | {"resources.cpus_per_worker": 1}
+    return {
+        "avx2": [
+            (job("2 CPUs given", TWO_CORES), transformers),
+            (job("all by default", {}), transformers),
+            (job("compiled", COMPILED), transformers),
+        ],
+        "bf16": [(job("all by default", {}), transformers), (compiled, transformers)],
+        "peers": [
+            (compiled, ("plain loop, compiled bf16", lambda: peer("compiled_loop"))),
+            (compiled, ("the same with our allocator", lambda: peer("compiled_loop", **ALLOCATOR))),
+            (job("2 workers of 1 core", one_core | {"resources.workers": 2}), job("1 worker of 1 core", one_core)),
+            (job("eager bf16", BF16), ("Ray Train and DeepSpeed by hand, eager bf16", by_hand)),
+        ],
     }
-    found = defaultdict(list)
-    for _ in range(int(sys.argv[1]) if sys.argv[1:] else 3):
-        for name, arm in arms.items():
-            found[name].append(arm())
-            print(name, {key: round(value, 2) for key, value in found[name][-1].items()}, flush=True)
 
-    print("\nRatios within each round:")
-    for one, other, key in (
-        ("ours, 1 worker of 2 cores", "transformers, eager fp32", "tokens_per_second"),
-        ("ours, 1 worker of 2 cores", "plain loop, compiled bf16", "tokens_per_second"),
-        ("ours, 1 worker of 2 cores", "the same with our allocator", "tokens_per_second"),
-        ("ours, 2 workers of 1 core", "ours, 1 worker of 1 core", "tokens_per_second"),
-        ("ours, eager bf16", "by hand, eager bf16", "tokens_per_second"),
-        ("ours, eager bf16", "by hand, eager bf16", "seconds_to_step_1"),
-    ):
-        ratios = [top[key] / bottom[key] for top, bottom in zip(found[one], found[other], strict=True)]
-        print(f"{key}, {one} / {other}: median {statistics.median(ratios):.2f} of", *(f"{each:.2f}" for each in ratios))
+
+def main(tokens: Path, suite: str, rounds: int) -> None:
+    np.save(tokens, np.random.default_rng(0).integers(peers.VOCAB, size=500_000, dtype=np.uint16))
+    pairs, speeds = comparisons(tokens)[suite], defaultdict(list)
+    for _ in range(rounds):
+        for name, measure in dict(arm for pair in pairs for arm in pair).items():
+            found = measure()
+            speeds[name].append(found["tokens_per_second"])
+            print(name, {key: round(value, 5) for key, value in found.items()}, flush=True)
+
+    print("\nTokens a second, and the ratios within each round:")
+    for (one, _), (other, _) in pairs:
+        ratios = [top / bottom for top, bottom in zip(speeds[one], speeds[other], strict=True)]
+        medians = " / ".join(f"{name} ({statistics.median(speeds[name]):,.0f})" for name in (one, other))
+        print(f"{medians}: median {statistics.median(ratios):.2f} of", *(f"{each:.2f}" for each in ratios))
 
 
 if __name__ == "__main__":
-    raykiln.up(cpus=2)
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            main(Path(scratch, "tokens.npy"))
-    finally:
-        raykiln.down()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("suite", choices=["avx2", "bf16", "peers"])
+    parser.add_argument("rounds", type=int, nargs="?", default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        # A cluster of its own, as one that is up has the variables that it was started with.
+        os.environ.update(AVX2 if options.suite == "avx2" else {}, RAYKILN_HOME=scratch)
+        raykiln.up(cpus=2)
+        try:
+            main(Path(scratch, "tokens.npy"), options.suite, options.rounds)
+        finally:
+            raykiln.down()

@@ -5,4 +5,4 @@ resources: {workers: 8, gpus_per_worker: 1, cpus_per_worker: 4}
 data: {dataset: JeanKaddour/minipile, tokenizer: openai-community/gpt2, val_fraction: 0.002}
 model: {preset: llama-0.25b, context: 512}
 optimizer: {lr: 7.5e-4, blockwise: true, warmup_steps: 600}
-train: {steps: 30_000, batch: 304, micro_batch: 38, zero: 1, log_every: 10, eval_every: 1000}
+train: {steps: 30_000, batch: 304, log_every: 10, eval_every: 1000}

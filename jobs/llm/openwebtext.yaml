@@ -5,4 +5,4 @@ resources: {workers: 8, gpus_per_worker: 1, cpus_per_worker: 4}
 data: {dataset: Skylion007/openwebtext, tokenizer: openai-community/gpt2, val_fraction: 0.0005}
 model: {preset: llama-0.25b}
 optimizer: {lr: 8e-4, blockwise: true, warmup_steps: 1000}
-train: {steps: 50_000, batch: 480, micro_batch: 20, zero: 1, log_every: 10, eval_every: 1000}
+train: {steps: 50_000, batch: 480, log_every: 10, eval_every: 1000}

@@ -61,8 +61,8 @@ def runs(tmp_path_factory):
             cases[f"resumed-{workers}-{stage}"] = (job(True, zero=stage), f"noisy-{workers}-{stage}")
         for stage in STAGES:
             cases[f"moved-{workers}-{stage}"] = (job(zero=stage), f"plain-{workers}-{(stage + 1) % 4}")
-        cases[f"watched-{workers}"] = (job(True, eval_every=1),)
-        cases[f"recomputed-{workers}"] = (job(True, activation_checkpointing=True),)
+        cases[f"watched-{workers}"] = (job(True, eval_every=1, zero=2),)
+        cases[f"recomputed-{workers}"] = (job(True, activation_checkpointing=True, zero=2),)
         if workers == 2:
             for method in ("sgd", "adagrad"):
                 cases[method] = (job(method=method),)

@@ -26,7 +26,7 @@ def tiny_job(text_file):
         "data": {"files": str(text_file), "tokenizer": "chars", "val_fraction": 0.02},
         "model": {"layers": 2, "heads": 4, "kv_heads": 2, "width": 40, "ffn": 77, "context": 32},
         "optimizer": {"lr": 1e-3, "warmup_steps": 2},
-        "train": {"steps": 30, "batch": 6, "precision": "fp32", "clip": 0.9},
+        "train": {"steps": 30, "batch": 6, "precision": "fp32", "clip": 0.9, "zero": 2},
     }
 
 

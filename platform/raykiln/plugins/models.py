@@ -131,13 +131,11 @@ def _folder_of(reference: str) -> Store:
 def _complete(kind: Kind, run: RunFolder, files: Store) -> Iterator[Store]:
     """Until the gradient loop ends, its weights are only in the slices of a checkpoint."""
     if issubclass(kind.job, GradientJob) and (isinstance(run, Pinned) or not files.exists(WEIGHTS_FILE)):
-        from raykiln.engines.gradient.trained import read_weights, write_weights  # They import torch.
+        from raykiln.engines.gradient.trained import copy_weights  # It imports torch.
 
-        weights = read_weights(run)
         with tempfile.TemporaryDirectory(prefix="raykiln-model-") as scratch:
-            (copy := Store(Path(scratch))).copy_from(files, set(files.files()) - {WEIGHTS_FILE, CHECKSUMS_FILE})
-            write_weights(copy, weights)
-            del weights
+            copy_weights(run, copy := Store(Path(scratch)))
+            copy.copy_from(files, set(files.files()) - {WEIGHTS_FILE, CHECKSUMS_FILE})
             yield copy
     elif files.names():
         yield files

@@ -1,16 +1,20 @@
-"""Settle the `auto` settings that depend on the device, once for each run."""
+"""What the workers' devices can do, and the `auto` settings that follow from it."""
 
 import contextlib
 import ctypes
 import logging
 import os
 import shutil
+import socket
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from raykiln.engines.gradient.layout import host_memory_bytes
 from raykiln.engines.gradient.process_groups import World
+from raykiln.engines.gradient.products import product
 from raykiln.engines.gradient.settings import GradientJob
 from raykiln.runs.attempt import Attempt
 
@@ -26,13 +30,29 @@ def has_fast_bf16(device: torch.device) -> bool:
     if device.type != "cpu":
         return bool(torch.get_device_module(device).is_bf16_supported(including_emulation=False))
     abilities = torch.cpu.get_capabilities()
-    return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+    # oneDNN has the kernels, and ONEDNN_MAX_CPU_ISA can forbid it the instructions.
+    allowed = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(allowed and (abilities.get("avx512_bf16") or abilities.get("amx_bf16")))
+
+
+def memory_bytes(world: World) -> int:
+    """Of the smallest device: a GPU's, or a worker's share of its machine's. All workers call this together."""
+    hosts = world.gather_objects(socket.gethostname())
+    own = host_memory_bytes() // hosts.count(hosts[world.rank])
+    if world.device.type != "cpu":
+        own = torch.get_device_module(world.device).get_device_properties(world.device).total_memory
+    return int(min(world.gather([own])[0]))
+
+
+def chosen_precision(attempt: Attempt[GradientJob], world: World) -> str:
+    """bf16, tf32 or fp32. All workers call this together."""
+    suited = "bf16" if all(world.gather([has_fast_bf16(world.device)])[0]) else "fp32"
+    return str(_choose(attempt, world, _PRECISION, attempt.job.train.precision, suited))
 
 
 def settle_precision(attempt: Attempt[GradientJob], world: World) -> str:
-    """bf16 or fp32. All workers call this together."""
-    fast = all(world.gather([has_fast_bf16(world.device)])[0])
-    precision: str = _choose(attempt, world, _PRECISION, attempt.job.train.precision, "bf16" if fast else "fp32")
+    """As `chosen_precision`, and the run keeps it."""
+    precision, fast = chosen_precision(attempt, world), all(world.gather([has_fast_bf16(world.device)])[0])
     if world.leads:
         attempt.folder.settle(_PRECISION, precision)
         if precision == "bf16" and not fast and attempt.job.train.precision == "auto":
@@ -41,10 +61,25 @@ def settle_precision(attempt: Attempt[GradientJob], world: World) -> str:
     return precision
 
 
-def settle_compile(attempt: Attempt[GradientJob], world: World, flops_per_worker: float) -> bool:
+@contextlib.contextmanager
+def tf32_products(precision: str) -> Iterator[None]:
+    """Let a GPU's tensor cores take the fp32 products, which under bf16 are those that autocast leaves."""
+    products = torch.backends.cuda.matmul
+    switch = precision != "fp32" and products.fp32_precision != "tf32"
+    # Setting `fp32_precision` alone would make every reader of the older switch raise.
+    if switch:
+        products.allow_tf32 = True
+    try:
+        yield
+    finally:
+        if switch:
+            products.allow_tf32 = False
+
+
+def settle_compile(attempt: Attempt[GradientJob], world: World, stage: int, flops_per_worker: float) -> bool:
     """Compiled code rounds and draws differently. All workers call this together."""
     train = attempt.job.train
-    can = all(world.gather([shutil.which(os.environ.get("CXX", "g++")) is not None and train.zero < 3])[0])
+    can = all(world.gather([shutil.which(os.environ.get("CXX", "g++")) is not None and stage < 3])[0])
     repays = flops_per_worker > _FLOPS_THAT_REPAY_COMPILING["cpu" if world.device.type == "cpu" else "cuda"]
     wanted: bool = _choose(attempt, world, _COMPILE, train.compile, can and repays)
     compiled = wanted and (can or train.compile is True)
@@ -64,15 +99,19 @@ def _choose(attempt: Attempt[GradientJob], world: World, key: str, given: Any, s
 
 def peak_flops(device: torch.device, bf16: bool) -> float:
     """What this worker reaches in a large matrix product. MFU is measured against this, not a data sheet."""
-    size, dtype = 4096 if device.type == "cuda" else 768, torch.bfloat16 if bf16 else torch.float32
-    size = 192 if bf16 and not has_fast_bf16(device) and device.type == "cpu" else size
+    on_gpu, dtype = device.type != "cpu", torch.bfloat16 if bf16 else torch.float32
+    size = 8192 if device.type == "cuda" else 192 if bf16 and not has_fast_bf16(device) else 768
     # Not constants, on which a GPU draws less power and so runs faster.
     matrix, seconds = torch.arange(size * size, device=device).float().sin().view(size, size).to(dtype), []
-    for _ in range(8):
+    # A GPU gets many for each wait, or the launch and the wait would be timed as if they were arithmetic.
+    rounds, products = (3, 16) if on_gpu else (8, 1)
+    for _ in range(rounds):
         started = time.perf_counter()
-        (matrix @ matrix.T)[0, 0].item()
+        for _ in range(products):
+            result = product(matrix, matrix.T)
+        result[0, 0].item()
         seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds)
+    return 2 * size**3 * products / min(seconds)
 
 
 def keep_freed_memory() -> None:

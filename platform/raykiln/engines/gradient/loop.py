@@ -13,12 +13,20 @@ import torch
 
 from raykiln.engines.gradient.best import Best, best_checkpoint
 from raykiln.engines.gradient.draws import recomputing_the_same_draws, seed_draws
-from raykiln.engines.gradient.hardware import peak_flops, settle_compile, settle_precision
+from raykiln.engines.gradient.hardware import memory_bytes, peak_flops, settle_compile, settle_precision, tf32_products
+from raykiln.engines.gradient.layout import Layout, usual_layout
 from raykiln.engines.gradient.meter import Meter
 from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import GradientJob, micro_batches, weighted_rows
-from raykiln.engines.gradient.state import Snapshots, diverged, load_optimizer, load_own_buffers, load_weights
-from raykiln.engines.gradient.task import Epochal, Measuring, Task
+from raykiln.engines.gradient.state import (
+    Snapshots,
+    diverged,
+    load_optimizer,
+    load_own_buffers,
+    load_weights,
+    require_same_shapes,
+)
+from raykiln.engines.gradient.task import Epochal, Large, Measuring, Task
 from raykiln.engines.gradient.trained import export_weights
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.engines.saver import Saver, Snapshot
@@ -49,7 +57,10 @@ def train(task: Task, attempt: Attempt[GradientJob], world: World) -> None:
         journal = stack.enter_context(attempt.journal()) if world.leads else None
         stop_requested = stack.enter_context(_watching_for_a_stop(attempt)) if world.leads else lambda: False
         saver = stack.enter_context(Saver(attempt, journal, world.gather_objects))
-        loop = _Loop(task, attempt, world, journal, saver)
+        precision = settle_precision(attempt, world)
+        if world.device.type != "cpu":
+            stack.enter_context(tf32_products(precision))
+        loop = _Loop(task, attempt, world, journal, saver, precision)
         if attempt.local:  # A worker's process ends with the attempt, and the caller's goes on.
             stack.callback(loop.engine.release)
         finished = loop.run(stop_requested)
@@ -88,14 +99,20 @@ def _watching_for_a_stop(attempt: Attempt[GradientJob]) -> Iterator[Callable[[],
 
 class _Loop:
     def __init__(
-        self, task: Task, attempt: Attempt[GradientJob], world: World, journal: Journal | None, saver: Saver
+        self,
+        task: Task,
+        attempt: Attempt[GradientJob],
+        world: World,
+        journal: Journal | None,
+        saver: Saver,
+        precision: str,
     ) -> None:
         self.task, self.attempt, self.world, self.journal, self.saver = task, attempt, world, journal, saver
         self.settings = attempt.job.train
         self.micro_batches = micro_batches(world.replica_share(self.settings.batch), task.micro_batch)
         self.measuring = task if isinstance(task, Measuring) else None
         self.epochal = task if isinstance(task, Epochal) else None
-        self.bf16 = settle_precision(attempt, world) == "bf16"
+        self.precision, self.bf16 = precision, precision == "bf16"
         self.peak_flops = sum(world.gather([peak_flops(world.device, self.bf16)])[0]) if self.measuring else None
         self.engine = self._build_engine()
         self.unread: list[_Unread] = []
@@ -116,19 +133,38 @@ class _Loop:
         for tensor in task.model.parameters():
             tensor.data = tensor.data.contiguous()  # Shards and checkpoints are runs of elements in row-major order.
         if checkpoint:
-            load_weights(task.model, checkpoint)
-        accumulation, bf16 = len(self.micro_batches), self.bf16
-        engine = ZeroEngine(task.model, task.build_optimizer(), settings, world, accumulation=accumulation, bf16=bf16)
+            require_same_shapes(task.model, checkpoint)
+        layout, accumulation = self._layout(), len(self.micro_batches)
+        engine = ZeroEngine(
+            task.model,
+            task.build_optimizer(),
+            layout,
+            world,
+            accumulation=accumulation,
+            clip=settings.clip,
+            bf16=self.bf16,
+            first_weights=task.first_weights() if isinstance(task, Large) and world.leads and not checkpoint else None,
+            load=functools.partial(load_weights, checkpoint, world, layout.stage) if checkpoint else None,
+        )
         if checkpoint:
             load_own_buffers(task.model, checkpoint, world)
-            load_optimizer(engine, checkpoint)
+            load_optimizer(engine, checkpoint, world)
         flops = task.compilable_flops * settings.batch * settings.steps / world.size
-        if compiled := settle_compile(self.attempt, world, flops):
+        if compiled := settle_compile(self.attempt, world, layout.stage, flops):
             engine.compile()
         if world.leads:
-            how = f"{'bf16' if bf16 else 'fp32'}{', compiled' if compiled else ''}"
-            logger.info("Training on %s: ZeRO-%d, %s, accumulation %d.", world.device, settings.zero, how, accumulation)
+            how = f"ZeRO-{layout.stage}, {self.precision}{', compiled' if compiled else ''}"
+            largest = max(map(len, self.micro_batches))
+            logger.info(
+                "Training on %s: %s, accumulation %d of up to %d samples.", world.device, how, accumulation, largest
+            )
         return engine
+
+    def _layout(self) -> Layout:
+        parameters, workers = sum(each.numel() for each in self.task.model.parameters()), self.world.size
+        if isinstance(self.task, Large):
+            return Layout(parameters, workers, self.task.zero_stage, self.settings.offload)
+        return usual_layout(self.settings, parameters, workers, memory_bytes(self.world))
 
     def run(self, stop_requested: Callable[[], bool]) -> bool:
         """Whether the run has finished."""

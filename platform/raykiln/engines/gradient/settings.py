@@ -9,9 +9,8 @@ from raykiln.spec.job import Job
 from raykiln.spec.values import Auto, Count, Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Precision = Literal["auto", "fp32", "tf32", "bf16"]
 
-LARGEST_BUCKET = 50_000_000
-"""Gradient elements that ZeRO reduces at once."""
 _VERIFIED_STEPS = 30
 _LIMITS = {"batch": 2**20, "clip": 1e30} | dict.fromkeys(("steps", "micro_batch", "log_every", "eval_every"), 10**9)
 
@@ -25,12 +24,12 @@ class TrainSettings(Settings):
     """Samples in a step, over all workers. The workers must be able to share it evenly."""
     micro_batch: Count | Auto = "auto"
     """The most samples that a worker takes at once. Gradient accumulation makes up the rest."""
-    zero: Annotated[int, Field(ge=0, le=3)] = 2
-    """The ZeRO stage: 1 shards the optimiser state, 2 also the gradients, 3 also the weights."""
+    zero: Annotated[int, Field(ge=0, le=3)] | Auto = "auto"
+    """The ZeRO stage: 1 shards the optimiser state, 2 also gradients, 3 also weights. auto is the lowest that fits."""
     offload: bool = False
     """Keep the optimiser's state and step on the CPU, and under ZeRO-3 the weights too. Slower, but fits more."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """bf16 is autocast on fp32 weights. auto picks it where the device has bf16 instructions."""
+    precision: Precision = "auto"
+    """bf16 is autocast on fp32 weights, and auto picks it where it is fast. tf32 is fp32 with a GPU's TF32 products."""
     compile: bool | Auto = "auto"
     """Use torch.compile. auto does for long runs under ZeRO 0 to 2, if there is a C++ compiler."""
     clip: Annotated[float, Field(ge=0)] = 1.0
@@ -136,12 +135,3 @@ def weighted_rows(parts: list[range], samples: int) -> list[tuple[range, float]]
     """
     kept = (range(part.start, min(part.stop, samples)) for part in parts)
     return [(rows or range(min(len(parts[0]), samples)), len(rows) / samples) for rows in kept]
-
-
-def state_bytes(parameters: int, zero: int, workers: int) -> float:
-    """A worker's memory for the weights, the gradients and AdamW's two moments, all in fp32."""
-    weights = 1 / workers if zero >= 3 else 1
-    gradients = 1 / workers if zero >= 2 else 1
-    # Under ZeRO the optimiser also works on its own copy of its shard of the weights.
-    optimiser = 3 / workers if zero >= 1 else 2
-    return 4 * parameters * (weights + gradients + optimiser)

@@ -1,7 +1,7 @@
 """A sharded model's and optimiser's state as named slices, which load under any other sharding."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,9 @@ import torch
 
 from raykiln.engines.gradient.buffers import load_buffers, owner_of
 from raykiln.engines.gradient.process_groups import World
-from raykiln.engines.gradient.sharded import STEP, ShardedOptimizer
-from raykiln.engines.gradient.slices import BUFFER, WEIGHT, SliceReader, slice_key
-from raykiln.engines.gradient.tensor_file import write_tensors
+from raykiln.engines.gradient.sharded import STEP, Shard, ShardedOptimizer
+from raykiln.engines.gradient.slices import BUFFER, WEIGHT, SliceReader, Wanted, slice_key
+from raykiln.engines.gradient.tensor_file import bytes_of, write_tensors
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.engines.saver import Snapshot
 from raykiln.errors import Diverged, InputError
@@ -21,6 +21,7 @@ from raykiln.spec.job import Job, flatten
 from raykiln.storage.store import Store
 
 _WHOLE = "whole"
+_SMALLEST_BLOCK = 1 << 18
 
 
 def optimizer_fields(engine: ZeroEngine) -> list[str]:
@@ -50,15 +51,31 @@ def _whole_state(engine: ZeroEngine) -> dict[str, torch.Tensor]:
     return engine.optimizer.whole_state if isinstance(engine.optimizer, ShardedOptimizer) else {}
 
 
-def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
-    """Call this before DeepSpeed takes the model, so that it cuts its shards from the loaded weights."""
+def require_same_shapes(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
     shapes, saved = {name: list(tensor.shape) for name, tensor in model.named_parameters()}, checkpoint.state["shapes"]
     for name in shapes | saved:
         if shapes.get(name) != saved.get(name):
             found = f"{name} is {shapes.get(name, 'missing')}, and {saved.get(name, 'missing')} in {checkpoint.store}"
             raise InputError.at("model", f"has changed its shape: {found}. Restore the job, or start a new run.")
-    wanted = ((tensor.detach().view(-1), WEIGHT, name, 0) for name, tensor in model.named_parameters())
-    SliceReader(checkpoint).read_all(wanted)
+
+
+def load_weights(checkpoint: Checkpoint, world: World, stage: int, held: Sequence[Shard]) -> None:
+    wanted = [(each.of(each.flat), WEIGHT, each.name, each.start) for each in held]
+    _read(SliceReader(checkpoint), wanted, world, same_on_all=stage < 3)
+
+
+def _read(reader: SliceReader, wanted: Sequence[Wanted], world: World, *, same_on_all: bool) -> None:
+    """Of what all workers want, each reads a share from the storage, and gets the rest from the others."""
+    if not same_on_all or world.size == 1:
+        reader.read_all(wanted)
+        return
+    shares = []
+    for target, field, name, start in wanted:
+        share = world.share(len(target))
+        shares.append((target.zero_()[share.start : share.stop], field, name, start + share.start))
+    reader.read_all(shares)
+    for target, *_ in wanted:
+        world.add_up(bytes_of(target))
 
 
 def load_own_buffers(model: torch.nn.Module, checkpoint: Checkpoint, world: World) -> None:
@@ -72,7 +89,7 @@ def load_own_buffers(model: torch.nn.Module, checkpoint: Checkpoint, world: Worl
     load_buffers(model, buffers, world.device)
 
 
-def load_optimizer(engine: ZeroEngine, checkpoint: Checkpoint) -> None:
+def load_optimizer(engine: ZeroEngine, checkpoint: Checkpoint, world: World) -> None:
     reader = SliceReader(checkpoint)
     wanted = [(values, _WHOLE, name, 0) for name, values in _whole_state(engine).items()]
     for part in engine.parts():
@@ -86,7 +103,25 @@ def load_optimizer(engine: ZeroEngine, checkpoint: Checkpoint) -> None:
             **state,
         }
     # A parameter that was frozen has no state.
-    reader.read_all(each for each in wanted if reader.has(each[1], each[2]))
+    _read(reader, [each for each in wanted if reader.has(each[1], each[2])], world, same_on_all=engine.stage == 0)
+
+
+def host_pieces(lengths: Sequence[int], dtype: torch.dtype, *, pinned: bool) -> list[list[torch.Tensor]]:
+    """Room for tensors of these lengths, each in one piece or more.
+
+    torch rounds pinned memory up to a power of two, so the room is taken in blocks of such sizes.
+    """
+    count = -(-sum(lengths) // _SMALLEST_BLOCK)
+    sizes = [_SMALLEST_BLOCK << bit for bit in range(count.bit_length()) if count >> bit & 1]
+    free = [torch.empty(size, dtype=dtype, pin_memory=pinned) for size in sizes]
+    pieces: list[list[torch.Tensor]] = [[] for _ in lengths]
+    for own, missing in zip(pieces, lengths, strict=True):
+        while missing:
+            block = free.pop()
+            own.append(block[:missing])
+            free += [block[missing:]] if missing < len(block) else []
+            missing -= len(own[-1])
+    return pieces
 
 
 class Snapshots:
@@ -94,31 +129,37 @@ class Snapshots:
 
     def __init__(self, engine: ZeroEngine, attempt: Attempt[Job], world: World) -> None:
         self._engine, self._attempt, self._world = engine, attempt, world
-        self._copies: dict[str, torch.Tensor] = {}
+        self._pieces: dict[str, list[torch.Tensor]] = {}
 
     def take(self, step: int, extra: Mapping[str, Any]) -> Snapshot:
         slices, on_gpu = owned_slices(self._engine), self._world.device.type == "cuda"
-        if self._copies.keys() != slices.keys():
-            # One block, used again each time, so that only the first checkpoint pays for fresh pages.
-            sizes = [len(view) for view in slices.values()]
+        if self._pieces.keys() != slices.keys():
+            # Used again each time, so that only the first checkpoint pays for fresh pages.
             dtype = functools.reduce(torch.promote_types, {view.dtype for view in slices.values()}, torch.float32)
-            block = torch.empty(sum(sizes), dtype=dtype, pin_memory=on_gpu)
-            self._copies = dict(zip(slices, block.split(sizes), strict=True))
+            pieces = host_pieces([len(view) for view in slices.values()], dtype, pinned=on_gpu)
+            self._pieces = dict(zip(slices, pieces, strict=True))
+        copies = {}
         for key, view in slices.items():
-            self._copies[key].copy_(view, non_blocking=True)
+            (field, name, start), done = key.split("|"), 0
+            for piece in self._pieces[key]:
+                copies[slice_key(field, name, int(start) + done)] = piece
+                piece.copy_(view[done : done + len(piece)], non_blocking=True)
+                done += len(piece)
         if on_gpu:
             torch.cuda.synchronize(self._world.device)
         description = {"shapes": self._engine.shapes, "optimizer_fields": optimizer_fields(self._engine), **extra}
         untrained = untrained_copies(self._engine, self._world)
-        return Snapshot(functools.partial(self._write, step, untrained), description)
+        return Snapshot(functools.partial(self._write, step, copies, untrained), description)
 
-    def _write(self, step: int, untrained: Mapping[str, torch.Tensor], folder: Store) -> dict[str, str]:
-        for key, values in self._copies.items():
+    def _write(
+        self, step: int, copies: Mapping[str, torch.Tensor], untrained: Mapping[str, torch.Tensor], folder: Store
+    ) -> dict[str, str]:
+        for key, values in copies.items():
             if not np.isfinite(values.numpy()).all():
                 field, name, _ = key.split("|")
                 raise diverged(self._attempt, step, f"{name} ({field}) is not finite")
         file = f"rank-{self._world.rank:05}.safetensors"
-        return {file: write_tensors(folder, file, {**self._copies, **untrained})}
+        return {file: write_tensors(folder, file, {**copies, **untrained})}
 
 
 def diverged(attempt: Attempt[Job], step: int, sign: str) -> Diverged:

@@ -24,7 +24,7 @@ class Task(Protocol):
     """
 
     model: torch.nn.Module
-    """On the CPU, with weights that depend only on the job. Its parameters and buffers are saved."""
+    """On the CPU, with weights that depend only on the job. Its parameters and buffers are saved. See also `Large`."""
     unit: str
     """What throughput counts, such as tokens."""
     units_per_sample: float
@@ -54,6 +54,20 @@ class Task(Protocol):
 
     def describe_model(self, folder: Store) -> None:
         """Write what is needed, beside the weights, to use the model."""
+
+
+@runtime_checkable
+class Large(Protocol):
+    """What a task supplies besides if its model may not fit one worker. The parameters are then on the `meta` device.
+
+    Such a model makes no collective of its own, so that gradients can be reduced during its backward pass.
+    """
+
+    zero_stage: int
+    """The job's, or for `auto` the one that leaves room for the task's micro-batch."""
+
+    def first_weights(self) -> Iterator[torch.Tensor]:
+        """The parameters' values on the CPU, one by one, in the model's order. The leader of a new run reads them."""
 
 
 @runtime_checkable

@@ -4,9 +4,10 @@ The library itself needs a file on this machine. This streams to any store, and 
 """
 
 import hashlib
+import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 
@@ -36,21 +37,25 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One of length 0 or 1 may have any stride.
 
 
-def write_tensors(store: Store, name: str, tensors: Mapping[str, torch.Tensor]) -> str:
-    """Write tensors from the CPU, and return the file's SHA-256."""
+InTurn = Callable[[dict[str, torch.Tensor]], Iterable[torch.Tensor]]
+"""Gives the values for tensors that are only shapes and types, in their order."""
+
+
+def write_tensors(store: Store, name: str, tensors: Mapping[str, torch.Tensor], in_turn: InTurn = dict.values) -> str:
+    """Write tensors from the CPU, and return the file's SHA-256. With `in_turn`, they need not all fit in memory."""
     # The widest first, so that each starts at a multiple of its elements' size.
-    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end, digest = 0, hashlib.sha256()
-    for key, tensor in tensors.items():
+    for key, tensor in ordered.items():
         start, end = end, end + tensor.nbytes
         header[key] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
 
     def chunks() -> Iterator[memoryview]:
-        views = (bytes_of(tensor).numpy().data for tensor in tensors.values())
-        for view in (memoryview(len(text).to_bytes(8, "little") + text), *views):
+        views = (bytes_of(tensor).numpy().data for tensor in in_turn(ordered))
+        for view in itertools.chain([memoryview(len(text).to_bytes(8, "little") + text)], views):
             for first in range(0, len(view), CHUNK_BYTES):
                 digest.update(chunk := view[first : first + CHUNK_BYTES])
                 yield chunk
@@ -66,6 +71,8 @@ class TensorFile:
         header = json.loads(store.read(name, 8, size))
         header.pop("__metadata__", None)
         self._starts = {key: 8 + size + each["data_offsets"][0] for key, each in header.items()}
+        self.size = 8 + size + max((each["data_offsets"][1] for each in header.values()), default=0)
+        """The file's length in bytes, if it is whole."""
         self.shapes = {key: each["shape"] for key, each in header.items()}
         self.lengths = {key: math.prod(shape) for key, shape in self.shapes.items()}
         self.dtypes = {key: _DTYPES[each["dtype"]] for key, each in header.items()}

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from safetensors import SafetensorError
@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from raykiln.engines.gradient.buffers import load_buffers
 from raykiln.engines.gradient.slices import SliceReader
-from raykiln.engines.gradient.tensor_file import bytes_of, write_tensors
+from raykiln.engines.gradient.tensor_file import InTurn, TensorFile, bytes_of, write_tensors
 from raykiln.errors import InputError, StorageError
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
@@ -35,12 +35,40 @@ logger = logging.getLogger(__name__)
 def export_weights(run: RunFolder, checkpoint: Checkpoint) -> None:
     """Join a checkpoint's slices into one file, and record its checksum."""
     folder = model_folder(run)
-    digest = write_tensors(folder, WEIGHTS_FILE, SliceReader(checkpoint).weights())
+    digest = _join(checkpoint, folder)
     write_checksums(folder, read_checksums(folder) | {WEIGHTS_FILE: digest})
 
 
-def write_weights(folder: Store, weights: Mapping[str, torch.Tensor]) -> None:
-    write_tensors(folder, WEIGHTS_FILE, weights)
+def _join(checkpoint: Checkpoint, folder: Store) -> str:
+    reader = SliceReader(checkpoint)
+    return write_tensors(folder, WEIGHTS_FILE, reader.outline(), reader.in_turn)
+
+
+def write_weights(folder: Store, weights: Mapping[str, torch.Tensor], in_turn: InTurn = dict.values) -> None:
+    write_tensors(folder, WEIGHTS_FILE, weights, in_turn)
+
+
+def copy_weights(run: RunFolder, target: Store) -> None:
+    """Write what `read_weights` gives into `target`, without holding it all."""
+    if (folder := whole_model(run)).exists(WEIGHTS_FILE) and not isinstance(run, Pinned):
+        target.copy_from(folder, [WEIGHTS_FILE])
+    else:
+        _join(require_checkpoint(pinned(run)), target)
+
+
+def weights_in_turn(folder: Store, model: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """The saved value of each of the model's parameters, read when it is asked for."""
+    file = None
+    with contextlib.suppress(OSError, ValueError, KeyError, MemoryError, OverflowError):
+        file = TensorFile(folder, WEIGHTS_FILE)
+    if file is None or file.size != folder.files().get(WEIGHTS_FILE):
+        raise _damaged(folder, WEIGHTS_FILE)
+    _require_fitting(model, file.shapes)
+    return map(file.read, [name for name, _ in model.named_parameters()])
+
+
+def _damaged(folder: Store, name: str) -> InputError:
+    return InputError(f"{folder / name} is damaged or gone. Restore it from a copy.")
 
 
 def weights_in(folder: Store) -> dict[str, torch.Tensor]:
@@ -52,7 +80,7 @@ def tensors_in(folder: Store, name: str) -> dict[str, torch.Tensor]:
         with contextlib.suppress(SafetensorError), folder.reading(name) as path:
             path.open("rb").close()  # The library reports any failure to open a file as its absence.
             return load_file(path)
-    raise InputError(f"{folder / name} is damaged or gone. Restore it from a copy.")
+    raise _damaged(folder, name)
 
 
 def read_weights(run: RunFolder) -> dict[str, torch.Tensor]:
@@ -98,13 +126,18 @@ def _holds(folder: Store, checkpoint: Checkpoint) -> bool:
     return forms[0] == forms[1] and all(torch.equal(bytes_of(own[name]), bytes_of(saved[name])) for name in own)
 
 
-def load_trained(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:
-    # Not `load_state_dict`, which wants a tied parameter under both of its names, and each buffer's old shape.
-    parameters = dict(model.named_parameters())
-    for name, tensor in parameters.items():
-        if (saved := list(weights[name].shape) if name in weights else "missing") != list(tensor.shape):
+def _require_fitting(model: torch.nn.Module, shapes: Mapping[str, Sequence[int]]) -> None:
+    for name, tensor in model.named_parameters():
+        if (saved := list(shapes[name]) if name in shapes else "missing") != list(tensor.shape):
             found = f"{name} is {list(tensor.shape)} in the model, and {saved} in its saved weights"
             raise InputError(f"The weights do not fit the model: {found}. Restore the model's files from a copy.")
+
+
+def load_trained(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:
+    # Not `load_state_dict`, which wants a tied parameter under both of its names, and each buffer's old shape.
+    _require_fitting(model, {name: each.shape for name, each in weights.items()})
+    parameters = dict(model.named_parameters())
+    for name, tensor in parameters.items():
         tensor.detach().copy_(weights[name])
     tied_too = dict(model.named_parameters(remove_duplicate=False))
     buffers = {name: each for name, each in weights.items() if name not in tied_too}

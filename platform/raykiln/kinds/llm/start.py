@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict, dataclass, replace
 
 from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE, Conventions
+from raykiln.kinds.llm.hf.tokenizer import read_tokenizer
 from raykiln.kinds.llm.model.shape import SHAPE_FILE, Shape
 from raykiln.kinds.llm.origin import Origin, blaming_init_from
 from raykiln.runs.references import is_hub_id
@@ -48,13 +49,16 @@ def _from_the_hub(repo: HubRepo, cache: Store) -> Start:
 
 
 def _convert(origin: Origin, store: Store) -> None:
-    from raykiln.engines.gradient.trained import write_weights  # They import torch.
-    from raykiln.kinds.llm.trained import load_origin
+    from raykiln.engines.gradient.trained import copy_weights, write_weights  # They import torch.
+    from raykiln.kinds.llm.hf.folder import SavedModel
 
-    trained = load_origin(origin)
-    write_weights(store, dict(trained.model.named_parameters()))
-    if trained.tokenizer:
-        store.write(TOKENIZER_FILE, trained.tokenizer.to_str().encode())
+    if origin.run:
+        copy_weights(origin.run, store)
+    else:
+        saved = SavedModel(origin.files, origin.shape)
+        write_weights(store, saved.outline, saved.in_turn)
+    if tokenizer := read_tokenizer(origin.files, Conventions.read(origin.files)):
+        store.write(TOKENIZER_FILE, tokenizer.to_str().encode())
 
 
 def _checked(origin: Origin) -> Origin:

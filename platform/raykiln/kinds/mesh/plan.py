@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from raykiln.engines.gradient.settings import state_bytes
+from raykiln.engines.gradient.layout import stages_to_try, usual_layout
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.cases import describe_copy, list_cases, table_conditions
 from raykiln.kinds.mesh.files.companions import file_problem
@@ -42,7 +42,7 @@ def check(job: TransolverJob, workers: int) -> Plan:
         "batch": job.train.batch,
         "shards": job.shards,
         "replicas": workers // job.shards,
-        "zero_stage": job.train.zero,
+        "zero_stage": stages_to_try(job.train)[0],
         "files": len(paths),
         "file_bytes": sum(path.stat().st_size for path in paths),
     }
@@ -68,5 +68,5 @@ def size_facts(job: TransolverJob, shape: Shape, largest_mesh: int, workers: int
     samples = 1 if job.train.micro_batch == "auto" else min(job.train.micro_batch, job.train.batch)
     # Each block's input and the head's, and three gradients of that size.
     hidden = 4 * (shape.layers + 4) * shape.width * samples * math.ceil(largest_mesh / job.shards)
-    memory = hidden + state_bytes(shape.parameters(), job.train.zero, workers)
+    memory = hidden + sum(usual_layout(job.train, shape.parameters(), workers, math.inf).state_bytes())
     return {"largest_mesh": largest_mesh, "memory_per_worker_mib": round(_PROCESS_MIB + memory / 2**20)}

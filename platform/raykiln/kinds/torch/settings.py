@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from raykiln.engines.gradient.settings import Beta, GradientJob, TrainSettings
+from raykiln.engines.gradient.settings import Beta, GradientJob, Precision, TrainSettings
 from raykiln.errors import InputError
 from raykiln.spec.files import match_files
 from raykiln.spec.imports import ImportPath
@@ -98,8 +98,8 @@ class TorchTrainSettings(TrainSettings):
     """Samples in a step, over all workers. The workers must be able to share it evenly."""
     zero: Annotated[int, Field(ge=0, le=3)] = 0
     """The ZeRO stage: 1 shards the optimiser state, 2 also the gradients, 3 also the weights."""
-    precision: Literal["auto", "fp32", "bf16"] = "fp32"
-    """bf16 is autocast on fp32 weights. auto picks it where the device has bf16 instructions."""
+    precision: Precision = "fp32"
+    """bf16 is autocast on fp32 weights, and auto picks it where it is fast. tf32 is fp32 with a GPU's TF32 products."""
     clip: Annotated[float, Field(ge=0)] = 0.0
     """The largest global gradient norm. 0 turns clipping off."""
     eval_every: Count | Auto = "auto"

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -67,20 +69,24 @@ def _their_name(name: str, family: str) -> str:
     return f"{modules.get(module, module)}.{kind}"
 
 
-def _pieces(model: Transformer) -> dict[str, list[torch.Tensor]]:
-    """Each of their tensors as views of ours, to be joined along the last axis.
+def _pieces(model: Transformer) -> dict[str, dict[str, torch.Tensor]]:
+    """Each of their tensors as views of ours, by our names, to be joined along the last axis.
 
     Their GPT-2 stores a layer's matrices as [in, out], with the query, the key and the value side by side.
     """
-    views: dict[str, list[torch.Tensor]] = {}
+    views: dict[str, dict[str, torch.Tensor]] = {}
     for name, tensor in model.named_parameters():
-        turned = model.shape.family == "gpt2" and name.startswith("layers") and tensor.ndim == 2
-        views.setdefault(_their_name(name, model.shape.family), []).append((tensor.T if turned else tensor).detach())
+        view = (tensor.T if _is_turned(name, tensor, model.shape) else tensor).detach()
+        views.setdefault(_their_name(name, model.shape.family), {})[name] = view
     return views
 
 
+def _is_turned(name: str, tensor: torch.Tensor, shape: Shape) -> bool:
+    return shape.family == "gpt2" and name.startswith("layers") and tensor.ndim == 2
+
+
 def their_weights(model: Transformer) -> dict[str, torch.Tensor]:
-    weights = {name: torch.cat(views, dim=-1).contiguous() for name, views in _pieces(model).items()}
+    weights = {name: torch.cat([*views.values()], dim=-1).contiguous() for name, views in _pieces(model).items()}
     if model.shape.family == "gpt2" and not model.shape.bias:
         with_bias = (name for name in list(weights) if ".h." in name or ".ln_f." in name)
         weights |= {name.replace(".weight", ".bias"): torch.zeros(weights[name].shape[-1]) for name in with_bias}
@@ -88,20 +94,43 @@ def their_weights(model: Transformer) -> dict[str, torch.Tensor]:
 
 
 def read_model(folder: Store, shape: Shape) -> Transformer:
-    """From one safetensors file or several, in any precision."""
-    files = _files_by_tensor(folder)
-    # Memory for the model is taken only once the files are known to be about its size.
-    stored = sum(math.prod(file.get_slice(name).get_shape()) for name, file in files.items())
-    if 2 * stored < shape.parameters():
-        found = f"{stored:,} weights, and its config.json calls for {shape.parameters():,}"
-        raise InputError(f"{folder} has {found}. Fetch it again.")
+    saved = SavedModel(folder, shape)
     model = Transformer(shape, seed=None)
-    for name, views in _pieces(model).items():
+    for tensor, values in zip(model.parameters(), saved.in_turn(saved.outline), strict=True):
+        tensor.data = values
+    return model.eval()
+
+
+class SavedModel:
+    """The weights in one safetensors file or several, in any precision, as our parameters."""
+
+    def __init__(self, folder: Store, shape: Shape) -> None:
+        self._folder, self._shape = folder, shape
+        self._paths, stored = _files_by_tensor(folder)
+        # Memory for the model is taken only once the files are known to be about its size.
+        if 2 * stored < shape.parameters():
+            found = f"{stored:,} weights, and its config.json calls for {shape.parameters():,}"
+            raise InputError(f"{folder} has {found}. Fetch it again.")
+        model = Transformer(shape, hollow=True)
+        self.outline: dict[str, torch.Tensor] = dict(model.named_parameters())
+        self._pieces = _pieces(model)
+
+    def in_turn(self, names: Iterable[str]) -> Iterator[torch.Tensor]:
+        for name in names:
+            views = self._pieces[their_name := _their_name(name, self._shape.family)]
+            widths = [view.shape[-1] for view in views.values()]
+            theirs = self._read(their_name, (*views[name].shape[:-1], sum(widths)))
+            ours = theirs.split(widths, dim=-1)[list(views).index(name)]
+            yield torch.empty(self.outline[name].shape).copy_(ours.T if _is_turned(name, ours, self._shape) else ours)
+
+    def _read(self, name: str, size: tuple[int, ...]) -> torch.Tensor:
         # Some models, such as the first GPT-2, were saved without their head, and so without the prefix.
-        spellings = [name, name.partition(".")[2]]
-        spellings += ["lm_head.weight"] * (shape.tie_embeddings and name.endswith(("wte.weight", "tokens.weight")))
-        found_as = [files[each].get_tensor(each) for each in spellings if each in files]
-        size = (*views[0].shape[:-1], sum(view.shape[-1] for view in views))
+        folder, spellings = self._folder, [name, name.partition(".")[2]]
+        spellings += ["lm_head.weight"] * (
+            self._shape.tie_embeddings and name.endswith(("wte.weight", "tokens.weight"))
+        )
+        # Each is opened anew, as an open file keeps in memory all that was read from it.
+        found_as = [safe_open(self._paths[each], "pt").get_tensor(each) for each in spellings if each in self._paths]
         if not found_as or (theirs := found_as[0]).shape != size:
             raise InputError(
                 f"{folder} has no {name} of shape {list(size)}, which its config.json calls for. Fetch it again."
@@ -111,23 +140,22 @@ def read_model(folder: Store, shape: Shape) -> Transformer:
         if not all(torch.equal(theirs, other) for other in found_as[1:]):
             advice = "Set tie_word_embeddings to false in its config.json."
             raise InputError(f"{folder} ties its output head to {name}, yet holds another one. {advice}")
-        for view, values in zip(views, theirs.split([view.shape[-1] for view in views], dim=-1), strict=True):
-            view.copy_(values)
-    return model.eval()
+        return theirs
 
 
-def _files_by_tensor(folder: Store) -> dict[str, Any]:
-    """As in `transformers`, other safetensors files in the folder, such as those of an earlier save, do not count."""
+def _files_by_tensor(folder: Store) -> tuple[dict[str, Path], int]:
+    """And the number of weights. As in `transformers`, other safetensors files in the folder do not count."""
     try:
         names = ["model.safetensors"]
         if not folder.exists(names[0]) and folder.exists(INDEX_FILE):
             names = sorted(set(folder.read_json(INDEX_FILE)["weight_map"].values()))
         if missing := [name for name in names if not folder.exists(name)]:
             raise InputError(f"{folder} has no {missing[0]}. Fetch it. Pickled weights are not read: convert them.")
-        files = [safe_open(folder.path(name), "pt") for name in names]
+        files = {folder.path(name): safe_open(folder.path(name), "pt") for name in names}
     except (SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"A safetensors file or index in {folder} is damaged ({error}). Fetch it again.") from None
-    return {key: file for file in files for key in file.keys()}  # noqa: SIM118
+    paths = {key: path for path, file in files.items() for key in file.keys()}  # noqa: SIM118
+    return paths, sum(math.prod(files[path].get_slice(key).get_shape()) for key, path in paths.items())
 
 
 def write_folder(target: Store, model: Transformer, tokenizer: Tokenizer | None, conventions: Conventions) -> None:

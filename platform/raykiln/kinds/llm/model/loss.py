@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from raykiln.engines.gradient.products import Linear, product
 from raykiln.kinds.llm.model.shape import CHUNK_LOGITS, FEWEST_CHUNK_ROWS
 
 IGNORED = -100
@@ -32,27 +33,28 @@ class _ChunkedLoss(torch.autograd.Function):
         counts, size = (targets != IGNORED)[:, None], max(FEWEST_CHUNK_ROWS, most // len(weight))
         inputs, matrix, ids = hidden.to(dtype) * counts, weight.to(dtype), targets.clamp(min=0)[:, None]
         total, places = weight.new_zeros(()), torch.arange(size, device=hidden.device)[:, None]
-        to_hidden, to_weight = (torch.empty_like(hidden), torch.zeros_like(weight)) if training else (hidden, weight)
+        to_hidden, to_weight = torch.empty_like(hidden), None
         for first in range(0, len(hidden), size):
             rows = slice(first, first + size)
-            slopes, picked = softmax(inputs[rows] @ matrix.T, ids[rows])
+            slopes, picked = softmax(product(inputs[rows], matrix.T), ids[rows])
             total -= (picked * counts[rows]).sum()
             if training:
                 # p - 1 is formed in fp32: in bf16 it would round to 0 once the model is sure.
                 # On a CPU, `scatter_` would take the whole chunk to fp32 and back.
                 slopes[places[: len(slopes)], ids[rows]] = picked.expm1().to(dtype)
-                to_hidden[rows] = (slopes @ matrix) * counts[rows]
-                to_weight += slopes.T @ inputs[rows]
-        ctx.gradients = (to_hidden, to_weight) if training else None
+                to_hidden[rows] = product(slopes, matrix) * counts[rows]
+                part = product(slopes.T, inputs[rows])  # The sum keeps its layout, which may be transposed.
+                to_weight = part.to(weight.dtype) if to_weight is None else to_weight.add_(part)
+        ctx.gradients = (to_hidden, to_weight)
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        to_hidden, to_weight = ctx.gradients
-        return to_hidden * scale, to_weight * scale, None, None, None
+        (to_hidden, to_weight), ctx.gradients = ctx.gradients, None
+        return to_hidden.mul_(scale), to_weight.mul_(scale), None, None, None
 
 
-class Head(nn.Linear):
+class Head(Linear):
     """The loss is inside the module's call, as that is when ZeRO-3 has gathered its weight."""
 
     def __init__(self, width: int, vocab: int) -> None:

@@ -10,7 +10,11 @@ CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 27}
 """The most that the loss holds at once, unless that is fewer than `FEWEST_CHUNK_ROWS` tokens'."""
 FEWEST_CHUNK_ROWS = 256
 LONGEST_UNFUSED_CONTEXT = 512
-"""Up to here, bf16 training on a CPU forms the attention matrix."""
+"""Up to here, training on a CPU forms the attention matrix."""
+ATTENTION_ROWS = 64
+"""It does so for this many queries at a time, each time only as far as their last key."""
+PROBE_TOKENS = 1024
+"""In one batch that measures sharpness."""
 LARGEST = {
     "layers": 4096,
     "heads": 4096,

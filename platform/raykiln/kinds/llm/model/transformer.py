@@ -1,7 +1,7 @@
 """GPT-2 (Radford et al., 2019) and LLaMA (Touvron et al., 2023) as one decoder in plain PyTorch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from raykiln.engines.gradient.products import Linear
+from raykiln.kinds.llm.model.kernels import attend, gelu
 from raykiln.kinds.llm.model.loss import Head
-from raykiln.kinds.llm.model.shape import LONGEST_UNFUSED_CONTEXT, Shape
+from raykiln.kinds.llm.model.shape import Shape
 
 _INIT_STD = 0.02
 
@@ -45,31 +47,15 @@ def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
-def _products_beat_the_fused_kernel(queries: Tensor) -> bool:
-    """On a CPU the fused kernel's backward pass gains nothing from bf16, and takes twice as long or more."""
-    short = queries.shape[2] <= LONGEST_UNFUSED_CONTEXT
-    return short and queries.is_cpu and queries.dtype == torch.bfloat16 and queries.requires_grad
-
-
-def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    batch, heads, tokens, head_width = queries.shape
-    # The queries that share a key head become more rows of one matrix.
-    group = heads // keys.shape[1]
-    future = queries.new_full((tokens, tokens), -math.inf).triu(1).repeat(group, 1)
-    rows = queries.reshape(-1, group * tokens, head_width)
-    scores = torch.baddbmm(future, rows, keys.flatten(0, 1).mT, alpha=head_width**-0.5)
-    return (scores.softmax(dim=-1) @ values.flatten(0, 1)).view(batch, heads, tokens, head_width)
-
-
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.head_width, self.grouped = shape.head_width, shape.kv_heads != shape.heads
+        self.head_width = shape.head_width
         # Not one fused matrix, as Blockwise LR gives the values another rate than the queries and keys.
-        self.query = nn.Linear(shape.width, shape.width, bias=shape.bias)
-        self.key = nn.Linear(shape.width, shape.kv_heads * shape.head_width, bias=shape.bias)
-        self.value = nn.Linear(shape.width, shape.kv_heads * shape.head_width, bias=shape.bias)
-        self.output = nn.Linear(shape.width, shape.width, bias=shape.bias)
+        self.query = Linear(shape.width, shape.width, bias=shape.bias)
+        self.key = Linear(shape.width, shape.kv_heads * shape.head_width, bias=shape.bias)
+        self.value = Linear(shape.width, shape.kv_heads * shape.head_width, bias=shape.bias)
+        self.output = Linear(shape.width, shape.width, bias=shape.bias)
 
     def forward(self, hidden: Tensor, rotation: Tensor | None, cache: LayerCache | None) -> Tensor:
         queries, keys, values = (  # [batch, heads, tokens, head_width]
@@ -83,17 +69,7 @@ class Attention(nn.Module):
             past = cache.tokens
             keys, values = cache.extend(keys, values)
             mask = hidden.new_ones(hidden.shape[1], cache.tokens, dtype=torch.bool).tril(past)
-        if mask is None and _products_beat_the_fused_kernel(queries):
-            mixed = _attend_by_products(queries, keys, values)
-        else:
-            if self.grouped and queries.is_cuda and queries.dtype == torch.float32:
-                # CUDA's fused fp32 kernel takes no grouped heads, and the other one holds the whole attention matrix.
-                group = queries.shape[1] // keys.shape[1]
-                keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
-            mixed = functional.scaled_dot_product_attention(
-                queries, keys, values, mask, is_causal=mask is None, enable_gqa=keys.shape[1] != queries.shape[1]
-            )
-        output: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
+        output: Tensor = self.output(attend(queries, keys, values, mask).transpose(1, 2).flatten(2))
         return output
 
 
@@ -102,15 +78,12 @@ class FeedForward(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.gate = nn.Linear(shape.width, shape.ffn, bias=False) if shape.family == "llama" else None
-        self.up = nn.Linear(shape.width, shape.ffn, bias=shape.bias)
-        self.down = nn.Linear(shape.ffn, shape.width, bias=shape.bias)
+        self.gate = Linear(shape.width, shape.ffn, bias=False) if shape.family == "llama" else None
+        self.up = Linear(shape.width, shape.ffn, bias=shape.bias)
+        self.down = Linear(shape.ffn, shape.width, bias=shape.bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if self.gate is None:
-            inner = functional.gelu(self.up(hidden), approximate="tanh")
-        else:
-            inner = functional.silu(self.gate(hidden)) * self.up(hidden)
+        inner = gelu(self.up(hidden)) if self.gate is None else functional.silu(self.gate(hidden)) * self.up(hidden)
         output: Tensor = self.down(inner)
         return output
 
@@ -128,8 +101,10 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, shape: Shape, seed: int | None = 0, *, activation_checkpointing: bool = False) -> None:
-        """With no seed the weights are left as they lie in memory, for the caller to fill."""
+    def __init__(
+        self, shape: Shape, seed: int | None = 0, *, activation_checkpointing: bool = False, hollow: bool = False
+    ) -> None:
+        """With no seed the weights are left as they lie in memory. A hollow model's are on the meta device."""
         super().__init__()
         self.shape, self.activation_checkpointing = shape, activation_checkpointing
         with torch.device("meta"):  # PyTorch's own initialisation would be thrown away.
@@ -138,23 +113,25 @@ class Transformer(nn.Module):
             self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
             self.final_norm = _norm(shape)
             self.lm_head = Head(shape.width, shape.vocab)
-        self.to_empty(device="cpu")
+        if not hollow:
+            self.to_empty(device="cpu")
         if shape.tie_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
-        if seed is not None:
-            self._initialise(seed)
+        if seed is not None and not hollow:
+            for tensor, values in zip(self.parameters(), self.random_weights(seed), strict=True):
+                tensor.data = values
         self._table = torch.zeros(2, 0)
 
-    @torch.no_grad()
-    def _initialise(self, seed: int) -> None:
+    def random_weights(self, seed: int) -> Iterator[Tensor]:
+        """A first value for each parameter."""
         generator = torch.Generator().manual_seed(seed)
         for name, tensor in self.named_parameters():
             if tensor.ndim == 1:
-                tensor.fill_(0.0 if name.endswith("bias") else 1.0)
+                yield torch.full(tensor.shape, 0.0 if name.endswith("bias") else 1.0)
                 continue
             # As in GPT-2, what writes to the residual stream starts smaller in a deeper model.
-            residual = name.endswith(("output.weight", "down.weight"))
-            tensor.normal_(std=_INIT_STD / math.sqrt(2 * self.shape.layers if residual else 1), generator=generator)
+            depth = 2 * self.shape.layers if name.endswith(("output.weight", "down.weight")) else 1
+            yield torch.empty(tensor.shape).normal_(std=_INIT_STD / math.sqrt(depth), generator=generator)
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None, cache: list[LayerCache] | None = None) -> Tensor:
         """Logits [batch, tokens, vocab] or, given `targets`, the summed cross-entropy in nats."""

@@ -9,12 +9,13 @@ import torch
 from torch.nn import functional
 
 from raykiln.kinds.llm.data.windows import spread_windows
+from raykiln.kinds.llm.model.shape import PROBE_TOKENS
 from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.optim.blockwise import block_type
 
 BLOCKS = ("emb", "qk", "ffn", "vo", "norm")
 PROBES = 8
-_PROBE_TOKENS = 1024
+
 
 Reading = dict[str, tuple[float, float]]
 """For each block, the mean of the diagonal and the mean of its logarithm."""
@@ -22,7 +23,7 @@ Reading = dict[str, tuple[float, float]]
 
 def probe_batches(tokens: np.ndarray, context: int, probes: int = PROBES) -> list[torch.Tensor]:
     """Batches of about 1,024 tokens, spread evenly over the text. A short text is used again, with other labels."""
-    context, rows = min(context, len(tokens) - 1), max(1, _PROBE_TOKENS // context)
+    context, rows = min(context, len(tokens) - 1), max(1, PROBE_TOKENS // context)
     starts = spread_windows(len(tokens) - len(tokens) % context + 1, context, probes * rows * context)
     windows = np.stack([tokens[start : start + context] for start in np.resize(starts, probes * rows)])
     return [torch.from_numpy(windows[index::probes].astype(np.int64)) for index in range(probes)]

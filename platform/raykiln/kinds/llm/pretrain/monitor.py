@@ -18,11 +18,10 @@ _PICTURE_SECONDS = 60
 
 
 class SharpnessMonitor:
-    def __init__(self, shape: Shape, tokens: np.ndarray, job: PretrainJob, world: World) -> None:
+    def __init__(self, shape: Shape, tokens: np.ndarray, job: PretrainJob, world: World, *, on_host: bool) -> None:
         self._shape, self._blocks, self._world = shape, job.optimizer.ratios(), world
         self._batches = probe_batches(tokens, job.model.context)
-        # A model that needs these does not fit its device whole.
-        self._device = torch.device("cpu") if job.train.offload or job.train.zero == 3 else world.device
+        self._device = torch.device("cpu") if on_host else world.device
         self._drawn_at = time.monotonic()
 
     def measure(

@@ -21,7 +21,6 @@ from raykiln.storage.hub import HubRepo, RepoType
 from raykiln.storage.store import Store
 
 _WARMUP_FRACTION = 0.02
-_MICRO_BATCH_TOKENS = 8192
 
 
 class ModelSettings(Settings):
@@ -174,10 +173,6 @@ class PretrainJob(GradientJob):
         if warmup == "auto":
             warmup = min(max(1, round(_WARMUP_FRACTION * steps)), optimizer.longest_warmup(steps))
         return Schedule(optimizer.lr, optimizer.lr * optimizer.min_lr_fraction, warmup, steps, optimizer.schedule)
-
-    def micro_batch(self) -> int:
-        most = self.train.micro_batch
-        return max(1, _MICRO_BATCH_TOKENS // self.model.context) if most == "auto" else most
 
 
 def hub_pins(job: PretrainJob) -> LookUps:

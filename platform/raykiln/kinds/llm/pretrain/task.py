@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from raykiln.engines.gradient.hardware import keep_freed_memory
+from raykiln.engines.gradient.hardware import chosen_precision, keep_freed_memory, memory_bytes
 from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.task import Forward
-from raykiln.engines.gradient.trained import load_trained, weights_in
+from raykiln.engines.gradient.trained import weights_in_turn
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.windows import Mixture, Windows, spread_windows
 from raykiln.kinds.llm.model.generation import Sampling, sample_tokens
@@ -24,6 +24,7 @@ from raykiln.kinds.llm.optim.blockwise import blockwise_adamw
 from raykiln.kinds.llm.optim.muon import Muon
 from raykiln.kinds.llm.optim.settings import LARGEST_AUTO_RATIO
 from raykiln.kinds.llm.optim.sharpness import ratios_from
+from raykiln.kinds.llm.pretrain.memory import Device, fit
 from raykiln.kinds.llm.pretrain.monitor import SharpnessMonitor
 from raykiln.kinds.llm.pretrain.settings import PretrainJob
 from raykiln.kinds.llm.trained import describe_model
@@ -48,31 +49,35 @@ class PretrainTask:
         self._corpus: Corpus = corpus
         self._tokenizer, self._val_tokens, self._schedule = corpus.tokenizer(), corpus.tokens("val"), job.schedule()
         self._shape = job.shape_from(start.shape) if start else job.model.shape(corpus.vocab)
+        device = Device(world.device.type != "cpu", memory_bytes(world), chosen_precision(attempt, world) == "bf16")
+        fitted = fit(job, self._shape, world.size, device)
+        self.zero_stage, self.micro_batch, self._start = fitted.layout.stage, fitted.micro_batch, start
 
         weights = {name: source.weight for name, source in job.data.mix.items()} or {"": 1.0}
         sources = corpus.tokens_by_source("train")
         self._windows = Mixture([Windows(sources[name], context, job.seed) for name in weights], [*weights.values()])
-        self._validation = Validation(job, corpus, weights, world)
+        self._validation = Validation(job, corpus, weights, world, self.micro_batch)
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[tuple[int, range], Future[torch.Tensor]] = {}
 
         self._measured_ratios = attempt.checkpoint.state.get("task", {}).get("ratios") if attempt.checkpoint else None
-        self._monitor = SharpnessMonitor(self._shape, self._val_tokens, job, world)
+        self._monitor = SharpnessMonitor(self._shape, self._val_tokens, job, world, on_host=fitted.probes_on_host)
 
         # It changes the allocator of the whole process, which in a local run is the user's own.
         if world.device.type == "cpu" and not attempt.local:
             keep_freed_memory()
-        seed = None if start or attempt.checkpoint else job.seed
-        self._model = Transformer(self._shape, seed, activation_checkpointing=job.train.activation_checkpointing)
-        if start and not attempt.checkpoint:
-            load_trained(self._model, weights_in(start.store))
+        self._model = Transformer(self._shape, activation_checkpointing=job.train.activation_checkpointing, hollow=True)
         self.model: torch.nn.Module = self._model.train()
         self.units_per_sample = float(context)
         self.compilable_flops = self.flops_per_sample = float(self._shape.flops_per_token(context) * context)
-        self.micro_batch = job.micro_batch()
         # A forward pass is a third of a step, so validating this often takes about a tenth of the run.
         usual = 10 * math.ceil(max(job.train.steps / 20, 3 * self._validation.windows / batch) / 10)
         self.eval_every = usual if job.train.eval_every == "auto" else job.train.eval_every
+
+    def first_weights(self) -> Iterator[torch.Tensor]:
+        if self._start:
+            return weights_in_turn(self._start.store, self._model)
+        return self._model.random_weights(self._job.seed)
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         given = self._job.optimizer
@@ -146,10 +151,10 @@ class PretrainTask:
 class Validation:
     """The validation loss: each source's own, and their mean by weight."""
 
-    def __init__(self, job: PretrainJob, corpus: Corpus, weights: Mapping[str, float], world: World) -> None:
+    def __init__(self, job: PretrainJob, corpus: Corpus, weights: Mapping[str, float], world: World, rows: int) -> None:
         self._corpus, self._world, self._context = corpus, world, job.model.context
         self._shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
-        self._rows = min(job.micro_batch(), job.train.batch // world.size)
+        self._rows = rows
         most = job.data.eval_tokens
         most = max(_FEWEST_EVAL_TOKENS, _EVAL_BATCHES * job.train.batch * self._context) if most == "auto" else most
         self._tokens = corpus.tokens_by_source("val")

@@ -20,6 +20,6 @@ optimizer:
 train:
   steps: 300
   batch: 24                # windows in a step, over all workers
-  zero: 2                  # the DeepSpeed ZeRO stage, 0 to 3
+  zero: auto               # the DeepSpeed ZeRO stage, 0 to 3; auto is the fastest that fits
 checkpoint:
   every: 10m               # or a number of steps

@@ -1,0 +1,160 @@
+"""The memory that pretraining takes, and the ZeRO stage and micro-batch that fit it. This imports nothing heavy."""
+
+import contextlib
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from raykiln.engines.gradient.layout import Layout, host_memory_bytes, stages_to_try
+from raykiln.engines.gradient.settings import micro_batches
+from raykiln.kinds.llm.model.shape import (
+    ATTENTION_ROWS,
+    CHUNK_LOGITS,
+    FEWEST_CHUNK_ROWS,
+    LONGEST_UNFUSED_CONTEXT,
+    PROBE_TOKENS,
+    Shape,
+)
+from raykiln.kinds.llm.pretrain.settings import PretrainJob
+
+_PROCESS_BYTES = 450 << 20
+"""Python, Ray, torch and DeepSpeed."""
+_CUDA_BYTES = 1 << 30
+"""What CUDA's and NCCL's libraries add to that."""
+_CPU_SLACK = 1.1
+"""What the allocator holds beyond the live tensors."""
+_MOST_JOINED_BYTES = 1 << 28
+_GPU_GIB = {
+    "T4": 15,
+    "V100": 16,
+    "A10G": 22,
+    "L4": 22,
+    "A100": 40,
+    "A100-40G": 40,
+    "L40S": 44,
+    "H200": 140,
+    "B200": 178,
+}
+"""By Ray's name, and the smaller where a card has two sizes."""
+_OTHER_GPU_GIB = 79
+
+
+@dataclass(frozen=True)
+class Device:
+    is_gpu: bool
+    memory: int
+    """In bytes. A CPU worker's is its share of the machine's."""
+    bf16: bool
+
+    @property
+    def room(self) -> float:
+        """What a job plans to fill. The rest is for the estimate's error, and on a CPU for other jobs."""
+        return self.memory * (0.75 if self.is_gpu else 0.5)
+
+    @property
+    def useful_tokens(self) -> tuple[int, int]:
+        """The micro-batch that keeps the device busy, and the one beyond which nothing is gained."""
+        return (4096, 65_536) if self.is_gpu else (1024, 8192)
+
+
+@dataclass(frozen=True)
+class Fit:
+    layout: Layout
+    micro_batch: int
+    device_bytes: float
+    """A worker's peak: what it allocates on its GPU, or its resident set."""
+    host_bytes: float
+    probes_on_host: bool
+    """Whether sharpness is measured on the CPU, as the model does not fit its device whole."""
+
+
+def fit(job: PretrainJob, shape: Shape, workers: int, device: Device) -> Fit:
+    """The fastest stage with room for a busy micro-batch, and the largest that then fits. What the job sets stays."""
+    train, share = job.train, job.train.batch // workers
+    busy, most = (min(share, max(1, tokens // job.model.context)) for tokens in device.useful_tokens)
+    if train.micro_batch != "auto":
+        busy = most = min(share, train.micro_batch)
+    stages = stages_to_try(train)
+    if job.optimizer.name == "muon" and workers > 1:  # From stage 1 on, the workers share its products.
+        stages = stages[-3:]
+    trials = [
+        estimate(job, shape, Layout(shape.parameters(), workers, each, train.offload), busy, device) for each in stages
+    ]
+    # Where activations fill the memory, a slower stage would not help.
+    enough = max(device.room, 1.05 * min(each.device_bytes for each in trials))
+    layout = next(each.layout for each in trials if each.device_bytes <= enough)
+    sizes = range(most, 1, -1) if train.micro_batch == "auto" else ()
+    fitting = (size for size in sizes if estimate(job, shape, layout, size, device).device_bytes <= device.room)
+    size = next(fitting, 1 if train.micro_batch == "auto" else most)
+    return estimate(job, shape, layout, max(map(len, micro_batches(range(share), size))), device)
+
+
+def estimate(job: PretrainJob, shape: Shape, layout: Layout, micro_batch: int, device: Device) -> Fit:
+    moments = {"adamw": 2, "adam-mini": 1, "muon": 2 - shape.hidden_weights() / shape.parameters()}[job.optimizer.name]
+    on_device, on_host = layout.state_bytes(moments)
+    if job.optimizer.name == "muon" and layout.stage == 3 and layout.workers > 1:
+        on_device += min(4 * shape.hidden_weights(), _MOST_JOINED_BYTES)  # It joins the matrices that are cut.
+    passing = _step_bytes(job, shape, layout, micro_batch * job.model.context, device)
+    probes_on_host = layout.offload or layout.stage == 3
+    if job.train.sharpness_every or job.optimizer.blockwise == "auto":
+        probe = _probe_bytes(job, shape, device)
+        on_host, passing = (on_host + probe, passing) if probes_on_host else (on_host, max(passing, probe))
+    if device.is_gpu:
+        return Fit(layout, micro_batch, on_device + passing, _PROCESS_BYTES + _CUDA_BYTES + on_host, probes_on_host)
+    resident = _PROCESS_BYTES + _CPU_SLACK * (on_device + passing + on_host)
+    return Fit(layout, micro_batch, resident, resident, probes_on_host)
+
+
+def _layer_bytes(shape: Shape, tokens: int, context: int, device: Device) -> float:
+    """What the backward pass needs of one layer."""
+    # The residual stream and the norms stay in fp32.
+    streams, products = (4, 7) if shape.family == "llama" else (2, 6)
+    inner = (4 if shape.family == "llama" else 2) * shape.ffn
+    formed = not device.is_gpu and context <= LONGEST_UNFUSED_CONTEXT
+    attention = shape.heads * min(context, (context + ATTENTION_ROWS) / 2) * formed
+    return tokens * (
+        4 * streams * shape.width + (2 if device.bf16 else 4) * (products * shape.width + inner + attention)
+    )
+
+
+def _step_bytes(job: PretrainJob, shape: Shape, layout: Layout, tokens: int, device: Device) -> float:
+    """One micro-batch's activations, and the loss's work space."""
+    size, recomputed = 2 if device.bf16 else 4, job.train.activation_checkpointing
+    layer = _layer_bytes(shape, tokens, job.model.context, device)
+    kept = shape.layers * (4 * tokens * shape.width if recomputed else layer)
+    rows = min(tokens, max(FEWEST_CHUNK_ROWS, CHUNK_LOGITS["cuda" if device.is_gpu else "cpu"] // shape.vocab))
+    head = rows * shape.vocab * (4 + 2 * size) + shape.vocab * shape.width * (8 + 4 * (layout.stage == 3))
+    casts = 2 * shape.hidden_weights() if device.bf16 and not recomputed and layout.stage < 3 else 0
+    return kept + layer + head + casts
+
+
+def _probe_bytes(job: PretrainJob, shape: Shape, device: Device) -> float:
+    """A plain copy of the model with its gradients, one batch in fp32, and the largest gradient in fp64."""
+    tokens, plain = max(PROBE_TOKENS, job.model.context), Device(device.is_gpu, device.memory, bf16=False)
+    batch = shape.layers * _layer_bytes(shape, tokens, job.model.context, plain) + 4 * 4 * tokens * shape.vocab
+    return 8 * shape.parameters() + max(batch, 3 * 8 * shape.width * max(shape.vocab, shape.ffn))
+
+
+def planned_device(job: PretrainJob, workers: int) -> Device:
+    """The job's `gpu_type`, or else what this machine has. The workers look at their own when they start."""
+    wanted, precision = job.resources, job.train.precision
+    own_gpu = None if wanted.gpu_type or wanted.gpus_per_worker == 0 else _own_gpu_bytes()
+    if wanted.gpu_type or own_gpu or wanted.gpus_per_worker not in (0, "auto"):
+        bf16 = wanted.gpu_type not in ("T4", "V100") if precision == "auto" else precision == "bf16"
+        return Device(True, own_gpu or _GPU_GIB.get(wanted.gpu_type or "", _OTHER_GPU_GIB) << 30, bf16)
+    # More workers than cores are on several machines.
+    memory = host_memory_bytes() // min(workers, os.cpu_count() or 1)
+    return Device(False, memory, _cpu_has_bf16() if precision == "auto" else precision == "bf16")
+
+
+def _own_gpu_bytes() -> int | None:
+    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError):
+        return min(map(int, subprocess.run(command, capture_output=True, timeout=10, check=True).stdout.split())) << 20
+    return None
+
+
+def _cpu_has_bf16() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and any(flag in info.read_text() for flag in ("avx512_bf16", "amx_bf16"))
