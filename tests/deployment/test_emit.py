@@ -40,6 +40,18 @@ def test_the_nodes_hold_the_most_workers(resources, gpus_per_node, nodes):
     assert Nodes.of(Job(kind="any", resources=resources), gpus_per_node) == nodes
 
 
+@pytest.mark.parametrize(("overrides", "cpus"), [([], 24), (["resources.cpus_per_worker=2"], 12)])
+def test_a_node_with_gpus_asks_for_cores_and_memory_to_feed_them(job, overrides, cpus):
+    script, manifest = (
+        raykiln.emit(job, overrides, scheduler=each, gpus_per_node=8, storage="/mnt/runs")
+        for each in ("slurm", "kuberay")
+    )
+    assert f"--cpus-per-task={cpus}\n#SBATCH --mem=200G\n#SBATCH --gpus-per-node=6\n" in script
+    [group] = yaml.safe_load(manifest)["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    size = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+    assert (size["cpu"], size["memory"]) == (str(cpus), "192Gi")
+
+
 def test_a_rayjob_fits_the_schema_carries_the_job_and_holds_no_secret(cli, job, test_data):
     env = {"MLFLOW_TRACKING_URI": "http://me:hunter2@mlflow:5000"}
     gpus = ["--gpus-per-node", 8, "--rdma", "rdma/ib"]

@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import raykiln
+from raykiln.cluster.machine import this_machine
 from support.cli import eventually
 from support.scripts import JOBS, NO_NAME_SERVER, is_alive, script_job
 
@@ -116,6 +117,26 @@ def test_a_sweep_on_ray_ranks_by_what_was_logged_and_asha_stops_the_trial_that_i
     sweep = raykiln.run(script_job(tmp_path, script, command="python train.py {x} {text}", tune=tune, **values))
     ranking = [(each["settings"]["params.x"], each["outcome"], each["mean"]) for each in sweep.result["ranking"]]
     assert ranking == [(2, "succeeded", 9), (3, "succeeded", 8), (9, "stopped", -5)]
+
+
+@pytest.mark.faults
+@pytest.mark.skipif(this_machine().cpus < 2, reason="needs two cores")
+def test_jobs_on_all_cores_overlap_and_trials_side_by_side_split_them(tmp_path):
+    script = """
+        raykiln.log({"threads": int(os.environ["OMP_NUM_THREADS"])}, step=1)
+        (meeting := Path(sys.argv[1])).mkdir(exist_ok=True)
+        (meeting / str(os.getpid())).touch()
+        wait_for(lambda: len(os.listdir(meeting)) >= int(sys.argv[2]))
+        """
+    values = {"params": {"place": "", "count": 2, "x": 0}, "objective": {"metric": "threads", "mode": "max"}}
+    job = script_job(tmp_path / "project", script, command="python train.py {place} {count} {x}", **values)
+    runs = [raykiln.submit(job, {"params.place": str(tmp_path / "jobs")}) for _ in range(2)]
+    assert [run.wait().result["threads"] for run in runs] == [2, 2]
+    assert "on 1 worker with 1 CPU (2 threads)." in runs[0].logs()
+    for at_once, threads in ((2, 1), (1, 2)):
+        meeting = {"params.place": str(tmp_path / f"trials-{at_once}"), "params.count": at_once}
+        sweep = raykiln.run(job, meeting | {"tune": {"space": {"params.x": "grid(1, 2)"}, "concurrency": at_once}})
+        assert [each["mean"] for each in sweep.result["ranking"]] == [threads, threads]
 
 
 @pytest.mark.faults

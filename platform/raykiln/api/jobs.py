@@ -27,6 +27,7 @@ from raykiln.services.embedded import Embedded
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, with_spaces
 from raykiln.spec.placement import Placement, requested
+from raykiln.spec.threads import kept_busy
 from raykiln.spec.validation import job_schema
 
 log_notice: Notify = logging.getLogger("raykiln").info
@@ -88,7 +89,7 @@ def check(
                 placement = requested(checked, [])[0]
                 warnings.append(f"It cannot run on this machine. {error}")
             plan = loaded.kind.check(checked, placement.workers)
-        facts = sweep.facts | plan.facts
+        facts, placement = sweep.facts | plan.facts, kept_busy(placement, plan.tensor_elements)
         return Report(checked, facts, placement, (*sweep.warnings, *plan.warnings, *warnings), what_travels(loaded))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from raykiln.cluster.jobs_client import JobsClient, dashboard_url, require_well_formed, users_token
-from raykiln.cluster.machine import compare_versions, is_loopback, is_own_address
+from raykiln.cluster.machine import compare_versions, is_loopback, is_own_address, usable_part
 from raykiln.cluster.profiles import NODES_S3_VARIABLE, NODES_TRACKING_VARIABLE
 from raykiln.errors import InputError
 from raykiln.runs.lookup import default_storage
@@ -14,6 +14,7 @@ from raykiln.runs.record import Submission
 from raykiln.services.embedded import Embedded, Name
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Placement, place, requested
+from raykiln.spec.threads import on_own_machine, on_shared_nodes, runs_at_once
 from raykiln.storage.store import Store
 from raykiln.tracking.links import without_password
 
@@ -75,11 +76,13 @@ class Target:
         if self.local:
             return requested(job, [])[-1]  # The driver cuts it down to one worker.
         if self.address is None:
-            return place(job, [Embedded().node()], embedded=True)
+            own = [Embedded().node()]
+            return on_own_machine(job, place(job, own, embedded=True), usable_part(own), runs_at_once(job))
         nodes = self.jobs().nodes()
         resources = [node.resources for node in nodes]
         # Ray does not tell an autoscaler's limits.
-        return requested(job, resources)[0] if any(node.in_group for node in nodes) else place(job, resources)
+        placement = requested(job, resources)[0] if any(node.in_group for node in nodes) else place(job, resources)
+        return on_shared_nodes(job, placement, resources)
 
     def tracking_for_nodes(self) -> str:
         """Behind a tunnel or a published port, the nodes know the user's MLflow by another address."""

@@ -9,7 +9,8 @@ import platform
 import re
 import socket
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,9 @@ from raykiln.spec.placement import Node
 
 _OLDEST_PYTHON = (3, 11)
 _RECORDED = ("torch", "ray", "deepspeed", "mlflow", "datasets", "tokenizers", "numpy")
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+"""Of cgroup v2 and v1."""
 
 
 @functools.cache
@@ -38,13 +42,20 @@ def gpu_type(product: str) -> str:
     return product.removeprefix("NVIDIA ").replace(" ", "-")
 
 
+def usable_part(nodes: Sequence[Node]) -> Node:
+    """Of the embedded cluster, which may have been started with more CPUs than there are."""
+    machine = this_machine()
+    return replace(machine, cpus=min(machine.cpus, sum(node.cpus for node in nodes)))
+
+
 def _cpus() -> int:
     cores = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, int(quota) // int(period)))
-    except (OSError, ValueError):  # No container, or no limit.
-        return cores
+    for names in _QUOTA_FILES:
+        with contextlib.suppress(OSError, ValueError):  # No container, or no limit.
+            quota, period = (int(word) for name in names for word in (_CGROUP / name).read_text().split())
+            if quota > 0:
+                return max(1, min(cores, quota // period))
+    return cores
 
 
 def _gpu_names() -> list[str]:

@@ -15,7 +15,7 @@ from raykiln.driver.inputs import with_inputs
 from raykiln.driver.record_writer import RecordWriter
 from raykiln.engines.tasks.context import finished_items, working
 from raykiln.errors import InputError, Stopped, StorageUnavailable, WorkerLost, WorkersNotPlaced
-from raykiln.plugins.interface import Kind, Plan, Prepared
+from raykiln.plugins.interface import Kind, Prepared
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.checkpoints import Checkpoint
 from raykiln.runs.folder import RunFolder
@@ -24,6 +24,7 @@ from raykiln.runs.pins import choose_pins, with_pins
 from raykiln.runs.staged import Staged
 from raykiln.runs.trained import seal_model
 from raykiln.spec.job import Job
+from raykiln.spec.threads import continuing, kept_busy
 from raykiln.storage import aws_credentials
 from raykiln.storage.shared_check import CACHE_SETTING, STORAGE_SETTING, SharedCheck
 from raykiln.storage.store import open_store
@@ -141,9 +142,11 @@ class AttemptLoop:
         return child.folder
 
     def _begin(self, prepared: Prepared, children: dict[str, RunFolder]) -> Attempt[Job]:
-        writer, placement = self._writer, self._workers.wait()
+        writer, placement = self._writer, kept_busy(self._workers.wait(), prepared.plan.tensor_elements)
         started_at, checkpoint = time.time(), self._choose_checkpoint()
         step = checkpoint.step if checkpoint else finished_items(self._folder)
+        if checkpoint and (earlier := [each.placement for each in writer.record.attempts if each.placement]):
+            placement = continuing(placement, earlier[-1])
         started = {"started_at": started_at, "from_step": step, "placement": placement}
         writer.change(lambda record: record.with_attempt(**started).but(status="running", reason=None))
         logger.info("Attempt %d starts from step %d on %s.", writer.number, step, placement)
@@ -170,4 +173,5 @@ def _as_users(prepared: Prepared, staged: Staged) -> Prepared:
     plan = prepared.plan
     facts = {name: staged.as_users(fact) if isinstance(fact, str) else fact for name, fact in plan.facts.items()}
     parts = {staged.as_users(name): digest for name, digest in prepared.parts.items()}
-    return replace(prepared, plan=Plan(facts, tuple(map(staged.as_users, plan.warnings))), parts=parts)
+    warnings = tuple(map(staged.as_users, plan.warnings))
+    return replace(prepared, plan=replace(plan, facts=facts, warnings=warnings), parts=parts)

@@ -32,6 +32,7 @@ from raykiln.runs.stored_code import top_names, unzip
 from raykiln.spec.imports import as_shipped, take_out_modules
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Placement, requested
+from raykiln.spec.threads import on_own_machine
 
 logger = logging.getLogger("raykiln.driver")
 
@@ -50,7 +51,7 @@ class _OneWorker:
             self.warnings.append("With --local, env.pip is not installed. The job uses this Python's packages.")
 
     def wait(self) -> Placement:
-        return self.planned
+        return on_own_machine(self.job, self.planned, this_machine())
 
     def give_way(self) -> None:
         """There is no queue."""

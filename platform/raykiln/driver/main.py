@@ -33,6 +33,7 @@ from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
 from raykiln.runs.logs import LogWriter, log_to_stderr
 from raykiln.runs.record import Status
 from raykiln.spec.job import Job
+from raykiln.spec.threads import runs_at_once
 from raykiln.storage.outages import START_SECONDS, waiting_up_to
 from raykiln.storage.store import open_store
 from raykiln.tracking.follower import start_follower
@@ -52,12 +53,14 @@ class Driver:
 
     local = False
 
-    def __init__(self, folder: RunFolder, is_child: bool = False) -> None:
+    def __init__(self, folder: RunFolder, is_child: bool = False, at_once: int = 1) -> None:
+        """`at_once` counts the runs that split the machine's cores: a sweep's trials, or their baselines."""
         # Once another driver owns the run, this one exits, and Ray ends its workers with it.
         self._folder, self._writer = folder, RecordWriter(folder, give_up=lambda: os._exit(1))
         self._lifecycle = Lifecycle(self._writer, self)
         self._admission = Admission(None if is_child else self._writer.record.submission.job_id)
         self._monitor: Monitor | None = None
+        self._runs_at_once = at_once
         self._terminated, self._parent_process = False, os.getppid() if is_child else None
 
     def drive(self) -> Status:
@@ -88,16 +91,18 @@ class Driver:
 
     def begin(self, kind: Kind, job: Job) -> None:
         record = self._writer.record
+        self._runs_at_once *= runs_at_once(job)
         objective = kind.objective_of(job)
         self._monitor = Monitor(self._writer, job.priority, objective.metric if objective else "")
         if kind.packages and not (record.submission.embedded_ray or record.parent):
             require_packages(kind)
 
     def workers(self, job: Job) -> RayWorkers:
-        return RayWorkers(job, self._writer, self._admission)
+        return RayWorkers(job, self._writer, self._admission, self._runs_at_once)
 
     def drive_child(self, folder: RunFolder, number: int, stop_requests: StopRequests) -> None:
-        command = [sys.executable, "-m", "raykiln.driver.main", str(folder.store), str(number), "--child"]
+        command = [sys.executable, "-m", "raykiln.driver.main", str(folder.store), str(number)]
+        command += ["--child", str(self._runs_at_once)]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as driver:
             while driver.poll() is None:
                 if request := stop_requests():
@@ -152,7 +157,7 @@ class Driver:
             time.sleep(poll_seconds(self._folder))
 
 
-def main(path: str, attempt: str, *flags: str) -> None:
+def main(path: str, attempt: str, child_flag: str = "", at_once: str = "1") -> None:
     collect_garbage_less_often()
     folder = RunFolder(open_store(path))
     try:
@@ -164,7 +169,7 @@ def main(path: str, attempt: str, *flags: str) -> None:
                 sys.exit("the run was stopped, or resumed by another driver, before this one started.")
     except StorageError as error:
         sys.exit(f"on the cluster's head, {error}")
-    status = Driver(folder, "--child" in flags).drive()
+    status = Driver(folder, bool(child_flag), int(at_once)).drive()
     # The job's thread cannot be interrupted. Ray ends the workers when their owner is gone.
     os._exit(1 if status == "failed" else 0)
 

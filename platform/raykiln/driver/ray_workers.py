@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Iterator, Sequence
 
+from raykiln.cluster.machine import usable_part
 from raykiln.cluster.nodes import cluster_nodes, live_nodes, on_each_node
 from raykiln.cluster.packages import PACKAGES_VARIABLE, pip_failure_in
 from raykiln.cluster.worker_setup import take_install_failure
@@ -20,6 +21,7 @@ from raykiln.queue.scaling import Demand, may_scale
 from raykiln.runs.attempt import Attempt
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Node, Placement, place, requested, resized
+from raykiln.spec.threads import on_own_machine, on_shared_nodes
 
 _ANSWER_SECONDS = 60.0
 _NO_GPU_NODE = (
@@ -29,8 +31,8 @@ _NO_GPU_NODE = (
 
 
 class RayWorkers:
-    def __init__(self, job: Job, writer: RecordWriter, admission: Admission) -> None:
-        self.job, self._writer, self._admission = job, writer, admission
+    def __init__(self, job: Job, writer: RecordWriter, admission: Admission, runs_at_once: int) -> None:
+        self.job, self._writer, self._admission, self._runs_at_once = job, writer, admission, runs_at_once
         self._scales, nodes, embedded = may_scale(), cluster_nodes(), writer.record.submission.embedded_ray
         self.planned = requested(job, nodes)[0] if self._scales else place(job, nodes, embedded=embedded)
         wants_gpus = job.resources.gpus_per_worker == "auto" and job.gpu_workers() != 0
@@ -59,7 +61,9 @@ class RayWorkers:
         placement = (self._scales and self._take_what_is_there(granted.placement)) or granted.placement
         _install_packages()
         self._last = placement
-        return placement
+        if self._writer.record.submission.embedded_ray:
+            return on_own_machine(self.job, placement, usable_part(cluster_nodes()), self._runs_at_once)
+        return on_shared_nodes(self.job, placement, cluster_nodes())
 
     def give_way(self) -> None:
         self._admission.leave()

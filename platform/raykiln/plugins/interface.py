@@ -17,6 +17,8 @@ class Plan:
 
     facts: dict[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    tensor_elements: int | None = None
+    """The size of the tensors that a worker's step computes on. It limits the threads of `cpus_per_worker: auto`."""
 
 
 @dataclass(frozen=True)

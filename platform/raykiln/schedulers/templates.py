@@ -18,6 +18,7 @@ from raykiln.runs.folder import SCHEDULER_JOB_VARIABLE
 from raykiln.runs.job_file import job_text
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Node, requested
+from raykiln.spec.threads import may_borrow
 
 SECRET = "raykiln"
 """Its keys become variables on every node: the storage, its keys, the tracking URI, and a job's `env.secrets`."""
@@ -26,6 +27,8 @@ _ANNOTATION = "raykiln/job"
 HEAD_GIB = 8
 """For Ray's own processes and the driver, which prepares the data."""
 _CPU_WORKERS_ON_A_NODE = 4
+_CPUS_PER_GPU = 4
+"""Few GPU nodes have less, and a request that no node can meet would never start."""
 _GIB_PER_CPU, _GIB_PER_GPU = 4, 32
 
 
@@ -52,7 +55,8 @@ class Nodes:
         if gpus > most:
             raise InputError(f"A worker needs {gpus} GPUs, and a node has {most}. Raise --gpus-per-node.")
         count = math.ceil(holders / (most // gpus) if gpus else workers / _CPU_WORKERS_ON_A_NODE)
-        return cls(count, math.ceil(workers / count) * placement.cpus_per_worker, math.ceil(holders / count) * gpus)
+        cpus, gpus = math.ceil(workers / count) * placement.cpus_per_worker, math.ceil(holders / count) * gpus
+        return cls(count, max(cpus, gpus * _CPUS_PER_GPU) if may_borrow(job) else cpus, gpus)
 
 
 def plain_name(name: str) -> str:

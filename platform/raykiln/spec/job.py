@@ -53,8 +53,8 @@ class Resources(Settings):
 
     workers: Count | Annotated[tuple[Count, Count], AfterValidator(_ordered)] = 1
     """Worker processes. With [min, max], each attempt takes the most that the cluster can hold."""
-    cpus_per_worker: Count = 1
-    """CPU cores, and so threads, of each worker."""
+    cpus_per_worker: Count | Auto = "auto"
+    """CPU cores, and so threads, of each worker. auto reserves one, and computes on the worker's share of the cores."""
     gpus_per_worker: Annotated[int, Field(ge=0)] | Auto = "auto"
     """GPUs of each worker. auto is 1 if the cluster has GPUs and else 0, settled anew at each attempt."""
     gpu_type: Label | None = None
@@ -135,6 +135,8 @@ class Job(Settings):
     """What to tell a user whose worker ran out of memory."""
     WHOLE_MODEL: ClassVar[str | None] = None
     """For an engine that can make up for damage: the `module:function` that gives a run's model files, checked."""
+    BORROWS_CPUS: ClassVar[bool] = False
+    """Whether `cpus_per_worker: auto` may give a worker several threads, which changes how its sums round."""
 
     kind: str
     """What to run. `raykiln kinds` lists the choices."""

@@ -31,6 +31,12 @@ class Placement:
     gpu_type: str | None = None
     gpu_workers: int | None = None
     """How many of the workers have those GPUs, if not all do."""
+    borrowed_cpus: int = 0
+    """Cores that each worker computes on beside those that it reserves. Other jobs may use them too."""
+
+    @property
+    def threads(self) -> int:
+        return self.cpus_per_worker + self.borrowed_cpus
 
     def __str__(self) -> str:
         if len(parts := self.parts()) > 1:
@@ -38,14 +44,18 @@ class Placement:
         each = _plural(self.cpus_per_worker, "CPU")
         if self.gpus_per_worker:
             each += " and " + _plural(self.gpus_per_worker, f"{self.gpu_type or ''} GPU".strip())
-        return f"{_plural(self.workers, 'worker')} with {each}" + (" each" if self.workers > 1 else "")
+        each += " each" * (self.workers > 1) + f" ({self.threads} threads)" * bool(self.borrowed_cpus)
+        return f"{_plural(self.workers, 'worker')} with {each}"
 
     def parts(self) -> list["Placement"]:
         """The workers in groups of equal ones, those with GPUs first."""
         if not self.gpus_per_worker or self.gpu_workers is None or self.gpu_workers >= self.workers:
             return [self]
         with_gpus = replace(self, workers=self.gpu_workers, gpu_workers=None)
-        return [with_gpus, Placement(self.workers - self.gpu_workers, self.cpus_per_worker)]
+        return [
+            with_gpus,
+            replace(with_gpus, workers=self.workers - self.gpu_workers, gpus_per_worker=0, gpu_type=None),
+        ]
 
     def bundles(self) -> list[dict[str, float]]:
         """Each worker's resources, as a placement group takes them."""
@@ -84,11 +94,11 @@ def fits(placements: Iterable[Placement], nodes: Sequence[Node]) -> bool:
 def requested(job: Job, nodes: Sequence[Node]) -> list[Placement]:
     """The placements that would suit `job` on these nodes, the preferred one first."""
     wanted = job.resources
-    gpus = wanted.gpus_per_worker
+    cpus, gpus = 1 if wanted.cpus_per_worker == "auto" else wanted.cpus_per_worker, wanted.gpus_per_worker
     if gpus == "auto":
         gpus = int(job.gpu_workers() != 0 and (bool(wanted.gpu_type) or any(node.gpus for node in nodes)))
     holders = job.gpu_workers() if gpus else None
-    return [Placement(count, wanted.cpus_per_worker, gpus, wanted.gpu_type, holders) for count in job.worker_counts()]
+    return [Placement(count, cpus, gpus, wanted.gpu_type, holders) for count in job.worker_counts()]
 
 
 def place(job: Job, nodes: Sequence[Node], *, embedded: bool = False) -> Placement:
@@ -126,7 +136,7 @@ def place(job: Job, nodes: Sequence[Node], *, embedded: bool = False) -> Placeme
 
 def resized(job: Job, placement: Placement, nodes: Sequence[Node]) -> list[Placement]:
     """`placement` with each worker count that the job may have and that these nodes hold, the largest first."""
-    choices = (replace(placement, workers=count) for count in job.worker_counts())
+    choices = (replace(placement, workers=count, borrowed_cpus=0) for count in job.worker_counts())
     room = sum(int(node.cpus // placement.cpus_per_worker) for node in nodes)
     return [each for each in choices if each.workers <= room and fits([each], nodes)]
 

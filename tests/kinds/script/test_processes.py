@@ -18,6 +18,7 @@ from raykiln.kinds.script.endings import explain
 from raykiln.kinds.script.environment import Seat, torchrun_variables
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
+from raykiln.spec.placement import Node as MachineNode
 from raykiln.spec.placement import Placement
 from raykiln.storage.store import Store
 from support.cli import eventually
@@ -51,7 +52,8 @@ def stopped_once_started(file, **options):
     return run
 
 
-def test_each_rank_gets_what_torchrun_gives_it_and_the_rendezvous_is_on_loopback(job, two_ranks):
+def test_each_rank_gets_what_torchrun_gives_it_and_the_rendezvous_is_on_loopback(job, two_ranks, monkeypatch):
+    monkeypatch.setattr("raykiln.driver.local.this_machine", lambda: MachineNode(6))
     file = job(
         """
         import psutil
@@ -65,7 +67,8 @@ def test_each_rank_gets_what_torchrun_gives_it_and_the_rendezvous_is_on_loopback
     source = Path(torch.__file__).parent / "distributed/elastic/agent/server"
     theirs = (source / "local_elastic_agent.py").read_text().partition("worker_env = {")[2].partition("}")[0]
     assert {line.split('"')[1] for line in theirs.splitlines() if '":' in line} <= variables.keys()
-    wanted = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    wanted = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "3"}
+    wanted |= {"GOMP_SPINCOUNT": "1000"}
     assert variables.items() >= (wanted | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}).items()
     assert listening in (["127.0.0.1"], ["::1"])
 

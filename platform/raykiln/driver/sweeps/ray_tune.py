@@ -26,12 +26,12 @@ from raykiln.queue.scaling import may_scale
 from raykiln.runs.folder import RunFolder
 from raykiln.spec.job import Job
 from raykiln.spec.placement import fits, place, requested
+from raykiln.spec.threads import MOST_TRIALS_AT_ONCE
 from raykiln.storage import outages
 from raykiln.storage.store import open_store
 
 logger = logging.getLogger(__name__)
 
-_MOST_AT_ONCE = 32
 _AT_ONCE_ON_DEMAND = 4
 """Each trial's driver is a process on the head."""
 _POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.2, 2.0
@@ -62,7 +62,8 @@ def _trials_that_fit(job: Job) -> int:
             placements.add(requested(trial, nodes)[-1] if scales else place(trial, nodes))
         except InputError as error:
             raise blame(error, point) from None
-    fitting = [count for each in placements for count in range(1, _MOST_AT_ONCE + 1) if fits([each] * count, nodes)]
+    counts = range(1, MOST_TRIALS_AT_ONCE + 1)
+    fitting = [count for each in placements for count in counts if fits([each] * count, nodes)]
     return max([_AT_ONCE_ON_DEMAND if scales else 1, *fitting])
 
 

@@ -72,6 +72,9 @@ class GradientJob(Job):
         *(f"optimizer.{key}" for key in ("lr", "warmup_steps", "min_lr_fraction", "betas", "eps", "weight_decay")),
     )
     WHOLE_MODEL = "raykiln.engines.gradient.trained:whole_model"
+    BORROWS_CPUS = True
+    DETERMINISTIC: ClassVar[bool] = False
+    """Whether its operations are known to repeat bit for bit on several CPU threads, with no switch of torch's."""
     MEMORY_ADVICE: ClassVar[str] = (
         "Resume with a lower train.micro_batch, with train.activation_checkpointing=true, or on more workers with a "
         "higher train.zero. On GPUs, train.offload=true moves state to the CPU."

@@ -24,6 +24,7 @@ from raykiln.engines.gradient.libraries import import_deepspeed
 from raykiln.engines.gradient.loop import train
 from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import GradientJob
+from raykiln.engines.gradient.threads import worker_threads
 from raykiln.errors import InputError
 from raykiln.runs.attempt import Attempt
 
@@ -37,11 +38,10 @@ def work_alone(task_path: str, attempt: Attempt[GradientJob]) -> None:
     """In the caller's process, which can train again afterwards."""
     if dist.is_initialized():
         raise InputError("This process already has a torch.distributed group. Destroy it, or run without --local.")
-    threads, linear = torch.get_num_threads(), torch.nn.functional.linear
+    linear = torch.nn.functional.linear
     try:
         _work(task_path, attempt, _join_no_one)
     finally:
-        torch.set_num_threads(threads)
         torch.nn.functional.linear = linear  # ZeRO-3 replaces it for good.
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -52,10 +52,9 @@ def work_alone(task_path: str, attempt: Attempt[GradientJob]) -> None:
 
 
 def _work(task_path: str, attempt: Attempt[GradientJob], join: Callable[[bool, timedelta], World]) -> None:
-    torch.set_num_threads(attempt.placement.cpus_per_worker)
     attempt.require_shared_storage()
     patience = timedelta(seconds=attempt.job.hang_seconds()[1])
-    with judging_faults(attempt.job):
+    with worker_threads(attempt.job, attempt.placement), judging_faults(attempt.job):
         world = join(attempt.placement.gpus_per_worker > 0, patience).in_groups(attempt.job.shards, patience)
         warn_of_missing_rdma(world)
         import_deepspeed(world.device.type)

@@ -16,6 +16,8 @@ from raykiln.kinds.mesh.settings import TransolverJob
 from raykiln.plugins.interface import Plan
 
 _PEEKED_FILES = 500
+_MOST_TILE_ELEMENTS = 1 << 18
+"""A CPU works on a mesh in tiles that fit its cache, however many points there are."""
 _PROCESS_MIB = 650
 """Python, Ray, torch, DeepSpeed and one tile."""
 
@@ -50,12 +52,18 @@ def check(job: TransolverJob, workers: int) -> Plan:
         facts |= size_facts(job, shape, max(sizes), workers)
     train, val = ({case.paths[0].resolve() for case in cases if case.part == part} for part in ("train", "val"))
     if data.layout or not (shared := sorted(train & val)):
-        return Plan(facts)
+        return plan_of(job, facts)
     if train <= val:
         raise InputError.at(
             "data.train", f"has only files that data.val has too, such as {shared[0]}. Add others, or remove data.val."
         )
-    return Plan(facts, (left_out([(path, path) for path in shared]),))
+    return plan_of(job, facts, left_out([(path, path) for path in shared]))
+
+
+def plan_of(job: TransolverJob, facts: dict[str, Any], *warnings: str) -> Plan:
+    points = facts.get("largest_mesh")
+    elements = points and min(math.ceil(points / job.shards) * job.model.width, _MOST_TILE_ELEMENTS)
+    return Plan(facts, warnings, tensor_elements=elements)
 
 
 def left_out(copies: Sequence[tuple[Path, Path]]) -> str:

@@ -4,9 +4,9 @@ from typing import Any
 
 from raykiln.kinds.mesh.data.cases import list_cases
 from raykiln.kinds.mesh.data.dataset import Dataset, load_dataset
-from raykiln.kinds.mesh.plan import check, left_out, size_facts
+from raykiln.kinds.mesh.plan import check, left_out, plan_of, size_facts
 from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
-from raykiln.sdk import Attempt, InputError, Plan, Prepared, Store, train_on_ray
+from raykiln.sdk import Attempt, InputError, Prepared, Store, train_on_ray
 
 
 def preflight(job: TransolverJob, workers: int, cache: Store) -> Prepared:
@@ -23,7 +23,7 @@ def preflight(job: TransolverJob, workers: int, cache: Store) -> Prepared:
         **size_facts(job, shape, largest, workers),
     }
     warnings = (left_out(data.copies),) if data.copies else ()
-    plan = Plan(quick.facts | facts, warnings)
+    plan = plan_of(job, quick.facts | facts, *warnings)
     return Prepared(plan, data.fingerprint(), data, data.inputs(), former_fingerprint=data.former_fingerprint)
 
 

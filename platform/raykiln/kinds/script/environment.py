@@ -14,6 +14,8 @@ from raykiln.offline import LOOPBACK_COLLECTIVES
 from raykiln.runs.attempt import Attempt
 
 LOOPBACK = "localhost"
+_SHORT_SPIN = "1000"
+"""At OpenMP's 300,000, two jobs on the same cores spend most of their time spinning."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,9 @@ def torchrun_variables(attempt: Attempt[ScriptJob], seat: Seat, rank: int, maste
 def inherited(attempt: Attempt[ScriptJob], seat: Seat, modules: Path) -> dict[str, str]:
     """The worker's variables, with what the job does not set itself. `modules` is a folder for the script's imports."""
     usual = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONUNBUFFERED": "1", **_interfaces(seat)}
-    threads = {"OMP_NUM_THREADS": str(attempt.placement.cpus_per_worker)}
+    if attempt.placement.borrowed_cpus:
+        usual["GOMP_SPINCOUNT"] = _SHORT_SPIN
+    threads = {"OMP_NUM_THREADS": str(attempt.placement.threads)}
     variables = usual | dict(os.environ) | threads | attempt.job.env.vars
     # A Python other than the job's, as under `uv run`, can then call `raykiln.log` too.
     (modules / "raykiln").symlink_to(Path(raykiln.__file__).parent)

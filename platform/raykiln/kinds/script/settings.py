@@ -52,6 +52,7 @@ class FolderCopies(Checkpointing):
 class ScriptJob(Job):
     RESUMABLE: ClassVar[tuple[str, ...]] = (*Job.RESUMABLE, "stop_timeout", "folder")
     MEMORY_ADVICE: ClassVar[str] = "Lower the script's batch size, or give it larger nodes."
+    BORROWS_CPUS = True
 
     command: Text | list[Text]
     """The program and its arguments. {name} stands for a value of params. No shell reads it."""

@@ -91,7 +91,9 @@ def preflight(job: TorchJob, workers: int, cache: Store) -> Prepared:
     findings = Findings(
         built.train_size, sums, probe.draws_in_backward, asdict(form), asdict(meaning), saved, variables
     )
-    return Prepared(Plan(facts, (*warnings, *unsaved)), fingerprint, findings, parts)
+    weights = [each.numel() for each in built.task.model.parameters()]
+    elements = max([probe.widest_output * rows // len(request.indices), *weights])
+    return Prepared(Plan(facts, (*warnings, *unsaved), elements), fingerprint, findings, parts)
 
 
 def _plain_numbers(model: nn.Module) -> dict[str, str]:
@@ -138,6 +140,8 @@ class _Probe:
         self.dependent: list[str] = []
         """What works on a whole micro-batch, and so gives another answer if the batch is cut in another way."""
         self.draws_in_backward, self.normalises = True, False
+        self.widest_output = 0
+        """The most elements in a tensor that a layer gave."""
 
     def _answer(self, batch: Any) -> tuple[Any, Any]:
         return answer(self._model, self._built.caller, batch, self._built.code)
@@ -198,9 +202,12 @@ class _Probe:
             if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
                 found[layer], self.normalises = None, True
 
-        def leave(*_: Any) -> None:
+        def leave(_: nn.Module, inputs: Any, output: Any) -> None:
             look()
             running.pop()
+            for part in output if isinstance(output, tuple | list) else [output]:
+                if isinstance(part, Tensor):
+                    self.widest_output = max(self.widest_output, part.numel())
 
         with contextlib.ExitStack() as stack:
             for layer in (each for each in names if not isinstance(each, torch.jit.ScriptModule)):

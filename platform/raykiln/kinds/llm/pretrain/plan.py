@@ -29,11 +29,13 @@ def check(job: PretrainJob, workers: int) -> Plan:
             return Plan({"model": f"as {source}, {later}", "steps": job.train.steps} | facts)
         with blaming_init_from():
             start = Origin.at(source).shape
-        return Plan(_facts(job, workers, job.shape_from(start)) | facts)
+        shape = job.shape_from(start)
+        return _plan(job, shape, _facts(job, workers, shape) | facts)
     vocab, exact = guess_vocab(job.data)
     if not exact:
         facts["assumed_vocabulary"] = vocab
-    return Plan(_facts(job, workers, job.model.shape(vocab)) | facts, _preset_warnings(job))
+    shape = job.model.shape(vocab)
+    return _plan(job, shape, _facts(job, workers, shape) | facts, *_preset_warnings(job))
 
 
 def exact_plan(job: PretrainJob, workers: int, corpus: "Corpus", shape: Shape) -> Plan:
@@ -45,7 +47,12 @@ def exact_plan(job: PretrainJob, workers: int, corpus: "Corpus", shape: Shape) -
         seen = {name: facts["tokens"] * source.weight / total for name, source in job.data.mix.items()}
         facts["epochs_by_source"] = {name: round(seen[name] / corpus.mix[name]["train_tokens"], 2) for name in seen}
     warning = f"The run passes over its text {epochs:,.0f} times, and may learn it by heart."
-    return Plan(facts, (*_preset_warnings(job), *([warning] if epochs > _MANY_EPOCHS else []), *corpus.notes))
+    warnings = [*_preset_warnings(job), *([warning] if epochs > _MANY_EPOCHS else []), *corpus.notes]
+    return _plan(job, shape, facts, *warnings)
+
+
+def _plan(job: PretrainJob, shape: Shape, facts: dict[str, Any], *warnings: str) -> Plan:
+    return Plan(facts, warnings, tensor_elements=facts["micro_batch"] * job.model.context * shape.width)
 
 
 def _preset_warnings(job: PretrainJob) -> tuple[str, ...]:

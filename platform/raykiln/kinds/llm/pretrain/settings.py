@@ -118,6 +118,7 @@ class PretrainJob(GradientJob):
         *(GradientJob.FORKABLE or ()),
         *("optimizer.blockwise", "optimizer.schedule", "optimizer.momentum", "data.eval_tokens"),
     )
+    DETERMINISTIC = True
 
     data: DataSettings
     model: ModelSettings = ModelSettings()
