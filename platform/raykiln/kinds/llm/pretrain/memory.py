@@ -18,7 +18,7 @@ from raykiln.kinds.llm.model.shape import (
 )
 from raykiln.kinds.llm.pretrain.settings import PretrainJob
 
-_PROCESS_BYTES = 450 << 20
+_PROCESS_BYTES = 520 << 20
 """Python, Ray, torch and DeepSpeed."""
 _CUDA_BYTES = 1 << 30
 """What CUDA's and NCCL's libraries add to that."""
