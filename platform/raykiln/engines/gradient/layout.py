@@ -69,7 +69,8 @@ def usual_layout(train: TrainSettings, parameters: int, workers: int, memory_byt
 
 def host_memory_bytes() -> int:
     """This machine's, or its container's."""
-    total = int(psutil.virtual_memory().total)
-    with contextlib.suppress(OSError, ValueError):  # No container, or no limit.
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
+    limits = [int(psutil.virtual_memory().total)]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # Of cgroup v2 and v1.
+        with contextlib.suppress(OSError, ValueError):  # No container, or no limit.
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
