@@ -2,11 +2,14 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .venv/tools/bin/mc
+# A machine with no network cannot run `make setup`, so there the GPU's check takes that machine's own Python.
+CHECK_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,python3)
+FOR_PYTHON ?= 3.12
 
 # Otherwise each of the tests' many processes would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-faults test-cluster lint
+.PHONY: setup demo test test-faults test-cluster lint gpu-check gpu-bundle
 
 setup: $(INSTALLED)
 
@@ -35,6 +38,12 @@ test-cluster: setup $(TOOLS)
 	tests/many_nodes/install-programs
 	RAYKILN_TEST_NETWORK=1 unshare $$([ "$$(id -u)" = 0 ] || echo --map-root-user) --net --mount \
 		$(BIN)/python -m pytest tests/many_nodes $(ARGS)
+
+gpu-check:
+	$(CHECK_PYTHON) benchmarks/gpu_check $(ARGS)
+
+gpu-bundle:
+	$(CHECK_PYTHON) -P benchmarks/gpu_check/bundle.py --python $(FOR_PYTHON) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

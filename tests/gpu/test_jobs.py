@@ -1,13 +1,11 @@
-"""Whole jobs on a GPU, each held to the same job on the CPU."""
+"""What `make gpu-check` leaves out of a language model's life on a GPU."""
 
-import numpy as np
 import pytest
 import torch
 
 import raykiln
 from raykiln.kinds.llm.model.shape import Shape
 from raykiln.kinds.llm.model.transformer import Transformer
-from raykiln.kinds.mesh.data.synth import ellipsoid_flow, sphere
 from support.pretraining import tiny_job
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -20,62 +18,10 @@ def losses(run):
     return [value for _, value in run.metrics()["train/loss"]]
 
 
-def mesh_job(folder):
-    """Arrays, which a machine without VTK reads too."""
-    for number, axes in enumerate(np.random.default_rng(0).uniform(0.5, 1.5, (8, 3))):
-        points, normals, cp = ellipsoid_flow(sphere(300)[0], axes)
-        np.savez(folder / f"{'val' if number < 2 else 'train'}-{number}.npz", points=points, normals=normals, cp=cp)
-    data = {"train": f"{folder}/train-*.npz", "val": f"{folder}/val-*.npz", "inputs": ["normals"], "targets": ["cp"]}
-    return {
-        "kind": "mesh.transolver",
-        "data": data,
-        "model": {"width": 32, "layers": 3, "slices": 8},
-        "train": {"steps": 20, "batch": 2, "precision": "fp32"},
-    }
-
-
-@pytest.fixture(scope="module", params=["llm", "mesh"])
-def job(request, prose, tmp_path_factory):
-    return tiny_job(prose) if request.param == "llm" else mesh_job(tmp_path_factory.mktemp("meshes"))
-
-
-@pytest.fixture(scope="module")
-def on_cpu(job, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cpu")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAYKILN_HOME", str(folder))
-        return raykiln.run(job, ON_CPU | SAVING, local=True)
-
-
-@pytest.mark.parametrize(
-    ("changes", "tolerance"),
-    [
-        ({"train.zero": 0}, 1e-3),
-        ({"train.zero": 1, "train.micro_batch": 1}, 1e-3),
-        ({"train.zero": 2, "train.activation_checkpointing": True}, 1e-3),
-        ({"train.zero": 2, "train.offload": True}, 1e-3),
-        ({"train.zero": 3}, 1e-3),
-        ({"train.zero": 3, "train.offload": True}, 1e-3),
-        ({"train.precision": "bf16"}, 3e-2),
-        ({"train.compile": True}, 1e-3),
-        ({"train.compile": True, "train.precision": "bf16"}, 3e-2),
-    ],
-    ids=str,
-)
-def test_a_gpu_gives_the_losses_of_the_cpu(job, on_cpu, changes, tolerance):
-    if changes.get("train.zero") == 3 and job["kind"] == "mesh.transolver":
-        pytest.skip("meshes take ZeRO 0 to 2")
-    run = raykiln.run(job, ON_GPU | changes, local=True)
-    assert "Training on cuda" in run.logs()
-    assert losses(run) == pytest.approx(losses(on_cpu), abs=tolerance)
-
-
-def test_a_run_moves_from_the_cpu_to_a_gpu_and_back(job, on_cpu):
-    on_gpu = raykiln.run(job, ON_GPU | SAVING, from_run=on_cpu, from_step=10, local=True)
-    assert losses(on_gpu)[-10:] == pytest.approx(losses(on_cpu)[-10:], abs=1e-3)
-    begun = raykiln.run(job, ON_GPU | SAVING, local=True)
-    back = raykiln.run(job, ON_CPU, from_run=begun, from_step=10, local=True)
-    assert losses(back)[-10:] == pytest.approx(losses(on_cpu)[-10:], abs=1e-3)
+def test_a_run_moves_from_a_gpu_to_the_cpu(prose):
+    begun = raykiln.run(tiny_job(prose), ON_GPU | SAVING, local=True)
+    back = raykiln.run(tiny_job(prose), ON_CPU, from_run=begun, from_step=10, local=True)
+    assert losses(back)[-10:] == pytest.approx(losses(begun)[-10:], abs=1e-3)
 
 
 def test_a_model_too_large_for_the_gpu_gets_advice(prose):

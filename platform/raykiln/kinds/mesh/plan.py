@@ -23,9 +23,9 @@ _PROCESS_MIB = 650
 
 
 def check(job: TransolverJob, workers: int) -> Plan:
-    if importlib.util.find_spec("pyvista") is None:
-        raise InputError.at("kind", "needs VTK. Install Raykiln with its extra: pip install 'PATH[mesh]'.")
     data, model, cases = job.data, job.model, list_cases(job.data)
+    if importlib.util.find_spec("pyvista") is None and any(case.paths[0].suffix != ".npz" for case in cases):
+        raise InputError.at("kind", "needs VTK. Install Raykiln with its extra: pip install 'PATH[mesh]'.")
     for case in cases[:_PEEKED_FILES]:
         if problem := file_problem(case.paths[0]):
             raise InputError.at(case.key, f"{case.paths[0]} {problem}")
