@@ -1,12 +1,9 @@
 """The memory that pretraining takes, and the ZeRO stage and micro-batch that fit it. This imports nothing heavy."""
 
-import contextlib
-import os
-import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 
-from raykiln.engines.gradient.layout import Layout, host_memory_bytes, stages_to_try
+from raykiln.engines.gradient.layout import Layout, stages_to_try
+from raykiln.engines.gradient.planning import planned_hardware
 from raykiln.engines.gradient.settings import micro_batches
 from raykiln.kinds.llm.model.shape import (
     ATTENTION_ROWS,
@@ -25,19 +22,6 @@ _CUDA_BYTES = 1 << 30
 _CPU_SLACK = 1.1
 """What the allocator holds beyond the live tensors."""
 _MOST_JOINED_BYTES = 1 << 28
-_GPU_GIB = {
-    "T4": 15,
-    "V100": 16,
-    "A10G": 22,
-    "L4": 22,
-    "A100": 40,
-    "A100-40G": 40,
-    "L40S": 44,
-    "H200": 140,
-    "B200": 178,
-}
-"""By Ray's name, and the smaller where a card has two sizes."""
-_OTHER_GPU_GIB = 79
 
 
 @dataclass(frozen=True)
@@ -137,24 +121,4 @@ def _probe_bytes(job: PretrainJob, shape: Shape, device: Device) -> float:
 
 
 def planned_device(job: PretrainJob, workers: int) -> Device:
-    """The job's `gpu_type`, or else what this machine has. The workers look at their own when they start."""
-    wanted, precision = job.resources, job.train.precision
-    own_gpu = None if wanted.gpu_type or wanted.gpus_per_worker == 0 else _own_gpu_bytes()
-    if wanted.gpu_type or own_gpu or wanted.gpus_per_worker not in (0, "auto"):
-        bf16 = wanted.gpu_type not in ("T4", "V100") if precision == "auto" else precision == "bf16"
-        return Device(True, own_gpu or _GPU_GIB.get(wanted.gpu_type or "", _OTHER_GPU_GIB) << 30, bf16)
-    # More workers than cores are on several machines.
-    memory = host_memory_bytes() // min(workers, os.cpu_count() or 1)
-    return Device(False, memory, _cpu_has_bf16() if precision == "auto" else precision == "bf16")
-
-
-def _own_gpu_bytes() -> int | None:
-    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError):
-        return min(map(int, subprocess.run(command, capture_output=True, timeout=10, check=True).stdout.split())) << 20
-    return None
-
-
-def _cpu_has_bf16() -> bool:
-    info = Path("/proc/cpuinfo")
-    return info.exists() and any(flag in info.read_text() for flag in ("avx512_bf16", "amx_bf16"))
+    return Device(*planned_hardware(job, workers))
