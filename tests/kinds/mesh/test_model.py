@@ -1,4 +1,6 @@
+import copy
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ import torch
 from scipy import stats
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from raykiln.kinds.mesh.model.footprint import Footprint
+from raykiln.kinds.mesh.model.layers import sum_over_points
 from raykiln.kinds.mesh.model.noise import Noise, negative_gumbel, sample_key, uniform
 from raykiln.kinds.mesh.model.shape import Shape
 from raykiln.kinds.mesh.model.transolver import Transolver
@@ -68,6 +72,53 @@ def test_tiles_change_nothing_with_dropout_and_reference_distances(how):
     expected = step(model, lambda *given: model(*given, noise=NOISE, tile=UNTILED))
     torch.testing.assert_close(step(model, lambda *given: model(*given, noise=NOISE, **how)), expected, **EXACT)
     assert not torch.allclose(model.eval()(*inputs()[:2], noise=NOISE), expected[0], atol=1e-3)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_budget_bounds_what_is_kept_and_changes_no_bit(bf16):
+    shape = Shape(features=5, outputs=3, width=16, layers=3, heads=2, slices=8, dropout=0.2)
+    model, features, footprint = scrambled(shape).float(), inputs()[0].float(), Footprint.of(shape, 2 if bf16 else 4)
+
+    def saved_bytes_and_gradients(budget):
+        sizes = []
+        counting = torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.nbytes) or each, lambda x: x)
+        with counting, torch.autocast("cpu", torch.bfloat16, bf16):
+            outputs = model(features, noise=NOISE, tile=20, budget=budget)
+        return sum(sizes), torch.autograd.grad(outputs.square().sum(), list(model.parameters()))
+
+    least, expected = saved_bytes_and_gradients(0)
+    for kept in (80, 200):
+        extra = kept * (footprint.kept - footprint.recomputed)
+        saved, found = saved_bytes_and_gradients(200 * footprint.recomputed + extra)
+        assert saved - least == extra
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_a_later_step_reuses_the_memory_of_an_earlier_one_but_not_while_its_graph_lives():
+    model, features = scrambled(PLAIN), [inputs(600)[0], -inputs(600)[0]]
+
+    def loss(which):
+        return model(features[which], inputs()[1], tile=400).square().sum()
+
+    def gradient(value):
+        return torch.autograd.grad(value, list(model.parameters()), retain_graph=True)
+
+    expected = [gradient(loss(which)) for which in range(2)]
+    with mock.patch("mmap.mmap", side_effect=AssertionError("new memory")):
+        gradient(loss(0))
+    first, second = loss(0), loss(1)
+    torch.testing.assert_close([gradient(first), gradient(second), gradient(first)], [*expected, expected[0]], **EXACT)
+    copy.deepcopy(model)
+
+
+def test_long_sums_over_points_are_the_same_in_parts():
+    left, right = torch.randn(2, 3, 5, 8192, dtype=torch.float64)
+    torch.testing.assert_close(sum_over_points(left, right), left @ right.mT, **EXACT)
+
+
+def test_the_inputs_gradient_passes_through_the_reference_distances():
+    model, (features, conditions, _) = scrambled(replace(SHAPE, layers=1, reference_grid=2)), inputs(3)
+    assert torch.autograd.gradcheck(lambda given: model(given, conditions), features.requires_grad_(), fast_mode=True)
 
 
 SPLITS = {
@@ -157,6 +208,14 @@ def test_noise_is_gumbel_and_uncorrelated_across_points_channels_blocks_and_samp
     assert stats.kstest(rows.ravel(), "gumbel_r").pvalue > 0.01
     shifted = np.concatenate([rows, np.roll(rows[:8], 1, axis=1), np.roll(rows[:8], 256, axis=1)])
     assert np.abs(np.corrcoef(shifted) - np.eye(len(shifted))).max() < 0.035
+
+
+def test_fp32_noise_is_the_formula_up_to_rounding_at_both_ends():
+    ends = torch.cat([torch.arange(1000), torch.arange(2**23 - 1000, 2**23)])
+    words, identity = ((ends - 2**22) << 9).int()[None], torch.tensor([0, 1], dtype=torch.int32).view(2, 1, 1)
+    expected = ((ends.double() + 0.5) / 2**23).log().neg().log()
+    found = negative_gumbel(words, identity, torch.float32)
+    torch.testing.assert_close(found.flatten().double(), expected, atol=3e-6, rtol=0)
 
 
 def test_the_most_extreme_noise_is_finite():

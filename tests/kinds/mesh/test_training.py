@@ -1,5 +1,6 @@
 """The shared loop on meshes, under DeepSpeed on real processes."""
 
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,15 +11,20 @@ import torch
 from raykiln import InputError
 from raykiln.checks.job import load_job
 from raykiln.engines.gradient.order import shuffled_indices
+from raykiln.engines.gradient.process_groups import World
+from raykiln.kinds.mesh.data.dataset import Sample
 from raykiln.kinds.mesh.model.noise import Noise, sample_key
 from raykiln.kinds.mesh.model.transolver import Transolver
 from raykiln.kinds.mesh.task import TransolverTask
 from raykiln.kinds.mesh.trained import load_model
 from raykiln.kinds.mesh.training import preflight
+from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import read_metrics
+from raykiln.spec.placement import Placement
 from raykiln.storage.store import Store
 from support.distributed import on_processes, train_all
+from support.mesh_tasks import micro_batches_on_cards
 from support.meshes import ellipsoid, save, write_mixed_set
 
 pytestmark = pytest.mark.timeout(400)
@@ -103,6 +109,27 @@ def test_shards_tiles_padding_and_stages_match_a_plain_loop(bench, name):
 def test_a_resume_on_two_shards_of_two_replicas_and_then_on_three_shards_stays_on_the_curve(bench):
     assert bench.series("resumed") == pytest.approx(bench.series("replicas")[5:], abs=1e-4)
     assert bench.series("again") == pytest.approx(bench.series("replicas")[8:], abs=1e-4)
+
+
+def test_workers_with_unequal_cards_all_take_the_micro_batch_of_the_smallest(bench):
+    job, small, large = bench.job({"train.batch": 256, "resources.workers": 2}), 16 << 20, 32 << 20
+    setups = [(small, small), (large, small), (small, large), (large, large)]
+    first, second = on_processes(2, micro_batches_on_cards, job, bench.folder("cards"), bench.data, setups)
+    assert first == second
+    assert first[0] == first[1] == first[2] < first[3]
+
+
+def test_every_micro_batch_but_the_first_is_read_once_and_in_the_background(bench, monkeypatch):
+    job, read, readers = bench.job({"train.steps": 3, "train.micro_batch": 1}), Sample.read, []
+    monkeypatch.setattr(Sample, "read", lambda *given: readers.append(threading.current_thread()) or read(*given))
+    attempt = Attempt(job, bench.folder("ahead"), 1, Placement(1), None, bench.data, local=True)
+    task = TransolverTask(attempt, World(0, 1, torch.device("cpu")))
+    for step in (1, 2, 3):
+        for row in range(2):
+            task.loss(task.model, step, range(row, row + 1))
+    task.close()
+    assert [reader is threading.current_thread() for reader in readers] == [True] + [False] * 5
+    assert not readers[-1].is_alive()
 
 
 @pytest.mark.parametrize("name", ["replicas", "zero-2", "padded tiles", "resumed"])

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.engines.gradient.layout import stages_to_try, usual_layout
+from raykiln.engines.gradient.planning import planned_hardware
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.cases import describe_copy, list_cases, table_conditions
 from raykiln.kinds.mesh.files.companions import file_problem
 from raykiln.kinds.mesh.files.formats import declared_points
+from raykiln.kinds.mesh.model.footprint import Footprint, activation_budget, tile_points
 from raykiln.kinds.mesh.model.shape import Shape
 from raykiln.kinds.mesh.settings import TransolverJob
 from raykiln.plugins.interface import Plan
@@ -18,8 +20,10 @@ from raykiln.plugins.interface import Plan
 _PEEKED_FILES = 500
 _MOST_TILE_ELEMENTS = 1 << 18
 """A CPU works on a mesh in tiles that fit its cache, however many points there are."""
-_PROCESS_MIB = 650
-"""Python, Ray, torch, DeepSpeed and one tile."""
+_PROCESS_BYTES = 520 << 20
+"""Python, Ray, torch and DeepSpeed."""
+_BATCH_COPIES = 6
+"""The batch at work, the next one, and that one's rows in float64."""
 
 
 def check(job: TransolverJob, workers: int) -> Plan:
@@ -73,8 +77,13 @@ def left_out(copies: Sequence[tuple[Path, Path]]) -> str:
 
 
 def size_facts(job: TransolverJob, shape: Shape, largest_mesh: int, workers: int) -> dict[str, int]:
-    samples = 1 if job.train.micro_batch == "auto" else min(job.train.micro_batch, job.train.batch)
-    # Each block's input and the head's, and three gradients of that size.
-    hidden = 4 * (shape.layers + 4) * shape.width * samples * math.ceil(largest_mesh / job.shards)
-    memory = hidden + sum(usual_layout(job.train, shape.parameters(), workers, math.inf).state_bytes())
-    return {"largest_mesh": largest_mesh, "memory_per_worker_mib": round(_PROCESS_MIB + memory / 2**20)}
+    """With a worker's peak: its resident set on a CPU, or what it allocates on its GPU."""
+    train, (gpu, memory, bf16) = job.train, planned_hardware(job, workers)
+    tile = tile_points(shape, gpu, memory) if train.tile == "auto" else train.tile
+    points = job.micro_batch(tile, largest_mesh, workers) * math.ceil(largest_mesh / job.shards)
+    budget = 0 if train.activation_checkpointing else activation_budget(gpu, memory)
+    peak: float = Footprint.of(shape, dense_bytes=2 if bf16 else 4).peak_bytes(points, budget, tile)
+    on_device, on_host = usual_layout(train, shape.parameters(), workers, memory).state_bytes()
+    peak += on_device + _BATCH_COPIES * 4 * (shape.features + shape.outputs) * points
+    peak += 0 if gpu else _PROCESS_BYTES + on_host
+    return {"largest_mesh": largest_mesh, "memory_per_worker_mib": round(peak / 2**20)}

@@ -106,7 +106,7 @@ class MeshTrainSettings(TrainSettings):
     shards: Annotated[Count, Field(le=65_536)] = 1
     """Workers that each mesh's points are spread over."""
     tile: Annotated[Count, Field(le=10**10)] | Auto = "auto"
-    """The most points that a worker holds intermediate values for. auto suits the device."""
+    """The most points that a worker computes at once. auto suits the device."""
     loss: Literal["mse", "rel_l2"] = "mse"
     """The mean squared error of standardised targets, or each field's relative L2 in its own units."""
 
@@ -147,7 +147,8 @@ class TransolverJob(GradientJob):
     RESUMABLE = (*GradientJob.RESUMABLE, "train.shards", "train.tile", "data.encoding", "data.delimiter")
     FORKABLE = (*(GradientJob.FORKABLE or ()), "train.loss", "forces")
     MEMORY_ADVICE = (
-        "Resume with a lower train.tile or train.micro_batch, or on more workers with a higher train.shards."
+        "Resume with train.activation_checkpointing=true, with a lower train.tile or train.micro_batch, or on more "
+        "workers with a higher train.shards."
     )
 
     data: DataSettings
@@ -168,8 +169,8 @@ class TransolverJob(GradientJob):
         if self.train.zero == 3:
             raise InputError.at(
                 "train.zero",
-                "stage 3 gathers the weights at every layer call, so workers with different numbers of tiles "
-                "would wait for each other for ever. Use 0 to 2: the points fill the memory, not the weights.",
+                "stage 3 gathers the weights when a layer is called, and the tiles use them without such calls. "
+                "Use 0 to 2: the points fill the memory, not the weights.",
             )
         if self.warmup_steps() >= self.train.steps:
             raise InputError.at("optimizer.warmup_steps", f"must be below train.steps ({self.train.steps}). Lower it.")
@@ -194,6 +195,12 @@ class TransolverJob(GradientJob):
         if forces.shear is None:
             forces.refuse_if_set("forces", "shear_acts_on", because="applies only with forces.shear")
         return self
+
+    def micro_batch(self, tile: int, largest_mesh: int, workers: int) -> int:
+        """For auto, as many meshes as fill one tile."""
+        fitting = max(1, tile // math.ceil(largest_mesh / self.shards))
+        most = fitting if self.train.micro_batch == "auto" else self.train.micro_batch
+        return min(most, self.train.batch // (workers // self.shards))
 
     def warmup_steps(self) -> int:
         given = self.optimizer.warmup_steps

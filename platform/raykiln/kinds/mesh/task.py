@@ -2,22 +2,24 @@
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from raykiln.engines.gradient.hardware import keep_freed_memory, memory_bytes
 from raykiln.engines.gradient.order import shuffled_indices
 from raykiln.engines.gradient.process_groups import World
+from raykiln.engines.gradient.settings import micro_batches
 from raykiln.engines.gradient.task import Forward
-from raykiln.kinds.mesh.data.dataset import Dataset, Sample
+from raykiln.kinds.mesh.batches import Batch, load_batch
+from raykiln.kinds.mesh.data.dataset import Dataset
 from raykiln.kinds.mesh.data.entries import AREA_COLUMNS
-from raykiln.kinds.mesh.data.schema import Schema
-from raykiln.kinds.mesh.model.noise import Noise, sample_key
+from raykiln.kinds.mesh.model.footprint import activation_budget, tile_points
+from raykiln.kinds.mesh.model.noise import sample_key
 from raykiln.kinds.mesh.model.tiling import sum_over_shards
-from raykiln.kinds.mesh.model.transolver import Transolver, tile_points
+from raykiln.kinds.mesh.model.transolver import Transolver
 from raykiln.kinds.mesh.scores import Scorer
 from raykiln.kinds.mesh.settings import TransolverJob, safe_names
 from raykiln.kinds.mesh.trained import Description
@@ -26,44 +28,6 @@ from raykiln.storage.store import Store
 
 _PICTURE_SECONDS = 60
 _PICTURE_POINTS = 30_000
-
-
-@dataclass(frozen=True)
-class Batch:
-    """This worker's points of some samples."""
-
-    features: Tensor
-    """[samples, points, features], padded to the most points."""
-    targets: Tensor
-    """Standardised. NaN for padding, and where a point has no value."""
-    conditions: Tensor | None
-    real: Tensor | None
-    noise: Noise
-    rows: list[np.ndarray]
-    """Each sample's points in their own units."""
-
-
-def load_batch(samples: Sequence[Sample], keys: Sequence[int], schema: Schema, world: World) -> Batch:
-    parts = [world.shard_share(sample.rows) for sample in samples]
-    rows = [sample.read(part) for sample, part in zip(samples, parts, strict=True)]
-    lengths = np.array([len(part) for part in parts])
-
-    def padded(arrays: list[np.ndarray], filler: float) -> Tensor:
-        values = np.full((len(arrays), lengths.max(), arrays[0].shape[1]), filler, np.float32)
-        for row, array in zip(values, arrays, strict=True):
-            row[: len(array)] = array
-        return torch.from_numpy(values).to(world.device)
-
-    conditions = schema.standard_conditions(np.stack([sample.condition_values() for sample in samples]))
-    real = np.arange(lengths.max()) < lengths[:, None]
-    return Batch(
-        features=padded([schema.standard_features(each) for each in rows], 0),
-        targets=padded([schema.standard_targets(each) for each in rows], np.nan),
-        conditions=torch.from_numpy(conditions).to(world.device) if schema.conditions else None,
-        real=None if real.all() else torch.from_numpy(real).to(world.device),
-        noise=Noise(keys, [part.start for part in parts]),
-        rows=rows,
-    )
 
 
 class TransolverTask:
@@ -76,20 +40,25 @@ class TransolverTask:
         self._description = Description.of(job, data)
         self._scorer = Scorer(data.schema, job.forces)
         shape = self._description.shape
-        self._tile = tile_points(shape, world.device) if train.tile == "auto" else train.tile
+        # The tile sets the number of micro-batches, and so of collectives. All take that of the smallest card.
+        gpu, memory = world.device.type != "cpu", memory_bytes(world)
+        self._tile = tile_points(shape, gpu, memory) if train.tile == "auto" else train.tile
+        self._budget = activation_budget(gpu, memory)
         self._shown: np.ndarray | None = None
         self._shown_at = time.monotonic()
 
+        # It changes the allocator of the whole process, which in a local run is the user's own.
+        if not gpu and not attempt.local:
+            keep_freed_memory()
         self.model: torch.nn.Module = Transolver(shape, job.seed)
         self.units_per_sample = float(np.mean([sample.rows for sample in data.train]))
         # On a CPU a tile stays in the cache, so compiled steps are no faster.
         self.compilable_flops = 8 * shape.parameters() * self.units_per_sample * (world.device.type != "cpu")
         largest = max(sample.rows for sample in data.train + data.val)
-        fitting = self._tile // math.ceil(largest / world.shards)
-        most = max(1, fitting) if train.micro_batch == "auto" else train.micro_batch
-        self.micro_batch = min(most, train.batch // world.replicas)
-        # If one worker may ever need tiles, all use them always: the two ways give gradients in different orders.
-        self._recompute = train.activation_checkpointing or self.micro_batch > fitting
+        self.micro_batch = job.micro_batch(self._tile, largest, world.size)
+        self._micro_batches = micro_batches(world.replica_share(train.batch), self.micro_batch)
+        self._reader = ThreadPoolExecutor(1, "mesh-reader")
+        self._ahead: dict[tuple[int, range], Future[Batch]] = {}
         # A forward pass is about a quarter of a step, so validating this often takes a tenth of the run.
         val_steps = sum(sample.rows for sample in data.val) / (self.units_per_sample * train.batch)
         usual = 10 * math.ceil(max(train.steps / 20, 2.5 * val_steps) / 10)
@@ -103,32 +72,42 @@ class TransolverTask:
         return {"all": self._job.rate(step)}
 
     def _predict(self, forward: Forward, batch: Batch) -> Tensor:
-        how = {"group": self._world.shard_group, "tile": self._tile, "recompute": self._recompute}
-        outputs: Tensor = forward(batch.features, batch.conditions, noise=batch.noise, real=batch.real, **how)
+        memory = {"tile": self._tile, "budget": self._budget, "recompute": self._job.train.activation_checkpointing}
+        group = self._world.shard_group
+        outputs: Tensor = forward(
+            batch.features, batch.conditions, noise=batch.noise, real=batch.real, group=group, **memory
+        )
         return outputs
 
-    def loss(self, forward: Forward, step: int, rows: range) -> Tensor:
-        before, seed = (step - 1) * self._job.train.batch, self._job.seed
+    def _read(self, step: int, rows: range) -> Batch:
+        before, seed, meshes = (step - 1) * self._job.train.batch, self._job.seed, self._data.train
         numbers = range(before + rows.start, before + rows.stop)
-        samples = [self._data.train[index] for index in shuffled_indices(numbers, len(self._data.train), seed)]
-        batch = load_batch(samples, [sample_key(seed, number) for number in numbers], self._schema, self._world)
+        samples = [meshes[index] for index in shuffled_indices(numbers, len(meshes), seed)]
+        keys = [sample_key(seed, number) for number in numbers]
+        return load_batch(samples, keys, self._schema, self._world, self._job.train.loss)[0]
+
+    def _take(self, step: int, rows: range) -> Batch:
+        """These rows on the device. The micro-batch after them is read while they are computed."""
+        read = self._ahead.pop((step, rows), None)
+        batch = read.result() if read else self._read(step, rows)
+        later = [(step, each) for each in self._micro_batches if each.start >= rows.stop]
+        following = later[0] if later else (step + 1, self._micro_batches[0])
+        if following[0] <= self._job.train.steps:
+            self._ahead = {following: self._reader.submit(self._read, *following)}
+        return batch.to(self._world.device)
+
+    def close(self) -> None:
+        self._reader.shutdown()
+
+    def loss(self, forward: Forward, step: int, rows: range) -> Tensor:
+        batch = self._take(step, rows)
         errors = (self._predict(forward, batch) - batch.targets.nan_to_num()) * ~batch.targets.isnan()
         squares = sum_over_shards(errors.square().sum(dim=1), self._world.shard_group)  # [samples, outputs]
-        return self._mean_loss(squares, samples)
-
-    def _mean_loss(self, squares: Tensor, samples: Sequence[Sample]) -> Tensor:
-        """Each sample weighs the same, whatever its size. The cache knows its whole counts and norms."""
-        columns = self._schema.target_columns
-        counts, means, deviations = np.stack([sample.moments[:, columns] for sample in samples], axis=1)
+        weighted = squares * batch.loss_weights
         if self._job.train.loss == "mse":
-            return (squares / squares.new_tensor(np.maximum(1, counts))).mean()
-        variances, sizes = np.square(self._schema.spread[columns]), deviations + counts * np.square(means)
-        ratios = []
-        for field in self._schema.target_slices().values():
-            size = sizes[:, field].sum(axis=1, keepdims=True)
-            weights = variances[field] / np.where(size > 0, size, np.inf)
-            ratios.append((squares[:, field] * squares.new_tensor(weights)).sum(dim=1).clamp(min=1e-20).sqrt())
-        return torch.stack(ratios).mean()
+            return weighted.mean()
+        fields = torch.stack([weighted[:, field].sum(dim=1) for field in self._schema.target_slices().values()])
+        return fields.clamp(min=1e-20).sqrt().mean()
 
     def evaluate(self, forward: Forward) -> dict[str, float]:
         world, schema, val = self._world, self._schema, self._data.val
@@ -136,9 +115,9 @@ class TransolverTask:
         for first in range(0, len(own), self.micro_batch):
             indices = own[first : first + self.micro_batch]
             keys = [self._description.noise_key] * len(indices)
-            batch = load_batch([val[index] for index in indices], keys, schema, world)
-            outputs = self._predict(forward, batch).cpu().numpy()
-            for index, rows, output, start in zip(indices, batch.rows, outputs, batch.noise.starts, strict=True):
+            batch, read = load_batch([val[index] for index in indices], keys, schema, world, self._job.train.loss)
+            outputs = self._predict(forward, batch.to(world.device)).cpu().numpy()
+            for index, rows, output, start in zip(indices, read, outputs, batch.noise.starts, strict=True):
                 predicted, truth = schema.physical(output[: len(rows)]), rows[:, schema.target_columns]
                 areas = rows[:, -AREA_COLUMNS:] if val[index].surface else None
                 sums[index] = self._scorer.sums(predicted, truth, areas, val[index].conditions)

@@ -21,9 +21,10 @@ from raykiln.kinds.mesh.files.companions import companions, members
 from raykiln.kinds.mesh.files.formats import BadMesh
 from raykiln.kinds.mesh.files.mesh import Mesh, flat_axes
 from raykiln.kinds.mesh.files.reading import naming, read_meshes
+from raykiln.kinds.mesh.model.footprint import tile_points
 from raykiln.kinds.mesh.model.noise import sample_key
 from raykiln.kinds.mesh.model.shape import Shape
-from raykiln.kinds.mesh.model.transolver import Transolver, tile_points
+from raykiln.kinds.mesh.model.transolver import Transolver, own_memory
 from raykiln.kinds.mesh.prediction import Prediction
 from raykiln.kinds.mesh.scores import Scorer
 from raykiln.kinds.mesh.settings import ForceSettings, TransolverJob
@@ -210,7 +211,7 @@ class Surrogate(FileModel):
     def stream(self, columns: list[np.ndarray], conditions: np.ndarray) -> np.ndarray:
         """[rows, targets] from the positions and the inputs of one mesh, and its conditions end to end."""
         schema, key, device = self.description.schema, self.description.noise_key, self.model.offset.device
-        count, length = len(columns[0]), tile_points(self.model.shape, device)
+        count, length = len(columns[0]), tile_points(self.model.shape, *own_memory(device))
         standard = torch.from_numpy(schema.standard_conditions(conditions[None])).to(device)
 
         def chunks() -> Iterator[tuple[int, torch.Tensor]]:

@@ -5,6 +5,7 @@ and a channel (one slice of one head of one block) two, A and B. Their value is 
 (P xor A) * B: all channels of a point are independent, and so are all points of a channel.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raykiln.kinds.mesh.model.buffers import staged
+
 _MIDDLE = 0.5 + 2.0**-24
+_GUARD = 1e-8
 
 
 def _scramble(words: np.ndarray) -> np.ndarray:
@@ -36,7 +40,7 @@ def _words(keys: Sequence[int], stream: int, indices: np.ndarray, device: torch.
     """int32 [samples, indices]."""
     streams = _scramble(np.array(keys, np.uint64) ^ np.uint64(stream))
     words = _scramble(streams[:, None] + indices.astype(np.uint64)) >> np.uint64(32)
-    return torch.from_numpy(words.astype(np.uint32).view(np.int32)).to(device)
+    return staged(words.astype(np.uint32).view(np.int32), device).to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)
@@ -56,18 +60,22 @@ class Noise:
         return torch.stack([offsets, factors | 1])
 
 
-def _centred(point_words: Tensor, channel_words: Tensor, dtype: torch.dtype) -> Tensor:
+def _integers(point_words: Tensor, channel_words: Tensor, dtype: torch.dtype) -> Tensor:
+    """From -2^22 up to 2^22."""
     offsets, factors = channel_words[..., None]
     bits: Tensor = (point_words[:, None] ^ offsets).mul_(factors).bitwise_right_shift_(9)
-    return bits.to(dtype).mul_(2.0**-23)
+    return bits.to(dtype)
 
 
 def uniform(point_words: Tensor, channel_words: Tensor, dtype: torch.dtype) -> Tensor:
     """[samples, channels, points], strictly between 0 and 1."""
-    return _centred(point_words, channel_words, dtype).add_(_MIDDLE)
+    return _integers(point_words, channel_words, dtype).mul_(2.0**-23).add_(_MIDDLE)
 
 
 def negative_gumbel(point_words: Tensor, channel_words: Tensor, dtype: torch.dtype) -> Tensor:
-    """log(-log(U + 1e-8) + 1e-8) of `uniform`. On CPUs log1p takes half the time of log."""
-    log_uniform = _centred(point_words, channel_words, dtype).add_(_MIDDLE - 1 + 1e-8).log1p_()
-    return torch.rsub(log_uniform, 1e-8 - 1).log1p_()
+    """log(-log(U + 1e-8) + 1e-8) of `uniform`."""
+    # The second 1e-8 goes inside the first logarithm, as a factor. Near U = 1 the two cancel, and fp32 must not
+    # round off one and keep the other.
+    factor = math.exp(-_GUARD)
+    guarded = _integers(point_words, channel_words, dtype).mul_(2.0**-23 * factor)
+    return guarded.add_((_MIDDLE + _GUARD) * factor).log_().neg_().log_()

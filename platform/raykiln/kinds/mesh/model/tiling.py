@@ -1,10 +1,12 @@
-"""Exact forward and backward passes that hold one tile's intermediate values at a time, on each shard of a mesh.
+"""Exact forward and backward passes over a list of tiles, on each shard of a mesh.
 
-The points are kept as a list of tiles, and all that stays between the passes is each block's input and
-temperatures. Every parameter's gradient is handed to autograd once, as DeepSpeed requires.
+The first tiles keep their intermediate values for the backward pass. The others keep only each block's input and
+temperatures, and are computed again. Either way the numbers are the same, and autograd sees one node for each block.
+So every parameter gets its gradient once, and in the same order on all workers, as DeepSpeed requires.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from raykiln.kinds.mesh.model.block import Block, Tile, full_precision
+from raykiln.kinds.mesh.model import steps
+from raykiln.kinds.mesh.model.layers import Weights
+from raykiln.kinds.mesh.model.steps import Assignment, Call, Mlp, Tile
 
 ShardGroup = dist.ProcessGroup | None
 """The workers that share a mesh. None if one worker has it all."""
@@ -41,174 +45,170 @@ class _Sum(torch.autograd.Function):
         return sum_over_shards(gradient, context.group), None
 
 
-def pool_tile(block: Block, hidden: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
-    weights, values, temperature = block.assign(hidden, tile)
-    return block.pool(weights, values), temperature
+Run = Callable[[Callable[..., Any], int], Callable[..., Any]]
+"""Given a step and its tile's length, the form of the step to call: as it is, or compiled."""
 
 
-def finish_tile(block: Block, hidden: Tensor, temperature: Tensor, states: Tensor, tile: Tile) -> Tensor:
-    return block.finish(hidden, block.spread(block.reassign(hidden, temperature, tile), states), tile)
+def without_autocast(like: Tensor) -> torch.autocast:
+    """The steps take their types from the weights."""
+    return torch.autocast(like.device.type, enabled=False)
 
 
-Run = Callable[[Callable[..., Any], Tensor], Callable[..., Any]]
-"""Given a step and its tile's hidden values, the form of the step to call: as it is, or compiled."""
+class _Sums:
+    """Gradients by name, added up over tiles."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self.totals: Weights = {}
+
+    def add(self, gradients: Weights) -> None:
+        for name, gradient in gradients.items():
+            if name in self.totals:
+                self.totals[name] += gradient
+            else:
+                self.totals[name] = gradient.to(self._dtype, copy=True)
+
+    def of(self, weights: Weights) -> list[Tensor | None]:
+        return [
+            self.totals[name].sum_to_size(each.shape) if each.requires_grad else None for name, each in weights.items()
+        ]
+
+
+def _detached(call: Call) -> Call:
+    return call._replace(weights={name: weight.detach() for name, weight in call.weights.items()})
 
 
 @dataclass(frozen=True)
 class TiledBlock:
     """One call of a block on a batch."""
 
-    block: Block
+    call: Call
     tiles: Sequence[Tile]
+    kept: int
+    """How many tiles keep their intermediate values."""
     group: ShardGroup
     run: Run
 
+    def runner(self, tile: Tile) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        return lambda step: self.run(step, tile.point_words.shape[1])
+
     def __call__(self, hidden: Sequence[Tensor]) -> Sequence[Tensor]:
-        outputs: Sequence[Tensor] = _TiledBlock.apply(self, *hidden, *self.block.parameters())
+        with without_autocast(hidden[0]):
+            outputs: Sequence[Tensor] = _TiledBlock.apply(self, *hidden, *self.call.weights.values())
         return outputs
 
 
-class _Shelf:
-    """Keeps one tensor per tile in a single allocation. The first tile is the largest.
-
-    Kept apart, they would lie between the tiles' short-lived values, and the holes would cost a gigabyte.
-    A few tiles are left as they are, as their holes cost less than the copies would.
-    """
-
-    FEW = 64
-
-    def __init__(self, tiles: int) -> None:
-        self._free: Tensor | None = None
-        self._tiles = tiles
-
-    def keep(self, values: Tensor) -> Tensor:
-        if self._tiles <= self.FEW:
-            return values
-        free = values.new_empty(self._tiles * values.numel()) if self._free is None else self._free
-        self._free = free[values.numel() :]
-        return free[: values.numel()].view(values.shape).copy_(values).detach()
-
-
-class _Gradients:
-    """Parameter gradients, summed over tiles."""
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = [each for each in parameters if each.requires_grad]
-        self._sums = {id(each): torch.zeros_like(each) for each in self._parameters}
-
-    def add(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Backpropagate, keep the parameters' part, and return that of `inputs`."""
-        found = torch.autograd.grad(outputs, [*inputs, *self._parameters], gradients, allow_unused=True)
-        for parameter, gradient in zip(self._parameters, found[len(inputs) :], strict=True):
-            if gradient is not None:
-                self._sums[id(parameter)] += gradient
-        return found[: len(inputs)]
-
-    def of(self, parameters: Sequence[Tensor]) -> list[Tensor | None]:
-        return [self._sums.get(id(each)) for each in parameters]
-
-
-def _current_autocast(like: Tensor) -> Callable[[], torch.autocast]:
-    """The backward pass runs outside the caller's autocast, and has to recompute under the same one."""
-    device = like.device.type
-    enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-    return lambda: torch.autocast(device, dtype, enabled)
-
-
-def _leaf(values: Tensor) -> Tensor:
-    return values.detach().requires_grad_()
+def _take(saved: Iterator[Any], count: int) -> list[Any]:
+    return list(itertools.islice(saved, count))
 
 
 class _TiledBlock(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, call: TiledBlock, *tensors: Tensor) -> tuple[Tensor, ...]:
-        block, run = call.block, call.run
-        hidden = [each.detach() for each in tensors[: len(call.tiles)]]
-        total, temperatures = torch.zeros((), dtype=torch.float64, device=hidden[0].device), []
-        temperature_shelf, output_shelf = _Shelf(len(hidden)), _Shelf(len(hidden))
-        for values, tile in zip(hidden, call.tiles, strict=True):
-            sums, temperature = run(pool_tile, values)(block, values, tile)
-            total = total + sums.double()  # A million points are hundreds of tiles.
-            temperatures.append(temperature_shelf.keep(temperature))
-        sums = sum_over_shards(total.to(hidden[0].dtype), call.group)
-        states = block.attend(sums)
+    def forward(context: Any, block: TiledBlock, *tensors: Tensor) -> tuple[Tensor, ...]:
+        call = _detached(block.call)
+        hidden = [each.detach() for each in tensors[: len(block.tiles)]]
+        total = torch.zeros((), dtype=torch.float64, device=hidden[0].device)  # A million points are hundreds of tiles.
+        held: list[Assignment | Tensor] = []
+        for index, (tile, inputs) in enumerate(zip(block.tiles, hidden, strict=True)):
+            run = block.runner(tile)
+            assigned = run(steps.assign)(call, tile, inputs)
+            total = total + run(steps.pool)(assigned)
+            held.append(assigned if index < block.kept else assigned.temperature)
+        sums = sum_over_shards(total.to(hidden[0].dtype), block.group)
+        states = steps.attend(sums, call.weights["query_key_value"])
 
-        context.call, context.autocast = call, _current_autocast(sums)
-        context.save_for_backward(sums, *temperatures, *tensors[: len(hidden)])
-        return tuple(
-            output_shelf.keep(run(finish_tile, values)(block, values, temperature, states, tile))
-            for values, temperature, tile in zip(hidden, temperatures, call.tiles, strict=True)
+        outputs: list[Tensor] = []
+        saved: list[Tensor | None] = []
+        for tile, inputs, own in zip(block.tiles, hidden, held, strict=True):
+            run = block.runner(tile)
+            slice_weights = (
+                own.slice_weights if isinstance(own, Assignment) else run(steps.reassign)(call, tile, inputs, own)
+            )
+            output, mlp = run(steps.finish)(call, tile, inputs, slice_weights, states)
+            outputs.append(output)
+            saved += [*own, *mlp] if isinstance(own, Assignment) else [inputs, own]
+        context.block, context.call = block, call
+        context.save_for_backward(sums, *saved)
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        block: TiledBlock = context.block
+        call, saved = context.call, iter(context.saved_tensors)
+        sums, query_key_value = (
+            each.detach().requires_grad_() for each in (next(saved), call.weights["query_key_value"])
         )
+        gradients = _Sums(sums.dtype)
+        with without_autocast(sums):
+            with torch.enable_grad():
+                attended = steps.attend(sums, query_key_value)
+            states = attended.detach()
 
+            # First sweep: back through both residual branches, as far as the states.
+            pending = []
+            for index, (tile, d_output) in enumerate(zip(block.tiles, d_outputs, strict=True)):
+                run = block.runner(tile)
+                if index < block.kept:
+                    source = Assignment(*_take(saved, len(Assignment._fields)))
+                    slice_weights, mlp = source.slice_weights, Mlp(*_take(saved, len(Mlp._fields)))
+                else:
+                    source, temperature = _take(saved, 2)
+                    slice_weights = run(steps.reassign)(call, tile, source, temperature)
+                    mlp = run(steps.mix)(call, tile, source, slice_weights, states)[1]
+                d_mixed, d_spread, own = run(steps.finish_backward)(call, tile, d_output, mlp, slice_weights, states)
+                gradients.add(own)
+                pending.append((tile, source, d_mixed, d_spread))
+
+            d_sums, d_attention = torch.autograd.grad(attended, [sums, query_key_value], gradients.totals["states"])
+            gradients.add({"query_key_value": d_attention})
+            d_sums = sum_over_shards(d_sums, block.group)
+
+            # Second sweep: back through the slice weights. Each tile's memory is free for the next.
+            d_hidden = []
+            while pending:
+                tile, source, d_mixed, d_spread = pending.pop()
+                run = block.runner(tile)
+                assigned = source if isinstance(source, Assignment) else run(steps.assign)(call, tile, source)
+                d_inputs, own = run(steps.assign_backward)(call, assigned, d_mixed, d_spread, states, d_sums)
+                gradients.add(own)
+                d_hidden.append(d_inputs)
+        return None, *reversed(d_hidden), *gradients.of(block.call.weights)
+
+
+@dataclass(frozen=True)
+class TiledMap:
+    """A step that treats each point alone. Its backward pass computes again what it needs of the forward one."""
+
+    call: Call
+    step: Callable[[Call, Tensor], Tensor]
+    backward: Callable[[Call, Tensor, Tensor, bool], tuple[Tensor | None, Weights]]
+    """From the inputs, the outputs' gradient and whether the inputs need theirs: that, and those of the weights."""
+    run: Run
+
+    def __call__(self, tiles: Sequence[Tensor]) -> Sequence[Tensor]:
+        with without_autocast(tiles[0]):
+            outputs: Sequence[Tensor] = _TiledMap.apply(self, len(tiles), *tiles, *self.call.weights.values())
+        return outputs
+
+
+class _TiledMap(torch.autograd.Function):
     @staticmethod
-    @once_differentiable
-    def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        call: TiledBlock = context.call
-        block, run, count = call.block, call.run, len(call.tiles)
-        sums, *saved = context.saved_tensors
-        temperatures, hidden = saved[:count], [each.detach() for each in saved[count:]]
-        parameters = list(block.parameters())
-        gradients = _Gradients(parameters)
-        with torch.enable_grad():
-            states = block.attend(sums := _leaf(sums))
-        plain_states = states.detach()
-
-        # First sweep: back through the residual branches, as far as the states.
-        d_hidden, d_spread, d_states = [], [], torch.zeros_like(states)
-        hidden_shelf, spread_shelf = _Shelf(count), _Shelf(count)
-        for values, temperature, tile, d_output in zip(hidden, temperatures, call.tiles, output_gradients, strict=True):
-            with context.autocast():
-                weights = run(Block.reassign, values)(block, values, temperature, tile)
-                inputs = _leaf(values), _leaf(block.spread(weights, plain_states))
-                with torch.enable_grad():
-                    output = run(Block.finish, values)(block, *inputs, tile)
-            d_values, d_tile_spread = gradients.add([output], [d_output], inputs)
-            d_hidden.append(hidden_shelf.keep(d_values))
-            d_spread.append(spread_shelf.keep(d_tile_spread.contiguous()))
-            with full_precision(weights):
-                d_states += weights @ d_tile_spread.mT
-
-        [d_sums] = gradients.add([states], [d_states], [sums])
-        d_sums = sum_over_shards(d_sums, call.group)
-
-        # Second sweep: the weights were used twice, to pool and to spread. Go back through them once, for both.
-        for index, (values, tile) in enumerate(zip(hidden, call.tiles, strict=True)):
-            with context.autocast(), torch.enable_grad():
-                weights, pooled, _ = run(Block.assign, values)(block, values := _leaf(values), tile)
-            with full_precision(weights):
-                factors = torch.cat([d_sums, plain_states], dim=3)  # [B, H, G, 2D + 1]
-                d_weights = factors @ torch.cat([pooled, torch.ones_like(pooled[:, :, :1]), d_spread[index]], dim=2)
-                d_pooled = d_sums[..., :-1].mT @ weights
-            d_spread[index] = torch.empty(0)
-            d_hidden[index] += gradients.add([weights, pooled], [d_weights, d_pooled], [values])[0]
-        return None, *d_hidden, *gradients.of(parameters)
-
-
-def map_tiles(
-    step: Callable[[Tensor], Tensor], tiles: Sequence[Tensor], parameters: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """`step` on each tile, recomputed in the backward pass. `parameters` are all the other tensors it reads."""
-    outputs: Sequence[Tensor] = _MapTiles.apply(step, len(tiles), *tiles, *parameters)
-    return outputs
-
-
-class _MapTiles(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, step: Callable[[Tensor], Tensor], count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        context.step, context.parameters, context.autocast = step, tensors[count:], _current_autocast(tensors[0])
+    def forward(context: Any, mapping: TiledMap, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        context.mapping, context.call = mapping, _detached(mapping.call)
         context.save_for_backward(*tensors[:count])
-        shelf = _Shelf(count)
-        return tuple(shelf.keep(step(tile)) for tile in tensors[:count])
+        tiles = (each.detach().contiguous() for each in tensors[:count])
+        return tuple(mapping.run(mapping.step, inputs.shape[2])(context.call, inputs) for inputs in tiles)
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = _Gradients(context.parameters)
-        d_tiles: list[Tensor | None] = []
-        shelf = _Shelf(len(output_gradients))
-        for tile, d_output in zip(context.saved_tensors, output_gradients, strict=True):
-            inputs = [_leaf(tile)] if tile.requires_grad else []
-            with context.autocast(), torch.enable_grad():
-                output = context.step(*inputs or [tile])
-            d_tiles += [shelf.keep(each) for each in gradients.add([output], [d_output], inputs)] or [None]
-        return None, None, *d_tiles, *gradients.of(context.parameters)
+    def backward(context: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, d_tiles = _Sums(d_outputs[0].dtype), []
+        with without_autocast(d_outputs[0]):
+            for inputs, d_output in zip(context.saved_tensors, d_outputs, strict=True):
+                plain = inputs.detach().contiguous(), d_output.contiguous()
+                backward = context.mapping.run(context.mapping.backward, inputs.shape[2])
+                d_inputs, own = backward(context.call, *plain, inputs.requires_grad)
+                gradients.add(own)
+                d_tiles.append(d_inputs)
+        return None, None, *d_tiles, *gradients.of(context.mapping.call.weights)

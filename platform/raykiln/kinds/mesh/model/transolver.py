@@ -1,6 +1,7 @@
 """The whole model: encoder, blocks of physics attention, head."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,26 +9,39 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raykiln.kinds.mesh.model.block import Block, Tile
+from raykiln.engines.gradient.layout import host_memory_bytes
+from raykiln.kinds.mesh.model import ends, steps
+from raykiln.kinds.mesh.model.block import Block
+from raykiln.kinds.mesh.model.buffers import BufferPool, by_torch
+from raykiln.kinds.mesh.model.footprint import Footprint, activation_budget, tile_points
+from raykiln.kinds.mesh.model.layers import Weights, linear_weights
 from raykiln.kinds.mesh.model.noise import Noise
 from raykiln.kinds.mesh.model.shape import Shape
-from raykiln.kinds.mesh.model.tiling import ShardGroup, TiledBlock, map_tiles, pool_tile, sum_over_shards
+from raykiln.kinds.mesh.model.steps import Call, Tile
+from raykiln.kinds.mesh.model.tiling import ShardGroup, TiledBlock, TiledMap, without_autocast
 
 _SLICE_GAIN = 3.0
 _QUIET = ("output", "mlp_output", "temperature_output", "head")
 """Layers that start small, so that each block starts near the identity."""
 _LATTICE_HALF_WIDTH = 3**0.5
 """Standardised coordinates that fill a box evenly reach this far."""
+_ALIGNMENT = 64
 
 
-def tile_points(shape: Shape, device: torch.device) -> int:
-    """On a CPU, a tile whose widest tensor stays in the cache. On a GPU, one that hides the kernel launches."""
-    widest = max(shape.heads * shape.slices, shape.mlp_ratio * shape.width)
+def own_memory(device: torch.device) -> tuple[bool, int]:
+    """Whether it is a GPU, and its bytes, for a model that has it alone."""
     if device.type == "cpu":
-        return max(512, (1 << 18) // widest)
-    # A tile's backward pass holds some thirty such tensors. They get an eighth of the card.
-    affordable = torch.get_device_module(device).get_device_properties(device).total_memory // (8 * 30 * 4 * widest)
-    return int(max(1024, min(1 << 17, affordable // 1024 * 1024)))
+        return False, host_memory_bytes()
+    return True, torch.get_device_module(device).get_device_properties(device).total_memory
+
+
+def _even_tiles(points: int, most: int) -> tuple[int, int]:
+    """A length for all tiles, and the padding that it takes. An accelerator then compiles one shape, and the rows
+    are aligned as its matrix units need."""
+    unit = _ALIGNMENT if most >= _ALIGNMENT else 1
+    count = math.ceil(points / (most // unit * unit))
+    length = math.ceil(points / (count * unit)) * unit
+    return length, -points % length
 
 
 class Transolver(nn.Module):
@@ -47,6 +61,7 @@ class Transolver(nn.Module):
         lattice = torch.cartesian_prod(*[axis] * shape.dimensions).view(-1, shape.dimensions)
         self.register_buffer("lattice", lattice, persistent=False)
         self._compiled: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
+        self._pool = BufferPool()
         self._initialise(seed)
 
     @torch.no_grad()
@@ -72,31 +87,37 @@ class Transolver(nn.Module):
     def _blocks(self) -> Iterator[Block]:
         return (block for block in self.blocks if isinstance(block, Block))
 
-    def _tiles(self, features: Tensor, noise: Noise, real: Tensor | None = None) -> list[Tile]:
-        """For each block, all of these points as one tile."""
-        words, device = noise.point_words(features.shape[1], features.device), features.device
-        channels = [block.noise_channels for block in self._blocks()]
-        return [Tile(real, words, noise.channel_words(index, count, device)) for index, count in enumerate(channels)]
+    def _dense_type(self) -> torch.dtype:
+        """That of the large matrix products, as autocast would choose it."""
+        device, dtype = self.offset.device.type, self.offset.dtype
+        lowered = torch.is_autocast_enabled(device) and dtype != torch.float64
+        return torch.get_autocast_dtype(device) if lowered else dtype
 
-    def _encode(self, features: Tensor, shift: Tensor) -> Tensor:
-        if self.shape.reference_grid:
-            position = features[..., : self.shape.dimensions]
-            distances = torch.cdist(position, self.lattice[None], compute_mode="donot_use_mm_for_euclid_dist")
-            features = torch.cat([features, distances], dim=2)
-        hidden: Tensor = shift + self.encoder_output(functional.gelu(self.encoder_hidden(features)))
-        return hidden
+    def _call(self, weights: Weights) -> Call:
+        pooled = self.offset.device.type == "cpu" and not self._compiled
+        return Call(self.shape, weights, self.shape.dropout * self.training, self._pool if pooled else by_torch)
 
-    def _shift(self, conditions: Tensor | None) -> Tensor:
-        """What is added to every point of a sample."""
-        if self.embed_conditions is None:
-            return self.offset
-        shift: Tensor = self.offset + self.embed_conditions(conditions)[:, None]
-        return shift
+    def _encoder_call(self, conditions: Tensor | None) -> Call:
+        shift = self.offset if self.embed_conditions is None else self.offset + self.embed_conditions(conditions)
+        hidden = linear_weights("encoder_hidden", self.encoder_hidden, self._dense_type())
+        output = linear_weights("encoder_output", self.encoder_output, self._dense_type())
+        return self._call(hidden | output | {"shift": shift[..., None], "lattice": self.lattice})
 
-    def _decode(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):  # bf16 would round a result to three digits.
-            outputs: Tensor = self.head(self.final_norm(hidden))
-        return outputs
+    def _head_call(self) -> Call:
+        """Never in bf16, which would round a result to three digits."""
+        return self._call(linear_weights("head", self.head, self.offset.dtype, after=self.final_norm))
+
+    def _tiles(self, noise: Noise, points: int, length: int, real: Tensor | None = None) -> list[list[Tile]]:
+        """For each block, these points in tiles of that length."""
+        device = self.offset.device
+        words = [each.contiguous() for each in noise.point_words(points, device).split(length, dim=1)]
+        masks: Sequence[Tensor | None] = [None] * len(words)
+        if real is not None:
+            masks = [each.repeat_interleave(self.shape.heads, dim=0)[:, None] for each in real.split(length, dim=1)]
+        channels = (
+            noise.channel_words(index, block.noise_channels, device) for index, block in enumerate(self._blocks())
+        )
+        return [[Tile(mask, own, shared) for mask, own in zip(masks, words, strict=True)] for shared in channels]
 
     def forward(
         self,
@@ -107,38 +128,38 @@ class Transolver(nn.Module):
         real: Tensor | None = None,
         group: ShardGroup = None,
         tile: int | None = None,
+        budget: int | None = None,
         recompute: bool = False,
     ) -> Tensor:
         """[samples, points, features] to [samples, points, outputs].
 
         `conditions` is [samples, conditions], and `real` [samples, points] is false for padding. With a
         `group`, each of its workers gives its own points, which may be none, and all must call backward.
-        A batch of more than `tile` points goes through in tiles, and so does any with `recompute`.
+        The batch goes through in tiles of `tile` points. As many as fit in `budget` bytes keep their intermediate
+        values for the backward pass, or none with `recompute`. The workers may differ in all three.
         """
-        samples, points = features.shape[:2]
-        noise, shift = noise or Noise(range(samples), [0] * samples), self._shift(conditions)
-        wholes = list(zip(self._blocks(), self._tiles(features, noise, real), strict=True))
-        length = max(1, (tile or tile_points(self.shape, features.device)) // samples)
+        (samples, points, _), device, dense = features.shape, features.device, self._dense_type()
+        length, padding = max(1, (tile or tile_points(self.shape, *own_memory(device))) // samples), 0
+        if device.type != "cpu" and points:
+            length, padding = _even_tiles(points, length)
+            real = features.new_ones(samples, points, dtype=torch.bool) if real is None else real
+            features, real = functional.pad(features, (0, 0, 0, padding)), functional.pad(real, (0, padding))
+        tiles = self._tiles(noise or Noise(range(samples), [0] * samples), points + padding, length, real)
 
-        def run(step: Callable[..., Any], hidden: Tensor) -> Callable[..., Any]:
-            # The last tile has another length in every mesh, and is not worth a second compilation.
-            return self._compiled(step) if self._compiled and hidden.shape[1] == min(length, points) > 0 else step
+        budget = 0 if recompute else activation_budget(*own_memory(device)) if budget is None else budget
+        fitting = Footprint.of(self.shape, dense.itemsize).kept_points(samples * points, budget)
+        kept = len(tiles[0]) if fitting == samples * points else fitting // (samples * length)
 
-        if points <= length and not (recompute or self._compiled):
-            hidden = self._encode(features, shift)
-            for block, whole in wholes:
-                weights, values, _ = block.assign(hidden, whole)
-                states = block.attend(sum_over_shards(block.pool(weights, values), group))
-                hidden = block.finish(hidden, block.spread(weights, states), whole)
-            return self._decode(hidden)
+        # On a CPU the last tile has another length in every mesh, and is not worth a second compilation.
+        def run(step: Callable[..., Any], tile_length: int) -> Callable[..., Any]:
+            return self._compiled(step) if self._compiled and tile_length == min(length, points + padding) > 0 else step
 
-        cuts = [slice(start, start + length) for start in range(0, max(1, points), length)]
-        encoder = [*self.encoder_hidden.parameters(), *self.encoder_output.parameters(), shift]
-        tiles = map_tiles(lambda part: self._encode(part, shift), features.split(length, dim=1), encoder)
-        for block, whole in wholes:
-            tiles = TiledBlock(block, [whole.cut(cut) for cut in cuts], group, run)(tiles)
-        head = [*self.final_norm.parameters(), *self.head.parameters()]
-        return torch.cat(list(map_tiles(self._decode, tiles, head)), dim=1)
+        encoder = TiledMap(self._encoder_call(conditions), ends.encode, ends.encode_backward, run)
+        hidden = encoder(features.mT.split(length, dim=2))
+        for block, own in zip(self._blocks(), tiles, strict=True):
+            hidden = TiledBlock(self._call(block.weights(samples, dense)), own, kept, group, run)(hidden)
+        outputs = TiledMap(self._head_call(), ends.decode, ends.decode_backward, run)(hidden)
+        return torch.cat(list(outputs), dim=2)[..., :points].mT.contiguous()
 
     @torch.no_grad()
     def cache_states(
@@ -149,12 +170,14 @@ class Transolver(nn.Module):
         `chunks()` yields (first point's index, features [1, points, features]), and is called once per block.
         """
         states: list[Tensor] = []
-        for index, block in enumerate(self._blocks()):
-            total = torch.zeros((), dtype=torch.float64, device=self.offset.device)
-            for start, features in chunks():
-                hidden, tiles = self._through(states, start, features, conditions, key)
-                total = total + pool_tile(block, hidden, tiles[index])[0].double()
-            states.append(block.attend(total.to(self.offset.dtype)))
+        encoder, calls = self._encoder_call(conditions), self._block_calls()
+        with without_autocast(self.offset):
+            for index, call in enumerate(calls):
+                total = torch.zeros((), dtype=torch.float64, device=self.offset.device)
+                for start, features in chunks():
+                    hidden, tiles = self._through(encoder, calls, states, Noise([key], [start]), features)
+                    total = total + steps.pool(steps.assign(call, tiles[index], hidden))
+                states.append(steps.attend(total.to(self.offset.dtype), call.weights["query_key_value"]))
         return states
 
     @torch.no_grad()
@@ -162,14 +185,20 @@ class Transolver(nn.Module):
         self, states: Sequence[Tensor], start: int, features: Tensor, conditions: Tensor | None = None, key: int = 0
     ) -> Tensor:
         """Any points alone, from the mesh's cached states. It equals their part of a full forward pass."""
-        return self._decode(self._through(states, start, features, conditions, key)[0])
+        encoder, calls = self._encoder_call(conditions), self._block_calls()
+        with without_autocast(self.offset):
+            hidden, _ = self._through(encoder, calls, states, Noise([key], [start]), features)
+            return ends.decode(self._head_call(), hidden).mT.clone(memory_format=torch.contiguous_format)
+
+    def _block_calls(self) -> list[Call]:
+        return [self._call(block.weights(1, self._dense_type())) for block in self._blocks()]
 
     def _through(
-        self, states: Sequence[Tensor], start: int, features: Tensor, conditions: Tensor | None, key: int
+        self, encoder: Call, calls: Sequence[Call], states: Sequence[Tensor], noise: Noise, features: Tensor
     ) -> tuple[Tensor, list[Tile]]:
-        """A chunk's hidden values after the blocks that have states."""
-        tiles = self._tiles(features, Noise([key], [start]))
-        hidden = self._encode(features, self._shift(conditions))
-        for block, state, tile in zip(self._blocks(), states, tiles, strict=False):
-            hidden = block.finish(hidden, block.spread(block.assign(hidden, tile)[0], state), tile)
+        """A chunk's hidden values after the blocks that have states, and its tile for each block."""
+        tiles = [whole for [whole] in self._tiles(noise, features.shape[1], max(1, features.shape[1]))]
+        hidden = ends.encode(encoder, features.mT)
+        for call, state, tile in zip(calls, states, tiles, strict=False):
+            hidden, _ = steps.finish(call, tile, hidden, steps.assign(call, tile, hidden).slice_weights, state)
         return hidden, tiles
