@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from raykiln.data.reading import read_chunks, read_table
     from raykiln.data.splits import Splits, hold_out, load_splits
     from raykiln.data.writing import write_table
+    from raykiln.engines.devices import current_gpu
     from raykiln.engines.gradient.sharded import ShardedOptimizer
     from raykiln.engines.gradient.task import Task
     from raykiln.engines.gradient.trained import load_trained, read_weights
@@ -55,7 +56,7 @@ __all__ = [  # noqa: RUF022
     "Attempt", "Journal", "Progress", "RunFolder", "Store", "model_folder",
     "Diverged", "InputError", "Stopped", "TrainingError", "WorkerLost",
     # Work
-    "on_workers", "map", "stage", "fit", "Fitted", "worker_device", "random_stream",
+    "on_workers", "map", "stage", "fit", "Fitted", "worker_device", "current_gpu", "random_stream",
     "GradientJob", "Task", "ShardedOptimizer", "train_on_ray", "load_trained", "read_weights",
     "RlJob", "run_on_crew", "ParallelMap", "TaskLoop", "Saved", "read_model", "Stopwatch", "naming_step", "built",
     # Tables
@@ -77,6 +78,7 @@ _HEAVY = {
     "raykiln.data.reading": ("read_chunks", "read_table"),
     "raykiln.data.splits": ("Splits", "hold_out", "load_splits"),
     "raykiln.data.writing": ("write_table",),
+    "raykiln.engines.devices": ("current_gpu",),
     "raykiln.engines.gradient.sharded": ("ShardedOptimizer",),
     "raykiln.engines.gradient.task": ("Task",),
     "raykiln.engines.gradient.trained": ("load_trained", "read_weights"),

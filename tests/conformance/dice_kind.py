@@ -23,6 +23,9 @@ class DiceJob(Job):
     flaw: str
     dice: Dice = Dice()
 
+    def gpu_workers(self):
+        return 0
+
     def draws(self):
         return True
 

@@ -20,6 +20,9 @@ class LineJob(Job):
     flaw: str
     data: Data
 
+    def gpu_workers(self):
+        return 0
+
     def resumes_exactly(self):
         return False
 

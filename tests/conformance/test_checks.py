@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from raykiln.errors import RaykilnError
-from raykiln.testing import CHECKS, NotApplicable, Subject, check_export, check_kind
+from raykiln.testing import CHECKS, NotApplicable, Subject, check_export, check_gpu, check_kind
 
 HERE = Path(__file__).parent
 MANUAL = """
@@ -49,6 +50,17 @@ MODEL_FLAWS = [
     ("odd_baseline", "check_report", "zero has none of the result's metrics"),
 ]
 OF_A_MODEL_CLASS = ["check_predict", "check_evaluate", "check_serve"]
+GPU_FLAWS = [
+    ("misplaced", r"aten\.mul\.Tensor .* `other`, of shape \(3,\), is on the CPU", "x * torch.ones(3)"),
+    ("cpu_generator", r"aten\.normal_.* generator of the CPU", "generator=torch.Generator()"),
+    ("numpy", r"Tensor\.numpy reads a tensor that is on the GPU", "x.numpy()"),
+    ("misplaced_in_predict", r"aten\.addmm.* `mat1`, .* is on the CPU", "super().forward(x)"),
+    ("idle", "takes the GPU and trains on the CPU", None),
+    ("idle_in_predict", "predict computes nothing there", None),
+    ("counts_on_an_alias", "the run gives .* for result/val_mse .* on the CPU", None),
+    ("other_answers", "predict gives other rows", None),
+    ("other_score", "evaluate gives .* for mse", None),
+]
 
 
 @pytest.fixture
@@ -77,12 +89,12 @@ def conform(tmp_path, install):
 
 @pytest.mark.parametrize("flaw", ["whole", "cannot_resume"])
 def test_a_whole_kind_passes_every_check(conform, flaw):
-    assert list(conform(flaw)) == OF_A_MODEL_CLASS
+    assert list(conform(flaw)) == [*OF_A_MODEL_CLASS, "check_gpu"]
 
 
 def test_a_kind_with_a_model_class_needs_no_objective_no_checkpoints_and_no_score(install):
     install("line", "whole")
-    assert list(check_kind("line")) == ["check_other_seed", "check_resume", "check_manual"]
+    assert list(check_kind("line")) == ["check_other_seed", "check_resume", "check_gpu", "check_manual"]
 
 
 @pytest.mark.parametrize(("flaw", "check", "words"), MODEL_FLAWS)
@@ -107,11 +119,32 @@ def test_a_flaw_fails_its_check(conform, flaw, check, words):
     assert re.findall(r"^check_\w+", str(caught.value), re.MULTILINE) == [check]
 
 
+def test_a_kind_that_places_its_tensors_passes_on_the_gpu_and_leaves_the_caller_without_one(
+    install, tmp_path, simulated_gpu
+):
+    install("net", "whole")
+    check_gpu(Subject("net", tmp_path, gpu=simulated_gpu))
+    assert torch._C._get_privateuse1_backend_name() == "privateuseone"
+
+
+@pytest.mark.parametrize(("flaw", "words", "code"), GPU_FLAWS)
+def test_a_flaw_that_only_a_gpu_shows_is_named_with_its_line(install, tmp_path, simulated_gpu, flaw, words, code):
+    install("net", flaw)
+    subject = Subject("net", tmp_path, gpu=simulated_gpu)
+    assert subject.runs["template"].status == "succeeded"
+    with pytest.raises(AssertionError, match=f"^template: on a GPU, .*{words}") as caught:
+        check_gpu(subject)
+    if code:
+        lines = (HERE / "net_kind.py").read_text().splitlines()
+        [number] = (number for number, line in enumerate(lines, 1) if code in line)
+        assert f'net_kind.py", line {number},' in str(caught.value)
+
+
 def test_every_check_has_a_flaw():
-    assert {check for _, check, _ in FLAWS + MODEL_FLAWS} == {check.__name__ for check in CHECKS}
+    assert {check for _, check, _ in FLAWS + MODEL_FLAWS} | {"check_gpu"} == {check.__name__ for check in CHECKS}
 
 
-def test_the_first_releases_example_conforms_unchanged(monkeypatch):
+def test_the_first_releases_example_conforms_unchanged(monkeypatch, simulated_gpu):
     monkeypatch.syspath_prepend(HERE.parent / "fixtures/count-plugin")
-    without = ["check_other_seed", "check_model", "check_export", *OF_A_MODEL_CLASS, "check_manual"]
-    assert list(check_kind("count")) == without
+    without = ["check_other_seed", "check_model", "check_export", *OF_A_MODEL_CLASS, "check_gpu", "check_manual"]
+    assert list(check_kind("count", gpu=simulated_gpu)) == without

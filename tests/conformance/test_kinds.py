@@ -8,16 +8,18 @@ from raykiln.plugins.interface import installed_kinds
 from raykiln.testing import CHECKS, NotApplicable, Subject
 
 DOCS = Path(__file__).parents[2] / "docs"
-NOT_APPLICABLE = {"script": ("check_model", "check_export", "check_predict", "check_evaluate", "check_serve")}
+NOT_APPLICABLE = {
+    "script": ("check_model", "check_export", "check_predict", "check_evaluate", "check_serve", "check_gpu")
+}
 
 
 @pytest.fixture(
     scope="module", params=[name for name, entry in installed_kinds().items() if entry.dist.name == "raykiln"]
 )
-def subject(request, tmp_path_factory):
+def subject(request, tmp_path_factory, simulated_gpu):
     """A kind's page is the one whose title is its name."""
     [page] = (each for each in DOCS.glob("*.md") if each.read_text().startswith(f"# {request.param}\n"))
-    return Subject(request.param, tmp_path_factory.mktemp("kind"), manual=page)
+    return Subject(request.param, tmp_path_factory.mktemp("kind"), manual=page, gpu=simulated_gpu)
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -18,6 +18,8 @@ from raykiln.engines.gradient.process_groups import World
 from raykiln.errors import RaykilnError
 from raykiln.runs.attempt import Attempt
 from raykiln.spec.placement import Placement
+from raykiln.testing.simulated_gpu import runtime
+from raykiln.testing.simulated_gpu.memory import NAME as SIMULATED
 
 
 def _main(rank, size, folder, device_type, environment, function, arguments):
@@ -28,12 +30,15 @@ def _main(rank, size, folder, device_type, environment, function, arguments):
     # Each of the many cases would measure the device again, and have ZeRO-3 search all of torch for garbage.
     loop.peak_flops = functools.cache(loop.peak_flops)
     gc.freeze()
-    device = torch.device("cpu") if device_type == "cpu" else torch.device("cuda", rank)
+    device = torch.device("cpu")
     if device_type == "cuda":
-        torch.cuda.set_device(device)
-    backend = "gloo" if device_type == "cpu" else "nccl"
+        torch.cuda.set_device(device := torch.device("cuda", rank))
+    elif device_type == SIMULATED:
+        os.environ["LOCAL_RANK"] = "0"  # Each process has a device of its own.
+        device = runtime.install()
+    backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
-    host_group = dist.new_group(backend="gloo") if device_type == "cuda" else None
+    host_group = dist.new_group(backend="gloo") if device_type != "cpu" else None
     result = function(World(rank, size, device, host_group=host_group), *arguments)
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(result))
     dist.barrier()

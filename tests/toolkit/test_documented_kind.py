@@ -72,6 +72,9 @@ from raykiln import sdk
 class CountJob(sdk.Job):
     steps: sdk.Count = 4
 
+    def gpu_workers(self):
+        return 0
+
 KIND = sdk.Kind("iterate", "Add up.", CountJob, "kind: iterate", run="iterating:run")
 """
 

@@ -103,14 +103,14 @@ def _finish(run: Run, broken: bool, address: str | None, local: bool, notify: No
 
 
 def differences_between(one: Run, other: Run) -> dict[str, float]:
-    first, second = dict(_series(one)), dict(_series(other))
+    first, second = dict(series_of(one)), dict(series_of(other))
     differences = {name: _largest_gap(first.get(name, {}), second.get(name, {})) for name in first | second}
     if all(model_folder(run.folder).exists(WEIGHTS_FILE) for run in (one, other)):
         differences["weights"] = _weights_gap(one, other)
     return differences
 
 
-def _series(run: Run) -> Iterator[tuple[str, dict[int, float]]]:
+def series_of(run: Run) -> Iterator[tuple[str, dict[int, float]]]:
     yield from ((name, dict(points)) for name, points in run.metrics().items() if not name.startswith(TIMINGS))
     for name, value in (run.result or {}).items():
         if type(value) in (int, float) and not name.endswith(_TIMED_RESULTS):

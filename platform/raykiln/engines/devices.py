@@ -1,7 +1,7 @@
 """Which device a worker with a GPU computes on.
 
 Other code asks `device.type != "cpu"` and calls `torch.get_device_module(device)`. Where it names CUDA instead, the
-conformance suite's simulated GPU does not follow, so that is for what only CUDA has, such as pinned memory.
+conformance suite's simulated GPU does not follow, so that is for what only CUDA has, such as allocating pinned memory.
 """
 
 import torch

@@ -50,7 +50,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
 def to_device(tree: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=device.type == "cuda")
+            return leaf.to(device, non_blocking=device.type != "cpu")
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return map_leaves(move, tree)

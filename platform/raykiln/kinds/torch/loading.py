@@ -146,7 +146,7 @@ class Feed:
                 sampler=requests(),
                 collate_fn=_as_it_is,
                 num_workers=processes,
-                pin_memory=device.type == "cuda",
+                pin_memory=device.type != "cpu",
                 multiprocessing_context="fork",  # A task's lambdas and local classes cannot be pickled.
                 generator=torch.Generator(),
             )
@@ -173,10 +173,10 @@ class Feed:
 
     def _load(self, request: Request) -> Any:
         batch = self._source.batch(request)
-        if self._device.type != "cuda":
+        if self._device.type == "cpu":
             return batch
-        with torch.cuda.device(self._device):  # A new thread would open the first GPU.
-            return map_tensors(lambda each: each if each.is_cuda or each.is_sparse else each.pin_memory(), batch)
+        with torch.get_device_module(self._device).device(self._device):  # A new thread would open the first GPU.
+            return map_tensors(lambda each: each.pin_memory() if each.is_cpu and not each.is_sparse else each, batch)
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -1,13 +1,8 @@
-"""The conformance suite: what every kind must do, checked in this process with no Ray.
-
-`check_kind(kind)` runs all the checks. To make each a test of its own, call those in `CHECKS` with one `Subject`.
-"""
+"""The checks that run in the caller's process, and `check_kind`, which runs all."""
 
 import copy
-import functools
 import json
 import math
-import numbers
 import os
 import pkgutil
 import re
@@ -24,78 +19,42 @@ import yaml
 from pydantic import BaseModel
 
 from raykiln import api
-from raykiln.api.jobs import follow, log_notice
-from raykiln.api.verification import differences_between, short_version
+from raykiln.api.verification import differences_between
 from raykiln.checks.job import load_document, load_job, preflight
-from raykiln.client.submission import submit_new
-from raykiln.client.target import Target
 from raykiln.errors import InputError, RaykilnError
 from raykiln.offline import SWITCHES
 from raykiln.plugins.batches import length_of
-from raykiln.plugins.interface import Kind, find_kind
+from raykiln.plugins.interface import Kind
 from raykiln.plugins.models import Source, copy_model
 from raykiln.plugins.predicting import needs_data
 from raykiln.plugins.protocol import FileModel, Model
 from raykiln.plugins.serving import serve
 from raykiln.reports.page import write_page
 from raykiln.reports.parts import Report
-from raykiln.runs.fault_injection import Fault
 from raykiln.runs.folder import RunFolder
-from raykiln.runs.lookup import PathLike, cache_for, open_storage
+from raykiln.runs.lookup import PathLike, cache_for
 from raykiln.runs.pins import as_pinned
-from raykiln.spec.files import match_files
 from raykiln.spec.validation import validate
-from raykiln.spec.values import as_list
 from raykiln.storage.store import Store
+from raykiln.testing.comparing import SAME_SCORE, data_files, numbers_in, require, same_rows
+from raykiln.testing.on_gpu import check_gpu
+from raykiln.testing.simulated_gpu.process import SimulatedGpu
+from raykiln.testing.subject import NotApplicable, Subject
 
 _EQUAL = 1e-6
-_SAME_SCORE = 1e-4
-"""A model is scored again in other batches than in training, so the sums round differently."""
 _GIVE_DATA = "Give the model an example(), or the job data files."
-
-
-class NotApplicable(Exception):
-    """The kind lacks what a check is about, such as a model."""
-
-
-class Subject:
-    """A kind under test, with the runs that its checks share. `folder` is an empty one that takes them."""
-
-    def __init__(self, kind: Kind | str, folder: PathLike, manual: PathLike | None = None) -> None:
-        self.kind = find_kind(kind if isinstance(kind, str) else kind.name)[0]
-        self.folder, self.manual = Path(folder), manual
-        self.template = self.folder / "job.yaml"
-        self.template.write_text(self.kind.template, encoding="utf-8")
-        self.examples: Mapping[str, Mapping[str, Any]] = (
-            pkgutil.resolve_name(self.kind.examples)(self.folder) if self.kind.examples else {"template": {}}
-        )
-
-    @functools.cached_property
-    def runs(self) -> dict[str, api.Run]:
-        """Each example's short version, unbroken."""
-        return {name: self.run(name) for name in self.examples}
-
-    @functools.cached_property
-    def exports(self) -> dict[str, Path]:
-        return {name: api.export(run, self.folder / run.id) for name, run in self.runs.items()}
-
-    def run(self, example: str, changes: Mapping[str, Any] | None = None, fault: Fault | None = None) -> api.Run:
-        loaded = short_version(self.template, {**self.examples[example], **(changes or {})}, example)
-        target, storage = Target.choose(None, local=True), open_storage(self.folder / "runs")
-        folder = submit_new(loaded, target, storage, keep_services=False, notify=log_notice, fault=fault)
-        return follow(api.Run(folder), log_notice, None, local=True)
 
 
 def check_template(subject: Subject) -> None:
     """The template passes `check`, and the short version of each example runs and reports the objective."""
     api.check(subject.template)
     for name, run in subject.runs.items():
-        _require(run.status == "succeeded", f"{name}: the run {run.status}, as {run.reason}.")
+        require(run.status == "succeeded", f"{name}: the run {run.status}, as {run.reason}.")
         objective = subject.kind.objective_of(validate(run.folder.job_document(), subject.kind.job))
         if objective is None:
             continue
         reported = {objective.metric, *objective.also} & {*run.metrics(), *(run.result or {})}
-        _require(bool(reported), f"{name}: the run does not report its objective, {objective.metric}.")
+        require(bool(reported), f"{name}: the run does not report its objective, {objective.metric}.")
 
 
 def check_wrong_key(subject: Subject) -> None:
@@ -116,9 +75,7 @@ def check_wrong_key(subject: Subject) -> None:
         except InputError as error:
             problems = [each.message for each in error.problems if each.place == f"{file}:{line}"]
         found = any(re.search(rf"\b{right}\b", message) for message in problems)
-        _require(
-            found, f"the key {wrong} in {section or 'the job'} is not refused at its line, with {right} suggested."
-        )
+        require(found, f"the key {wrong} in {section or 'the job'} is not refused at its line, with {right} suggested.")
 
 
 def check_same_seed(subject: Subject) -> None:
@@ -127,7 +84,7 @@ def check_same_seed(subject: Subject) -> None:
         raise NotApplicable("No example reports a number.")
     for name, run in subject.runs.items():
         metric, gap = _largest_difference(run, subject.run(name))
-        _require(gap <= _EQUAL, f"{name}: two runs of one seed differ by {gap:.3g} in {metric}.")
+        require(gap <= _EQUAL, f"{name}: two runs of one seed differ by {gap:.3g} in {metric}.")
 
 
 def check_other_seed(subject: Subject) -> None:
@@ -137,7 +94,7 @@ def check_other_seed(subject: Subject) -> None:
         raise NotApplicable("Job.draws() says that no example draws anything.")
     for name, job in drawing.items():
         _, gap = _largest_difference(subject.runs[name], subject.run(name, {"seed": job.seed + 1}))
-        _require(gap > 0, f"{name}: another seed gives the very same numbers.")
+        require(gap > 0, f"{name}: another seed gives the very same numbers.")
 
 
 def check_resume(subject: Subject) -> None:
@@ -150,10 +107,10 @@ def check_resume(subject: Subject) -> None:
             any_stopped = True
             api.resume(run, local=True)
         if exact:
-            _require(run.record.attempts[-1].from_step > 0, f"{name}: the run did not stop at a checkpoint when asked.")
+            require(run.record.attempts[-1].from_step > 0, f"{name}: the run did not stop at a checkpoint when asked.")
             metric, gap = _largest_difference(unbroken, run)
-            _require(gap <= _EQUAL, f"{name}: a resumed run differs from an unbroken one by {gap:.3g} in {metric}.")
-        _require(run.status == "succeeded", f"{name}: the resumed run {run.status}, as {run.reason}.")
+            require(gap <= _EQUAL, f"{name}: a resumed run differs from an unbroken one by {gap:.3g} in {metric}.")
+        require(run.status == "succeeded", f"{name}: the resumed run {run.status}, as {run.reason}.")
     if not any_stopped:
         raise NotApplicable("The kind promises no exact resume, and its examples end before they can be stopped.")
 
@@ -164,7 +121,7 @@ def check_model(subject: Subject) -> None:
         raise NotApplicable("The kind has no model.")
     scores = {name: _score(run, run) for name, run in subject.runs.items()}
     advice = "Give an example with data.test or data.val, or a Kind.score." if subject.kind.model else ""
-    _require(any(scores.values()), f"the kind has a model, and no Kind.score to score it with. {advice}")
+    require(any(scores.values()), f"the kind has a model, and no Kind.score to score it with. {advice}")
     for name, run in subject.runs.items():
         _require_score(f"{name}: the loaded model", run, scores[name])
 
@@ -177,9 +134,15 @@ def check_export(subject: Subject) -> None:
     pairs = [(str(run.dir), str(subject.exports[name])) for name, run in subject.runs.items()]
     scores = subject.folder / "scores.json"
     env = os.environ | SWITCHES | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", __name__, json.dumps(pairs), str(scores)]
+    command = [
+        sys.executable,
+        "-c",
+        f"import {__name__} as checks; checks._score_exports()",
+        json.dumps(pairs),
+        str(scores),
+    ]
     process = subprocess.run(command, env=env, capture_output=True, text=True)
-    _require(process.returncode == 0, f"a fresh process could not score the export:\n{process.stderr}")
+    require(process.returncode == 0, f"a fresh process could not score the export:\n{process.stderr}")
     for (name, run), score in zip(subject.runs.items(), json.loads(scores.read_text()), strict=True):
         _require_score(f"{name}: the export", run, score)
 
@@ -193,26 +156,26 @@ def check_predict(subject: Subject) -> None:
         raise NotApplicable("The kind has no model class.")
     for name, run in subject.runs.items():
         model, export, output = api.load_model(run), subject.exports[name], subject.folder / f"predicted-{run.id}"
-        example, files = model.example(), next(iter(_data_files(run).values()), [])
-        _require(example is not None or bool(files), f"{name}: there is no input. {_GIVE_DATA}")
+        example, files = model.example(), next(iter(data_files(run).values()), [])
+        require(example is not None or bool(files), f"{name}: there is no input. {_GIVE_DATA}")
         if isinstance(model, FileModel):
             file = model.inputs_among(files)[0]
             own, exported = (
                 Path(api.predict(each, file, output / side)["files"][0]["output"]).read_bytes()
                 for side, each in (("run", model), ("export", export))
             )
-            _require(own == exported, f"{name}: the export writes another file than the run.")
+            require(own == exported, f"{name}: the export writes another file than the run.")
             continue
         batch = next(model.read(files[0])) if example is None else example
         rows = api.predict(model, batch)
-        _require(_same_rows(rows, api.predict(export, batch)), f"{name}: the export predicts otherwise than the run.")
+        require(same_rows(rows, api.predict(export, batch)), f"{name}: the export predicts otherwise than the run.")
         # A file's rows carry their lines, which those of an example do not.
         api.predict(model, files[0] if files and not model.EVALUATES_FILES else batch, output.with_suffix(".csv"))
         if model.BATCH_ROWS and (count := length_of(batch)):
             # Not merely reversed: a model that reverses its answers would pass.
             order = np.arange(count)[::-1][: count // 2 + 1]
             part = api.predict(model, _rows_of(batch, order))
-            _require(_same_rows(rows.iloc[order], part), f"{name}: a row's prediction depends on the rows around it.")
+            require(same_rows(rows.iloc[order], part), f"{name}: a row's prediction depends on the rows around it.")
 
 
 def check_evaluate(subject: Subject) -> None:
@@ -221,20 +184,20 @@ def check_evaluate(subject: Subject) -> None:
         raise NotApplicable("The kind has no model class.")
     for name, run in subject.runs.items():
         model = api.load_model(run)
-        data = next(iter(_data_files(run).values()), model.example()) if needs_data(model) else []
-        _require(data is not None, f"{name}: there is no data. {_GIVE_DATA}")
+        data = next(iter(data_files(run).values()), model.example()) if needs_data(model) else []
+        require(data is not None, f"{name}: there is no data. {_GIVE_DATA}")
         first, again = (api.evaluate(model, data) for _ in range(2))
-        figures = _numbers_in(first).values()
-        _require(bool(figures) and all(map(math.isfinite, figures)), f"{name}: evaluate gives {first}.")
-        _require(first == again, f"{name}: evaluate gives {first}, and then {again}.")
+        figures = numbers_in(first).values()
+        require(bool(figures) and all(map(math.isfinite, figures)), f"{name}: evaluate gives {first}.")
+        require(first == again, f"{name}: evaluate gives {first}, and then {again}.")
         if model.EVALUATES_FILES or not (model.BATCH_ROWS and needs_data(model)):
             continue
         batch = next(model.read(data[0])) if isinstance(data, list) and isinstance(data[0], Path) else data
         if (count := length_of(batch) or 0) > 2:
             parts = [_rows_of(batch, each) for each in np.split(np.arange(count), [count // 3])]
-            whole, cut = (_numbers_in(model.evaluate(iter(batches))) for batches in ([batch], parts))
+            whole, cut = (numbers_in(model.evaluate(iter(batches))) for batches in ([batch], parts))
             same = all(_is_same_score(value, cut.get(metric, math.nan)) for metric, value in whole.items())
-            _require(same, f"{name}: evaluate gives {whole} on one batch, and {cut} on its rows in two.")
+            require(same, f"{name}: evaluate gives {whole} on one batch, and {cut} on its rows in two.")
 
 
 def check_serve(subject: Subject) -> None:
@@ -261,8 +224,8 @@ def check_report(subject: Subject) -> None:
         except Exception as error:
             raise AssertionError(f"{name}: the report fails with {type(error).__name__}: {error}") from error
         for baseline, scores in result.get("baselines", {}).items():
-            shared = _numbers_in(scores).keys() & _numbers_in(result).keys()
-            _require(bool(shared), f"{name}: the baseline {baseline} has none of the result's metrics.")
+            shared = numbers_in(scores).keys() & numbers_in(result).keys()
+            require(bool(shared), f"{name}: the baseline {baseline} has none of the result's metrics.")
 
 
 def check_manual(subject: Subject) -> None:
@@ -283,9 +246,9 @@ def check_manual(subject: Subject) -> None:
             each: set(filter(re.compile(re.sub("<.+?>", ".+", re.escape(each))).fullmatch, names)) for each in listed
         }
         unlisted = sorted(names.difference(*matches.values()))
-        _require(not unlisted, f"{subject.manual} does not list, under {heading}: {', '.join(unlisted)}.")
+        require(not unlisted, f"{subject.manual} does not list, under {heading}: {', '.join(unlisted)}.")
         missing = [name for name, always in listed.items() if always and not matches[name]]
-        _require(not missing, f"no example reports what {subject.manual} lists under {heading}: {', '.join(missing)}.")
+        require(not missing, f"no example reports what {subject.manual} lists under {heading}: {', '.join(missing)}.")
 
 
 CHECKS: tuple[Callable[[Subject], None], ...] = (
@@ -299,19 +262,20 @@ CHECKS: tuple[Callable[[Subject], None], ...] = (
     check_predict,
     check_evaluate,
     check_serve,
+    check_gpu,
     check_report,
     check_manual,
 )
 
 
-def check_kind(kind: Kind | str, *, manual: PathLike | None = None) -> dict[str, str]:
-    """Hold an installed kind to every check. `manual` is its page, in Markdown.
+def check_kind(kind: Kind | str, *, manual: PathLike | None = None, gpu: SimulatedGpu | None = None) -> dict[str, str]:
+    """Hold an installed kind to every check. `manual` is its page, in Markdown. Several calls can share one `gpu`.
 
     Raises an AssertionError that names each check that failed. Returns those that do not apply, each with the reason.
     """
     skipped, failures = {}, []
     with tempfile.TemporaryDirectory(prefix="raykiln-conformance-") as folder:
-        subject = Subject(kind, folder, manual)
+        subject = Subject(kind, folder, manual, gpu)
         for check in CHECKS:
             try:
                 check(subject)
@@ -321,13 +285,8 @@ def check_kind(kind: Kind | str, *, manual: PathLike | None = None) -> dict[str,
                 failures.append(f"{check.__name__}: {error}")
                 if check is check_template:  # The others need its runs.
                     raise AssertionError(f"{subject.kind.name} does not conform.\n{failures[0]}") from error
-    _require(not failures, "\n".join([f"{subject.kind.name} does not conform.", *failures]))
+    require(not failures, "\n".join([f"{subject.kind.name} does not conform.", *failures]))
     return skipped
-
-
-def _require(condition: bool, otherwise: str) -> None:
-    if not condition:
-        raise AssertionError(otherwise)
 
 
 def _largest_difference(one: api.Run, other: api.Run) -> tuple[str, float]:
@@ -341,11 +300,11 @@ def _score(run: api.Run, source: api.Run | str) -> dict[str, float]:
         job = as_pinned(run.folder, loaded.job.on_one_worker(), loaded.kind.pins(loaded.job))
         data = preflight(loaded.kind, job, 1, cache_for(run.folder.store.parent)).data
         scores = pkgutil.resolve_name(loaded.kind.score)(model, job, data)
-        _require(bool(scores), "Kind.score gives no score.")
+        require(bool(scores), "Kind.score gives no score.")
         return {name: float(value) for name, value in scores.items()}
     if not isinstance(model, Model):
         return {}
-    splits = {f"{key}_": files for key, files in _data_files(run).items() if key in ("test", "val")}
+    splits = {f"{key}_": files for key, files in data_files(run).items() if key in ("test", "val")}
     return {
         prefix + name: float(value)
         for prefix, files in (splits if needs_data(model) else {"": []}).items()
@@ -354,12 +313,9 @@ def _score(run: api.Run, source: api.Run | str) -> dict[str, float]:
     }
 
 
-def _data_files(run: api.Run) -> dict[str, list[Path]]:
-    """By the key in the job's `data`, those that are held out first."""
-    data = getattr(load_document(run.folder.job_document()).job, "data", None)
-    named = {key: as_list(getattr(data, key, None)) for key in ("test", "val", "train", "files")}
-    paths = {key: each for key, each in named.items() if isinstance(each, list) and all(map(os.path.isabs, each))}
-    return {key: match_files(patterns, f"data.{key}") for key, patterns in paths.items() if patterns}
+def _score_exports() -> None:
+    scored = [_score(api.open_run(run), export) for run, export in json.loads(sys.argv[1])]
+    Path(sys.argv[2]).write_text(json.dumps(scored))
 
 
 def _rows_of(batch: Any, order: np.ndarray) -> Any:
@@ -370,28 +326,15 @@ def _rows_of(batch: Any, order: np.ndarray) -> Any:
     return batch.iloc[order] if isinstance(batch, pandas.DataFrame) else batch[order]
 
 
-def _same_rows(one: pandas.DataFrame, other: pandas.DataFrame) -> bool:
-    frames = (each.reset_index(drop=True) for each in (one, other))
-    try:
-        pandas.testing.assert_frame_equal(*frames, check_dtype=False, rtol=_SAME_SCORE, atol=_SAME_SCORE)
-    except AssertionError:
-        return False
-    return True
-
-
-def _numbers_in(scores: Mapping[str, Any]) -> dict[str, float]:
-    return {name: float(value) for name, value in scores.items() if isinstance(value, numbers.Real)}
-
-
 def _is_same_score(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=_SAME_SCORE, abs_tol=_EQUAL)
+    return math.isclose(one, other, rel_tol=SAME_SCORE, abs_tol=_EQUAL)
 
 
 def _require_score(what: str, run: api.Run, scores: Mapping[str, float]) -> None:
     for name, value in scores.items():
         reported = (run.result or {}).get(name, math.nan)
         same = _is_same_score(value, reported)
-        _require(same, f"{what} scores {name} {value:.6g}, and the run reported {reported:.6g}.")
+        require(same, f"{what} scores {name} {value:.6g}, and the run reported {reported:.6g}.")
 
 
 def _listed(page: str, heading: str) -> Iterator[tuple[str, bool]]:
@@ -400,8 +343,3 @@ def _listed(page: str, heading: str) -> Iterator[tuple[str, bool]]:
         for row in table.splitlines():
             names, _, *when = re.split(r"(?<!\\)\|", row)[1:-1]
             yield from ((name, not "".join(when).strip()) for name in re.findall("`(.+?)`", names))
-
-
-if __name__ == "__main__":
-    scored = [_score(api.open_run(run), export) for run, export in json.loads(sys.argv[1])]
-    Path(sys.argv[2]).write_text(json.dumps(scored))
