@@ -39,6 +39,14 @@ def test_a_stopped_run_opens_and_resumes_onto_its_curve(stored, name):
         assert curve == pytest.approx(whole, abs=1e-3)
 
 
+def test_a_job_that_leaves_its_cpus_to_the_default_still_finds_its_run(stored, name):
+    run = raykiln.open_run(name, storage=stored / "finished")
+    job, default = run.folder.store.path("job.yaml"), {"resources.cpus_per_worker": None}
+    assert raykiln.check(job, default).job.resources.cpus_per_worker == "auto"
+    again = raykiln.run(job, default, run_id=run.id, storage=stored / "finished", local=True)
+    assert [each.placement.threads for each in again.record.attempts] == [1]
+
+
 def test_a_finished_run_and_its_exports_old_and_new_give_the_same_model(stored, name):
     run = raykiln.open_run(name, storage=stored / "finished")
     serve = pkgutil.resolve_name(load_kind(run.record.entry).serve)
