@@ -71,6 +71,10 @@ class Net(sdk.Model):
         return cls(network)
 
 
+def embed(rows):
+    return float((torch.tensor(rows, device=sdk.worker_device()) @ torch.eye(3)).sum())
+
+
 @sdk.on_workers
 def run(attempt, journal):
     network = Network(attempt.job.flaw)
@@ -78,7 +82,9 @@ def run(attempt, journal):
         torch.zeros(3).to(sdk.worker_device())
         (loss := network(torch.tensor(X)).square().mean()).backward()
         return {"val_mse": loss.item()}
-    fitted = sdk.fit(network, (X, Y), (X, Y), epochs=3, lr=0.1)
+    if attempt.job.flaw == "misplaced_in_a_stage":
+        sdk.stage("embed", embed, X)
+    [fitted] = sdk.map(lambda epochs: sdk.fit(network, (X, Y), (X, Y), epochs=epochs, lr=0.1), [3])
     Net(fitted.model).save(sdk.model_folder(attempt.folder))
     return {"val_mse": fitted.best.val_loss}
 

@@ -54,6 +54,7 @@ GPU_FLAWS = [
     ("misplaced", r"aten\.mul\.Tensor .* `other`, of shape \(3,\), is on the CPU", "x * torch.ones(3)"),
     ("cpu_generator", r"aten\.normal_.* generator of the CPU", "generator=torch.Generator()"),
     ("numpy", r"Tensor\.numpy reads a tensor that is on the GPU", "x.numpy()"),
+    ("misplaced_in_a_stage", r"aten\.mm.* `mat2`, .* is on the CPU", "torch.eye(3)"),
     ("misplaced_in_predict", r"aten\.addmm.* `mat1`, .* is on the CPU", "super().forward(x)"),
     ("idle", "takes the GPU and trains on the CPU", None),
     ("idle_in_predict", "predict computes nothing there", None),

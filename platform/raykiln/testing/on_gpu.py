@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -89,6 +90,8 @@ def _operations() -> int:
 def _train(template: Path, overrides: Mapping[str, Any], name: str, with_a_resume: bool) -> _Trained:
     from torch._C._autograd import _get_sequence_nr as autograd_nodes
 
+    # A stage that the CPU's run left in the cache would never meet the GPU.
+    os.environ["RAYKILN_CACHE"] = str(template.with_name("gpu-cache"))
     operations, nodes = _operations(), autograd_nodes()
     run = run_short_version(template, overrides, name, "stop" if with_a_resume else None)
     if run.status == "stopped":
