@@ -8,6 +8,7 @@ import torch
 from scipy import stats
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from raykiln.kinds.mesh.model import steps
 from raykiln.kinds.mesh.model.footprint import Footprint
 from raykiln.kinds.mesh.model.layers import sum_over_points
 from raykiln.kinds.mesh.model.noise import Noise, negative_gumbel, sample_key, uniform
@@ -109,6 +110,15 @@ def test_a_later_step_reuses_the_memory_of_an_earlier_one_but_not_while_its_grap
     first, second = loss(0), loss(1)
     torch.testing.assert_close([gradient(first), gradient(second), gradient(first)], [*expected, expected[0]], **EXACT)
     copy.deepcopy(model)
+
+
+def test_the_sums_of_many_tiles_are_rounded_once():
+    model = Transolver(Shape(3, 1, width=8, layers=1, heads=1, gumbel=False))
+    with mock.patch.object(steps, "attend", wraps=steps.attend) as attend:
+        model(torch.ones(1, 1, 3), tile=1)
+        model(torch.ones(1, 100, 3), tile=1)
+    one, hundred = (call.args[0] for call in attend.call_args_list)
+    assert torch.equal(hundred, 100 * one)
 
 
 def test_long_sums_over_points_are_the_same_in_parts():

@@ -16,7 +16,7 @@ from raykiln.engines.gradient.task import Forward
 from raykiln.kinds.mesh.batches import Batch, load_batch
 from raykiln.kinds.mesh.data.dataset import Dataset
 from raykiln.kinds.mesh.data.entries import AREA_COLUMNS
-from raykiln.kinds.mesh.model.footprint import activation_budget, tile_points
+from raykiln.kinds.mesh.model.footprint import Footprint, activation_budget, tile_points
 from raykiln.kinds.mesh.model.noise import sample_key
 from raykiln.kinds.mesh.model.tiling import sum_over_shards
 from raykiln.kinds.mesh.model.transolver import Transolver
@@ -26,6 +26,9 @@ from raykiln.kinds.mesh.trained import Description
 from raykiln.runs.attempt import Attempt
 from raykiln.storage.store import Store
 
+_FLOPS_PER_KEPT_BYTE = 2000
+"""A GPU's time goes on memory, not on products. An uncompiled step moves some 20 bytes for each that it keeps, and
+moving one takes about as long as 100 operations."""
 _PICTURE_SECONDS = 60
 _PICTURE_POINTS = 30_000
 
@@ -52,8 +55,8 @@ class TransolverTask:
             keep_freed_memory()
         self.model: torch.nn.Module = Transolver(shape, job.seed)
         self.units_per_sample = float(np.mean([sample.rows for sample in data.train]))
-        # On a CPU a tile stays in the cache, so compiled steps are no faster.
-        self.compilable_flops = 8 * shape.parameters() * self.units_per_sample * (world.device.type != "cpu")
+        # On a CPU a tile stays in the cache, so fusing its passes saves little.
+        self.compilable_flops = _FLOPS_PER_KEPT_BYTE * Footprint.of(shape).kept * self.units_per_sample * gpu
         largest = max(sample.rows for sample in data.train + data.val)
         self.micro_batch = job.micro_batch(self._tile, largest, world.size)
         self._micro_batches = micro_batches(world.replica_share(train.batch), self.micro_batch)

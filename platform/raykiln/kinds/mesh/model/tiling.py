@@ -112,7 +112,7 @@ class _TiledBlock(torch.autograd.Function):
         for index, (tile, inputs) in enumerate(zip(block.tiles, hidden, strict=True)):
             run = block.runner(tile)
             assigned = run(steps.assign)(call, tile, inputs)
-            total = total + run(steps.pool)(assigned)
+            total = total + run(steps.pool)(assigned).double()
             held.append(assigned if index < block.kept else assigned.temperature)
         sums = sum_over_shards(total.to(hidden[0].dtype), block.group)
         states = steps.attend(sums, call.weights["query_key_value"])

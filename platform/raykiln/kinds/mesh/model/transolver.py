@@ -176,7 +176,7 @@ class Transolver(nn.Module):
                 total = torch.zeros((), dtype=torch.float64, device=self.offset.device)
                 for start, features in chunks():
                     hidden, tiles = self._through(encoder, calls, states, Noise([key], [start]), features)
-                    total = total + steps.pool(steps.assign(call, tiles[index], hidden))
+                    total = total + steps.pool(steps.assign(call, tiles[index], hidden)).double()
                 states.append(steps.attend(total.to(self.offset.dtype), call.weights["query_key_value"]))
         return states
 
