@@ -3,15 +3,17 @@
 import json
 import shutil
 import signal
+import sys
 
 import psutil
 import pytest
 import requests
 
 import raykiln
-from raykiln.services.embedded import Embedded
+from raykiln.services import quick_setup_worker
 from raykiln.services.processes import Service
 from support.cli import PLUGIN, eventually
+from support.nodes import list_actors
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -97,20 +99,20 @@ def test_stop_now_ends_the_workers_before_the_run_is_called_stopped():
     worker = psutil.Process(eventually(lambda: run.refresh().progress).shown["pid"])
     run.stop(now=True, wait=False)
     eventually(lambda: not run.folder.record().active)
-    actors = list_actors(Embedded().jobs())
+    actors = list_actors()
     assert [actor["state"] for actor in actors if actor["pid"] == worker.pid] == ["DEAD"]
     assert run.wait().status == "stopped"
-
-
-def list_actors(jobs):
-    headers = {"Authorization": f"Bearer {jobs.token}"}
-    answer = requests.get(f"{jobs.address}/api/v0/actors?limit=1000", headers=headers, timeout=30)
-    return answer.json()["data"]["result"]["result"]
 
 
 def test_a_run_can_be_stopped_before_its_driver_starts():
     run = raykiln.submit(ENDLESS).stop()
     assert (run.status, run.step) == ("stopped", 0)
+
+
+def test_the_embedded_raylet_starts_workers_with_the_quick_script(cluster):
+    head = Service(**json.loads((cluster.home / "services/state.json").read_text())["services"]["ray"])
+    [raylet] = [each for each in psutil.Process(head.pid).children() if each.name() == "raylet"]
+    assert f"--python_worker_command={sys.executable} {quick_setup_worker.__file__} " in " ".join(raylet.cmdline())
 
 
 def test_the_embedded_head_needs_its_token(cluster):

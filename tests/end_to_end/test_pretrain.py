@@ -13,6 +13,7 @@ import pytest
 
 import raykiln
 from support.cli import eventually
+from support.nodes import list_actors
 from support.pretraining import RATIOS, paper_rate, reference, tiny_job
 
 pytestmark = pytest.mark.timeout(600)
@@ -62,6 +63,13 @@ def test_a_run_matches_a_plain_loop(here, finished):
     # A token is a character, and a few of the characters have two bytes.
     assert 0.98 < run["result"]["val_bits_per_byte"] / (expected["val_loss"] / math.log(2)) < 1
     assert run["result"]["tokens_per_second"] > 0
+
+
+def test_ray_train_starts_no_actor_but_the_workers(finished):
+    actors = list_actors()
+    training = {actor["job_id"] for actor in actors if actor["class_name"] == "RayTrainWorker"}
+    started = {actor["class_name"] for actor in actors if actor["job_id"] in training}
+    assert started - {"_LedgerActor"} == {"RayTrainWorker"}
 
 
 def test_the_terminal_gets_plain_progress_and_the_log_gets_the_chatter(here, finished):

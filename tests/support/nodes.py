@@ -9,6 +9,7 @@ import sys
 
 import psutil
 import pytest
+import requests
 
 from raykiln.offline import LOOPBACK, SWITCHES
 from raykiln.services.embedded import Embedded
@@ -26,6 +27,14 @@ params = RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", include
 print("joined as", Node(params, head=False).node_id, flush=True)
 time.sleep(1000)
 """
+
+
+def list_actors():
+    """The embedded cluster's, living and dead."""
+    jobs = Embedded().jobs()
+    headers = {"Authorization": f"Bearer {jobs.token}"}
+    answer = requests.get(f"{jobs.address}/api/v0/actors?limit=1000", headers=headers, timeout=30)
+    return answer.json()["data"]["result"]["result"]
 
 
 def can_mount():

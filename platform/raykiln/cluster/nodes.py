@@ -77,15 +77,6 @@ def end_own_actors() -> None:
         time.sleep(0.1)
 
 
-def end_idle_coordinator() -> None:
-    """Ray Train leaves Ray Data's autoscaling actor behind for good. It goes once no other Ray job could need it."""
-    alive = [each for each in global_state.actor_table(None).values() if each["State"] != "DEAD"]
-    if sum(each["ActorClassName"] == "JobSupervisor" for each in alive) <= 1:
-        for actor in (each for each in alive if each["Name"] == "AutoscalingCoordinator"):
-            with contextlib.suppress(ValueError, ray.exceptions.RayError):
-                ray.kill(ray.get_actor(actor["Name"], namespace="AutoscalingCoordinator"))
-
-
 def ping(address: Address) -> Answer:
     """Ray's processes greet back from a native thread, however long Python is busy. A frozen one only connects."""
     try:

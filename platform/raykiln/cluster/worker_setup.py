@@ -3,10 +3,12 @@
 import gc
 import json
 import os
+import pkgutil
 import shlex
 import sys
 
 from raykiln.cluster.packages import PACKAGES_VARIABLE, use_packages
+from raykiln.quick_imports import FIRST_IMPORT_VARIABLE
 from raykiln.storage.aws_credentials import prefer_the_nodes
 
 PYTHON_VARIABLE = "RAYKILN_PYTHON"
@@ -59,6 +61,8 @@ def prepare_process() -> None:
     prefer_the_nodes()
     collect_garbage_less_often()
     _enrol()
+    if first_import := os.environ.get(FIRST_IMPORT_VARIABLE):
+        pkgutil.resolve_name(first_import)()
 
 
 def take_install_failure() -> str | None:

@@ -16,7 +16,7 @@ from typing import Any
 import ray
 import ray.exceptions
 
-from raykiln.cluster.nodes import end_idle_coordinator, end_own_actors
+from raykiln.cluster.nodes import end_own_actors
 from raykiln.cluster.worker_setup import collect_garbage_less_often, forget_variables
 from raykiln.driver.backend import StopRequests, poll_seconds
 from raykiln.driver.hang_watch import forget_own_workers
@@ -77,9 +77,6 @@ class Driver:
                 if not self._parent_process:
                     forget_variables()
             if follower and not writer.record.active:
-                # Elsewhere, programs that are not Ray jobs may be using it.
-                if writer.record.submission.embedded_ray and ray.is_initialized():
-                    end_idle_coordinator()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     follower.wait(_MLFLOW_SECONDS)
         writer.release()
@@ -120,7 +117,7 @@ class Driver:
         return not (self._terminated or in_ray)
 
     def _watch(self) -> dict[str, Any]:
-        # Without this, Ray Train's actors ask the machine's newest cluster, whichever it is, if their controller lives.
+        # Without this, a worker that uses Ray's state API asks the machine's newest cluster, whichever it is.
         own_cluster = {"env_vars": {"RAY_ADDRESS": os.environ["RAY_ADDRESS"]}}
         ray.init(address="auto", logging_level=logging.WARNING, runtime_env=own_cluster)
         self._admission.prepare()

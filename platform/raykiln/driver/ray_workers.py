@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import pkgutil
 import socket
 from collections.abc import Iterator, Sequence
 
@@ -47,6 +48,9 @@ class RayWorkers:
         if self._last:
             # It goes on with what is free now, and does not wait for other jobs, or for an autoscaler's nodes.
             self._take_what_is_there(self._last)
+        # It imports while a new ledger starts. Behind other jobs it does not, as each in a queue would hold the memory.
+        if self._admission.start_ledger() and self.job.IMPORT_ENGINE:
+            pkgutil.resolve_name(self.job.IMPORT_ENGINE)()
         demand = Demand()
 
         def waiting(reason: str) -> None:

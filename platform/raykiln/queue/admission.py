@@ -17,6 +17,7 @@ from raykiln.spec.placement import Node, Placement
 
 _WAITING_POLL_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 3.0
+_LEDGER_NAME = {"name": "ledger", "namespace": "raykiln"}
 
 
 class _LedgerActor(Ledger):
@@ -31,6 +32,11 @@ class _LedgerActor(Ledger):
         # Nothing stays on an idle cluster. The next driver makes a new ledger.
         if self.release(ticket_id):
             ray.actor.exit_actor()
+
+
+def _find_or_start_ledger() -> Any:
+    options = {**_LEDGER_NAME, "lifetime": "detached", "get_if_exists": True}
+    return ray.remote(_LedgerActor).options(num_cpus=0, resources={"node:__internal_head__": 0.001}, **options).remote()
 
 
 class Admission:
@@ -48,6 +54,16 @@ class Admission:
         """Say that the driver is up. Its place is held for a limited time from here."""
         if self._placeholder:
             hold_place_until(self._placeholder, time.time() + HELD_SECONDS)
+
+    def start_ledger(self) -> bool:
+        """False if the cluster has one. A new one takes a process's start to answer, and this does not wait for it."""
+        with self._calling, contextlib.suppress(ray.exceptions.RayError, ValueError):  # `wait` tries again.
+            try:
+                self._ledger = self._ledger or ray.get_actor(**_LEDGER_NAME)
+            except ValueError:
+                self._ledger = _find_or_start_ledger()
+                return True
+        return False
 
     def wait(
         self,
@@ -81,8 +97,8 @@ class Admission:
         with self._calling, contextlib.suppress(ray.exceptions.RayError):
             ticket, self._ticket = self._ticket, None
             self._arrive()
-            if ticket and self._ledger:
-                ray.get(self._ledger.leave.remote(ticket.id), timeout=5)
+            if self._ledger:  # Without a ticket too, as this driver may have started it.
+                ray.get(self._ledger.leave.remote(ticket.id if ticket else ""), timeout=5)
 
     def _arrive(self) -> None:
         if self._placeholder and ray.is_initialized():
@@ -99,9 +115,7 @@ class Admission:
     def _show(self, ticket: Ticket, nodes: list[Node]) -> str | None:
         try:
             if self._ledger is None:
-                options = {"name": "ledger", "namespace": "raykiln", "lifetime": "detached", "get_if_exists": True}
-                head = {"node:__internal_head__": 0.001}
-                self._ledger = ray.remote(_LedgerActor).options(num_cpus=0, resources=head, **options).remote()
+                self._ledger = _find_or_start_ledger()
             reason: str | None = ray.get(self._ledger.show.remote(ticket, nodes), timeout=10)
             self._arrive()
             return reason

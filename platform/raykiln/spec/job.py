@@ -133,6 +133,8 @@ class Job(Settings):
     """Whether the user's packages travel without their files that may hold secrets, as a script's folder does."""
     MEMORY_ADVICE: ClassVar[str] = "Lower the job's sizes, or give it larger nodes."
     """What to tell a user whose worker ran out of memory."""
+    IMPORT_ENGINE: ClassVar[str | None] = None
+    """For an engine that is slow to import: the `module:function` with which a driver on a cluster does so early."""
     WHOLE_MODEL: ClassVar[str | None] = None
     """For an engine that can make up for damage: the `module:function` that gives a run's model files, checked."""
     BORROWS_CPUS: ClassVar[bool] = False

@@ -13,6 +13,7 @@ import sys
 import time
 
 from raykiln.errors import StorageError
+from raykiln.quick_imports import collector_paused, hiding
 from raykiln.runs.folder import RunFolder
 from raykiln.storage import outages
 from raykiln.storage.home import home
@@ -41,7 +42,9 @@ def start_follower(folder: RunFolder) -> subprocess.Popen[bytes]:
 
 def follow(folder: RunFolder) -> None:
     submission, driver = folder.record().submission, os.getppid()
-    from raykiln.tracking.family import Family, true_record
+    # The run starts meanwhile, on the same cores. MLflow needs those two only for data sets and models.
+    with collector_paused(), hiding("pandas", "scipy"):
+        from raykiln.tracking.family import Family, true_record
 
     family = Family(folder, submission, os.environ.get(TRACKING_URI_VARIABLE) or submission.tracking_uri)
     with family.uploading():

@@ -1,29 +1,26 @@
-"""Import torch and DeepSpeed without the parts that cost a worker seconds and that it never uses."""
+"""Import Ray Train, torch and DeepSpeed without the parts that cost a worker seconds and that it never uses."""
 
-import contextlib
-import gc
 import importlib
 import os
-import sys
 from typing import Any
 from unittest import mock
+
+from raykiln.quick_imports import collector_paused, hiding, standing_in_for
+
+
+def import_ray_train(module: str = "ray.train") -> None:
+    """Or a module that uses it. Half of its time and 60 MiB would go to the data sets and tables that it never gets."""
+    with collector_paused(), standing_in_for("ray.data", "pandas"):
+        importlib.import_module(module)
 
 
 def import_deepspeed(device_type: str) -> Any:
     # Without this, a CPU job on a machine with GPUs would take one.
     os.environ["DS_ACCELERATOR"] = device_type
-    with contextlib.ExitStack() as stack:
-        if gc.isenabled():  # Its passes over the new modules would take a quarter of the time.
-            gc.disable()
-            stack.callback(gc.enable)
-            if not gc.get_freeze_count():  # The pair marks all objects as old, but would thaw what a caller froze.
-                stack.callback(gc.unfreeze)
-                stack.callback(gc.freeze)
+    with collector_paused():
         importlib.import_module("torch._dynamo")  # Any optimiser imports it.
-        if "mlflow" not in sys.modules:  # DeepSpeed's autotuner imports it if it can: seconds, and 100 MiB.
-            sys.modules["mlflow"] = None  # type: ignore[assignment]
-            stack.callback(sys.modules.pop, "mlflow")
-        import deepspeed
+        with hiding("mlflow"):  # DeepSpeed's autotuner imports it if it can: seconds, and 100 MiB.
+            import deepspeed
 
         # ZeRO imports DeepSpeed's own Muon only to recognise it, and its decorators would load torch's compiler.
         with mock.patch("deepspeed.runtime.compiler.compile", return_value=lambda function: function):

@@ -2,39 +2,41 @@
 
 import logging
 import tempfile
-from typing import Any
 
-import ray.exceptions
-from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
-from ray.train.backend import Backend, BackendConfig
+from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raykiln.engines.gradient.faults import root_cause
+from raykiln.engines.gradient.rendezvous import RendezvousConfig
 from raykiln.engines.gradient.settings import GradientJob
+from raykiln.engines.gradient.train_controller import InDriverTrainer
 from raykiln.errors import InputError, WorkerLost, WorkersNotPlaced
+from raykiln.quick_imports import FIRST_IMPORT_VARIABLE, collector_paused
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.logs import log_to_stderr
 
 logger = logging.getLogger(__name__)
 
-
-class _SharedGpus(Backend):  # type: ignore[misc]
-    share_cuda_visible_devices = True  # NCCL needs to see the node's other GPUs to talk to them directly.
-
-
-class _SharedGpusConfig(BackendConfig):  # type: ignore[misc]
-    backend_cls = _SharedGpus
+_WORKERS_VARIABLES = {FIRST_IMPORT_VARIABLE: "raykiln.engines.gradient.libraries:import_ray_train"}
 
 
 def run_workers(task_path: str, attempt: Attempt[GradientJob]) -> None:
+    def work() -> None:  # An inner function travels by value, so the workers import neither this nor the controller.
+        with collector_paused():
+            from raykiln.engines.gradient.worker import work_on_ray
+
+        log_to_stderr()
+        try:
+            work_on_ray(task_path, attempt)
+        except InputError as error:  # Ray Train logs the traceback, and the message has all that concerns the user.
+            raise InputError(*error.problems) from None
+
     placement = attempt.placement
     resources = {"CPU": placement.cpus_per_worker, "GPU": placement.gpus_per_worker}
     with tempfile.TemporaryDirectory(prefix="raykiln-train-", ignore_cleanup_errors=True) as scratch:
-        trainer = DataParallelTrainer(
-            _work,
-            train_loop_config={"task_path": task_path, "attempt": attempt},
-            backend_config=_SharedGpusConfig(),
+        trainer = InDriverTrainer(
+            work,
+            backend_config=RendezvousConfig(),
             scaling_config=ScalingConfig(
                 num_workers=placement.workers,
                 use_gpu=placement.gpus_per_worker > 0,
@@ -45,6 +47,7 @@ def run_workers(task_path: str, attempt: Attempt[GradientJob]) -> None:
             run_config=RunConfig(
                 name=f"{attempt.folder.store.name}-{attempt.number}",
                 storage_path=scratch,
+                worker_runtime_env={"env_vars": _WORKERS_VARIABLES},
                 failure_config=FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0),
             ),
         )
@@ -60,15 +63,5 @@ def run_workers(task_path: str, attempt: Attempt[GradientJob]) -> None:
             if isinstance(error.controller_failure, WorkerGroupStartupTimeoutError):
                 raise WorkersNotPlaced from error
             raise WorkerLost("the workers did not start") from error
-        except (ray.exceptions.RayActorError, ray.train.TrainingFailedError) as error:
-            raise WorkerLost("Ray Train's controller died, or a node was taken away", died=True) from error
-
-
-def _work(config: dict[str, Any]) -> None:
-    from raykiln.engines.gradient.worker import work_on_ray
-
-    log_to_stderr()
-    try:
-        work_on_ray(config["task_path"], config["attempt"])
-    except InputError as error:  # Ray Train logs the traceback, and the message has all that concerns the user.
-        raise InputError(*error.problems) from None
+        except TrainingFailedError as error:
+            raise WorkerLost("a node was taken away", died=True) from error

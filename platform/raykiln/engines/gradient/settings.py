@@ -72,6 +72,7 @@ class GradientJob(Job):
         *(f"optimizer.{key}" for key in ("lr", "warmup_steps", "min_lr_fraction", "betas", "eps", "weight_decay")),
     )
     WHOLE_MODEL = "raykiln.engines.gradient.trained:whole_model"
+    IMPORT_ENGINE = "raykiln.engines.gradient.trainer:import_engine"
     BORROWS_CPUS = True
     DETERMINISTIC: ClassVar[bool] = False
     """Whether its operations are known to repeat bit for bit on several CPU threads, with no switch of torch's."""

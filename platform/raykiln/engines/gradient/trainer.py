@@ -2,11 +2,15 @@
 
 from typing import Any
 
-from raykiln.engines.gradient.libraries import import_deepspeed
+from raykiln.engines.gradient.libraries import import_deepspeed, import_ray_train
 from raykiln.engines.gradient.settings import GradientJob
 from raykiln.errors import Stopped
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.checkpoints import FINISHED
+
+
+def import_engine() -> None:
+    import_ray_train("raykiln.engines.gradient.ray_train")
 
 
 def train_on_ray(task_path: str, attempt: Attempt[GradientJob]) -> dict[str, Any]:
@@ -20,6 +24,7 @@ def train_on_ray(task_path: str, attempt: Attempt[GradientJob]) -> dict[str, Any
 
         work_alone(task_path, attempt)
     else:
+        import_engine()
         from raykiln.engines.gradient.ray_train import run_workers
 
         run_workers(task_path, attempt)

@@ -2,11 +2,8 @@
 
 import gc
 import importlib
-import ipaddress
 import os
 import pkgutil
-import secrets
-import socket
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -14,7 +11,7 @@ from datetime import timedelta
 import psutil
 import torch
 import torch.distributed as dist
-from torch.distributed import FileStore, HashStore, Store, TCPStore  # type: ignore[attr-defined]
+from torch.distributed import HashStore, Store  # type: ignore[attr-defined]
 
 from raykiln.engines.devices import current_gpu
 from raykiln.engines.gradient.draws import seed_draws
@@ -72,12 +69,12 @@ def _join_no_one(uses_gpu: bool, patience: timedelta) -> World:
 
 
 def _join_ray_workers(uses_gpu: bool, patience: timedelta) -> World:
-    import ray.train
-    from ray.train.collective import broadcast_from_rank_zero
+    import ray
+    from ray.train.v2._internal.execution.context import get_train_context  # The public call would import Ray Tune.
 
-    # Ray's TorchTrainer would do this, but its rendezvous listens on every interface, and it makes the
-    # driver and the controller import torch too.
-    context = ray.train.get_context()
+    from raykiln.engines.gradient.rendezvous import rendezvous_store
+
+    context = get_train_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     device = torch.device("cpu")
     if uses_gpu:
@@ -89,18 +86,7 @@ def _join_ray_workers(uses_gpu: bool, patience: timedelta) -> World:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == ray.util.get_node_ip_address() for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    host = ray.util.get_node_ip_address()
-    if ipaddress.ip_address(host).is_loopback or context.get_local_world_size() == size:
-        # Even on loopback, a TCPStore would ask the name server who its peer is. The current folder is a scratch one.
-        path = os.path.abspath(f"rendezvous-{secrets.token_hex(8)}")
-        store: Store = FileStore(broadcast_from_rank_zero(path if rank == 0 else None), size)
-    else:
-        address, descriptor = None, None
-        if rank == 0:
-            listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-            address, descriptor = (host, listener.getsockname()[1]), listener.detach()
-        host, port = broadcast_from_rank_zero(address)
-        store = TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=descriptor)
+    store = rendezvous_store(rank, size)
     # DeepSpeed takes LOCAL_RANK as the index of its device.
     return _join(store, rank, size, device.index if uses_gpu else context.get_local_rank(), device, patience)
 
