@@ -13,9 +13,9 @@ ROOT = Path(__file__).resolve().parents[2]
 MOST_MIB = 60
 
 _OWN_FILES = ("Makefile", "benchmarks/gpu_check", "tests/support/__init__.py", "tests/support/direct_transolver.py")
-_PACKAGES = (
+PACKAGES = (
     *("filelock", "matplotlib", "numpy", "packaging", "pathspec", "psutil", "pydantic", "pyyaml", "rich"),
-    *("safetensors", "tokenizers", "typer", "webencodings", "xopen"),  # Up to here, what a local gradient run imports.
+    *("safetensors", "threadpoolctl", "tokenizers", "typer", "webencodings", "xopen"),  # Up to here, Raykiln's own.
     *("einops", "hjson", "msgpack", "nvidia-ml-py", "py-cpuinfo", "tqdm"),  # DeepSpeed's own, less torch.
     "transformers",
 )
@@ -56,7 +56,7 @@ def _install(target: Path, python: str, processor: str) -> None:
     tags = [f"manylinux_2_{glibc}" for glibc in range(_GLIBC, 4, -1)] + ["manylinux2014", "manylinux2010", "manylinux1"]
     into = ["--target", target, "--no-compile", "--only-binary", ":all:", "--python-version", python]
     into += [f"--platform={tag}_{processor}" for tag in tags]
-    pip("install", *into, "--no-warn-conflicts", "-c", ROOT / "constraints.txt", *_PACKAGES)
+    pip("install", *into, "--no-warn-conflicts", "-c", ROOT / "constraints.txt", *PACKAGES)
     with tempfile.TemporaryDirectory() as scratch:
         # Built from a copy, as setuptools would leave its files in the checkout, and pack them again next time.
         source, wheels = Path(scratch, "raykiln"), Path(scratch, "wheels")

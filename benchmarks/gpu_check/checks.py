@@ -21,6 +21,8 @@ TOLERANCES = {"fp32": {"loss": 1e-4, "norm": 1e-3}, "bf16": {"loss": 3e-2, "norm
 _FP32_ROUNDING = 1e-4
 _LEAST_FALL = 0.1
 _KERNEL_TOLERANCE = 1e-3
+_KERNEL_POINTS = 8192
+"""From this length on, a tile's sums are taken in parts, as in any real step on a GPU."""
 
 
 def reference(setup: Setup, kind: str) -> dict[str, Any]:
@@ -75,14 +77,14 @@ def _beside_the_cpu(run: raykiln.Run, kind: str, device: str, precision: str, af
     return figures
 
 
-def mesh_kernel(setup: Setup) -> dict[str, Any]:
+def mesh_kernel(setup: Setup, compiled: bool = False) -> dict[str, Any]:
     """Outputs and gradients in fp32 on the device, beside the direct model's in fp64 on the CPU."""
     draws, cpu = torch.Generator().manual_seed(0), torch.device("cpu")
-    model, noise = Transolver(Shape(6, 1)), Noise([1, 2], [0, 0])
+    model, noise = Transolver(Shape(6, 1, layers=2)), Noise([1, 2], [0, 0])
     with torch.no_grad():  # Some layers start near zero, and would hide a mistake.
         for tensor in model.parameters():
             tensor += 0.05 * torch.randn(tensor.shape, generator=draws)
-    features, weights = torch.randn(2, 3000, 6, generator=draws), torch.randn(2, 3000, 1, generator=draws)
+    features, weights = (torch.randn(2, _KERNEL_POINTS, each, generator=draws) for each in (6, 1))
 
     def same_noise(block: int, shape: torch.Size) -> torch.Tensor:
         _, heads, points, slices = shape
@@ -99,7 +101,11 @@ def mesh_kernel(setup: Setup) -> dict[str, Any]:
 
     direct, ours = copy.deepcopy(model).double(), copy.deepcopy(model).to(setup.device)
     expected, largest = results(direct, direct_forward(direct, features.double(), draw_uniform=same_noise)), 0.0
-    for how in ({"tile": 6000}, {"tile": 1400}, {"tile": 1400, "recompute": True}):
+    ways = [{"tile": 2 * _KERNEL_POINTS}, {"tile": 3000}, {"tile": 3000, "recompute": True}]
+    if compiled:
+        torch.compiler.reset()
+        ours.compile(backend=setup.backend or "inductor")
+    for how in ways[:1] if compiled else ways:
         for name, found in results(ours, ours(features.to(setup.device), noise=noise, **how)).items():
             if not (error := float((found - expected[name]).norm() / expected[name].norm())) <= _KERNEL_TOLERANCE:
                 raise AssertionError(f"With {how}, {name} is off by {error:.2g} of the direct model's.")

@@ -29,7 +29,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as home:
         supervisor = Supervisor(_variables(home), report.add, started)
         supervisor.run([_MACHINE], at_once=1)
-        if not (machine := report.parts["machine"].get("figures")):
+        machine = report.parts["machine"].get("figures", {})
+        if not {"deepspeed", "transformers"} <= machine.keys():
             needs = "torch, and Raykiln or a bundle made by `make gpu-bundle FOR_PYTHON={}.{}`".format(
                 *sys.version_info
             )

@@ -83,12 +83,15 @@ def _tokens(vocab: int, count: int) -> dict[str, Any]:
 
 
 def _meshes(count: int, points: int) -> dict[str, Any]:
-    """Ellipsoids, each with the pressure that a sphere in potential flow has at the same normal."""
+    """Ellipsoids, each with the pressure that a sphere in potential flow has at the same normal.
+
+    Their sizes differ, as real ones' do, so that compiled code has to take any length.
+    """
 
     def write(folder: Path) -> None:
         draws = np.random.default_rng(0)
-        for name in ("val", *(f"train-{number}" for number in range(count))):
-            directions, axes = _unit(draws.normal(size=(points, 3))), draws.uniform(0.5, 1.5, 3)
+        for name, size in {"val": points, **{f"train-{each}": points + 70 * each for each in range(count)}}.items():
+            directions, axes = _unit(draws.normal(size=(size, 3))), draws.uniform(0.5, 1.5, 3)
             normals = _unit(directions / axes)
             np.savez(folder / name, points=directions * axes, normals=normals, cp=1 - 2.25 * (1 - normals[:, 0] ** 2))
 

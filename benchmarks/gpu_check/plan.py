@@ -38,7 +38,8 @@ def stages(setup: Setup, only: str = "") -> list[Stage]:
         return Part(name, f"gpu_check.{function}", seconds, {"setup": setup, **arguments})
 
     references = [part(f"{kind}: losses on the CPU", "checks:reference", 45, kind=kind) for kind in _CHANGES]
-    lanes: dict[str, list[Part]] = {}
+    # Compiling it takes minutes of one core, and little of the GPU, so that is done beside the checks.
+    lanes = {"peer": [part("speed: llm, compiling transformers", "peers:prepare_llama", 220, compiled=True)]}
     for kind, changes in _CHANGES.items():
         lanes[kind] = [
             *(part(f"{kind}: {name}", "checks:losses", 60, kind=kind, changes=each) for name, each in changes.items()),
@@ -48,9 +49,8 @@ def stages(setup: Setup, only: str = "") -> list[Stage]:
         for name, each in {"compiled": _COMPILED, "compiled, bf16": _COMPILED | _BF16}.items():
             lanes[f"{kind} {name}"] = [part(f"{kind}: {name}", "checks:losses", 150, kind=kind, changes=each)]
     lanes["mesh"].append(part("mesh: kernel", "checks:mesh_kernel", 60))
-    # Compiling it takes minutes of one core, and little of the GPU, so that is done beside the checks.
-    lanes["peer"] = [part("speed: llm, compiling transformers", "peers:prepare_llama", 220, compiled=True)]
-    # Finding its micro-batch fills the card, so that comes before them.
+    lanes["mesh kernel"] = [part("mesh: kernel, compiled", "checks:mesh_kernel", 150, compiled=True)]
+    # Finding the peer's micro-batch fills the card, so that comes before the checks.
     sizing = part("speed: llm, sizing transformers", "peers:prepare_llama", 75, compiled=False)
 
     timed = [
@@ -62,15 +62,21 @@ def stages(setup: Setup, only: str = "") -> list[Stage]:
         timed.append(("mesh", part(f"speed: {name}, Raykiln", "speed:mesh", 100, width=width, points=points)))
         timed.append(("mesh", part(f"speed: {name}, direct", "peers:mesh", 30, width=width, points=points)))
 
-    first = _having(only, Stage({"peer": [sizing]}, _REFERENCES_BY))
+    # A timed part has no time for what prepares it.
+    needs = {timed[0][1].name: [sizing, *lanes["peer"]], timed[1][1].name: [sizing]}
+    wanted = [only, *(each.name for name, parts in needs.items() if only in name for each in parts)]
+    first = _having(wanted, Stage({"peer": [sizing]}, _REFERENCES_BY))
     later = [Stage(lanes, _CHECKS_BY), *(Stage({process: [each]}, _ALL_BY) for process, each in timed)]
     # DeepSpeed keeps state about its first device, so the CPU's runs have their own process.
-    whole = [Stage({"cpu": references, **first.lanes}, first.ends_by), *(_having(only, stage) for stage in later)]
+    whole = [Stage({"cpu": references, **first.lanes}, first.ends_by), *(_having(wanted, stage) for stage in later)]
     return whole if setup.device == "cuda" else [_in_one_process(stage) for stage in whole]
 
 
-def _having(text: str, stage: Stage) -> Stage:
-    lanes = {name: [part for part in parts if text in part.name] for name, parts in stage.lanes.items()}
+def _having(texts: list[str], stage: Stage) -> Stage:
+    lanes = {
+        name: [each for each in parts if any(text in each.name for text in texts)]
+        for name, parts in stage.lanes.items()
+    }
     return Stage({name: parts for name, parts in lanes.items() if parts}, stage.ends_by)
 
 

@@ -1,9 +1,14 @@
 """Packing and finding a bundle, with made-up libraries. The real ones need a package index."""
 
+import os
 import random
+import subprocess
 import sys
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import raykiln
 from gpu_check import bundle, jobs
@@ -35,6 +40,24 @@ def test_a_bundle_over_the_limit_is_not_written(tmp_path):
     with pytest.raises(SystemExit, match=r"take 0\.2 MiB, and the limit is 0\.1"):
         packed(tmp_path, random.randbytes(200_000), most_mib=0.1)
     assert not list((tmp_path / "checkout").iterdir())
+
+
+def test_the_checks_runs_import_only_what_torch_and_a_bundle_bring():
+    brought, waiting = {"raykiln", "deepspeed"}, ["torch", *bundle.PACKAGES]
+    waiting.remove("nvidia-ml-py")  # DeepSpeed asks for it only where it finds a GPU.
+    while waiting:
+        if (name := canonicalize_name(waiting.pop())) not in brought:
+            brought.add(name)
+            needs = map(Requirement, metadata.requires(name) or [])
+            waiting += [each.name for each in needs if not each.marker or each.marker.evaluate({"extra": ""})]
+    owners = metadata.packages_distributions().items()
+    absent = [module for module, names in owners if brought.isdisjoint(map(canonicalize_name, names))]
+    assert {"ray", "pandas"} <= set(absent)
+    code = f"""import sys; sys.modules.update(dict.fromkeys({absent!r}))
+from gpu_check import checks, plan
+checks.reference(plan.Setup("cpu"), "llm"), checks.reference(plan.Setup("cpu"), "mesh")"""
+    paths = os.pathsep.join(str(bundle.ROOT / name) for name in ("benchmarks", "tests"))
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": paths}, check=True)
 
 
 def test_the_checks_meshes_need_no_vtk_which_a_bundle_has_no_room_for(tmp_path, monkeypatch):

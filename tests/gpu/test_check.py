@@ -62,6 +62,15 @@ def test_on_a_gpu_nothing_runs_beside_a_timed_part_and_all_ends_within_eight_min
     assert max(stage.ends_by for stage in stages) <= 8 * 60 - 15
 
 
+def test_a_part_that_is_asked_for_brings_those_that_prepare_it():
+    def of_the_peer(only):
+        names = [part.name for part in parts_of(plan.stages(plan.Setup("cuda"), only))]
+        return [name.split()[2] for name in names if name.endswith("transformers")]
+
+    assert of_the_peer("compiled") == ["sizing", "compiling", "compiled"]
+    assert (of_the_peer("eager"), of_the_peer("mesh")) == (["sizing", "eager"], [])
+
+
 def test_the_gpus_llama_has_a_billion_parameters_and_leaves_its_layout_to_the_defaults():
     job = jobs.llama("cuda")
     assert 1e9 < raykiln.check(job).plan["parameters"] < 1.2e9

@@ -1,4 +1,6 @@
 import copy
+import mmap
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -110,6 +112,20 @@ def test_a_later_step_reuses_the_memory_of_an_earlier_one_but_not_while_its_grap
     first, second = loss(0), loss(1)
     torch.testing.assert_close([gradient(first), gradient(second), gradient(first)], [*expected, expected[0]], **EXACT)
     copy.deepcopy(model)
+
+
+def test_meshes_of_many_sizes_hold_little_more_memory_than_the_largest(monkeypatch):
+    blocks, new_block = weakref.WeakSet(), mmap.mmap
+    monkeypatch.setattr(mmap, "mmap", lambda *given: blocks.add(block := new_block(*given)) or block)
+    model = Transolver(Shape(3, 1, width=16, layers=2))
+
+    def held_after(samples, points):
+        model(torch.ones(samples, points, 3), tile=1000).sum().backward()
+        return sum(map(len, blocks))
+
+    most = held_after(1, 3000)
+    sizes = [(1 + points % 3, points // (1 + points % 3)) for points in range(2990, 100, -131)]
+    assert 0 < max(held_after(*size) for size in sizes) < 1.1 * most
 
 
 def test_the_sums_of_many_tiles_are_rounded_once():

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -27,19 +28,38 @@ class BufferPool:
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+        self._idle: dict[int, list[mmap.mmap]] = {}
+        """The free blocks that this pass has not used yet. The length that was asked for last comes last."""
+        self._growth, self._lock = 0, threading.Lock()
+
+    def start_pass(self) -> None:
+        """From here on, a new block takes the place of idle ones. So the pool is as large as one pass needs."""
+        with self._lock:
+            self._growth = 0
+            for length, free in self._free.items():
+                self._idle[length] += free
+                free.clear()
 
     def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
         size = math.prod(shape) * dtype.itemsize
         if size < mmap.PAGESIZE:
             return None
-        # The points, which are last, are rounded up to a power of two. So meshes of any size share a few lengths of
-        # block, and the pages that are never touched cost nothing.
-        length = size // shape[-1] << (shape[-1] - 1).bit_length()
-        free = self._free[length]
-        block = free.pop() if free else mmap.mmap(-1, length, mmap.MAP_PRIVATE)
+        # Rounded up by at most a sixteenth, so that tensors of nearly one size share their blocks.
+        length = size + -size % (1 << (size.bit_length() - 5))
+        with self._lock:
+            free = self._free[length]
+            idle = self._idle[length] = self._idle.pop(length, [])
+            block = (free or idle).pop() if free or idle else self._new_block(length)
         loan = memoryview(block)[:size]
         weakref.finalize(loan, free.append, block).atexit = False
         return torch.frombuffer(loan, dtype=dtype).view(shape)
+
+    def _new_block(self, length: int) -> mmap.mmap:
+        self._growth += length
+        for idle in self._idle.values():
+            while idle and self._growth > 0:
+                self._growth -= len(idle.pop())
+        return mmap.mmap(-1, length, mmap.MAP_PRIVATE)
 
     def __reduce__(self) -> tuple[type["BufferPool"], tuple[()]]:
         """A copy of a model starts with an empty pool."""

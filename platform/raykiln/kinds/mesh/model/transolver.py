@@ -36,8 +36,8 @@ def own_memory(device: torch.device) -> tuple[bool, int]:
 
 
 def _even_tiles(points: int, most: int) -> tuple[int, int]:
-    """A length for all tiles, and the padding that it takes. An accelerator then compiles one shape, and the rows
-    are aligned as its matrix units need."""
+    """A length for all tiles, and the padding that it takes. An accelerator then compiles one shape for a mesh, and
+    the rows are aligned as its matrix units need."""
     unit = _ALIGNMENT if most >= _ALIGNMENT else 1
     count = math.ceil(points / (most // unit * unit))
     length = math.ceil(points / (count * unit)) * unit
@@ -98,6 +98,8 @@ class Transolver(nn.Module):
         return Call(self.shape, weights, self.shape.dropout * self.training, self._pool if pooled else by_torch)
 
     def _encoder_call(self, conditions: Tensor | None) -> Call:
+        """Every pass over points begins with this."""
+        self._pool.start_pass()
         shift = self.offset if self.embed_conditions is None else self.offset + self.embed_conditions(conditions)
         hidden = linear_weights("encoder_hidden", self.encoder_hidden, self._dense_type())
         output = linear_weights("encoder_output", self.encoder_output, self._dense_type())
