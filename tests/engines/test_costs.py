@@ -84,6 +84,7 @@ def test_only_a_large_model_on_gpus_overlaps_its_reduction_and_only_under_stage_
         return zero_section(Layout(10**9, 8, stage), on_gpu=on_gpu, may_overlap=may_overlap).get("overlap_comm")
 
     assert overlaps(2)
+    assert zero_section(Layout(10**9, 8, 2), on_gpu=True, may_overlap=True)["use_multi_rank_bucket_allreduce"]
     assert not (overlaps(1) or overlaps(2, on_gpu=False) or overlaps(2, may_overlap=False))
 
 

@@ -26,7 +26,7 @@ from raykiln.runs.references import awaited_runs
 from raykiln.services.embedded import Embedded
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, with_spaces
-from raykiln.spec.placement import Placement, requested
+from raykiln.spec.placement import Placement, as_placed, requested
 from raykiln.spec.threads import kept_busy
 from raykiln.spec.validation import job_schema
 
@@ -77,10 +77,11 @@ def check(
             loaded.refuse(unset)
             placement = Target.choose(address).place(checked)
             require_writable(cache := cache_for(open_storage(storage)))
+            placed = as_placed(checked, placement)
             if awaited:
-                plan = loaded.kind.check(checked, placement.workers)
+                plan = loaded.kind.check(placed, placement.workers)
             else:
-                plan = preflight(loaded.kind, with_todays_inputs(checked, cache), placement.workers, cache).plan
+                plan = preflight(loaded.kind, with_todays_inputs(placed, cache), placement.workers, cache).plan
         else:
             # A job for a cluster can be checked on a laptop, so what this machine lacks is only a warning.
             try:

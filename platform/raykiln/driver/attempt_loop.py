@@ -24,6 +24,7 @@ from raykiln.runs.pins import choose_pins, with_pins
 from raykiln.runs.staged import Staged
 from raykiln.runs.trained import seal_model
 from raykiln.spec.job import Job
+from raykiln.spec.placement import as_placed
 from raykiln.spec.threads import continuing, kept_busy
 from raykiln.storage import aws_credentials
 from raykiln.storage.shared_check import CACHE_SETTING, STORAGE_SETTING, SharedCheck
@@ -114,7 +115,8 @@ class AttemptLoop:
         try:
             earlier = begun_on(self._folder, writer.record)
             pins = choose_pins(self._folder, job, self._kind.pins(job))
-            prepared = preflight(self._kind, with_pins(self._located, pins), placement.workers, self._cache, earlier)
+            pinned = as_placed(with_pins(self._located, pins), placement)
+            prepared = preflight(self._kind, pinned, placement.workers, self._cache, earlier)
         finally:
             activity_logger.removeHandler(shown)
         if self._staged:

@@ -134,6 +134,12 @@ def place(job: Job, nodes: Sequence[Node], *, embedded: bool = False) -> Placeme
     raise InputError.at(f"resources.{key}", f"{least} can never run on a cluster of {has}. {advice}.")
 
 
+def as_placed(job: Job, placement: Placement) -> Job:
+    """For a plan, which is made on a machine that need not have the GPUs that `auto` has found."""
+    resources = job.resources.model_copy(update={"gpus_per_worker": placement.gpus_per_worker})
+    return job.model_copy(update={"resources": resources}) if placement.gpus_per_worker else job
+
+
 def resized(job: Job, placement: Placement, nodes: Sequence[Node]) -> list[Placement]:
     """`placement` with each worker count that the job may have and that these nodes hold, the largest first."""
     choices = (replace(placement, workers=count, borrowed_cpus=0) for count in job.worker_counts())

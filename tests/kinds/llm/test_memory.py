@@ -2,9 +2,12 @@
 
 import pytest
 
+import raykiln
 from raykiln.checks.job import load_job
+from raykiln.client.target import Target
 from raykiln.kinds.llm.pretrain.memory import Device, estimate, fit
 from raykiln.kinds.llm.pretrain.plan import check
+from raykiln.spec.placement import Placement
 
 H100, A10 = Device(True, 79 << 30, bf16=True), Device(True, 22 << 30, bf16=True)
 JOB = {"kind": "llm.pretrain", "data": {"files": "stdlib:a*.py", "tokenizer": "bytes"}, "train": {"batch": 4096}}
@@ -61,6 +64,16 @@ def test_measuring_sharpness_counts_its_whole_copy_of_the_model():
     job = load_job(JOB, SIZES["7b"] | {"train.sharpness_every": 10}).job
     probing = estimate(job, job.model.shape(32_000), plain.layout, plain.micro_batch, H100)
     assert probing.host_bytes > plain.host_bytes + 8 * plain.layout.parameters
+
+
+def test_a_micro_batch_that_takes_less_than_measuring_sharpness_is_kept():
+    found = fitted("1b", 1, Device(True, 40 << 30, bf16=True), {"train.sharpness_every": 10})
+    assert found.device_bytes > 30 << 30 and found.micro_batch > 1
+
+
+def test_the_plan_is_for_gpus_where_only_the_cluster_has_them(monkeypatch):
+    monkeypatch.setattr(Target, "place", lambda *_: Placement(8, gpus_per_worker=1))
+    assert "assumed_gpu_mib" in raykiln.check(JOB, deep=True).plan
 
 
 def test_the_plan_is_for_the_jobs_gpu_type():

@@ -102,16 +102,18 @@ def peak_flops(device: torch.device, bf16: bool) -> float:
     on_gpu, dtype = device.type != "cpu", torch.bfloat16 if bf16 else torch.float32
     size = 8192 if device.type == "cuda" else 192 if bf16 and not has_fast_bf16(device) else 768
     # Not constants, on which a GPU draws less power and so runs faster.
-    matrix, seconds = torch.arange(size * size, device=device).float().sin().view(size, size).to(dtype), []
-    # A GPU gets many for each wait, or the launch and the wait would be timed as if they were arithmetic.
-    rounds, products = (3, 16) if on_gpu else (8, 1)
-    for _ in range(rounds):
+    matrix = torch.arange(size * size, device=device).float().sin().view(size, size).to(dtype)
+    products, seconds = 1, []
+    for _ in range(6 if on_gpu else 8):
         started = time.perf_counter()
         for _ in range(products):
             result = product(matrix, matrix.T)
         result[0, 0].item()
-        seconds.append(time.perf_counter() - started)
-    return 2 * size**3 * products / min(seconds)
+        seconds.append((time.perf_counter() - started) / products)
+        # A GPU gets many for each wait, or the launch and the wait would be timed as if they were arithmetic.
+        if on_gpu and seconds[-1] * products < 0.02:
+            products *= 4
+    return 2 * size**3 / min(seconds)
 
 
 def keep_freed_memory() -> None:

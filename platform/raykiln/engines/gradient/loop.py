@@ -114,6 +114,8 @@ class _Loop:
         self.epochal = task if isinstance(task, Epochal) else None
         self.precision, self.bf16 = precision, precision == "bf16"
         self.peak_flops = sum(world.gather([peak_flops(world.device, self.bf16)])[0]) if self.measuring else None
+        if world.device.type != "cpu":  # Else a small model would report the peak of that measurement.
+            torch.get_device_module(world.device).reset_peak_memory_stats(world.device)
         self.engine = self._build_engine()
         self.unread: list[_Unread] = []
         self.loss = math.nan

@@ -15,15 +15,18 @@ from raykiln.engines.gradient.untrained import Frozen, Unused
 
 def zero_section(layout: Layout, *, on_gpu: bool, may_overlap: bool) -> dict[str, Any]:
     """DeepSpeed's `zero_optimization` settings."""
+    # Under stage 1 it would make every micro-batch reduce, and stage 3 has it anyway.
+    overlaps = layout.stage == 2 and on_gpu and may_overlap and layout.workers > 1
     zero: dict[str, Any] = {
         "stage": layout.stage,
         "reduce_bucket_size": layout.bucket,
-        "use_multi_rank_bucket_allreduce": not layout.reduces_to_owners,
+        # While it overlaps, DeepSpeed would wait for the whole device before each message to an owner.
+        "use_multi_rank_bucket_allreduce": overlaps or not layout.reduces_to_owners,
         # Layers share one compiled kernel, which takes every weight to be aligned as the first layer's is.
         "parameter_alignment": True,
     }
-    if layout.stage == 2:  # Under stage 1 it would make every micro-batch reduce, and stage 3 has it anyway.
-        zero["overlap_comm"] = on_gpu and may_overlap and layout.workers > 1
+    if layout.stage == 2:
+        zero["overlap_comm"] = overlaps
     if layout.stage == 3:
         zero["stage3_max_live_parameters"] = zero["stage3_max_reuse_distance"] = layout.gathered
         zero["stage3_prefetch_bucket_size"] = min(layout.bucket, layout.gathered)

@@ -69,7 +69,8 @@ def fit(job: PretrainJob, shape: Shape, workers: int, device: Device) -> Fit:
     enough = max(device.room, 1.05 * min(each.device_bytes for each in trials))
     layout = next(each.layout for each in trials if each.device_bytes <= enough)
     sizes = range(most, 1, -1) if train.micro_batch == "auto" else ()
-    fitting = (size for size in sizes if estimate(job, shape, layout, size, device).device_bytes <= device.room)
+    room = max(device.room, estimate(job, shape, layout, 1, device).device_bytes)  # The peak may be the probe's.
+    fitting = (size for size in sizes if estimate(job, shape, layout, size, device).device_bytes <= room)
     size = next(fitting, 1 if train.micro_batch == "auto" else most)
     return estimate(job, shape, layout, max(map(len, micro_batches(range(share), size))), device)
 
