@@ -67,8 +67,8 @@ def test_measuring_sharpness_counts_its_whole_copy_of_the_model():
 
 
 def test_a_micro_batch_that_takes_less_than_measuring_sharpness_is_kept():
-    found = fitted("1b", 1, Device(True, 40 << 30, bf16=True), {"train.sharpness_every": 10})
-    assert found.device_bytes > 30 << 30 and found.micro_batch > 1
+    found = fitted("1b", 1, Device(True, 32 << 30, bf16=True), {"train.sharpness_every": 10})
+    assert found.device_bytes > 24 << 30 and found.micro_batch > 1
 
 
 def test_the_plan_is_for_gpus_where_only_the_cluster_has_them(monkeypatch):

@@ -45,7 +45,7 @@ def test_a_mix_has_one_tokenizer_and_a_validation_loss_for_each_source(job, tmp_
 
     # A stand-in model that pays 1 for a letter and 0 for anything else.
     ids = torch.tensor([corpus.tokenizer().token_to_id(letter) for letter in "ab"])
-    validation = Validation(checked, corpus, {"letters": 3, "digits": 1}, World(0, 1, torch.device("cpu")))
+    validation = Validation(checked, corpus, {"letters": 3, "digits": 1}, World(0, 1, torch.device("cpu")), rows=4)
     metrics = validation.metrics(lambda inputs, targets: torch.isin(targets, ids).sum())
     assert [metrics[f"val/loss{source}"] for source in ("/letters", "/digits", "")] == [1, 0, 0.75]
     assert (
