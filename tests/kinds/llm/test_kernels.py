@@ -66,3 +66,11 @@ def test_onednn_gives_a_linear_layers_values_and_gradients(monkeypatch, width, o
     assert "_Linear" in found.grad_fn.name()
     expected = functional.linear(inputs, layer.weight, layer.bias)
     torch.testing.assert_close(with_gradients(found, wanted), with_gradients(expected, wanted))
+
+
+def test_inductor_compiles_a_layer_that_uses_onednn(monkeypatch):
+    monkeypatch.setattr(products, "_ON_AMD", True)
+    layer, inputs = products.Linear(128, 256, bias=False), drawn(2, 256, 128, dtype=torch.float32)
+    wanted, found = [inputs, layer.weight], torch.compile(layer, fullgraph=True)(inputs)
+    expected = functional.linear(inputs, layer.weight)
+    torch.testing.assert_close(with_gradients(found, wanted), with_gradients(expected, wanted), atol=1e-4, rtol=1e-4)

@@ -3,6 +3,7 @@
 torch gives fp32 products to Intel's MKL, which leaves an AMD processor's AVX-512 unused. oneDNN uses it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,10 +19,17 @@ def _suits_onednn(left: Tensor, columns: int) -> bool:
     return _ON_AMD and plain and left.numel() * columns >= _FEWEST_MULTIPLICATIONS
 
 
-def _by_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
     output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
     return output
+
+
+# As an operation of its own, since Inductor takes oneDNN's only with a weight that is constant.
+torch.library.define(_NAME := "raykiln::onednn_linear", "(Tensor inputs, Tensor weight, Tensor? bias=None) -> Tensor")
+torch.library.impl(_NAME, "cpu", _onednn_linear)
+torch.library.register_fake(_NAME, lambda inputs, weight, bias=None: inputs.new_empty(*inputs.shape[:-1], len(weight)))
+_by_onednn: Callable[..., Tensor] = torch.ops.raykiln.onednn_linear
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
