@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from raykiln.kinds.mesh.model.shape import Shape
 
 _CPU_BUDGET = 1400 << 20
-"""Bytes of activations on a CPU. It keeps all of 100,000 points at the default shape, and holds a worker to 2 GiB."""
+"""Bytes of activations on a CPU. It keeps all of 100,000 points at the default shape, and holds a worker near 2 GiB."""
 
+_OUTSIDE_BLOCKS = 256
+"""A point's bytes, as measured, for its noise, its outputs and the loss, and the gaps that they leave in the heap."""
 _TILE_TENSORS = 16
 """About how many of its widest tensors a tile holds while it is computed."""
 
@@ -45,10 +47,11 @@ class Footprint:
         # The fields of `steps.Assignment` and `steps.Mlp`.
         dense = 2 * shape.width + 2 * shape.mlp_ratio * shape.width
         full = slices + (1 + shape.value_projection) * shape.width + 2 * adapts * (slices + shape.heads) + 2
-        gradients = 3 * 4 * shape.width  # Of a block's output, its mixed values and its spread states.
+        # The gradients of a block's output, its mixed values and its spread states.
+        always = 3 * 4 * shape.width + _OUTSIDE_BLOCKS
         return cls(
-            kept=shape.layers * (dense_bytes * dense + 4 * full) + gradients,
-            recomputed=shape.layers * 4 * (shape.width + adapts * shape.heads) + gradients,
+            kept=shape.layers * (dense_bytes * dense + 4 * full) + always,
+            recomputed=shape.layers * 4 * (shape.width + adapts * shape.heads) + always,
             in_flight=_TILE_TENSORS * 4 * _widest(shape),
         )
 
