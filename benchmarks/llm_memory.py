@@ -1,6 +1,6 @@
 """The plan's memory estimate beside what runs measure, and the memory that tokenising takes at two sizes.
 
-python benchmarks/llm_memory.py training [PART OF A NAME] | tokenising 'TEXT/*.txt'
+python benchmarks/llm_memory.py training [PART OF A NAME]... | tokenising 'TEXT/*.txt'
 """
 
 import contextlib
@@ -40,15 +40,16 @@ CASES = {
     **{f"large, 2 workers, ZeRO-{stage}": LARGE | {"resources.workers": 2, "train.zero": stage} for stage in range(4)},
     "large, 1 worker, ZeRO-3": LARGE | {"train.zero": 3},
     "large, 4 workers, ZeRO-3": LARGE | {"resources.workers": 4, "train.zero": 3},
+    "large, 4 workers, ZeRO-2": LARGE | {"resources.workers": 4, "train.zero": 2},
     "large, 2 workers, ZeRO-2, offload": LARGE | {"resources.workers": 2, "train.zero": 2, "train.offload": True},
     "large, sharpness": LARGE | {"train.sharpness_every": 3, "model.layers": 2},
 }
 
 
-def training(only: str = "") -> None:
+def training(*only: str) -> None:
     job = {"kind": "llm.pretrain", "train": {"steps": 3}, "checkpoint": {"every": 1, "keep": 1}}
     job["data"] = {"files": "stdlib:a*.py", "tokenizer": "bytes", "eval_tokens": 256}
-    for name, changes in (case for case in CASES.items() if only in case[0]):
+    for name, changes in (case for case in CASES.items() if not only or any(part in case[0] for part in only)):
         plan, run = raykiln.check(job, changes).plan, raykiln.run(job, changes)
         planned, measured = plan["memory_per_worker_mib"], run.result["peak_memory_mib"]
         saved = sum(next(run.folder.checkpoints.committed()).store.files().values()) / plan["parameters"]

@@ -121,6 +121,11 @@ def keep_freed_memory() -> None:
     _set_allocator(trim_above=2**31 - 1, pad=64 << 20)  # A thread's heaps hold 64 MiB, and this keeps the empty ones.
 
 
+def map_large_blocks() -> None:
+    """Slower, but smaller. On the heap, the weights that ZeRO-3 gathers and frees leave gaps as large as the model."""
+    _set_allocator(trim_above=64 << 20, pad=128 << 10, map_above=1 << 20)
+
+
 def return_freed_memory() -> None:
     """End that, with the limits that glibc sets itself in a process that has freed a large block."""
     _set_allocator(trim_above=64 << 20, pad=128 << 10)
@@ -128,9 +133,9 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _set_allocator(trim_above: int, pad: int) -> None:
+def _set_allocator(trim_above: int, pad: int, map_above: int = 32 << 20) -> None:
     trim_threshold, top_pad, mmap_threshold = -1, -2, -3
     with contextlib.suppress(AttributeError):  # Another C library.
         mallopt = ctypes.CDLL(None).mallopt
-        for option, value in ((mmap_threshold, 32 << 20), (trim_threshold, trim_above), (top_pad, pad)):
+        for option, value in ((mmap_threshold, map_above), (trim_threshold, trim_above), (top_pad, pad)):
             mallopt(option, value)

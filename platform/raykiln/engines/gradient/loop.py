@@ -202,6 +202,7 @@ class _Loop:
             if readings:
                 self._show(step)
             if finished:
+                self.peak_memory_mib = max(self.world.gather([self.world.peak_memory_mib()])[0])
                 self.saver.finish()
                 self.best.replace_if_lost(step, self.validation)
             if save or improved or finished:

@@ -20,7 +20,7 @@ _PROCESS_BYTES = 520 << 20
 _CUDA_BYTES = 1 << 30
 """What CUDA's and NCCL's libraries add to that."""
 _CPU_SLACK = 1.1
-"""What the allocator holds beyond the live tensors."""
+"""What the allocator holds beyond the live tensors. Under stage 3 it gives them back."""
 _MOST_JOINED_BYTES = 1 << 28
 
 
@@ -87,7 +87,7 @@ def estimate(job: PretrainJob, shape: Shape, layout: Layout, micro_batch: int, d
         on_host, passing = (on_host + probe, passing) if probes_on_host else (on_host, max(passing, probe))
     if device.is_gpu:
         return Fit(layout, micro_batch, on_device + passing, _PROCESS_BYTES + _CUDA_BYTES + on_host, probes_on_host)
-    resident = _PROCESS_BYTES + _CPU_SLACK * (on_device + passing + on_host)
+    resident = _PROCESS_BYTES + (_CPU_SLACK if layout.stage < 3 else 1) * (on_device + passing + on_host)
     return Fit(layout, micro_batch, resident, resident, probes_on_host)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raykiln.engines.gradient.hardware import chosen_precision, keep_freed_memory, memory_bytes
+from raykiln.engines.gradient.hardware import chosen_precision, keep_freed_memory, map_large_blocks, memory_bytes
 from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.task import Forward
 from raykiln.engines.gradient.trained import weights_in_turn
@@ -65,7 +65,7 @@ class PretrainTask:
 
         # It changes the allocator of the whole process, which in a local run is the user's own.
         if world.device.type == "cpu" and not attempt.local:
-            keep_freed_memory()
+            (map_large_blocks if self.zero_stage == 3 else keep_freed_memory)()
         self._model = Transformer(self._shape, activation_checkpointing=job.train.activation_checkpointing, hollow=True)
         self.model: torch.nn.Module = self._model.train()
         self.units_per_sample = float(context)
