@@ -8,22 +8,19 @@ script listens on every interface and asks the name server.
 import argparse
 import json
 import os
-import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 
 import llm_peers as peers
 import numpy as np
+from plain_job import run_plain_job
 
 import raykiln
-from raykiln.offline import SWITCHES
 from raykiln.runs.journal import JournalReader
-from raykiln.services.embedded import Embedded
 
 ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -65,11 +62,7 @@ def peer(name: str, **env: str) -> dict[str, float]:
 
 
 def by_hand() -> dict[str, float]:
-    jobs, name = Embedded().jobs(), f"by-hand-{time.time_ns()}"
-    jobs.submit(name, shlex.join([sys.executable, peers.__file__, "by_hand", "2"]), {"env_vars": SWITCHES}, {})
-    while jobs.job(name).active:
-        time.sleep(0.25)
-    found = json.loads(jobs.log(name).rpartition("\nresult")[2].splitlines()[0])
+    found = json.loads(run_plain_job(peers.__file__, "by_hand", 2).rpartition("\nresult")[2].splitlines()[0])
     return {"tokens_per_second": found["tokens_per_second"]}
 
 

@@ -4,14 +4,12 @@ unshare --net --map-root-user sh -c 'ip link set lo up && python benchmarks/swee
 The namespace is for the peer, whose rendezvous listens on every interface and asks the name server.
 """
 
-import shlex
-import sys
 import time
 from pathlib import Path
 
+from plain_job import run_plain_job
+
 import raykiln
-from raykiln.offline import SWITCHES
-from raykiln.services.embedded import Embedded
 
 TRIALS = 4
 JOB = {
@@ -29,14 +27,7 @@ def ours(tracking_uri: str) -> None:
 
 
 def by_hand(tracking_uri: str) -> None:
-    jobs, name = Embedded().jobs(), f"by-hand-{time.time_ns()}"
-    command = shlex.join(
-        [sys.executable, str(Path(__file__).with_name("sweep_by_hand.py").absolute()), str(TRIALS), tracking_uri]
-    )
-    jobs.submit(name, command, {"env_vars": SWITCHES}, {})
-    while (job := jobs.job(name)).active:
-        time.sleep(0.25)
-    assert "finished successfully" in job.message, job.message
+    run_plain_job(Path(__file__).with_name("sweep_by_hand.py").absolute(), TRIALS, tracking_uri)
 
 
 def main() -> None:
