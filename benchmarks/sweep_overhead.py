@@ -8,22 +8,16 @@ import time
 from pathlib import Path
 
 from plain_job import run_plain_job
+from start_up import JOB
 
 import raykiln
 
 TRIALS = 4
-JOB = {
-    "kind": "llm.pretrain",
-    "resources": {"workers": 2},
-    "data": {"files": "stdlib:os.py", "tokenizer": "bytes"},
-    "model": {"layers": 1, "heads": 2, "width": 32, "context": 32},
-    "train": {"steps": 1, "batch": 4},
-    "tune": {"space": {"optimizer.lr": "loguniform(1e-4, 1e-2)"}, "trials": TRIALS},
-}
+SWEEP = JOB | {"tune": {"space": {"optimizer.lr": "loguniform(1e-4, 1e-2)"}, "trials": TRIALS}}
 
 
 def ours(tracking_uri: str) -> None:
-    assert all(trial["status"] == "succeeded" for trial in raykiln.tune(JOB).result["trials"])
+    assert all(trial["status"] == "succeeded" for trial in raykiln.tune(SWEEP).result["trials"])
 
 
 def by_hand(tracking_uri: str) -> None:

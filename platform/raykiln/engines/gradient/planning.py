@@ -23,6 +23,9 @@ _GPU_GIB = {
 """By Ray's name, and the smaller where a card has two sizes."""
 _OTHER_GPU_GIB = 79
 
+PROCESS_BYTES = 520 << 20
+"""What Python, Ray, torch and DeepSpeed take in a worker."""
+
 
 class Hardware(NamedTuple):
     is_gpu: bool

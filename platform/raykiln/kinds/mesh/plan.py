@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.engines.gradient.layout import stages_to_try, usual_layout
-from raykiln.engines.gradient.planning import planned_hardware
+from raykiln.engines.gradient.planning import PROCESS_BYTES, planned_hardware
 from raykiln.errors import InputError
 from raykiln.kinds.mesh.data.cases import describe_copy, list_cases, table_conditions
 from raykiln.kinds.mesh.files.companions import file_problem
@@ -20,8 +20,6 @@ from raykiln.plugins.interface import Plan
 _PEEKED_FILES = 500
 _MOST_TILE_ELEMENTS = 1 << 18
 """A CPU works on a mesh in tiles that fit its cache, however many points there are."""
-_PROCESS_BYTES = 520 << 20
-"""Python, Ray, torch and DeepSpeed."""
 _BATCH_COPIES = 6
 """The batch at work, the next one, and that one's rows in float64."""
 
@@ -85,5 +83,5 @@ def size_facts(job: TransolverJob, shape: Shape, largest_mesh: int, workers: int
     peak: float = Footprint.of(shape, dense_bytes=2 if bf16 else 4).peak_bytes(points, budget, tile)
     on_device, on_host = usual_layout(train, shape.parameters(), workers, memory).state_bytes()
     peak += on_device + _BATCH_COPIES * 4 * (shape.features + shape.outputs) * points
-    peak += 0 if gpu else _PROCESS_BYTES + on_host
+    peak += 0 if gpu else PROCESS_BYTES + on_host
     return {"largest_mesh": largest_mesh, "memory_per_worker_mib": round(peak / 2**20)}

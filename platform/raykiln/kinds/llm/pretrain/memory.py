@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from raykiln.engines.gradient.layout import Layout, stages_to_try
-from raykiln.engines.gradient.planning import planned_hardware
+from raykiln.engines.gradient.planning import PROCESS_BYTES, Hardware, planned_hardware
 from raykiln.engines.gradient.settings import micro_batches
 from raykiln.kinds.llm.model.shape import (
     ATTENTION_ROWS,
@@ -15,22 +15,14 @@ from raykiln.kinds.llm.model.shape import (
 )
 from raykiln.kinds.llm.pretrain.settings import PretrainJob
 
-_PROCESS_BYTES = 520 << 20
-"""Python, Ray, torch and DeepSpeed."""
 _CUDA_BYTES = 1 << 30
-"""What CUDA's and NCCL's libraries add to that."""
+"""What CUDA's and NCCL's libraries add to a worker's process."""
 _CPU_SLACK = 1.1
 """What the allocator holds beyond the live tensors. Under stage 3 it gives them back."""
 _MOST_JOINED_BYTES = 1 << 28
 
 
-@dataclass(frozen=True)
-class Device:
-    is_gpu: bool
-    memory: int
-    """In bytes. A CPU worker's is its share of the machine's."""
-    bf16: bool
-
+class Device(Hardware):
     @property
     def room(self) -> float:
         """What a job plans to fill. The rest is for the estimate's error, and on a CPU for other jobs."""
@@ -86,8 +78,8 @@ def estimate(job: PretrainJob, shape: Shape, layout: Layout, micro_batch: int, d
         probe = _probe_bytes(job, shape, device)
         on_host, passing = (on_host + probe, passing) if probes_on_host else (on_host, max(passing, probe))
     if device.is_gpu:
-        return Fit(layout, micro_batch, on_device + passing, _PROCESS_BYTES + _CUDA_BYTES + on_host, probes_on_host)
-    resident = _PROCESS_BYTES + (_CPU_SLACK if layout.stage < 3 else 1) * (on_device + passing + on_host)
+        return Fit(layout, micro_batch, on_device + passing, PROCESS_BYTES + _CUDA_BYTES + on_host, probes_on_host)
+    resident = PROCESS_BYTES + (_CPU_SLACK if layout.stage < 3 else 1) * (on_device + passing + on_host)
     return Fit(layout, micro_batch, resident, resident, probes_on_host)
 
 
