@@ -138,7 +138,7 @@ def register(
     if opened.status != "succeeded":
         state = f"Run {opened.id} is {opened.status} at {step_words(**steps_of(opened.folder))}"
         raise InputError(f"{state}, and only a finished model is registered. Let it finish, or export it as it is.")
-    served = serve(kind, load_model(opened))
+    served = serve(kind, loaded := load_model(opened))
 
     # These import MLflow.
     from raykiln.tracking.registry import add_version, tracked_id
@@ -149,7 +149,7 @@ def register(
             run_id = tracked_id(server := Server.of(opened.folder, uri), opened.folder, notify)
         opened.refresh()
         with tempfile.TemporaryDirectory(prefix="raykiln-register-") as scratch:
-            version, new = add_version(server, run_id, name, aliases, _model(opened, served, Path(scratch)))
+            version, new = add_version(server, run_id, name, aliases, _model(opened, loaded, served, Path(scratch)))
     except Fault as fault:
         places = dict.fromkeys(without_password(uri) for uri in (server.uri, server.registry_uri) if uri)
         cause = fault.advising("Check that it is up, and register again.")
@@ -168,11 +168,11 @@ def register(
     }
 
 
-def _model(run: Run, served: Served, scratch: Path) -> "Model":
+def _model(run: Run, loaded: Any, served: Served, scratch: Path) -> "Model":
     from raykiln.api.model_packages import packages_of
     from raykiln.tracking.registry import Model
 
-    copy_model(run.folder, copy := RunFolder(Store(scratch / "run")))
+    copy_model(run.folder, copy := RunFolder(Store(scratch / "run")), loaded)
     output = None if served.example is None else served.predict(served.example, **served.params)
     packages = packages_of(run.folder, served.extra, scratch)
     step = steps_of(run.folder)["step"]

@@ -177,10 +177,12 @@ def _unpacked(code: bytes) -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
-def copy_model(run: RunFolder, copy: RunFolder) -> None:
-    """As much of a finished run's folder as it takes to load the model, with checksums even if the run has none."""
-    files = checked_files(load_kind(run.record().entry), run)
-    model_folder(copy).copy_from(files)
+def copy_model(run: RunFolder, copy: RunFolder, model: Any = None) -> None:
+    """As much of a finished run's folder as it takes to load its `model`, with checksums even if the run has none."""
+    if isinstance(model, Model) and model.REGISTERED_AS_SAVED:
+        model.save(model_folder(copy))
+    else:
+        model_folder(copy).copy_from(checked_files(load_kind(run.record().entry), run))
     seal_model(copy)
     copy.store.copy_from(run.store, names_of_progress(run))
     withheld = Withheld.of(run) if run.store.exists(JOB_FILE) else Withheld({})

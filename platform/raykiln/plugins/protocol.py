@@ -21,6 +21,8 @@ class Model(abc.ABC):
     """Whether a folder is one input. If not, it stands for the files under it, in sorted order."""
     EVALUATES_FILES: ClassVar[bool] = False
     """Whether `evaluate` gets the paths of the files, and not what `read` makes of them."""
+    REGISTERED_AS_SAVED: ClassVar[bool] = False
+    """Whether the registry gets what `save` writes, in place of the run's model files."""
 
     origin: Mapping[str, Any] = MappingProxyType({})
     """Set by `raykiln.load_model`: its `kind`, its `run`, whether that `finished`, its `step` and the `total_steps`."""

@@ -205,7 +205,9 @@ def check_serve(subject: Subject) -> None:
     if not (subject.kind.model or subject.kind.serve):
         raise NotApplicable("The kind has no model to register.")
     for name, run in subject.runs.items():
-        copy_model(run.folder, registered := RunFolder(Store(subject.folder / f"registered-{run.id}")))
+        copy_model(
+            run.folder, registered := RunFolder(Store(subject.folder / f"registered-{run.id}")), api.load_model(run)
+        )
         try:
             served = serve(subject.kind, Source.of_run(registered).load())
             if served.example is not None:

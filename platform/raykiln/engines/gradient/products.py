@@ -59,9 +59,16 @@ class _Linear(torch.autograd.Function):
         )
 
 
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Outside autocast, a weight that is kept in bf16 takes the inputs' type."""
+    if weight.dtype != inputs.dtype and not torch.is_autocast_enabled(inputs.device.type):
+        weight = weight.to(inputs.dtype)
+    if inputs.ndim < 2 or not _suits_onednn(inputs, len(weight)):
+        return nn.functional.linear(inputs, weight, bias)
+    output: Tensor = _Linear.apply(inputs, weight, bias)
+    return output
+
+
 class Linear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.ndim < 2 or not _suits_onednn(inputs, self.out_features):
-            return super().forward(inputs)
-        output: Tensor = _Linear.apply(inputs, self.weight, self.bias)
-        return output
+        return linear(inputs, self.weight, self.bias)

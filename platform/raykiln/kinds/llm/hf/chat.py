@@ -22,6 +22,7 @@ class Chat:
     turns: list[Turn]
     error: Callable[[str], InputError]
     """Words a fault with the place that it was read from."""
+    tools: list[Any] | None = None
 
     def __iter__(self) -> Iterator[str]:
         """Its text where there is no chat template."""
@@ -35,7 +36,7 @@ class Chat:
             text: str = _compiled(conventions.chat_template).render(
                 messages=self.turns,
                 add_generation_prompt=ask_for_reply,
-                tools=None,
+                tools=self.tools,
                 documents=None,
                 **conventions.special_tokens(),
             )
