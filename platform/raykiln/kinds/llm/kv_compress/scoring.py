@@ -1,0 +1,77 @@
+"""What a compressed cache costs and saves. One forward pass would see only exact values, so text is scored in steps."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin, DynamicCache
+
+from raykiln.kinds.llm.kv_compress.cache import CompressedCache, Scheme
+from raykiln.kinds.llm.kv_compress.codec import Predictor, Stage
+from raykiln.kinds.llm.kv_compress.layout import Layout, unsuited
+from raykiln.kinds.llm.kv_compress.quantizer import Lossless
+
+EXACT = "exact"
+_LARGEST_EXPONENT = 700
+_TRIAL_TOKENS, _TRIAL_STEP = 16, 4
+_LARGEST_TRIAL_KL = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
+
+Scores = dict[str, np.ndarray]
+"""By cache: each scored token's KL divergence from the exact cache, and its loss, as [2, tokens]."""
+
+
+@torch.no_grad()
+def score_window(network: Any, schemes: Mapping[str, Scheme], ids: Tensor) -> Scores:
+    """Those tokens are scored that follow the first compression.
+
+    A step of `recent_tokens` compresses at the same places as steps of one token do, and so it gives their numbers.
+    """
+    caches = {EXACT: DynamicCache(config=network.config)}
+    caches |= {name: CompressedCache(network.config, scheme) for name, scheme in schemes.items()}
+    [step] = {each.recent_tokens for each in schemes.values()}
+    scores: dict[str, list[Tensor]] = {name: [] for name in caches}
+    for inputs, targets in zip(ids[:-1].split(step), ids[1:].split(step), strict=True):
+        for name, cache in caches.items():
+            own = network(input_ids=inputs[None], cache=cache, use_cache=True).logits[0].float().log_softmax(dim=1)
+            if name == EXACT:
+                exact, probabilities = own, own.exp()
+            divergence = torch.where(probabilities > 0, probabilities * (exact - own), 0).sum(dim=1)
+            scores[name].append(torch.stack([divergence, -own.gather(1, targets[:, None])[:, 0]]))
+    return {name: torch.cat(parts[1:], dim=1).cpu().numpy() for name, parts in scores.items()}
+
+
+def summary(windows: Sequence[Scores], name: str) -> dict[str, float]:
+    kl, loss = np.concatenate([each[name] for each in windows], axis=1).mean(axis=1, dtype=np.float64).tolist()
+    return {"kl": kl, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
+
+
+def require_faithful(network: Any, layout: Layout, ids: Tensor) -> None:
+    """With nothing quantised, the cache must leave the model's answers alone, whatever that does with a cache."""
+    stages = [Stage(Predictor.constant(torch.zeros(width)), Lossless()) for width in layout.widths]
+    scheme = Scheme(layout, stages, first_tokens=1, recent_tokens=_TRIAL_STEP)
+    kl = summary([score_window(network, {"lossless": scheme}, ids[:_TRIAL_TOKENS])], "lossless")["kl"]
+    if not kl < _LARGEST_TRIAL_KL[network.dtype]:
+        raise unsuited(network.config, f"even with nothing quantised, its answers move by a KL of {kl:.2g}")
+
+
+def held_bytes(config: Any, scheme: Scheme, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
+    """The bytes of a compressed cache of this length when it holds the most exact tokens, and of a 16-bit cache.
+
+    Their sizes do not depend on the values, so both are filled with zeros, which needs no model. A sliding layer that
+    is not compressed is taken to be as wide as the first that is. A recurrent layer's state is left out of both.
+    """
+    layout, recent = scheme.layout, min(scheme.recent_tokens, tokens) - 1
+    compressed, plain = CompressedCache(config, scheme), DynamicCache(config=config)
+    layers = [index for index, layer in enumerate(plain.layers) if isinstance(layer, CacheLayerMixin)]
+    for count, index in itertools.product(filter(None, (tokens - recent, recent)), layers):
+        first = 2 * layout.layers.index(index) if index in layout.layers else 0
+        states = [torch.zeros(1, each.heads, count, each.head_size) for each in layout.streams[first : first + 2]]
+        compressed.update(states[0].to(dtype), states[1].to(dtype), index)
+        plain.update(*(each.bfloat16() for each in states), index)
+    return compressed.nbytes(), sum(
+        plain.layers[each].keys.nbytes + plain.layers[each].values.nbytes for each in layers
+    )
