@@ -57,7 +57,7 @@ def hide_facts(draw: random.Random, tokenizer, tokens: int) -> list[dict[str, st
     text = book[start : start + 8 * tokens]
     text = text[: tokenizer(text, return_offsets_mapping=True, verbose=False).offset_mapping[tokens][1]]
     hidden = facts(draw)
-    ends = draw.sample([each.end() for each in re.finditer(r"(?<=[a-z]{4})[.?!] ", text)], len(hidden))
+    ends = draw.choices([each.end() for each in re.finditer(r"(?<=[a-z]{4})[.?!;] ", text)], k=len(hidden))
     for end, (fact, _, _) in sorted(zip(ends, hidden, strict=True), reverse=True):
         text = f"{text[:end]}{fact} {text[end:]}"
     return [{"document": text, "question": question, "answer": answer} for _, question, answer in hidden]

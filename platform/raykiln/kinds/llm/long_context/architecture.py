@@ -20,6 +20,8 @@ def cannot_join(config: Any, cause: str) -> InputError:
 def require_joinable(config: Any) -> None:
     if others := set(get_layer_types_and_kwargs(config)[0]) - {FULL, SLIDING, "dummy"}:
         raise cannot_join(config, f"has {min(others)} layers, whose states cannot be joined as keys and values can")
+    if len(set(sliding_windows(config)) - {None}) > 1:
+        raise cannot_join(config, "has sliding windows of several lengths, and takes just one mask for them")
     known = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     takes_positions = known is None or "position_ids" in inspect.signature(known.forward).parameters
     # ALiBi's biases and GPT-Neo's local attention count the cache's entries, whatever their positions.

@@ -17,7 +17,7 @@ from raykiln.kinds.llm.long_context.settings import Eviction
 
 Tokens = Sequence[int]
 
-_PROBE_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.3}
+_PROBE_TOLERANCE = {torch.float32: 0.002, torch.bfloat16: 0.3}
 """As a share of the logits' standard deviation."""
 
 
@@ -113,6 +113,8 @@ class Reader:
             ]
         except (TypeError, AttributeError, ValueError, IndexError) as error:
             raise cannot_join(self.network.config, f"does not go on from given keys and values ({error})") from error
+        if {None if keys is None else keys.shape[2] for keys, _ in one.layers} != {len(first)}:
+            raise cannot_join(self.network.config, "does not cache a key and a value for each token in each layer")
         tolerance = _PROBE_TOLERANCE[self.network.dtype]
         if any((found - expected).abs().mean() > tolerance * expected.std() for expected, found in pairs):
             raise cannot_join(

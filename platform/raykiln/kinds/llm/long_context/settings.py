@@ -90,8 +90,8 @@ class Prompt(Settings):
 
     template: Text = f"{DOCUMENT}\n\nQuestion: {QUESTION}"
     """Has {document}, and on a later line {question}."""
-    reply: Text = "Answer:"
-    """The words that the model's reply is made to start with. It may be empty."""
+    reply: Text = "The answer is"
+    """The words that the reply is made to start with, so that the answer comes next and alone. It may be empty."""
     chat: bool | Auto = "auto"
     """Whether the template is a user's turn in the base's chat template. auto is true if the base has one."""
 

@@ -80,9 +80,8 @@ class Worker:
         tokens = reader.generate(memory, query, most, self._is_done)
         seconds = time.monotonic() - began
         losses = [float(reader.losses(memory, query + each[:most], len(query)).sum()) for each in task.targets]
-        text = self._coder.decode([each for each in tokens if each not in self._coder.ends]).strip()
-        text = text.partition("\n")[0].strip() if self.method.answers.one_line else text
-        return Reply(text, min(losses, default=None), not self._is_done(tokens), memory.bytes, seconds)
+        text = self._text(tokens).partition("\n")[0] if self.method.answers.one_line else self._text(tokens)
+        return Reply(text.strip(), min(losses, default=None), not self._is_done(tokens), memory.bytes, seconds)
 
     def joined(self, task: Reading) -> Memory:
         eviction = self.method.eviction if task.evicts else Eviction()
@@ -103,6 +102,8 @@ class Worker:
         return self.reader.encode([*self.head, *piece.tolist()])
 
     def _is_done(self, tokens: Tokens) -> bool:
-        if tokens[-1] in self._coder.ends:
-            return True
-        return self.method.answers.one_line and "\n" in self._coder.decode(list(tokens)).lstrip()
+        return tokens[-1] in self._coder.ends or (self.method.answers.one_line and "\n" in self._text(tokens))
+
+    def _text(self, tokens: Tokens) -> str:
+        """A model may go on from "The answer is" with a colon and a new line."""
+        return self._coder.decode([each for each in tokens if each not in self._coder.ends]).removeprefix(":").lstrip()
