@@ -76,14 +76,15 @@ def preflight(job: KvCompressJob, workers: int, cache: Store) -> Prepared:
 def spread_windows(
     tokens: np.ndarray, start: list[int], window: int, most_tokens: int, generator: np.random.Generator | None = None
 ) -> np.ndarray:
-    """One from each of some equal parts of the text: at its beginning, or with a generator anywhere in it.
+    """One from each of some equal parts of the text: in its middle, or with a generator anywhere in it.
 
     Each begins with `start`, as a prompt does.
     """
     length = min(window - len(start), len(tokens))
     count = max(1, min(most_tokens // window, len(tokens) // length))
     edges = np.arange(count + 1) * len(tokens) // count
-    firsts = edges[:-1] if generator is None else generator.integers(edges[:-1], edges[1:] - length, endpoint=True)
+    earliest, latest = edges[:-1], edges[1:] - length
+    firsts = (earliest + latest) // 2 if generator is None else generator.integers(earliest, latest, endpoint=True)
     return np.array([[*start, *tokens[first : first + length].tolist()] for first in firsts], dtype=np.int64)
 
 

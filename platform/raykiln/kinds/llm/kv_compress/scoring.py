@@ -16,7 +16,9 @@ from raykiln.kinds.llm.kv_compress.layout import Layout, unsuited
 from raykiln.kinds.llm.kv_compress.quantizer import Lossless
 
 EXACT = "exact"
-_LARGEST_EXPONENT = 700
+_LARGEST_LOSS = 80
+"""In nats. Some models rule tokens out with logits of minus infinity."""
+_CPU_ROWS = 2
 _TRIAL_TOKENS, _TRIAL_STEP = 16, 4
 _LARGEST_TRIAL_KL = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 
@@ -34,19 +36,27 @@ def score_window(network: Any, schemes: Mapping[str, Scheme], ids: Tensor) -> Sc
     caches |= {name: CompressedCache(network.config, scheme) for name, scheme in schemes.items()}
     [step] = {each.recent_tokens for each in schemes.values()}
     scores: dict[str, list[Tensor]] = {name: [] for name in caches}
-    for inputs, targets in zip(ids[:-1].split(step), ids[1:].split(step), strict=True):
+    for cache in caches.values():
+        network(input_ids=ids[None, :step], cache=cache, use_cache=True, logits_to_keep=1)
+    for inputs, targets in zip(ids[step:-1].split(step), ids[step + 1 :].split(step), strict=True):
         for name, cache in caches.items():
-            own = network(input_ids=inputs[None], cache=cache, use_cache=True).logits[0].float().log_softmax(dim=1)
+            logits = network(input_ids=inputs[None], cache=cache, use_cache=True).logits[0]
             if name == EXACT:
-                exact, probabilities = own, own.exp()
-            divergence = torch.where(probabilities > 0, probabilities * (exact - own), 0).sum(dim=1)
-            scores[name].append(torch.stack([divergence, -own.gather(1, targets[:, None])[:, 0]]))
-    return {name: torch.cat(parts[1:], dim=1).cpu().numpy() for name, parts in scores.items()}
+                exact = logits
+            # A few rows at a time stay in a CPU's own memory, which is several times as fast.
+            parts = (each.split(_CPU_ROWS if logits.is_cpu else step) for each in (logits, exact, targets))
+            scores[name] += map(_divergence_and_loss, *parts)
+    return {name: torch.cat(parts, dim=1).cpu().numpy() for name, parts in scores.items()}
+
+
+def _divergence_and_loss(logits: Tensor, exact_logits: Tensor, targets: Tensor) -> Tensor:
+    own, exact = (each.float().log_softmax(dim=1).clamp_min_(-_LARGEST_LOSS) for each in (logits, exact_logits))
+    return torch.stack([torch.linalg.vecdot(exact.exp(), exact - own), -own.gather(1, targets[:, None])[:, 0]])
 
 
 def summary(windows: Sequence[Scores], name: str) -> dict[str, float]:
     kl, loss = np.concatenate([each[name] for each in windows], axis=1).mean(axis=1, dtype=np.float64).tolist()
-    return {"kl": kl, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
+    return {"kl": kl, "perplexity": math.exp(loss)}
 
 
 def require_faithful(network: Any, layout: Layout, ids: Tensor) -> None:

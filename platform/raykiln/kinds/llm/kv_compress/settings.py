@@ -77,7 +77,7 @@ class KvCompressJob(BaseJob):
     """The length of each sequence that is calibrated or scored on. auto is 1,024, or the model's context if less."""
     calibration_tokens: Count | Auto = "auto"
     """The most tokens to fit the predictors on. auto is 16 times a layer's width of keys, and at least 8,192."""
-    eval_tokens: Count = 4096
+    eval_tokens: Count = 3072
     """The most held-out tokens to score. They are spread evenly, in whole windows."""
     precision: Precision = "fp32"
     """The type of the model's weights, and so of the exact tokens. Take bf16 for a large model on a GPU."""
