@@ -9,7 +9,8 @@ from raykiln.testing import CHECKS, NotApplicable, Subject
 
 DOCS = Path(__file__).parents[2] / "docs"
 NOT_APPLICABLE = {
-    "script": ("check_model", "check_export", "check_predict", "check_evaluate", "check_serve", "check_gpu")
+    "script": ("check_model", "check_export", "check_predict", "check_evaluate", "check_serve", "check_gpu"),
+    "llm.long-context": ("check_other_seed",),
 }
 
 

@@ -1,6 +1,7 @@
 """A run's trained model: in this process, in a folder of its own, or in MLflow's registry."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -19,6 +20,7 @@ from raykiln.driver.registered import fetch_registered
 from raykiln.errors import InputError, ServiceError
 from raykiln.plugins.interface import Served, load_kind
 from raykiln.plugins.models import Source, checked_files, copy_model, modules_of
+from raykiln.plugins.options import choose, fields_of
 from raykiln.plugins.serving import serve
 from raykiln.runs.folder import CODE_FILE, RECORD_FILE, RunFolder
 from raykiln.runs.lookup import PathLike
@@ -54,8 +56,11 @@ def load_model(run: Run | PathLike, *, storage: PathLike | None = None) -> Any:
     return find_model(run, storage).load()
 
 
-def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = None) -> Path:
-    """Write the model of a run, or a registered one, into a new or empty folder, which needs the run no longer."""
+def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = None, **keys: Any) -> Path:
+    """Write the model of a run, or a registered one, into a new or empty folder, which needs the run no longer.
+
+    `keys` are the kind's own, such as `adapter=True`.
+    """
     if "://" in os.fspath(folder):
         raise InputError("An export goes into a folder on this machine. Name one, and upload it afterwards.")
     source, target = find_model(run, storage), Path(os.path.realpath(os.path.expanduser(folder)))
@@ -64,10 +69,12 @@ def export(run: Run | PathLike, folder: PathLike, *, storage: PathLike | None = 
         raise InputError(f"{place} is an export already. Copy the folder.")
     if not (kind.export or kind.model):
         raise InputError(f"Runs of kind {kind.name} have no export. Their files are in {place.artifacts}.")
+    write = pkgutil.resolve_name(kind.export) if kind.export else None
+    [options] = choose(keys, [fields_of(functools.partial(write, place)) if write else {}])
     with _filling(target) as partial:
-        if kind.export:
+        if write:
             checked_files(kind, place)
-            pkgutil.resolve_name(kind.export)(place, partial)
+            write(place, partial, **options)
         else:
             source.load().save(partial)
         if code := modules_of(place):

@@ -140,11 +140,12 @@ def _table(facts: Mapping[str, Any]) -> str:
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run, or a registered model as models:/NAME@alias.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    words: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The kind's own keys.")] = None,
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a run's trained model into a folder."""
-    target = api.export(run, folder, storage=storage)
+    target = api.export(run, folder, storage=storage, **dict(override_pairs(words or ())))
     files = sorted(path.name for path in target.iterdir())
     label = read_label(Store(target))
     if as_json:

@@ -40,7 +40,7 @@ def fields_of(method: Callable[..., Any]) -> Fields:
     ]
     # Not the method's own hints: the first parameter's type is often imported for the type checker alone.
     written = {each.name: Any if each.annotation is each.empty else each.annotation for each in named}
-    scope = getattr(inspect.unwrap(method), "__globals__", {})
+    scope = getattr(inspect.unwrap(getattr(method, "func", method)), "__globals__", {})
     hints = typing.get_type_hints(SimpleNamespace(__annotations__=written), scope, include_extras=True)
     return {
         each.name: (_as_typed(hints[each.name]), ... if each.default is each.empty else each.default) for each in named

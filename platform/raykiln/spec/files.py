@@ -46,12 +46,14 @@ def _models(value: Any, mark: NamesModel | None, key: KeyPath) -> Iterator[tuple
 
 
 @contextlib.contextmanager
-def blaming(key: str) -> Iterator[None]:
-    """The input errors that the block raises are about this key."""
+def blaming(key: str, but: tuple[str, ...] = ()) -> Iterator[None]:
+    """The input errors that the block raises are about this key, unless they name one in the sections `but`."""
     try:
         yield
     except InputError as error:
-        raise InputError(*(replace(each, key=key) for each in error.problems)) from None
+        raise InputError(
+            *(each if each.key.startswith(but) else replace(each, key=key) for each in error.problems)
+        ) from None
 
 
 def files_of(settings: BaseModel, known: Mapping[str, list[Path]] | None = None) -> dict[str, list[Path]]:

@@ -5,7 +5,7 @@ import pytest
 import raykiln
 from raykiln.checks.job import load_job
 from raykiln.client.target import Target
-from raykiln.kinds.llm.pretrain.memory import Device, estimate, fit
+from raykiln.kinds.llm.memory import Device, estimate, fit
 from raykiln.kinds.llm.pretrain.plan import check
 from raykiln.spec.placement import Placement
 
@@ -20,7 +20,7 @@ SIZES = {
 
 def fitted(size, workers, device, changes=None):
     job = load_job(JOB, SIZES[size] | (changes or {})).job
-    return fit(job, job.model.shape(32_000), workers, device)
+    return fit(job.workload(), job.model.shape(32_000), workers, device)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_under_stage_3_both_memories_fall_with_the_worker_count():
 def test_measuring_sharpness_counts_its_whole_copy_of_the_model():
     plain = fitted("7b", 8, H100)
     job = load_job(JOB, SIZES["7b"] | {"train.sharpness_every": 10}).job
-    probing = estimate(job, job.model.shape(32_000), plain.layout, plain.micro_batch, H100)
+    probing = estimate(job.workload(), job.model.shape(32_000), plain.layout, plain.micro_batch, H100)
     assert probing.host_bytes > plain.host_bytes + 8 * plain.layout.parameters
 
 

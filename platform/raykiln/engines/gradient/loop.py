@@ -26,7 +26,7 @@ from raykiln.engines.gradient.state import (
     load_weights,
     require_same_shapes,
 )
-from raykiln.engines.gradient.task import Epochal, Large, Measuring, Task
+from raykiln.engines.gradient.task import Adapting, Beginning, Epochal, Large, Measuring, Task
 from raykiln.engines.gradient.trained import export_weights
 from raykiln.engines.gradient.zero import ZeroEngine
 from raykiln.engines.saver import Saver, Snapshot
@@ -134,8 +134,10 @@ class _Loop:
             task.model.train()
         for tensor in task.model.parameters():
             tensor.data = tensor.data.contiguous()  # Shards and checkpoints are runs of elements in row-major order.
+        saves_frozen = not isinstance(task, Adapting) or task.saves_frozen
         if checkpoint:
-            require_same_shapes(task.model, checkpoint)
+            require_same_shapes(task.model, checkpoint, saves_frozen=saves_frozen)
+        starts = world.leads and not (checkpoint and saves_frozen)
         layout, accumulation = self._layout(), len(self.micro_batches)
         engine = ZeroEngine(
             task.model,
@@ -145,8 +147,9 @@ class _Loop:
             accumulation=accumulation,
             clip=settings.clip,
             bf16=self.bf16,
-            first_weights=task.first_weights() if isinstance(task, Large) and world.leads and not checkpoint else None,
+            first_weights=task.first_weights() if isinstance(task, Large) and starts else None,
             load=functools.partial(load_weights, checkpoint, world, layout.stage) if checkpoint else None,
+            saves_frozen=saves_frozen,
         )
         if checkpoint:
             load_own_buffers(task.model, checkpoint, world)
@@ -176,6 +179,10 @@ class _Loop:
             self.journal.set_progress(Progress(first - 1, last))
         if checkpoint and checkpoint.state.get(FINISHED):
             return True
+        if isinstance(self.task, Beginning):
+            self._seed("beginning")
+            with self.engine.buffers.unchanged(self.world.device), _evaluating(self.task.model):
+                self.task.begin(self.engine)
         for step in range(first, last + 1):
             started = time.perf_counter()
             with recomputing_the_same_draws() if self.settings.activation_checkpointing else contextlib.nullcontext():

@@ -51,8 +51,9 @@ def _whole_state(engine: ZeroEngine) -> dict[str, torch.Tensor]:
     return engine.optimizer.whole_state if isinstance(engine.optimizer, ShardedOptimizer) else {}
 
 
-def require_same_shapes(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
-    shapes, saved = {name: list(tensor.shape) for name, tensor in model.named_parameters()}, checkpoint.state["shapes"]
+def require_same_shapes(model: torch.nn.Module, checkpoint: Checkpoint, *, saves_frozen: bool = True) -> None:
+    shapes = {name: list(each.shape) for name, each in model.named_parameters() if saves_frozen or each.requires_grad}
+    saved = checkpoint.state["shapes"]
     for name in shapes | saved:
         if shapes.get(name) != saved.get(name):
             found = f"{name} is {shapes.get(name, 'missing')}, and {saved.get(name, 'missing')} in {checkpoint.store}"

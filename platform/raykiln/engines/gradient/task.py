@@ -71,6 +71,22 @@ class Large(Protocol):
 
 
 @runtime_checkable
+class Adapting(Large, Protocol):
+    """What a `Large` task supplies besides if its frozen parameters can be had again, as those under an adapter can."""
+
+    saves_frozen: bool
+    """If not, checkpoints and the run's weights leave them out, and every attempt reads `first_weights`."""
+
+
+@runtime_checkable
+class Beginning(Protocol):
+    """What a task supplies besides to look at its model before each attempt's first step."""
+
+    def begin(self, forward: Forward) -> None:
+        """All workers call it, with the model in eval mode."""
+
+
+@runtime_checkable
 class Epochal(Protocol):
     """What a task supplies besides if it goes through its data in epochs, and loads it with the global generators.
 

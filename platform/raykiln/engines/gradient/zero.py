@@ -51,15 +51,17 @@ class ZeroEngine:
         bf16: bool,
         first_weights: Iterator[torch.Tensor] | None = None,
         load: Callable[[list[Shard]], None] | None = None,
+        saves_frozen: bool = True,
     ) -> None:
         """Parameters on the meta device get the leader's `first_weights`. Then `load` fills those held here."""
         self.buffers, self.stage = Buffers(model), layout.stage
         self._clip, self._world, self._accumulation = clip, world, accumulation
         self._parameters = dict(model.named_parameters())
         self._names = {id(tensor): name for name, tensor in self._parameters.items()}
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
         self._frozen = Frozen(self._parameters, optimizer)
         self._trained = {name: each for name, each in self._parameters.items() if name not in self._frozen.parameters}
+        self._saved = self._parameters if saves_frozen else self._trained
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._saved.items()}
         self._members = [[self._names[id(each)] for each in group["params"]] for group in optimizer.param_groups]
         in_pieces = any(tensor.is_meta for tensor in self._parameters.values())
         config = {
@@ -113,7 +115,7 @@ class ZeroEngine:
             buffer.data = buffer.to(device)
 
     def _held_weights(self) -> Iterator[Shard]:
-        for name, tensor in self._parameters.items():
+        for name, tensor in self._saved.items():
             if self.stage < 3:
                 yield Shard(name, 0, tensor.numel(), tensor, 0)
             elif part := self._stage_3_part(tensor):
@@ -213,8 +215,10 @@ class ZeroEngine:
         return [Shard(shard.name, part.start, len(part), shard.flat, part.start) for shard, part in parts if part]
 
     def frozen_shards(self) -> Iterator[Shard]:
-        """As `owned_shards`, for the parameters that the optimiser does not hold."""
+        """As `owned_shards`, for the parameters that are saved and that the optimiser does not hold."""
         for name, tensor in self._frozen.parameters.items():
+            if name not in self._saved:
+                continue
             if self.stage < 3:
                 if part := self._world.share(tensor.numel()):
                     yield Shard(name, part.start, len(part), tensor, part.start)

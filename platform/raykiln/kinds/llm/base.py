@@ -21,6 +21,8 @@ from raykiln.kinds.llm.hf.screening import (
     require_transformers,
     weight_files,
 )
+from raykiln.kinds.llm.model.shape import AnyShape
+from raykiln.kinds.llm.optim.settings import BlockNames
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.references import ModelRef, is_hub_id, is_ready, is_registered, run_at
 from raykiln.runs.trained import (
@@ -65,6 +67,12 @@ def auto() -> Any:
     return pkgutil.resolve_name("raykiln.kinds.llm.hf.auto")
 
 
+def any_shape(folder: Store, allowed: Allowed, blocks: BlockNames, lora: Any = None) -> AnyShape:
+    """Of the folder's model, as it would be trained."""
+    require_transformers("This model")
+    return pkgutil.resolve_name("raykiln.kinds.llm.assembly:Assembly")(folder, allowed, blocks, lora).model.shape
+
+
 @dataclass(frozen=True)
 class Base:
     location: str
@@ -74,7 +82,7 @@ class Base:
     allowed: Allowed
 
     def local_files(self) -> Store:
-        return on_this_machine(self.files, self.digest)
+        return on_this_machine(self.files)
 
     def network(self, **options: Any) -> Any:
         """The model of `transformers`, on the CPU and frozen. It is in fp32 unless `dtype` says otherwise."""
@@ -82,7 +90,7 @@ class Base:
 
     def config(self) -> Any:
         """That of its text decoder."""
-        return auto().load_config(self.local_files(), self.allowed).get_text_config()
+        return auto().load_config(on_this_machine(self.files, weights=False), self.allowed).get_text_config()
 
     @property
     def context(self) -> int:
@@ -144,11 +152,14 @@ def context_of(config: Any) -> int:
     return next((each for each in limits if isinstance(each, int) and each > 0), _UNLIMITED_CONTEXT)
 
 
-def on_this_machine(files: Store, key: str) -> Store:
+def on_this_machine(files: Store, *, weights: bool = True) -> Store:
+    """`transformers` reads only local folders."""
     if not files.remote:
         return files
-    names = [each for each in files.files() if each[0] != "."]
-    return cached(Store(home() / "cache/models"), key, lambda store: store.copy_from(files, names))
+    endings = () if weights else (".safetensors", ".bin")
+    versions = {name: files.version(name) for name in files.files() if name[0] != "." and not name.endswith(endings)}
+    key = _digest(str(files), versions)
+    return cached(Store(home() / "cache/models"), key, lambda store: store.copy_from(files, versions))
 
 
 def check_base(job: BaseJob) -> dict[str, Any]:
@@ -161,15 +172,15 @@ def describe(location: str, allowed: Allowed) -> str:
     if not is_ready(location):
         return f"{location}, " + ("once that run has finished" if run_at(location) else "which `check --deep` fetches")
     if run := run_at(location):
-        _require_weights(f"Run {run.record().id}", run.record().kind)
+        require_weights(f"Run {run.record().id}", run.record().kind)
     elif (folder := open_store(location)).exists(CONFIG_FILE):
         config = read_config(folder)
         if config.get("auto_map"):
-            auto().load_config(on_this_machine(folder, _digest(location)), allowed)
+            auto().load_config(on_this_machine(folder, weights=False), allowed)
         weight_files(folder, allowed)
         return f"{location}, of type {config['model_type']}"
     else:
-        _require_export(folder)
+        require_export(folder)
     return location
 
 
@@ -203,19 +214,19 @@ def _found(location: str, allowed: Allowed) -> tuple[str, Callable[[Store], None
     read_config(folder)
     names = [*description_files(folder, allowed), *weight_files(folder, allowed)]
     digest = _digest({name: folder.digest(name) for name in names}, allowed.code)
-    return digest, lambda store: _take(on_this_machine(folder, digest), allowed, store)
+    return digest, lambda store: _take(on_this_machine(folder), allowed, store)
 
 
 def _trained_here(place: RunFolder | Store, allowed: Allowed) -> tuple[str, Callable[[Store], None]]:
     """A run, or an adapter's export."""
     if isinstance(place, RunFolder):
         place = pinned(run_with_model(place))
-        _require_weights(f"Run {place.record().id}", place.record().kind)
+        require_weights(f"Run {place.record().id}", place.record().kind)
         files = model_folder(place)
         sums = read_checksums(files) or {name: files.digest(name) for name in files.files()}
         contents: Any = [sums, place.checkpoint.files if isinstance(place, Pinned) else None]
     else:
-        files, contents = place, _require_export(place).get("checksums")
+        files, contents = place, require_export(place).get("checksums")
     if Allowed.as_stored(files).code and not allowed.code:
         raise allowed.refusing_code(files)
 
@@ -226,14 +237,14 @@ def _trained_here(place: RunFolder | Store, allowed: Allowed) -> tuple[str, Call
     return _digest(contents), build
 
 
-def _require_export(folder: Store) -> dict[str, Any]:
+def require_export(folder: Store) -> dict[str, Any]:
     if not folder.exists(LABEL_FILE):
         raise InputError(f"{folder} has no {CONFIG_FILE}, and is no run. Give a model's folder, a run or a hub id.")
-    _require_weights(f"The export {folder}", (label := read_label(folder))["kind"])
+    require_weights(f"The export {folder}", (label := read_label(folder))["kind"])
     return label
 
 
-def _require_weights(subject: str, kind: str) -> None:
+def require_weights(subject: str, kind: str) -> None:
     if kind not in _KINDS_WITH_WEIGHTS:
         raise InputError(f"{subject} is of kind {kind}. Give one of kind {' or '.join(_KINDS_WITH_WEIGHTS)}.")
 

@@ -10,6 +10,7 @@ from raykiln.data.settings import Quoting
 from raykiln.errors import InputError
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources
+from raykiln.kinds.llm.hf.screening import Allowed
 from raykiln.kinds.llm.model.shape import MOST_NEW_TOKENS
 from raykiln.kinds.llm.origin import Origin
 from raykiln.kinds.llm.wording import naming_keys_as
@@ -38,6 +39,8 @@ TextEncoding = Annotated[str, typer.Option(help="The encoding of files without a
 CellDelimiter = Annotated[Delimiter, typer.Option(metavar="CHARACTER", help="Between the cells of a table.")]
 Quotes = Annotated[Quoting, typer.Option(help="Whether quotes in a table wrap a cell (csv) or are text.")]
 Context = Annotated[int | None, typer.Option(min=1, help="Tokens in a window. Default: the model's, up to 4,096.")]
+TrustCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")]
+AllowPickle = Annotated[bool, typer.Option("--allow-pickle", help="Read pickled weights, if there are no others.")]
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -68,11 +71,13 @@ def generate(
         typer.Option(min=0, help="Draw from this many likeliest tokens; 0 for all. Default: the model's, or 40."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The same seed gives the same text.")] = 0,
+    trust_remote_code: TrustCode = False,
+    allow_pickle: AllowPickle = False,
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt, with a run's final weights or else its best checkpoint so far."""
-    trained = _load(_find(run, storage))
+    trained = _load(_find(run, storage, trust_remote_code, allow_pickle))
     pieces = trained.stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed, chat=chat)
     lead = prompt + "\n" * chat
     if as_json:
@@ -95,11 +100,16 @@ def evaluate(
     encoding: TextEncoding = "utf-8",
     delimiter: CellDelimiter = "auto",
     quotes: Quotes = "auto",
+    trust_remote_code: TrustCode = False,
+    allow_pickle: AllowPickle = False,
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Give a model's loss and bits per byte on some text."""
-    data, origin = _data(files, text_field, encoding, delimiter, quotes), _find(run, storage)
+    data, origin = (
+        _data(files, text_field, encoding, delimiter, quotes),
+        _find(run, storage, trust_remote_code, allow_pickle),
+    )
 
     from raykiln.kinds.llm import scoring
 
@@ -123,17 +133,19 @@ def sharpness(
     encoding: TextEncoding = "utf-8",
     delimiter: CellDelimiter = "auto",
     quotes: Quotes = "auto",
+    trust_remote_code: TrustCode = False,
+    allow_pickle: AllowPickle = False,
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure the sharpness of each block type of a trained model."""
-    origin = _find(run, storage)
+    origin = _find(run, storage, trust_remote_code, allow_pickle)
 
     from raykiln.kinds.llm import scoring
     from raykiln.kinds.llm.pretrain.driver import validation_tokens
 
     trained = _load(origin)
-    if origin.run and not files:
+    if origin.run and origin.run.record().kind == "llm.pretrain" and not files:
         tokens = validation_tokens(origin.run, open_store(origin.run.record().submission.cache))
     else:
         if not files:
@@ -149,7 +161,7 @@ def sharpness(
     say(f"\n{' < '.join(found['order'])}, on {found['tokens']:,} tokens")
 
 
-def _find(name: str, storage: str | None) -> Origin:
+def _find(name: str, storage: str | None, code: bool, pickle: bool) -> Origin:
     if is_registered(name):
         export = command("export", name, "DIR")
         raise InputError(f"This command takes no registered model. Run `{export}`, and give it DIR.")
@@ -157,7 +169,7 @@ def _find(name: str, storage: str | None) -> Origin:
     if "/" not in name and (is_hub_id(location) or not os.path.exists(name)) and "://" not in location:
         # A bare word that names nothing is more likely a mistyped run than a model, and is not sent to the hub.
         location = str(find_run_of("llm", name, storage).store)
-    return Origin.at(location)
+    return Origin.at(location, Allowed(code, pickle, "--"))
 
 
 def _data(files: list[str], text_field: str, encoding: str, delimiter: Delimiter, quotes: Quoting) -> DataSettings:

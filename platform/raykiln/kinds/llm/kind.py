@@ -62,7 +62,7 @@ def _sets_the_tokens(job: PretrainJob, key: str, name: str) -> bool:
 
 PRETRAIN = Kind(
     name="llm.pretrain",
-    summary="Pretrain GPT-2 or LLaMA on text, with Blockwise LR under DeepSpeed ZeRO.",
+    summary="Pretrain a language model on text, with Blockwise LR under DeepSpeed ZeRO.",
     job=PretrainJob,
     template=Path(__file__).parent.joinpath("pretrain/template.yaml").read_text(encoding="utf-8"),
     objective=Objective("val/loss", "min", fallback="val/bits_per_byte"),

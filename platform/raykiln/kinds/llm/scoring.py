@@ -2,6 +2,7 @@
 
 import logging
 import math
+import pkgutil
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from raykiln.kinds.llm.data.pieces import encode_pieces, text_pieces
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.hf.tokenizer import LARGEST_LOSS, Boundaries, loss_notes, lost_share, unknown_characters
+from raykiln.kinds.llm.model.wrapped import Wrapped
 from raykiln.kinds.llm.optim.sharpness import BLOCKS, average, probe, probe_batches
 
 if TYPE_CHECKING:
@@ -59,7 +61,7 @@ def evaluate(trained: "LanguageModel", data: DataSettings, context: int | None =
     model, text, total, scored = trained.model, _Text(trained, data), 0.0, 0
     context = _context(trained, context)
     for windows in _batches(text.chunks(), context):
-        tokens = torch.from_numpy(windows).to(model.lm_head.weight.device)
+        tokens = torch.from_numpy(windows).to(trained.device)
         with torch.no_grad():
             total += model(tokens[:, :-1], tokens[:, 1:]).item()
         scored += tokens[:, 1:].numel()
@@ -98,8 +100,10 @@ def first_tokens(trained: "LanguageModel", data: DataSettings) -> np.ndarray:
 
 def sharpness(trained: "LanguageModel", tokens: np.ndarray, context: int | None, probes: int) -> dict[str, Any]:
     model = trained.model
+    if isinstance(model, Wrapped):
+        model = pkgutil.resolve_name("raykiln.kinds.llm.assembly:with_blocks")(model)
     batches = probe_batches(tokens, _context(trained, context), probes)
-    readings = [probe(model, batch.to(model.lm_head.weight.device), BLOCKS, seed) for seed, batch in enumerate(batches)]
+    readings = [probe(model, batch.to(trained.device), BLOCKS, seed) for seed, batch in enumerate(batches)]
     mean, geometric = average(readings)
     order = sorted(mean, key=mean.__getitem__)
     return {"sharpness": mean, "geometric": geometric, "order": order, "tokens": sum(each.numel() for each in batches)}

@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import importlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -18,16 +20,19 @@ from raykiln.engines.devices import current_gpu
 from raykiln.engines.gradient.trained import load_trained, read_weights
 from raykiln.errors import InputError
 from raykiln.kinds.llm import scoring
+from raykiln.kinds.llm.base import auto, on_this_machine
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.hf.chat import Chat
-from raykiln.kinds.llm.hf.config import read_shape
-from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE, Conventions, as_ids
+from raykiln.kinds.llm.hf.config import own_shape
+from raykiln.kinds.llm.hf.conventions import CONFIG_FILE, TOKENIZER_FILE, Conventions, as_ids
 from raykiln.kinds.llm.hf.folder import read_model, write_folder
+from raykiln.kinds.llm.hf.screening import Allowed, description_files, require_transformers
 from raykiln.kinds.llm.hf.tokenizer import (
     Boundaries,
     end_of_text,
     first_known,
+    made_ready,
     read_tokenizer,
     unknown_characters,
     vocab_size,
@@ -35,13 +40,14 @@ from raykiln.kinds.llm.hf.tokenizer import (
 from raykiln.kinds.llm.model.generation import Sampling, sample_tokens
 from raykiln.kinds.llm.model.shape import MOST_NEW_TOKENS, SHAPE_FILE, Shape
 from raykiln.kinds.llm.model.transformer import Transformer
-from raykiln.kinds.llm.origin import Origin
+from raykiln.kinds.llm.model.wrapped import Wrapped
+from raykiln.kinds.llm.origin import DESCRIPTION, Origin
 from raykiln.kinds.llm.wording import naming_keys_as
 from raykiln.plugins.interface import Served
 from raykiln.plugins.protocol import Model
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.lookup import PathLike
-from raykiln.runs.trained import model_folder, read_description, require_whole_export
+from raykiln.runs.trained import model_folder, read_description, require_whole, require_whole_export
 from raykiln.spec.values import Count, Delimiter, Encoding, Label
 from raykiln.storage.store import Store
 
@@ -50,11 +56,18 @@ from raykiln.storage.store import Store
 class LanguageModel(Model):
     BATCH_ROWS = 256
     EVALUATES_FILES = True
+    REGISTERED_AS_SAVED = True
 
-    model: Transformer
+    model: Transformer | Wrapped
     tokenizer: Tokenizer | None
     """None if the run was given token files and no tokenizer."""
     conventions: Conventions = field(default_factory=Conventions)
+    description: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """Of a model that `transformers` computes: its files besides the weights."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
 
     def generate(self, prompt: str = "", **settings: Any) -> str:
         """What follows `prompt`, as one text. It takes the settings of `stream`."""
@@ -78,9 +91,11 @@ class LanguageModel(Model):
         if tokenizer is None:
             raise InputError("This run has no tokenizer, so it cannot read text. Train with data.tokenizer set.")
         rules = self.sampling(max_new_tokens=max_tokens, temperature=temperature, top_k=top_k)
-        ids, device = self._prompt_ids(tokenizer, prompt, chat=chat), self.model.lm_head.weight.device
+        return self.continuation(tokenizer, self._prompt_ids(tokenizer, prompt, chat=chat), rules, seed)
+
+    def continuation(self, tokenizer: Tokenizer, ids: list[int], rules: Sampling, seed: int) -> Iterator[str]:
         self.require_known(max(ids))
-        vocab = min(vocab_size(tokenizer), self.model.shape.vocab)
+        vocab, device = min(vocab_size(tokenizer), self.model.shape.vocab), self.device
         tokens = sample_tokens(self.model, self.model.shape, ids, vocab=vocab, rules=rules, seed=seed, device=device)
         wanted = itertools.takewhile(
             lambda token: token not in rules.eos_token_id, itertools.islice(tokens, rules.max_new_tokens)
@@ -141,11 +156,14 @@ class LanguageModel(Model):
             self.model.to(gpu)
 
     def save(self, folder: Store) -> None:
-        write_folder(folder, self.model, self.tokenizer, self.conventions)
+        if isinstance(self.model, Wrapped):
+            auto().save_network(self.model.network, self.description, folder)
+        else:
+            write_folder(folder, self.model, self.tokenizer, self.conventions)
 
     @classmethod
     def load(cls, folder: Store) -> "LanguageModel":
-        return load_origin(Origin(read_shape(folder), folder))
+        return load_origin(Origin(own_shape(folder), folder, allowed=Allowed.as_stored(folder)))
 
     def require_known(self, token: int) -> None:
         """Tokens are sometimes added to a tokenizer and not to its model."""
@@ -193,17 +211,47 @@ def describe_model(folder: Store, shape: Shape, corpus: Corpus) -> None:
 
 
 def load_model(run: RunFolder) -> LanguageModel:
-    weights, folder = read_weights(run), model_folder(run)
+    if (folder := model_folder(run)).exists(CONFIG_FILE):  # As the registry keeps it.
+        return LanguageModel.load(require_whole(folder))
+    weights = read_weights(run)
+    if folder.exists(f"{DESCRIPTION}/{CONFIG_FILE}"):
+        description = on_this_machine(folder / DESCRIPTION)
+        return around(_assembly().trained_network(folder, description, weights), description)
     model = Transformer(read_description(folder, SHAPE_FILE, lambda values: Shape(**values)), seed=None)
     load_trained(model, weights)
     return _with_tokenizer(model, folder)
 
 
 def load_origin(origin: Origin) -> LanguageModel:
+    if Allowed.as_stored(origin.files).code and (origin.run or origin.is_adapter) and not origin.allowed.code:
+        raise origin.allowed.refusing_code(origin.files)
     if origin.run:
         return load_model(origin.run)
     require_whole_export(origin.files)
-    return _with_tokenizer(read_model(origin.files, origin.shape), origin.files)
+    if origin.shape:
+        return _with_tokenizer(read_model(origin.files, origin.shape), origin.files)
+    if origin.is_adapter:
+        return around(_assembly().exported_adapter(origin.files), origin.files / DESCRIPTION)
+    folder = on_this_machine(origin.files)
+    network, description = auto().load_network(folder, origin.allowed), auto().description_of(folder, origin.allowed)
+    return around(network, folder, description)
+
+
+def around(network: Any, folder: Store, description: dict[str, bytes] | None = None) -> LanguageModel:
+    """A network of `transformers`, with the tokenizer and the settings in `folder`."""
+    files = description or {name: folder.read(name) for name in description_files(folder, Allowed.as_stored(folder))}
+    model, conventions = Wrapped(network, _assembly().shape_of(network)).eval(), Conventions.read(folder)
+    with torch.no_grad():
+        model.traits = model.find_traits(model, torch.device("cpu"))
+    tokenizer = (
+        made_ready(Tokenizer.from_buffer(files[TOKENIZER_FILE]), conventions) if TOKENIZER_FILE in files else None
+    )
+    return LanguageModel(model, tokenizer, conventions, files)
+
+
+def _assembly() -> Any:
+    require_transformers("This model")
+    return importlib.import_module("raykiln.kinds.llm.assembly")
 
 
 def _with_tokenizer(model: Transformer, folder: Store) -> LanguageModel:
@@ -220,4 +268,4 @@ def serve(model: LanguageModel) -> Served:
     own = model.sampling()
     temperature = own.temperature if own.do_sample else 0.0
     params = {"max_tokens": own.max_new_tokens, "temperature": temperature, "top_k": own.top_k}
-    return Served(model.example(), predict, params | {"seed": 0, "chat": False})
+    return Served(model.example(), predict, params | {"seed": 0, "chat": False}, "llm" if model.description else None)

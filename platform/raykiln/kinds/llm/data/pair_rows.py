@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas
 
 from raykiln.data.columns import place, require_columns
@@ -30,6 +31,9 @@ class Example:
     scored: list[bool]
     """For each id, whether it is an answer's. The first never is."""
 
+    def as_arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.ids, np.int64), np.array(self.scored)
+
     def add(self, ids: list[int], *, scored: bool) -> None:
         self.ids += ids
         self.scored += [scored] * len(ids)
@@ -49,7 +53,7 @@ def read_rows(
 ) -> Iterator[pandas.DataFrame]:
     """Without `answers` only the prompt is needed, and the other columns are read too."""
     columns = columns_of(DataFile(file, key), form, table, answers=answers)
-    types: Any = dict.fromkeys(columns, "text")
+    types: Any = dict.fromkeys([*columns, *[form.completion_field] * (not answers)], "text")
     return read_chunks(file, table, rows=rows, columns=columns if answers else None, types=types, key=key)
 
 
@@ -161,7 +165,7 @@ class Writer:
             said = turns[index]["content"].strip()
             said_at = whole.rfind(said) if said else -1
             if not whole.startswith(asked):  # Some templates open a reply with more than they keep of a finished one.
-                asked = whole[:said_at] if said_at > 0 else os.path.commonprefix([asked, whole])
+                asked = whole[:said_at] if said_at > 0 else os.path.commonprefix([asked, whole])  # noqa: RUF071
             said_at = whole.find(said, len(asked))
             after = len(asked) if said_at < 0 else said_at + len(said)
             ends = [at + len(text) for text in self._end_texts if (at := whole.find(text, after)) >= 0]

@@ -41,6 +41,11 @@ class PairFormat(Settings):
     def pair_format(self) -> "PairFormat":
         return PairFormat(**{key: getattr(self, key) for key in PairFormat.model_fields})
 
+    def without_template(self, answer: str) -> str:
+        """A generated answer as it would stand in the table."""
+        before, _, closing = self.template.partition("{completion}")
+        return answer.removeprefix(before[len(before.rstrip(" ")) :]).removesuffix(closing)
+
     def chat_column(self, names: list[str], *, answers: bool = True) -> str | None:
         """Of a table with these columns. None if its rows are pairs."""
         if self.chat_field != "auto":

@@ -52,6 +52,10 @@ class Examples:
     def scored_counts(self) -> np.ndarray:
         return self._index[:, 2]
 
+    def largest_id(self) -> int:
+        """Of both splits."""
+        return int(self._tokens["id"].max())
+
     def __len__(self) -> int:
         return len(self._index)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from raykiln.errors import InputError
 from raykiln.kinds.llm.hf.conventions import CONFIG_FILE
+from raykiln.kinds.llm.hf.screening import read_config
 from raykiln.kinds.llm.model.shape import LARGEST, Shape
 from raykiln.storage.store import Store
 
@@ -42,7 +43,7 @@ _FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
         "add_cross_attention": (False,),
     },
 }
-_UNSET = ("quantization_config", "per_layer_config", "pruned_heads", "attention_chunk_size", "num_kv_shared_layers")
+_UNSET = ("per_layer_config", "pruned_heads", "attention_chunk_size", "num_kv_shared_layers")
 """Keys that change what `transformers` computes for any family."""
 _ROPE_RULES = {
     "linear": ("factor",),
@@ -68,18 +69,25 @@ def config_of(shape: Shape) -> dict[str, Any]:
     return {**config, **dropouts, **scaling, "dtype": "float32"}
 
 
-def read_shape(folder: Store) -> Shape:
+class _NotOurs(Exception):
+    """The config may be right, and our own model would compute something else."""
+
+
+def own_shape(folder: Store) -> Shape | None:
+    """None unless our own GPT-2 or LLaMA computes exactly what `transformers` would."""
+    config = read_config(folder)
     try:
-        return _shape_of(folder.read_json(CONFIG_FILE))
-    except (ValueError, TypeError, KeyError, AttributeError, IsADirectoryError) as error:
+        return _shape_of(config)
+    except _NotOurs:
+        return None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         found = error if type(error) is ValueError else "is damaged or incomplete"
-        raise InputError(f"{folder / CONFIG_FILE} {found}. Give a plain GPT-2 or LLaMA model.") from None
+        raise InputError(f"{folder / CONFIG_FILE} {found}. Correct it, or fetch it again.") from None
 
 
 def _shape_of(config: Mapping[str, Any]) -> Shape:
-    if (family := config.get("model_type")) not in _KEYS:
-        raise ValueError(f"describes a model of type {family!r}")
-    _require_plain(config, family)
+    if (family := config["model_type"]) not in _KEYS or not _is_plain(config, family):
+        raise _NotOurs
     rope = (config.get("rope_scaling") or config.get("rope_parameters") or {}) if family == "llama" else {}
     given: dict[str, Any] = {ours: {**config, **rope}.get(theirs) for ours, theirs in _KEYS[family].items()}
     # GPT-2's sizes may also go by LLaMA's names, which then win.
@@ -95,35 +103,35 @@ def _shape_of(config: Mapping[str, Any]) -> Shape:
         if value > LARGEST.get(key, math.inf):
             raise ValueError(f"sets {_KEYS[family].get(key, key)} to {value:,}, above the limit of {LARGEST[key]:,}")
     shape = Shape(family, **found, rope_scaling=_rope_scaling(config, rope))
+    if (config.get("sliding_window") or math.inf) < shape.context or config.get("head_dim") not in (
+        None,
+        shape.head_width,
+    ):
+        raise _NotOurs
     if family == "llama" and shape.head_width % 2:
         raise ValueError(f"has heads of width {shape.head_width}, and RoPE needs an even one")
-    if (config.get("sliding_window") or math.inf) < shape.context:
-        raise ValueError(f"sets sliding_window to {config['sliding_window']}")
     if shape.width % shape.heads or shape.heads % shape.kv_heads:
         raise ValueError("has a number of heads that does not divide its width")
-    if config.get("head_dim") not in (None, shape.head_width):
-        raise ValueError(f"has heads of width {config['head_dim']}, which do not add up to its own")
     return shape
 
 
-def _require_plain(config: Mapping[str, Any], family: str) -> None:
+def _is_plain(config: Mapping[str, Any], family: str) -> bool:
     allowed = _FIXED[family] | {"is_causal": (True, None), "partial_rotary_factor": (1, None)}
     changed = [key for key, values in allowed.items() if config.get(key, values[0]) not in values]
     changed += [key for key in _UNSET if config.get(key)]
-    changed += ["layer_types"] * bool(set(config.get("layer_types") or ()) - {"full_attention"})
-    if changed:
-        raise ValueError(f"sets {changed[0]} to {config[changed[0]]!r:.80}")
+    own_class = "AutoModelForCausalLM" in (config.get("auto_map") or ())
+    return not (changed or own_class or set(config.get("layer_types") or ()) - {"full_attention"})
 
 
 def _rope_scaling(config: Mapping[str, Any], rope: Mapping[str, Any]) -> dict[str, Any] | None:
     rope = {key: value for key, value in rope.items() if value is not None}
     for key, value in rope.items():
         if isinstance(value, dict) or (key == "partial_rotary_factor" and value != 1):
-            raise ValueError(f"sets RoPE's {key} to {value!r:.80}")
+            raise _NotOurs
     if (name := rope.get("rope_type", rope.get("type", "default"))) == "default":
         return None
     if name not in _ROPE_RULES:
-        raise ValueError(f"scales RoPE by the rule {name!r}, which is none of {', '.join(_ROPE_RULES)}")
+        raise _NotOurs
     context, original = config["max_position_embeddings"], "original_max_position_embeddings"
     rope[original] = config.get(original) or rope.get(original, context)
     if name == "yarn":

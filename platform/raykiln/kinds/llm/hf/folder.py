@@ -22,6 +22,7 @@ from raykiln.kinds.llm.hf.conventions import (
     Conventions,
     as_ids,
 )
+from raykiln.kinds.llm.hf.screening import Allowed, weight_files
 from raykiln.kinds.llm.hf.tokenizer import end_of_text, first_known, start_tokens, vocab_size
 from raykiln.kinds.llm.model.shape import Shape
 from raykiln.kinds.llm.model.transformer import Transformer
@@ -144,26 +145,28 @@ class SavedModel:
 
 
 def _files_by_tensor(folder: Store) -> tuple[dict[str, Path], int]:
-    """And the number of weights. As in `transformers`, other safetensors files in the folder do not count."""
+    """And the number of weights."""
+    names = [name for name in weight_files(folder, Allowed()) if name != INDEX_FILE]
     try:
-        names = ["model.safetensors"]
-        if not folder.exists(names[0]) and folder.exists(INDEX_FILE):
-            names = sorted(set(folder.read_json(INDEX_FILE)["weight_map"].values()))
-        if missing := [name for name in names if not folder.exists(name)]:
-            raise InputError(f"{folder} has no {missing[0]}. Fetch it. Pickled weights are not read: convert them.")
         files = {folder.path(name): safe_open(folder.path(name), "pt") for name in names}
-    except (SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"A safetensors file or index in {folder} is damaged ({error}). Fetch it again.") from None
+    except SafetensorError as error:
+        raise InputError(f"A safetensors file in {folder} is damaged ({error}). Fetch it again.") from None
     paths = {key: path for path, file in files.items() for key in file.keys()}  # noqa: SIM118
     return paths, sum(math.prod(files[path].get_slice(key).get_shape()) for key, path in paths.items())
 
 
 def write_folder(target: Store, model: Transformer, tokenizer: Tokenizer | None, conventions: Conventions) -> None:
-    shape = model.shape
+    write_weights(target, their_weights(model))
+    write_description(target, config_of(model.shape), model.shape, tokenizer, conventions)
+
+
+def write_description(
+    target: Store, config: dict[str, Any], shape: Shape, tokenizer: Tokenizer | None, conventions: Conventions
+) -> None:
+    """All the files but the weights."""
     found = _special_ids(tokenizer, conventions) if tokenizer else dict.fromkeys(("bos_token_id", "eos_token_id"))
     ids = found | _given(conventions.ids)
-    write_weights(target, their_weights(model))
-    target.write_json(CONFIG_FILE, config_of(shape) | ids)
+    target.write_json(CONFIG_FILE, config | ids)
     generation = ids | _given(conventions.generation)
     # The rows that pad the vocabulary stand for no text.
     if tokenizer and (padding := range(vocab_size(tokenizer), shape.vocab)):

@@ -41,6 +41,9 @@ class Allowed:
         return InputError(f"{name} comes with Python code of its own, which loading it would run. {advice}")
 
 
+NOTHING = Allowed(prefix="model.")
+
+
 class Trust(Settings):
     trust_remote_code: bool = False
     """Run the Python code that comes with the model, if it has any."""
@@ -66,15 +69,15 @@ def require_transformers(name: object) -> None:
         raise InputError(f"{name} needs the package {missing[0]}, which is not installed. {advice}")
 
 
-def read_config(folder: Store) -> dict[str, Any]:
+def read_config(folder: Store, name: str = CONFIG_FILE) -> dict[str, Any]:
     try:
-        config = {**folder.read_json(CONFIG_FILE)}
+        config = {**folder.read_json(name)}
     except (ValueError, TypeError, RecursionError, IsADirectoryError):
-        raise InputError(f"{folder / CONFIG_FILE} is damaged or incomplete. Fetch it again.") from None
+        raise InputError(f"{folder / name} is damaged or incomplete. Fetch it again.") from None
     if not isinstance(config.get("model_type"), str):
-        raise InputError(f"{folder / CONFIG_FILE} has no model_type. Give a model that `transformers` saved.")
+        raise InputError(f"{folder / name} has no model_type. Give a model that `transformers` saved.")
     if config.get("quantization_config"):
-        raise InputError(f"{folder / CONFIG_FILE} sets quantization_config. Give the model that is not quantised.")
+        raise InputError(f"{folder / name} sets quantization_config. Give the model that is not quantised.")
     return config
 
 

@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from raykiln.errors import InputError
 from raykiln.kinds.llm.model.shape import MOST_NEW_TOKENS, Shape
-from raykiln.kinds.llm.model.transformer import LayerCache
 from raykiln.spec.values import OneOrMany
 
 logger = logging.getLogger(__name__)
@@ -99,14 +98,16 @@ def sample_tokens(
     generator = torch.Generator().manual_seed(seed)
     tokens = list(prompt)
     unread = tokens[-shape.context :]
-    cache = [LayerCache() for _ in range(shape.layers)]
+    cache: list[Any] = []  # The model fills it.
+    cached = 0
     while True:
-        if cache[0].tokens + len(unread) > shape.context:
+        if cached + len(unread) > shape.context:
             # Cached keys hold their positions, so the window cannot slide. Start again from its later half.
-            cache = [LayerCache() for _ in range(shape.layers)]
+            cache, cached = [], 0
             unread = tokens[-max(1, shape.context // 2) :]
         with torch.no_grad():
             logits = forward(torch.tensor([unread], device=device), cache=cache)[0, -1, :vocab].double().cpu()
+        cached += len(unread)
         unread = [rules.choose(logits, tokens, len(tokens) - len(prompt), generator)]
         tokens += unread
         yield unread[0]

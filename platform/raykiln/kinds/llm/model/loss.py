@@ -43,6 +43,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 # On a CPU, `scatter_` would take the whole chunk to fp32 and back.
                 slopes[places[: len(slopes)], ids[rows]] = picked.expm1().to(dtype)
                 to_hidden[rows] = product(slopes, matrix) * counts[rows]
+            if training and ctx.needs_input_grad[1]:
                 part = product(slopes.T, inputs[rows])  # The sum keeps its layout, which may be transposed.
                 to_weight = part.to(weight.dtype) if to_weight is None else to_weight.add_(part)
         ctx.gradients = (to_hidden, to_weight)
@@ -51,7 +52,15 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         (to_hidden, to_weight), ctx.gradients = ctx.gradients, None
-        return to_hidden.mul_(scale), to_weight.mul_(scale), None, None, None
+        return to_hidden.mul_(scale), None if to_weight is None else to_weight.mul_(scale), None, None, None
+
+
+def chunked_loss(hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Callable[..., Any] = _softmax) -> Tensor:
+    """The summed cross-entropy of the logits `hidden @ weight.T`, in nats."""
+    total: Tensor = _ChunkedLoss.apply(
+        hidden.flatten(0, -2), weight, targets.flatten(), softmax, torch.is_grad_enabled()
+    )
+    return total
 
 
 class Head(Linear):
@@ -65,6 +74,4 @@ class Head(Linear):
         """Logits or, given `targets`, the summed cross-entropy in nats."""
         if targets is None:
             return super().forward(hidden)
-        arguments = (hidden.flatten(0, -2), self.weight, targets.flatten(), self.softmax, torch.is_grad_enabled())
-        total: Tensor = _ChunkedLoss.apply(*arguments)
-        return total
+        return chunked_loss(hidden, self.weight, targets, self.softmax)

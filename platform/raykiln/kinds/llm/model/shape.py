@@ -46,7 +46,7 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class Shape:
-    family: Family
+    family: str
     vocab: int
     layers: int
     heads: int
@@ -82,3 +82,32 @@ class Shape:
         """Forward and backward, in windows of `context` tokens."""
         products = self.hidden_weights() + self.vocab * self.width
         return 6 * products + 12 * self.layers * self.width * context
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnyShape(Shape):
+    """Of a model that `transformers` computes. `family` is its type, and `ffn` the width that a token goes through."""
+
+    total: int
+    trained: int
+    used_matrices: int
+    """The weights in the layers' matrices, of a mixture's experts only those that one token uses."""
+    own_head_width: int
+    active_experts: int
+    holds_logits: bool
+    """Whether it changes its logits after the head's product, so that they are needed whole."""
+    has_expert_modules: bool
+    """Whether each expert is a module, which a step may leave unused."""
+    stored_in_bf16: bool = False
+    blocks: dict[str, str] = field(default_factory=dict, hash=False)
+    """The names of each block type's parameters."""
+
+    @property
+    def head_width(self) -> int:
+        return self.own_head_width
+
+    def hidden_weights(self) -> int:
+        return self.used_matrices
+
+    def parameters(self) -> int:
+        return self.total

@@ -135,6 +135,8 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None, cache: list[LayerCache] | None = None) -> Tensor:
         """Logits [batch, tokens, vocab] or, given `targets`, the summed cross-entropy in nats."""
+        if cache == []:
+            cache += [LayerCache() for _ in self.layers]
         start = cache[0].tokens if cache else 0
         end = start + tokens.shape[1]
         if end > self.shape.context:

@@ -7,28 +7,31 @@ from typing import Any
 import torch
 
 from raykiln.engines.gradient.sharded import Part, Shard, ShardedOptimizer, moment
-from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.optim.blockwise import block_groups, block_type
 from raykiln.kinds.llm.optim.settings import OptimizerSettings
 
 
-def block_length(name: str, shape: torch.Size, head_width: int) -> int:
+def block_length(name: str, shape: torch.Size, block: str, head_width: int) -> int:
     """How many neighbouring elements share a second moment."""
     if name.endswith("bias"):
         return 1
-    if len(shape) == 1:
-        return shape[0]
-    return shape[1] * (head_width if block_type(name) == "qk" else 1)
+    if len(shape) < 2:
+        return shape.numel()
+    return shape[-1] * (head_width if block == "qk" and shape[-2] % head_width == 0 else 1)
 
 
 class AdamMini(ShardedOptimizer):
     """One named group per block type, whose `lr` the caller sets. Norms and biases do not decay."""
 
-    def __init__(self, model: Transformer, settings: OptimizerSettings) -> None:
+    def __init__(self, model: Any, settings: OptimizerSettings) -> None:
         super().__init__(model, block_groups(model, settings.ratios()), settings.group_defaults())
-        self._lengths = {name: block_length(name, shape, model.shape.head_width) for name, shape in self.shapes.items()}
+        self._lengths = {
+            name: block_length(name, tensor.shape, block_type(name, model=model), model.shape.head_width)
+            for name, tensor in model.named_parameters()
+            if tensor.requires_grad
+        }
         self.whole_state = {
-            name: torch.zeros(shape.numel() // self._lengths[name]) for name, shape in self.shapes.items()
+            name: torch.zeros(self.shapes[name].numel() // each) for name, each in self._lengths.items()
         }
 
     def update(self, group: dict[str, Any], part: Part, state: dict[str, Any]) -> None:

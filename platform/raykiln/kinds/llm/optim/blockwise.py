@@ -24,12 +24,14 @@ _BLOCK_OF_MODULE = {
 }
 
 
-def block_type(parameter_name: str, blocks: Collection[str] = ()) -> str:
-    """A parameter's block. The position embedding and the head count as `emb`, unless `blocks` names them."""
+def block_type(parameter_name: str, blocks: Collection[str] = (), model: torch.nn.Module | None = None) -> str:
+    """A parameter's block. The position embedding and the head count as `emb`, unless `blocks` names them.
+
+    A `model` of another architecture brings its own mapping.
+    """
     module = parameter_name.rpartition(".")[0].rpartition(".")[2]
-    if module not in _BLOCK_OF_MODULE:
+    if not (block := getattr(model, "blocks", {}).get(parameter_name) or _BLOCK_OF_MODULE.get(module)):
         raise ValueError(f"{parameter_name} has no block type. A fused qkv must be split into query, key and value.")
-    block = _BLOCK_OF_MODULE[module]
     return "emb" if block in ("pos", "head") and block not in blocks else block
 
 
@@ -37,7 +39,8 @@ def block_groups(model: torch.nn.Module, blocks: Collection[str]) -> list[dict[s
     """An optimiser's groups, each with a `name`. None is empty, as DeepSpeed would drop it."""
     members: dict[str, list[torch.nn.Parameter]] = {block: [] for block in blocks}
     for name, tensor in model.named_parameters():
-        members[block_type(name, blocks)].append(tensor)
+        if tensor.requires_grad:
+            members[block_type(name, blocks, model)].append(tensor)
     return [{"name": block, "params": tensors} for block, tensors in members.items() if tensors]
 
 

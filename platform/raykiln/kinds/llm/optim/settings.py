@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from raykiln.engines.gradient.settings import Beta
-from raykiln.spec.values import Auto, Positive, Settings
+from raykiln.errors import InputError
+from raykiln.spec.values import Auto, Labels, Positive, Settings
 
 Decay = Literal["cosine", "wsd"]
 LARGEST_AUTO_RATIO = 10.0
 
+_WARMUP_FRACTION = 0.02
 _USUAL_RATES = {"adam-mini": 1e-3, "muon": 5e-3}
 _USUAL_RATIOS = {
     "adam-mini": {"emb": 4.0, "qk": 1.0, "ffn": 4.0, "vo": 4.0},
@@ -62,7 +64,26 @@ class BlockRatios(Settings):
     head: Positive | None = None
     """Gives an untied output head a group of its own."""
     pos: Positive | None = None
-    """Gives gpt2's position embedding a group of its own."""
+    """Gives learned positions, as gpt2's, a group of their own."""
+
+
+class BlockNames(Settings):
+    """Corrects the block types that `check` prints. Each key lists parts of parameters' names, where * is any text."""
+
+    emb: Labels = Field(default_factory=list)
+    """Parameters that count as embeddings."""
+    qk: Labels = Field(default_factory=list)
+    """Parameters that count as query and key projections."""
+    ffn: Labels = Field(default_factory=list)
+    """Parameters that count as feed-forward layers."""
+    vo: Labels = Field(default_factory=list)
+    """Parameters that count as value and output projections."""
+    norm: Labels = Field(default_factory=list)
+    """Parameters that count as norms."""
+    qkv: Labels = Field(default_factory=list)
+    """Fused layers whose outputs are all the queries, then all the keys, then all the values."""
+    qkv_by_head: Labels = Field(default_factory=list)
+    """Fused layers whose outputs are, for each key head in turn, its queries, its key and its value."""
 
 
 class OptimizerSettings(Settings):
@@ -74,6 +95,7 @@ class OptimizerSettings(Settings):
     """The base peak rate. Under Blockwise LR each block peaks at its ratio times this. Its default goes by name."""
     blockwise: bool | Auto | BlockRatios = True
     """Blockwise LR: true for the usual ratios, false for one rate, auto to measure them, or such as {emb: 8}."""
+    blocks: BlockNames = BlockNames()
     schedule: Decay = "cosine"
     """cosine, or wsd for warm-up, stable, decay."""
     warmup_steps: Annotated[int, Field(ge=0)] | Auto = "auto"
@@ -119,6 +141,22 @@ class OptimizerSettings(Settings):
 
     def largest_ratio(self) -> float:
         return LARGEST_AUTO_RATIO if self.blockwise == "auto" else max(self.ratios().values())
+
+    def schedule_over(self, steps: int) -> Schedule:
+        warmup = self.warmup_steps
+        if warmup == "auto":
+            warmup = min(max(1, round(_WARMUP_FRACTION * steps)), self.longest_warmup(steps))
+        return Schedule(self.lr, self.lr * self.min_lr_fraction, warmup, steps, self.schedule)
+
+    def require_warmup_within(self, steps: int) -> None:
+        ratios = {"flattest": self.largest_ratio()} if self.blockwise == "auto" else self.ratios()
+        warmup, longest = self.schedule_over(steps).warmup_steps, self.longest_warmup(steps)
+        if warmup > longest:
+            block = max(ratios, key=ratios.__getitem__)
+            stretched = f"the {block} block warms up {ratios[block]:g} x {warmup} steps, which "
+            limit = "must end before" if self.schedule == "cosine" else "must end within a third of"
+            message = f"{stretched if ratios[block] != 1 else ''}{limit} train.steps ({steps})."
+            raise InputError.at("optimizer.warmup_steps", f"{message} Use {longest} or fewer, or auto.")
 
     def longest_warmup(self, steps: int) -> int:
         """The longest base warm-up with which every ramp ends before its decay has to start."""

@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from raykiln.kinds.llm.data.windows import spread_windows
 from raykiln.kinds.llm.model.shape import PROBE_TOKENS
-from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.optim.blockwise import block_type
 
 BLOCKS = ("emb", "qk", "ffn", "vo", "norm")
@@ -29,7 +28,7 @@ def probe_batches(tokens: np.ndarray, context: int, probes: int = PROBES) -> lis
     return [torch.from_numpy(windows[index::probes].astype(np.int64)) for index in range(probes)]
 
 
-def probe(model: Transformer, tokens: torch.Tensor, blocks: Collection[str], seed: int) -> Reading:
+def probe(model: torch.nn.Module, tokens: torch.Tensor, blocks: Collection[str], seed: int) -> Reading:
     """One estimate, B g^2: g is the gradient against labels drawn from the model, and B the number of tokens."""
     # The draws come from a generator of their own, on the CPU, so they disturb nothing and are alike on every device.
     draws = torch.rand(tokens.numel(), 1, generator=torch.Generator().manual_seed(seed))
@@ -37,12 +36,15 @@ def probe(model: Transformer, tokens: torch.Tensor, blocks: Collection[str], see
         logits = model(tokens).flatten(0, 1)
         totals = logits.detach().softmax(dim=1).cumsum_(dim=1)
         labels = torch.searchsorted(totals, draws.to(totals) * totals[:, -1:]).squeeze(1)
-        gradients = torch.autograd.grad(functional.cross_entropy(logits, labels), list(model.parameters()))
+        loss = functional.cross_entropy(logits, labels)
+        gradients = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
     for (name, _), gradient in zip(model.named_parameters(), gradients, strict=True):
+        if gradient is None:  # Such as an image encoder's.
+            continue
         diagonal = tokens.numel() * gradient.double().square()
         logs = diagonal[diagonal > 0].log()
-        sums[block_type(name, blocks)] += [diagonal.sum().item(), diagonal.numel(), logs.sum().item(), len(logs)]
+        sums[block_type(name, blocks, model)] += [diagonal.sum().item(), diagonal.numel(), logs.sum().item(), len(logs)]
     return {block: (each[0] / each[1], each[2] / each[3] if each[3] else -math.inf) for block, each in sums.items()}
 
 

@@ -13,6 +13,7 @@ from raykiln.kinds.llm.data.settings import blaming
 from raykiln.kinds.llm.data.sources import list_sources
 from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE, Conventions
 from raykiln.kinds.llm.hf.tokenizer import fixed_tokenizer
+from raykiln.kinds.llm.model.shape import AnyShape
 from raykiln.kinds.llm.pretrain.plan import exact_plan
 from raykiln.kinds.llm.pretrain.settings import PretrainJob, hub_pins
 from raykiln.kinds.llm.start import Start, prepare_start
@@ -27,7 +28,7 @@ _FIRST_RULES = (
 
 
 def preflight(job: PretrainJob, workers: int, cache: Store, begun_on: str | None = None) -> Prepared:
-    """Its `data` is the corpus, or with `model.init_from` the corpus and the model to start from.
+    """Its `data` is the corpus, or with `model.init_from` or `model.config` the corpus and the model to start from.
 
     `begun_on` is the fingerprint of the data that the run has been trained on so far.
     """
@@ -61,8 +62,13 @@ def _prepare_as_begun(job: PretrainJob, cache: Store, begun_on: str | None) -> t
 
 def _prepare(job: PretrainJob, cache: Store, *, first_rules: bool = False) -> tuple[Corpus, Start | None]:
     if not job.model.init_from:
-        return prepare_corpus(job.data, cache, first_rules=first_rules), None
-    data, start = job.data, prepare_start(job.model.init_from, cache)
+        corpus = prepare_corpus(job.data, cache, first_rules=first_rules)
+        if job.model.config is None:
+            return corpus, None
+        from raykiln.kinds.llm.pretrain.configured import new_start  # It imports transformers.
+
+        return corpus, new_start(job, corpus, cache)
+    data, start = job.data, prepare_start(job.model.init_from, cache, job.model.allowed("model."), job.optimizer.blocks)
     own = str(start.store.path(TOKENIZER_FILE)) if start.store.exists(TOKENIZER_FILE) else None
     if own and data.tokenizer == "auto":
         data = data.model_copy(update={"tokenizer": own, "vocab_size": None})
@@ -89,4 +95,5 @@ def validation_tokens(run: RunFolder, cache: Store) -> np.ndarray:
 
 
 def run(attempt: Attempt[PretrainJob]) -> dict[str, Any]:
-    return train_on_ray("raykiln.kinds.llm.pretrain.task:PretrainTask", attempt)
+    is_any = not isinstance(attempt.data, Corpus) and isinstance(attempt.data[1].shape, AnyShape)
+    return train_on_ray(f"raykiln.kinds.llm.pretrain.{'any_task:AnyTask' if is_any else 'task:PretrainTask'}", attempt)

@@ -1,14 +1,12 @@
 """Measure sharpness while a model trains, on a plain copy of it, so that training cannot notice."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 
 from raykiln.engines.gradient.process_groups import World
-from raykiln.kinds.llm.model.shape import Shape
-from raykiln.kinds.llm.model.transformer import Transformer
 from raykiln.kinds.llm.optim.sharpness import average, probe, probe_batches
 from raykiln.kinds.llm.pretrain.settings import PretrainJob
 from raykiln.runs.journal import Journal, read_metrics
@@ -18,8 +16,16 @@ _PICTURE_SECONDS = 60
 
 
 class SharpnessMonitor:
-    def __init__(self, shape: Shape, tokens: np.ndarray, job: PretrainJob, world: World, *, on_host: bool) -> None:
-        self._shape, self._blocks, self._world = shape, job.optimizer.ratios(), world
+    def __init__(
+        self,
+        new_copy: Callable[[], torch.nn.Module],
+        tokens: np.ndarray,
+        job: PretrainJob,
+        world: World,
+        *,
+        on_host: bool,
+    ) -> None:
+        self._new_copy, self._blocks, self._world = new_copy, job.optimizer.ratios(), world
         self._batches = probe_batches(tokens, job.model.context)
         self._device = torch.device("cpu") if on_host else world.device
         self._drawn_at = time.monotonic()
@@ -29,7 +35,7 @@ class SharpnessMonitor:
     ) -> dict[str, float]:
         """The workers share out the same probes, whatever their number."""
         world, share = self._world, self._world.share(len(self._batches))
-        copy = Transformer(self._shape, seed=None).to(self._device) if share else None
+        copy = self._new_copy().to(self._device) if share else None
         for name, values in weights:
             if copy:
                 copy.get_parameter(name).detach().copy_(values)

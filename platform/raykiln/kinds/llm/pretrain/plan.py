@@ -1,13 +1,16 @@
 """The quick check of an `llm.pretrain` job, and its plan. This imports nothing heavy."""
 
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from raykiln.engines.gradient.settings import micro_batches
 from raykiln.errors import InputError
+from raykiln.kinds.llm.base import any_shape, on_this_machine
 from raykiln.kinds.llm.data.quick import check_data, guess_vocab
+from raykiln.kinds.llm.hf.config import own_shape
+from raykiln.kinds.llm.hf.screening import require_transformers
+from raykiln.kinds.llm.memory import block_facts, plan_facts, planned_device
 from raykiln.kinds.llm.model.shape import PRESETS, Shape
 from raykiln.kinds.llm.origin import Origin, blaming_init_from
-from raykiln.kinds.llm.pretrain.memory import fit, planned_device
 from raykiln.kinds.llm.pretrain.settings import PretrainJob
 from raykiln.plugins.interface import Plan
 from raykiln.runs.references import is_ready, run_at
@@ -28,13 +31,24 @@ def check(job: PretrainJob, workers: int) -> Plan:
             later = "once that run has finished" if run_at(source) else "which `check --deep` fetches"
             return Plan({"model": f"as {source}, {later}", "steps": job.train.steps} | facts)
         with blaming_init_from():
-            start = Origin.at(source).shape
+            origin = Origin.at(source, allowed := job.model.allowed("model."))
+            start, folder = origin.shape, origin.description()
+            if start is None and folder:
+                start = own_shape(folder) or any_shape(
+                    on_this_machine(folder, weights=False), allowed, job.optimizer.blocks
+                )
+        if start is None:
+            return Plan({"model": f"as {source}", "steps": job.train.steps} | facts)
         shape = job.shape_from(start)
         return _plan(job, shape, _facts(job, workers, shape) | facts)
     vocab, exact = guess_vocab(job.data)
     if not exact:
         facts["assumed_vocabulary"] = vocab
-    shape = job.model.shape(vocab)
+    if job.model.config is None:
+        shape = job.model.shape(vocab)
+    else:
+        require_transformers("model.config")
+        shape = job.shape_from(pkgutil.resolve_name("raykiln.kinds.llm.pretrain.configured:planned_shape")(job, vocab))
     return _plan(job, shape, _facts(job, workers, shape) | facts, *_preset_warnings(job))
 
 
@@ -67,21 +81,14 @@ def _facts(job: PretrainJob, workers: int, shape: Shape) -> dict[str, Any]:
         found = f"has {shape.parameters():,} parameters, above the limit of {_MOST_PARAMETERS:,}"
         raise InputError.at("model", f"{found}. Lower model.width, model.ffn or model.layers.")
     train, schedule, context = job.train, job.schedule(), job.model.context
-    device = planned_device(job, workers)
-    fitted = fit(job, shape, workers, device)
-    memory = {"memory_per_worker_mib": round(fitted.device_bytes) >> 20}
-    if device.is_gpu:
-        memory |= {"host_memory_per_worker_mib": round(fitted.host_bytes) >> 20, "assumed_gpu_mib": device.memory >> 20}
     return {
         "model": f"{shape.family}, {shape.layers} layers, {shape.heads} heads, width {shape.width}, context {context}",
         "parameters": shape.parameters(),
         "steps": train.steps,
         "tokens": train.steps * train.batch * context,
-        "micro_batch": fitted.micro_batch,
-        "accumulation": len(micro_batches(range(train.batch // workers), fitted.micro_batch)),
-        "zero_stage": fitted.layout.stage,
         "warmup_steps": schedule.warmup_steps,
         "peak_lr": {block: float(f"{ratio * schedule.peak:.6g}") for block, ratio in job.optimizer.ratios().items()},
         **({"ratios": f"measured at step {schedule.warmup_steps}"} if job.optimizer.blockwise == "auto" else {}),
-        **memory,
+        **block_facts(shape),
+        **plan_facts(job.workload(), shape, workers, planned_device(job, workers)),
     }

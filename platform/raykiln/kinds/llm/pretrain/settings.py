@@ -11,23 +11,27 @@ from raykiln.engines.gradient.settings import GradientJob, TrainSettings
 from raykiln.errors import InputError, nearest_multiples, suggest
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.hf.conventions import convention_files
-from raykiln.kinds.llm.model.shape import LARGEST, PRESETS, Family, Shape
-from raykiln.kinds.llm.optim.settings import OptimizerSettings, Schedule
+from raykiln.kinds.llm.hf.screening import Trust
+from raykiln.kinds.llm.memory import Workload
+from raykiln.kinds.llm.model.shape import LARGEST, PRESETS, AnyShape, Family, Shape
+from raykiln.kinds.llm.optim.settings import BlockNames, OptimizerSettings, Schedule
 from raykiln.runs.pins import LookUps
 from raykiln.runs.references import ModelRef
 from raykiln.spec.files import files_of
-from raykiln.spec.values import Auto, Count, Positive, Settings
+from raykiln.spec.values import Auto, Count, FilePath, Parameters, Positive
 from raykiln.storage.hub import HubRepo, RepoType
 from raykiln.storage.store import Store
 
-_WARMUP_FRACTION = 0.02
+_BESIDE_ANY = ("init_from", "config", "context", "trust_remote_code", "allow_pickle")
 
 
-class ModelSettings(Settings):
+class ModelSettings(Trust):
     """The model's shape."""
 
     init_from: ModelRef | None = None
     """The model to begin with: a hub id, a Hugging Face folder, a run or models:/NAME@alias."""
+    config: Parameters | FilePath | None = None
+    """A new model of any architecture: a config.json of `transformers`, or its keys, with model_type among them."""
     preset: str | None = Field(default=None, examples=list(PRESETS))
     """One of the paper's shapes. Keys given beside it win."""
     family: Family = "llama"
@@ -65,9 +69,11 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
+        shape = [key for key in type(self).model_fields if key not in _BESIDE_ANY]
         if self.init_from:
-            shape = [key for key in type(self).model_fields if key not in ("init_from", "context")]
-            self.refuse_if_set("model", *shape, because="follows from model.init_from")
+            self.refuse_if_set("model", "config", *shape, because="follows from model.init_from")
+        elif self.config is not None:
+            self.refuse_if_set("model", *shape, because="follows from model.config")
         # RoPE turns pairs of channels, so a LLaMA head needs an even width.
         unit = self.heads * (2 if self.family == "llama" else 1)
         if self.width % unit:
@@ -130,24 +136,16 @@ class PretrainJob(GradientJob):
         if (tokenizer := Path(self.data.tokenizer)).name == "tokenizer.json" and tokenizer.is_file():
             beside = convention_files(Store(tokenizer.parent))
             own[str(tokenizer)] = [tokenizer, *map(tokenizer.parent.joinpath, beside)]
-        return files_of(self, known=own)
+        return self.model.with_trusted_files(files_of(self, known=own), self.model.init_from)
 
     @model_validator(mode="after")
     def _blocks_fit_the_model_and_the_length(self) -> Self:
-        if not self.model.init_from:
+        if not self.model.init_from and self.model.config is None:
             self.require_blocks_in(self.model.shape(1))
-        ratios, measured = self.optimizer.ratios(), self.optimizer.blockwise == "auto"
-        if measured and self.schedule().warmup_steps < 1:
+        if self.optimizer.blockwise == "auto" and self.schedule().warmup_steps < 1:
             advice = "auto measures the ratios at the end of the warm-up, and there is none. Train longer, or set one."
             raise InputError.at("optimizer.blockwise", advice)
-        ratios = {"flattest": self.optimizer.largest_ratio()} if measured else ratios
-        warmup, longest = self.schedule().warmup_steps, self.optimizer.longest_warmup(self.train.steps)
-        if warmup > longest:
-            block = max(ratios, key=ratios.__getitem__)
-            stretched = f"the {block} block warms up {ratios[block]:g} x {warmup} steps, which "
-            limit = "must end before" if self.optimizer.schedule == "cosine" else "must end within a third of"
-            message = f"{stretched if ratios[block] != 1 else ''}{limit} train.steps ({self.train.steps})."
-            raise InputError.at("optimizer.warmup_steps", f"{message} Use {longest} or fewer, or auto.")
+        self.optimizer.require_warmup_within(self.train.steps)
         return self
 
     def require_blocks_in(self, shape: Shape) -> None:
@@ -155,25 +153,28 @@ class PretrainJob(GradientJob):
         if "head" in ratios and shape.tie_embeddings:
             advice = "the head is tied to the embedding. Remove it, or set model.tie_embeddings to false."
             raise InputError.at("optimizer.blockwise.head", advice)
-        if "pos" in ratios and shape.family != "gpt2":
-            raise InputError.at("optimizer.blockwise.pos", "only gpt2 has a position embedding. Remove it.")
+        if "pos" in ratios and not ("pos" in shape.blocks if isinstance(shape, AnyShape) else shape.family == "gpt2"):
+            raise InputError.at("optimizer.blockwise.pos", "this model has no position embedding. Remove it.")
+        if self.optimizer.blocks != BlockNames() and not isinstance(shape, AnyShape):
+            raise InputError.at("optimizer.blocks", f"the blocks of our own {shape.family} are known. Remove it.")
 
     def shape_from(self, start: Shape) -> Shape:
         """The shape of a model that begins as `start`. RoPE takes any context, and learned positions do not."""
         self.require_blocks_in(start)
         # Past its context, dynamic scaling gives a token other angles as the text grows.
         fixed = start.family == "gpt2" or (start.rope_scaling or {}).get("rope_type") == "dynamic"
-        if fixed and self.model.context > start.context:
-            advice = f"is {self.model.context}, and {self.model.init_from} has {start.context} positions. Lower it."
+        if (fixed or isinstance(start, AnyShape)) and self.model.context > start.context:
+            name = self.model.init_from or "model.config"
+            advice = f"is {self.model.context}, and {name} has {start.context} positions. Lower it."
             raise InputError.at("model.context", advice)
         return replace(start, context=max(start.context, self.model.context))
 
     def schedule(self) -> Schedule:
-        optimizer, steps = self.optimizer, self.train.steps
-        warmup = optimizer.warmup_steps
-        if warmup == "auto":
-            warmup = min(max(1, round(_WARMUP_FRACTION * steps)), optimizer.longest_warmup(steps))
-        return Schedule(optimizer.lr, optimizer.lr * optimizer.min_lr_fraction, warmup, steps, optimizer.schedule)
+        return self.optimizer.schedule_over(self.train.steps)
+
+    def workload(self) -> Workload:
+        probes = bool(self.train.sharpness_every) or self.optimizer.blockwise == "auto"
+        return Workload(self.train, self.optimizer, self.model.context, probes)
 
 
 def hub_pins(job: PretrainJob) -> LookUps:

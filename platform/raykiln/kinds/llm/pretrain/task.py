@@ -16,15 +16,14 @@ from raykiln.engines.gradient.task import Forward
 from raykiln.engines.gradient.trained import weights_in_turn
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.windows import Mixture, Windows, spread_windows
+from raykiln.kinds.llm.memory import Device, fit
 from raykiln.kinds.llm.model.generation import Sampling, sample_tokens
 from raykiln.kinds.llm.model.loss import IGNORED
+from raykiln.kinds.llm.model.shape import AnyShape
 from raykiln.kinds.llm.model.transformer import Transformer
-from raykiln.kinds.llm.optim.adam_mini import AdamMini
-from raykiln.kinds.llm.optim.blockwise import blockwise_adamw
-from raykiln.kinds.llm.optim.muon import Muon
+from raykiln.kinds.llm.optim.choice import build_optimizer
 from raykiln.kinds.llm.optim.settings import LARGEST_AUTO_RATIO
 from raykiln.kinds.llm.optim.sharpness import ratios_from
-from raykiln.kinds.llm.pretrain.memory import Device, fit
 from raykiln.kinds.llm.pretrain.monitor import SharpnessMonitor
 from raykiln.kinds.llm.pretrain.settings import PretrainJob
 from raykiln.kinds.llm.trained import describe_model
@@ -50,7 +49,7 @@ class PretrainTask:
         self._tokenizer, self._val_tokens, self._schedule = corpus.tokenizer(), corpus.tokens("val"), job.schedule()
         self._shape = job.shape_from(start.shape) if start else job.model.shape(corpus.vocab)
         device = Device(world.device.type != "cpu", memory_bytes(world), chosen_precision(attempt, world) == "bf16")
-        fitted = fit(job, self._shape, world.size, device)
+        fitted = fit(job.workload(), self._shape, world.size, device)
         self.zero_stage, self.micro_batch, self._start = fitted.layout.stage, fitted.micro_batch, start
 
         weights = {name: source.weight for name, source in job.data.mix.items()} or {"": 1.0}
@@ -61,29 +60,34 @@ class PretrainTask:
         self._ahead: dict[tuple[int, range], Future[torch.Tensor]] = {}
 
         self._measured_ratios = attempt.checkpoint.state.get("task", {}).get("ratios") if attempt.checkpoint else None
-        self._monitor = SharpnessMonitor(self._shape, self._val_tokens, job, world, on_host=fitted.probes_on_host)
+        self._monitor = SharpnessMonitor(self._plain_copy, self._val_tokens, job, world, on_host=fitted.probes_on_host)
 
         # It changes the allocator of the whole process, which in a local run is the user's own.
         if world.device.type == "cpu" and not attempt.local:
             (map_large_blocks if self.zero_stage == 3 else keep_freed_memory)()
-        self._model = Transformer(self._shape, activation_checkpointing=job.train.activation_checkpointing, hollow=True)
-        self.model: torch.nn.Module = self._model.train()
+        self.model = self._hollow_model(attempt).train()
         self.units_per_sample = float(context)
-        self.compilable_flops = self.flops_per_sample = float(self._shape.flops_per_token(context) * context)
+        self.flops_per_sample = float(self._shape.flops_per_token(context) * context)
+        self.compilable_flops = 0.0 if isinstance(self._shape, AnyShape) else self.flops_per_sample
         # A forward pass is a third of a step, so validating this often takes about a tenth of the run.
         usual = 10 * math.ceil(max(job.train.steps / 20, 3 * self._validation.windows / batch) / 10)
         self.eval_every = usual if job.train.eval_every == "auto" else job.train.eval_every
 
+    def _hollow_model(self, attempt: Attempt[PretrainJob]) -> torch.nn.Module:
+        recomputes = attempt.job.train.activation_checkpointing
+        self._model = Transformer(self._shape, activation_checkpointing=recomputes, hollow=True)
+        return self._model
+
+    def _plain_copy(self) -> torch.nn.Module:
+        return Transformer(self._shape, seed=None)
+
     def first_weights(self) -> Iterator[torch.Tensor]:
-        if self._start:
+        if self._start and self._job.model.init_from:
             return weights_in_turn(self._start.store, self._model)
         return self._model.random_weights(self._job.seed)
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        given = self._job.optimizer
-        if given.name == "adamw":
-            return blockwise_adamw(self._model, given)
-        return (Muon if given.name == "muon" else AdamMini)(self._model, given)
+        return build_optimizer(self.model, self._job.optimizer)
 
     def rates(self, step: int) -> dict[str, float]:
         given = self._job.optimizer

@@ -1,0 +1,1 @@
+"""The kind `llm.finetune`: teach a model the answers to prompts."""

@@ -1,0 +1,80 @@
+"""The driver's side of `llm.finetune`."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raykiln.kinds.llm.base import Base, any_shape, base_at
+from raykiln.kinds.llm.data.pairs import Examples, Pairs, prepare_pairs
+from raykiln.kinds.llm.finetune.plan import context_for, model_facts
+from raykiln.kinds.llm.finetune.report import ANSWERS_FILE
+from raykiln.kinds.llm.finetune.settings import FinetuneJob
+from raykiln.kinds.llm.memory import Workload, plan_facts, planned_device
+from raykiln.kinds.llm.model.shape import AnyShape
+from raykiln.kinds.llm.origin import blaming_init_from
+from raykiln.sdk import Attempt, InputError, Plan, Prepared, Store, train_on_ray
+
+
+@dataclass(frozen=True)
+class Inputs:
+    base: Base
+    shape: AnyShape
+    pairs: Pairs
+    shown: list[tuple[list[int], list[int]]]
+    """The prompts that the report answers, each with the ids of its own answer."""
+
+
+def workload(job: FinetuneJob, pairs: Pairs) -> Workload:
+    return Workload(job.train, job.optimizer, int(max(pairs.train.lengths.max(), pairs.val.lengths.max())))
+
+
+def preflight(job: FinetuneJob, workers: int, cache: Store) -> Prepared:
+    with blaming_init_from():
+        base = base_at(job.model.init_from, job.model.allowed("model."), cache)
+        shape, coder = any_shape(base.local_files(), base.allowed, job.optimizer.blocks, job.lora), base.coder()
+    pairs = prepare_pairs(job.data, coder, cache, context=context_for(job, shape), context_key="model.context")
+    if (largest := pairs.train.largest_id()) >= shape.vocab:
+        found = f"{coder.tokenizer.id_to_token(largest)!r}, of id {largest:,}"
+        raise InputError.at("data", f"holds {found}, and the model has {shape.vocab:,} ids. Leave it out.")
+    job.optimizer.require_warmup_within(steps := job.train.steps_over(len(pairs.train)))
+    facts = model_facts(job, shape) | pairs.facts | {"steps": steps}
+    facts |= plan_facts(workload(job, pairs), shape, workers, planned_device(job, workers))
+    tokens = facts["micro_batch"] * int(pairs.train.lengths.mean())
+    plan = Plan(facts, pairs.warnings, tensor_elements=tokens * shape.width)
+    fingerprint = hashlib.sha256(f"{pairs.fingerprint} {base.digest}".encode()).hexdigest()[:32]
+    inputs = Inputs(base, shape, pairs, _shown(pairs.val, job.train.samples))
+    return Prepared(plan, fingerprint, inputs, pairs.parts | {"the model": base.digest})
+
+
+def _shown(val: Examples, count: int) -> list[tuple[list[int], list[int]]]:
+    """The first answer of rows from all over the validation set, each with another prompt."""
+    found: dict[tuple[int, ...], list[int]] = {}
+    for index in [*range(0, len(val), max(1, len(val) // max(1, count))), *range(len(val))]:
+        if len(found) == count:
+            break
+        ids, scored = val[index]
+        start = int(scored.argmax())
+        length = int(scored[start:].argmin()) or len(ids) - start
+        found.setdefault(tuple(ids[:start].tolist()), ids[start : start + length].tolist())
+    return [(list(prompt), answer) for prompt, answer in found.items()]
+
+
+def run(attempt: Attempt[FinetuneJob]) -> dict[str, Any]:
+    job, checkpoint, inputs = attempt.job, attempt.checkpoint, attempt.data
+    steps = job.train.steps_over(len(inputs.pairs.train))
+    if checkpoint and not checkpoint.attempt and checkpoint.step >= steps:
+        advice = "Epochs go on counting from there, so make the job longer."
+        raise InputError.at("train.epochs", f"end at step {steps}, and the fork begins at {checkpoint.step}. {advice}")
+    counted = job.model_copy(update={"train": job.train.model_copy(update={"steps": steps})})
+    named = replace(inputs, base=inputs.base.as_named_in(attempt.folder))
+    result = train_on_ray("raykiln.kinds.llm.finetune.task:FinetuneTask", replace(attempt, job=counted, data=named))
+    last = attempt.newest_checkpoint()
+    assert last is not None
+    remembered, coder = last.state["task"], inputs.base.coder()
+    answers = zip(inputs.shown, remembered["before"], remembered["after"], strict=True)
+    rows = [
+        {"prompt": coder.decode(prompt), "before": before, "after": after, "wanted": coder.decode(wanted)}
+        for (prompt, wanted), before, after in answers
+    ]
+    attempt.folder.artifacts.write_json(ANSWERS_FILE, rows)
+    return result | {"baselines": {"base": {"val_loss": remembered["base_loss"]}}}
