@@ -25,7 +25,7 @@ ARG TORCH_INDEX=
 RUN pip install --no-cache-dir -c constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY pyproject.toml README.md ./
 COPY platform platform
-RUN pip install --no-cache-dir -c constraints.txt '.[mesh,mujoco]' 'mlflow[auth]' psycopg2-binary
+RUN pip install --no-cache-dir -c constraints.txt '.[all]' 'mlflow[auth]' psycopg2-binary
 
 # As in platform/raykiln/offline.py, for the Ray that KubeRay or the cluster launcher starts.
 ENV RAY_USAGE_STATS_ENABLED=0 \

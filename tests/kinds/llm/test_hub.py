@@ -143,7 +143,7 @@ def test_a_run_from_before_the_commits_were_kept_gets_them_only_while_its_data_i
         ({"split": "test"}, None, "data.dataset: acme/prose cannot be loaded: Unknown split"),
         ({"tokenizer": "acme/gone"}, None, "data.tokenizer: acme/gone is nothing on this machine, and no model"),
         ({"tokenizer": "acme/bare"}, None, r"data.tokenizer: acme/bare@\w+ has no tokenizer.json"),
-        ({}, "acme/bare", r"model.init_from: acme/bare@\w+ has no .*Give a model in safetensors"),
+        ({}, "acme/bare", r"model.init_from: acme/bare@\w+ has no .*give a model in safetensors"),
     ],
 )
 def test_what_the_hub_lacks_is_named(hub, tmp_path, data, init_from, message):

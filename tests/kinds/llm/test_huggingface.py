@@ -112,7 +112,6 @@ def test_eval_scores_every_token_once_and_sharpness_names_five_blocks(tmp_path, 
     [
         ({"model_type": "bert"}, "of type 'bert'"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "scales RoPE.*factor is None"),
-        ({"attention_bias": True}, "sets attention_bias"),
         ({"hidden_size": None}, "damaged or incomplete"),
         ({"num_hidden_layers": "2"}, "sets num_hidden_layers to '2'"),
         ({"num_hidden_layers": 3}, "has no model.layers.2"),

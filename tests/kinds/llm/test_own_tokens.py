@@ -219,19 +219,31 @@ def test_scaled_rope_gives_their_logits_and_lasts_through_an_export(tmp_path, sp
 
 
 @pytest.mark.parametrize(
-    ("config", "words"),
+    "config",
     [
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-        ({"sliding_window": 8}, "sliding_window"),
-        ({"is_causal": False}, "is_causal"),
-        ({"eos_token_id": "</s>"}, "eos_token_id"),
+        {"rope_parameters": {"partial_rotary_factor": 0.5}},
+        {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}},
+        {"sliding_window": 8},
+        {"hidden_act": "gelu"},
     ],
 )
-def test_a_key_that_we_do_not_compute_is_refused(tmp_path, config, words):
-    with pytest.raises(InputError, match=f"config.json .*{words}"):
+def test_a_key_that_we_do_not_compute_is_left_to_transformers(tmp_path, config):
+    folder, ids = edited(tmp_path, "bos-model", config=config), torch.arange(20)[None]
+    assert Origin.at(str(folder)).shape is None
+    torch.testing.assert_close(load(folder).model(ids), AutoModelForCausalLM.from_pretrained(folder)(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"rope_parameters": {"rope_type": "longrope"}}, "cannot be loaded.*long_factor"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "config.json sets quantization_config"),
+        ({"is_causal": False}, "lets a token see those after it"),
+        ({"eos_token_id": "</s>"}, "config.json .*eos_token_id"),
+    ],
+)
+def test_a_config_that_cannot_be_trained_is_refused(tmp_path, config, words):
+    with pytest.raises(InputError, match=words):
         load(edited(tmp_path, "bos-model", config=config))
 
 

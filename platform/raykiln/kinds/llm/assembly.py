@@ -183,7 +183,9 @@ def _lora_of(network: Any, lora: Any) -> dict[str, Any]:
     head = network.get_output_embeddings()
     modules = network.get_decoder().named_modules(prefix=decoder_name(network))
     layers = {
-        name: each for name, each in modules if (isinstance(each, torch.nn.Linear) or hasattr(each, "nf")) and each is not head
+        name: each
+        for name, each in modules
+        if (isinstance(each, torch.nn.Linear) or hasattr(each, "nf")) and each is not head
     }
     leaves = {name: name.rpartition(".")[2] for name in layers}
     if lora.targets == "auto":

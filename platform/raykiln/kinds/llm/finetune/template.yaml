@@ -11,5 +11,5 @@ data:
 lora:                      # lora: null trains every weight
   rank: 16
 train:
-  epochs: 3
+  epochs: 2
   batch: 8                 # rows in a step, over all workers
