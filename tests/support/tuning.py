@@ -18,8 +18,16 @@ CONFIGS = {
     "qwen2_moe": {"shared_expert_intermediate_size": 16},
     "mamba": {"num_hidden_layers": 1, "state_size": 4},
     "deepseek_v3": {
-        "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4,
-        "q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 6, "v_head_dim": 10,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 8,
+        "kv_lora_rank": 8,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 6,
+        "v_head_dim": 10,
     },
 }
 

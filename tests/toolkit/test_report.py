@@ -134,3 +134,10 @@ def test_a_long_run_is_drawn_in_few_points_that_keep_its_spike(tmp_path):
     [chart] = History(folder).charts(sdk.Report(), "", "step")
     points = chart.series["train/loss"]
     assert len(points) <= 400 and [round(step, -2) for step, _, _, high in points if high == 50] == [12_300]
+
+
+def test_a_reference_is_shown_and_gets_no_verdict():
+    result = {"loss": 2.0, "baselines": {"exact": {"loss": 1.0}, "a": {"loss": 3.0}, "b": {"loss": 4.0}}}
+    [comparison] = compare(result, {}, ["exact"])
+    assert verdicts([comparison]) == [("won", "This run beats a and b on loss (2 against 3).")]
+    assert (comparison.others["exact"], comparison.is_best(1.0), comparison.is_best(2.0)) == (1.0, False, True)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,8 @@ class Comparison:
     better: str | None
     own: Any
     others: dict[str, Any]
+    rivals: dict[str, Any]
+    """Those of the others that the run could be expected to beat."""
 
     def badness(self, value: Any) -> float:
         """A score that is not a number is the worst."""
@@ -32,12 +34,12 @@ class Comparison:
         return value if self.better == "min" else -value
 
     def is_best(self, value: Any) -> bool:
-        least = min(map(self.badness, (self.own, *self.others.values())))
+        least = min(map(self.badness, (self.own, *self.rivals.values())))
         return bool(self.better) and self.badness(value) == least < math.inf
 
     def outcome(self) -> tuple[str, str, str]:
         """`won`, `tied` or `lost`; the best baseline; and the scores, the winner's first."""
-        name, value = min(self.others.items(), key=lambda other: self.badness(other[1]))
+        name, value = min(self.rivals.items(), key=lambda other: self.badness(other[1]))
         own, theirs = show(self.own), show(value)
         if math.isclose(self.badness(value), self.badness(self.own), rel_tol=1e-9):
             return "tied", name, f"{self.metric} ({own})"
@@ -54,7 +56,7 @@ def baselines_in(result: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     return dict(given) if isinstance(given, dict) and all(isinstance(each, dict) for each in given.values()) else {}
 
 
-def compare(result: Mapping[str, Any], better: Mapping[str, str]) -> list[Comparison]:
+def compare(result: Mapping[str, Any], better: Mapping[str, str], references: Collection[str] = ()) -> list[Comparison]:
     """One for each metric that any baseline has. `test_rmse` is better the same way as `val/rmse`."""
     baselines, named = baselines_in(result), {metric.replace("/", "_"): mode for metric, mode in better.items()}
     modes = _USUAL | {_SPLIT.sub("", metric): mode for metric, mode in named.items()} | named
@@ -64,6 +66,7 @@ def compare(result: Mapping[str, Any], better: Mapping[str, str]) -> list[Compar
             (modes.get(metric) or modes.get(_SPLIT.sub("", metric))) if metric in result else None,
             result.get(metric),
             {name: scores[metric] for name, scores in baselines.items() if metric in scores},
+            {name: scores[metric] for name, scores in baselines.items() if metric in scores and name not in references},
         )
         for metric in dict.fromkeys(metric for scores in baselines.values() for metric in scores)
     ]
@@ -72,9 +75,10 @@ def compare(result: Mapping[str, Any], better: Mapping[str, str]) -> list[Compar
 def verdicts(comparisons: Iterable[Comparison]) -> list[tuple[str, str]]:
     """Each outcome with its sentence, the defeats first."""
     groups: dict[tuple[str, str, str], list[str]] = {}
-    for each in (each for each in comparisons if each.better):
+    for each in (each for each in comparisons if each.better and each.rivals):
         outcome, name, scores = each.outcome()
-        whom = "every baseline" if len(each.others) > 1 else f"the baseline {name}"
+        every = "every baseline" if len(each.rivals) == len(each.others) else _listed(list(each.rivals))
+        whom = every if len(each.rivals) > 1 else f"the baseline {name}"
         key = (outcome, "", whom) if outcome == "won" else (outcome, name, "")
         groups.setdefault(key, []).append(scores)
     return [

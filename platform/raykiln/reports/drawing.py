@@ -39,6 +39,11 @@ class Axis:
         if self.log and self.high - self.low >= 2:
             powers = range(math.ceil(self.low), math.floor(self.high) + 1, math.ceil((self.high - self.low) / 5))
             values = [10.0**power for power in powers]
+        elif self.log and self.high - self.low >= 1:
+            powers = range(math.floor(self.low), math.ceil(self.high))
+            values = [
+                each for power in powers for digit in (1, 2, 5) if 0 <= self.share(each := digit * 10.0**power) <= 1
+            ]
         else:
             low, high = (10**self.low, 10**self.high) if self.log else (self.low, self.high)
             unit = 10.0 ** math.floor(math.log10((high - low) / 5))

@@ -45,7 +45,7 @@ def write_page(
         text = printable(withheld.from_log(mask(value)))
         return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}… (cut short)"
 
-    comparisons, baselines = compare(result, {**objectives, **report.better}), baselines_in(result)
+    comparisons, baselines = compare(result, {**objectives, **report.better}, report.references), baselines_in(result)
     figures = {name: value for name, value in result.items() if not (name == "baselines" and baselines)}
     leading = report.headlines or [*objectives, *report.better, *(each.metric for each in comparisons)]
     charts = history.charts(report, next(iter(objectives), ""), "trial" if record.sweep else "step")

@@ -62,6 +62,8 @@ class Report:
     """What the result rests on, and the data cannot confirm."""
     better: Mapping[str, Literal["min", "max"]] = field(default_factory=dict)
     """Which way a result is better, where the kind's objective and `metrics` do not say."""
+    references: Sequence[str] = ()
+    """Baselines that are no rivals, such as the uncompressed model. They are shown, and get no verdict."""
     headlines: Sequence[str] = ()
     """Up to four results to show large, in place of those that rank runs."""
     together: Sequence[str] = ()

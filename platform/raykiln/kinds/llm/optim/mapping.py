@@ -76,7 +76,7 @@ def find_blocks(network: Any, given: BlockNames) -> dict[str, str]:
         if unused := [each for each in patterns if not any(_matches(name, each) for name in names)]:
             hint = suggest(unused[0], sorted(set(map(short_name, names))))
             raise InputError.at(f"optimizer.blocks.{block}", f"{unused[0]!r} matches no parameter. {hint}")
-    asked = {name: block for name in names if (block := _asked(name, given)) and not block.startswith("qkv")}
+    asked = {name: own for name in names if (own := _asked(name, given)) and not own.startswith("qkv")}
     return {name: asked.get(name) or _usual_block(network, name) for name in names}
 
 
