@@ -85,6 +85,8 @@ def quality(options, folder: Path) -> None:
     for seed in range(options.seeds):
         write_questions(file := folder / f"{seed}.jsonl", options, seed, options.windows, options.documents)
         results.append({"parallelcomp": (result := run(options, file)), **result["baselines"]})
+        losses = ", ".join(f"{arm} {scores['answer_loss']:.2f}" for arm, scores in results[-1].items())
+        print(f"seed {seed}: {losses}", flush=True)
     print(f"{result['questions']} questions a seed\n\n| | {' | '.join(METRICS)} |\n|{'---|' * (len(METRICS) + 1)}")
     for arm in results[0]:
         print(f"| {arm} | {' | '.join(spread(each[arm][name] for each in results) for name in METRICS)} |")

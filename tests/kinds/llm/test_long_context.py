@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import math
+import pickle
 import shutil
 
 import pandas as pd
@@ -14,11 +15,16 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import raykiln
+from raykiln.checks.job import load_document
 from raykiln.errors import InputError
+from raykiln.kinds.llm.long_context.answering import answer, best_chunks, score_chunks
+from raykiln.kinds.llm.long_context.driver import preflight
 from raykiln.kinds.llm.long_context.metrics import contains, is_exact
 from raykiln.kinds.llm.long_context.passages import Bm25, cut, lowest
 from raykiln.kinds.llm.long_context.reader import Reader
+from raykiln.kinds.llm.long_context.worker import Worker
 from raykiln.kinds.llm.toy import write_tiny_base
+from raykiln.sdk import Store
 
 WINDOW, ANSWER_TOKENS = 160, 4
 LONG = (
@@ -98,7 +104,7 @@ def test_bm25_follows_its_formula():
 
 
 @pytest.mark.parametrize(
-    ("reply", "answer", "exact", "contained"),
+    ("reply", "right", "exact", "contained"),
     [
         ("“The Kestrel.”", "kestrel", True, True),
         ("1,500.", "1500", True, True),
@@ -112,18 +118,35 @@ def test_bm25_follows_its_formula():
         ("在北京。", "北京", False, True),
     ],
 )
-def test_answers_are_compared_without_case_articles_or_punctuation(reply, answer, exact, contained):
-    assert (is_exact(reply, [answer]), contains(reply, [answer])) == (exact, contained)
+def test_answers_are_compared_without_case_articles_or_punctuation(reply, right, exact, contained):
+    assert (is_exact(reply, [right]), contains(reply, [right])) == (exact, contained)
 
 
 def test_a_chunks_score_is_the_questions_loss_per_token_and_the_lowest_are_kept(records, loss):
-    spans = cut(len(LONG), 64, 8)
+    spans = cut(len(LONG), 64, 16)
     for row, record in zip(ROWS[:2], records, strict=False):
         prompts = (f"<|turn|>user\n{LONG[start:stop]}\n\nQuestion: " for start, stop in spans)
         expected = [loss(each, row["question"]) / len(row["question"]) for each in prompts]
         assert record["chunk_scores"] == pytest.approx(expected, abs=1e-4)
         ranked = [list(span) for _, span in sorted(zip(expected, spans, strict=True))]
         assert (record["parallelcomp"]["spans"], record["best_chunk"]["spans"]) == (sorted(ranked[:3]), ranked[:1])
+
+
+def test_scores_and_answers_are_the_same_when_two_workers_share_the_tasks(run, records, tmp_path):
+    def on_two_workers(function, items, name):
+        workers = [pickle.loads(pickle.dumps(function)) for _ in range(2)]
+        return [workers[index % 2](item) for index, item in enumerate(items[::-1])][::-1]
+
+    job = load_document(run.folder.job_document()).job
+    data = preflight(job, 2, Store(tmp_path)).data
+    worker = Worker(data.base, job.method, data.window, data.head)
+    scores = score_chunks(data.rows, worker, on_two_workers)
+    choices = [best_chunks(row, own, 3) for row, own in zip(data.rows, scores, strict=True)]
+    found = answer(data.rows, {"two": choices}, worker, data.gap, on_two_workers)["two"]
+    for record, own, each in zip(records, scores, found, strict=True):
+        assert own == pytest.approx(record["chunk_scores"], abs=1e-5)
+        assert each.reply.text == record["parallelcomp"]["prediction"]
+        assert each.reply.loss == pytest.approx(record["parallelcomp"]["answer_loss"], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["truncation", "best_chunk", "retrieval"])
@@ -152,14 +175,13 @@ def test_a_short_document_is_read_whole_by_all(run, records, loss):
 def test_a_plain_prompt_starts_with_a_token_and_a_documents_special_words_are_text(model, loss):
     row = pd.DataFrame([{"document": "a<|end|>b", "question": "Who?", "answer": "me"}])
     found = raykiln.evaluate(model, row, options=["prompt.chat=false"])["answer_loss"]
-    as_one_token = loss("<|endoftext|>a<|end|>b\n\nQuestion: Who?\nThe answer is", " me")
+    as_one_token = loss("<|endoftext|>a<|end|>b\n\nQuestion: Who?\nAnswer:", " me")
     assert found != pytest.approx(as_one_token, abs=1e-3)
     found = raykiln.evaluate(model, row.assign(document="ab"), options=["prompt.chat=false"])["answer_loss"]
-    assert found == pytest.approx(loss("<|endoftext|>ab\n\nQuestion: Who?\nThe answer is", " me"), abs=1e-3)
+    assert found == pytest.approx(loss("<|endoftext|>ab\n\nQuestion: Who?\nAnswer:", " me"), abs=1e-3)
 
 
 def test_predict_needs_no_answers_and_gives_the_runs_replies_with_their_passages(model, records):
-    """Each row alone, as a worker may get any share of the work."""
     for row, record in zip(ROWS, records, strict=True):
         table = pd.DataFrame({"text": [row["document"]], "question": [row["question"]]})
         [found] = raykiln.predict(model, table, document_field="text").to_dict("records")
@@ -181,7 +203,7 @@ def test_no_position_reaches_the_window_whatever_the_question(model, monkeypatch
 
     monkeypatch.setattr(Reader, "_forward", watched)
     row = pd.DataFrame([{"document": LONG[:240], "question": "q" * letters, "answer": "too long for its room"}])
-    raykiln.evaluate(model, row, options=["chunks.tokens=auto", "eviction.capacity=4"])
+    raykiln.evaluate(model, row, options=["chunks.tokens=110", "eviction.capacity=4"])
     assert WINDOW - 30 < max(reached) < WINDOW
 
 

@@ -85,7 +85,7 @@ def truncation(question: Question, gap: int) -> Choice:
 
 
 def retrieval(questions: Sequence[Question], gap: int, keep: int) -> list[Choice]:
-    """BM25's `keep` best passages, of a length at which they fit the window together."""
+    """BM25's `keep` best passages, as long as chunks unless those would not fit the window together."""
     choices, askers = {}, defaultdict(list)
     for number, question in enumerate(questions):
         # A window that is too small for so many passages takes fewer.

@@ -103,7 +103,8 @@ def run(attempt: sdk.Attempt[LongContextJob], journal: sdk.Journal) -> dict[str,
     }
     arms = answering.answer(rows, choices, worker, data.gap, sdk.map)
 
-    write_model(sdk.model_folder(attempt.folder), data.base, job.method, job.data.used_columns())
+    base = data.base.as_named_in(attempt.folder)
+    write_model(sdk.model_folder(attempt.folder), base, job.method, job.data.used_columns())
     records = (_record(scores[index], {name: arm[index] for name, arm in arms.items()}) for index in range(len(rows)))
     attempt.folder.artifacts.write(ANSWERS_FILE, "".join(f"{json.dumps(each)}\n" for each in records).encode())
     figures = {name: _figures(arm) for name, arm in arms.items()}

@@ -16,7 +16,7 @@ from raykiln.kinds.llm.long_context.settings import DOCUMENT, QUESTION, Method
 
 Ids = NDArray[np.int32]
 
-_FEWEST_TOKENS = 8
+_FEWEST_TOKENS, _SENTENCE_TOKENS = 8, 32
 _BLOCK_CHARACTERS = 1 << 14
 _WORD_BREAK = re.compile(r"(?<=\S) (?=\S)")
 _REPLY_END = "{answer}"
@@ -60,6 +60,9 @@ class Prompter:
                 "eviction.layers", f"goes past the base's {layers} layers. Stay within [0, {layers - 1}]."
             )
         self.is_chat = self._coder.has_chat if method.prompt.chat == "auto" else method.prompt.chat
+        # After "Answer:" a chat model writes a sentence, and after "The answer is" a plain one wanders off.
+        usual = "The answer is" if self.is_chat else "Answer:"
+        self._reply = usual if method.prompt.reply == "auto" else method.prompt.reply
         before, _, rest = self._frame().partition(DOCUMENT)
         self._between, _, self._after = rest.partition(QUESTION)
         # A first token draws attention whatever it is. With one that all chunks share, the joined cache has just one.
@@ -74,13 +77,13 @@ class Prompter:
     def _frame(self) -> str:
         prompt = self._method.prompt
         if not self.is_chat:
-            return f"{prompt.template}\n{prompt.reply}" if prompt.reply else prompt.template
+            return f"{prompt.template}\n{self._reply}" if self._reply else prompt.template
         if not self._coder.has_chat:
             raise InputError.at("prompt.chat", "is true, and the base has no chat template. Remove it.")
         # Cut from a finished turn, the reply gets what the template puts before one, such as an empty line of thought.
         turns = [
             {"role": "user", "content": prompt.template},
-            {"role": "assistant", "content": prompt.reply + _REPLY_END},
+            {"role": "assistant", "content": self._reply + _REPLY_END},
         ]
         frame = self._coder.chat(turns, ask_for_reply=False).rpartition(_REPLY_END)[0]
         if not frame.count(DOCUMENT) == frame.count(QUESTION) == 1:
@@ -105,13 +108,13 @@ class Prompter:
         return self.window - len(self.head) - len(query.tokens) - self._method.answers.tokens
 
     def chunk_tokens(self, room: int) -> int:
-        # Not all the room, which differs by question: with the same chunks, a document's questions share their reading.
+        # At a quarter, the joined cache of three chunks is no longer than the texts that the base was trained on.
         wanted = self._method.chunks.tokens
-        return min(room, self.window * 3 // 4 if wanted == "auto" else wanted)
+        return min(room, self.window // 4 if wanted == "auto" else wanted)
 
     def overlap(self, tokens: int) -> int:
         wanted = self._method.chunks.overlap
-        return tokens // 8 if wanted == "auto" else min(wanted, tokens // 2)
+        return max(tokens // 8, min(_SENTENCE_TOKENS, tokens // 4)) if wanted == "auto" else min(wanted, tokens // 2)
 
     def document(self, text: str) -> Document:
         """In blocks, as a tokenizer needs some hundred bytes for each token of a text."""
@@ -143,7 +146,7 @@ class Prompter:
     def answer(self, question: str, answer: str) -> tuple[int, ...]:
         """The tokens with which the model would go on from the query to this answer."""
         text = self._between + question + self._after
-        opens_turn = self.is_chat and not self._method.prompt.reply
+        opens_turn = self.is_chat and not self._reply
         answer = answer if opens_turn or text[-1].isspace() else f" {answer}"
         # Alone, a text may get a leading space from the tokenizer that it would not have here.
         query, both = self._coder.encode(text), self._coder.encode(text + answer)

@@ -23,11 +23,11 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
     if result["contains_answer"] > 2 * result["exact_match"]:
         warnings.append(
             "Most right answers come with other words around them, which exact_match counts as wrong. "
-            "Go by contains_answer, or ask for fewer words in prompt.template."
+            "Go by contains_answer, or set prompt.reply to words that the answer alone must follow."
         )
     return Report(
         f"Of {len(rows):,} questions, {len(long):,} are about documents that do not fit the window. The right answer "
-        f"is in the passages for {result['passage_recall']:.0%} of all, and in the reply for "
+        f"is in the kept passages for {result['passage_recall']:.0%} of the questions, and in the reply for "
         f"{result['contains_answer']:.0%}. Its loss is {result['answer_loss']:.3g} nats, against "
         f"{result['baselines']['truncation']['answer_loss']:.3g} with truncation.",
         [*parts, _answers(rows)],
@@ -49,8 +49,8 @@ def _differences(rows: Sequence[Mapping[str, Any]], baselines: Sequence[str]) ->
             "baseline": name,
             "difference in answer_loss": statistics.fmean(gaps),
             "standard error": statistics.stdev(gaps) / math.sqrt(len(gaps)),
-            "questions where it wins": sum(gap > 0 for gap in gaps),
-            "where it loses": sum(gap < 0 for gap in gaps),
+            "questions that the baseline wins": sum(gap > 0 for gap in gaps),
+            "that it loses": sum(gap < 0 for gap in gaps),
         }
 
     caption = (

@@ -44,11 +44,11 @@ class Chunks(Settings):
     """How a document that does not fit the window is cut, and how much of it is kept."""
 
     tokens: Annotated[int, Field(ge=8)] | Auto = "auto"
-    """The most tokens in a chunk. auto is three quarters of the window. A long question makes its chunks shorter."""
+    """The most tokens in a chunk. auto is a quarter of the window. A long question makes its chunks shorter."""
     keep: Count = 3
     """How many chunks the answer is read from: those after which the question is most likely."""
     overlap: _Index | Auto = "auto"
-    """Tokens that neighbours share, so that a fact of that length is whole in one. auto is an eighth of a chunk."""
+    """Tokens that neighbours share, so that a short fact is whole in one. auto is 32, within 1/8 to 1/4 of a chunk."""
 
     @model_validator(mode="after")
     def _overlap_fits(self) -> Self:
@@ -90,8 +90,8 @@ class Prompt(Settings):
 
     template: Text = f"{DOCUMENT}\n\nQuestion: {QUESTION}"
     """Has {document}, and on a later line {question}."""
-    reply: Text = "The answer is"
-    """The words that the reply is made to start with, so that the answer comes next and alone. It may be empty."""
+    reply: Text = "auto"
+    """The words that the reply is made to start with, or none. auto is "The answer is" in a chat, else "Answer:"."""
     chat: bool | Auto = "auto"
     """Whether the template is a user's turn in the base's chat template. auto is true if the base has one."""
 

@@ -8,7 +8,7 @@ data:
   files: ["example:logbook.jsonl"]   # for yours: a table with the columns document, question and answer
 window: 512                # small, so that a CPU is enough. Remove it to use all the base's positions
 chunks:
-  tokens: auto             # three quarters of the window
+  tokens: auto             # a quarter of the window
   keep: 3                  # the answer is read from this many
 answers:
   tokens: 32               # the longest answer
