@@ -48,14 +48,14 @@ def book_ids(model, tokens: int) -> torch.Tensor:
 def memory(run: str) -> None:
     """The last tokens come in a call of their own, so that the cache holds as many exact ones as it ever does."""
     model = raykiln.load_model(run)
-    network, config, length = model.network, model.network.config, min(LONG, model.base.context)
+    network, length = model.network, min(LONG, model.base.context)
     cache, recent = model.cache(), model.compression.recent_tokens - 1
     for ids in book_ids(model, length).split([length - recent, recent], dim=1):
         network(ids, cache=cache, logits_to_keep=1)
     print(f"Filled by the model with {length:,} tokens: {cache.nbytes():,} bytes")
     for dtype in (torch.float32, torch.bfloat16):
-        own, plain = held_bytes(config, model.scheme, LONG, dtype)
-        print(f"Filled with {LONG:,} tokens of zeros in {dtype}: {own:,} bytes, {own / plain:.1%} of {plain:,}")
+        own, plain = held_bytes(network, model.scheme, LONG, dtype)
+        print(f"Filled with one token {LONG:,} times, in {dtype}: {own:,} bytes, {own / plain:.1%} of {plain:,}")
     print(f"Predictors: {sum(each.weight.nbytes + each.bias.nbytes for each in model.compression.predictors):,} bytes")
 
 

@@ -259,7 +259,7 @@ def test_the_cache_holds_packed_bits_and_little_else():
     in_steps(network, cache, IDS[:1, :39], 8)
     packed, exact, places = 32 * 2 * ((8 + 2) + (4 + 2)), (7 + 2) * 4 * 16 * 4, 39 * 4 + 2 * 8
     assert reachable_bytes(cache) == cache.nbytes() == packed + exact + places
-    assert held_bytes(network.config, scheme, 39, torch.float32) == (cache.nbytes(), 39 * 4 * 16 * 2)
+    assert held_bytes(network, scheme, 39, torch.float32) == (cache.nbytes(), 39 * 4 * 16 * 2)
 
 
 def test_predictors_of_another_model_are_refused():

@@ -9,8 +9,6 @@ _PACKAGE = "raykiln.kinds.llm.kv_compress"
 
 
 def _redefines(job: KvCompressJob, key: str, metric: str) -> str | None:
-    if metric == "bits_per_value":
-        return None
     if key == "base":
         return "the model whose answers are compared"
     only_calibrates = bool(job.data.val_files) and is_under(
@@ -27,7 +25,7 @@ KV_COMPRESS = Kind(
     job=KvCompressJob,
     template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
     objective=Objective("kl", "min"),
-    metrics=lambda job: [Objective("perplexity"), Objective("bits_per_value")],
+    metrics=lambda job: [Objective("perplexity")],
     redefines=_redefines,
     check=check,
     preflight=f"{_PACKAGE}.preflight:preflight",

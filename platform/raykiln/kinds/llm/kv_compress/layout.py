@@ -106,7 +106,7 @@ def measure_layout(network: Any, context: int, tokens: Sequence[int]) -> Layout:
             if index is None and each.fits(found := each.rotation()):
                 index, rotations = len(rotations), [*rotations, found]
             unfit |= {number} if index is None else set()
-        streams.append(Stream(*each.states.shape[2:], index))
+        streams.append(Stream(each.states.shape[2], each.states.shape[3], index))
     # Where the values change too, the positions were added to the input, and there is nothing to undo.
     unexplained = [layers[number // 2] for number in sorted(unfit) if number ^ 1 not in unfit]
     layout = Layout(layers, streams, rotations, unexplained=unexplained)

@@ -71,6 +71,8 @@ def run(attempt: sdk.Attempt[KvCompressJob], journal: sdk.Journal) -> dict[str, 
         return score_window(worker.network, schemes, worker.ids(window))
 
     scores = sdk.map(score, list(inputs.held_out))
+    length, own = min(_MEASURED_TOKENS, base.context), schemes[_OURS]
+    compressed, plain = _once("bytes", lambda: held_bytes(worker.network, own, length, worker.network.dtype))
     ours.write(folder := sdk.model_folder(attempt.folder))
     base.as_named_in(attempt.folder).write(folder)
     attempt.folder.artifacts.write_json(DETAILS_FILE, _details(job, layout, fitted, scores))
@@ -81,8 +83,6 @@ def run(attempt: sdk.Attempt[KvCompressJob], journal: sdk.Journal) -> dict[str, 
     }
     result = results.pop(_OURS)
     journal.log(1, result)
-    length = min(_MEASURED_TOKENS, base.context)
-    compressed, plain = held_bytes(base.config(), schemes[_OURS], length, DTYPES[job.precision])
     attempt.folder.store.remove(_STATES_FOLDER)
     return result | {
         "r2_keys": float(np.mean(fitted.r2[2::2] or fitted.r2[:1])),

@@ -69,14 +69,14 @@ class Compression:
         folder.write_json(_DESCRIPTION_FILE, described | {"layout": asdict(self.layout)})
 
     @classmethod
-    def read(cls, folder: sdk.Store) -> Self:
+    def read(cls, folder: sdk.Store) -> "Compression":
         with folder.reading(_PREDICTORS_FILE) as path:
             tensors = {name: each.clone() for name, each in safetensors.torch.load_file(path).items()}
         predictors = [
             Predictor(tensors[f"{each}.weight"], tensors[f"{each}.bias"]) for each in range(len(tensors) // 2)
         ]
 
-        def parse(values: Any) -> Self:
+        def parse(values: Any) -> Compression:
             return cls(**values | {"layout": Layout.from_json(values["layout"])}, predictors=predictors)
 
         return read_description(folder, _DESCRIPTION_FILE, parse)

@@ -9,7 +9,7 @@ import numpy as np
 from raykiln.kinds.llm.base import Base, prepare_base
 from raykiln.kinds.llm.data.build import prepare_corpus
 from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE
-from raykiln.kinds.llm.kv_compress.layout import layers_to_compress
+from raykiln.kinds.llm.kv_compress.layout import layers_to_compress, unsuited
 from raykiln.kinds.llm.kv_compress.settings import USUAL_WINDOW, KvCompressJob
 from raykiln.sdk import InputError, Plan, Prepared, Store, random_stream
 
@@ -29,7 +29,8 @@ class Inputs:
 def preflight(job: KvCompressJob, workers: int, cache: Store) -> Prepared:
     base = prepare_base(job, cache)
     config, coder, window = base.config(), base.coder(), _window(job, base.context)
-    layers, width = layers_to_compress(config, base.context), _width_of_keys(config)
+    layers = layers_to_compress(config, base.context)
+    width = max(_width_of_keys(config.per_layer_config[index]) for index in layers)
     tokenizer = str(base.local_files().path(TOKENIZER_FILE))
     corpus = prepare_corpus(
         job.data.for_reading().model_copy(update={"tokenizer": tokenizer}), cache, coder.conventions
@@ -100,6 +101,7 @@ def _window(job: KvCompressJob, context: int) -> int:
 
 def _width_of_keys(config: Any) -> int:
     """A guess that only sizes the calibration. The run measures the true widths."""
-    heads = config.num_attention_heads
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        raise unsuited(config, "it has no attention heads")
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     return (getattr(config, "num_key_value_heads", None) or heads) * size

@@ -58,11 +58,10 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
         ],
         warnings=warnings,
         assumptions=[
-            "The model will meet text like this. For another language or for code, run `raykiln eval` on a sample.",
-            "Longer sequences lose no more than these windows do. `raykiln eval window_tokens=…` tests that.",
+            "The model will meet text like this. For another language or for code, score a sample with raykiln eval.",
+            "Longer sequences lose no more than these windows do. To test that, give raykiln eval more window_tokens.",
             "Memory matters more than speed: each new token rebuilds all the earlier ones.",
         ],
-        better={"kl": "min", "perplexity": "min"},
         headlines=("kl", "perplexity", "bits_per_value"),
         undrawn=("kl", "perplexity", "bits_per_value"),
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin, DynamicCache
+from transformers.cache_utils import DynamicCache
 
 from raykiln.kinds.llm.kv_compress.cache import CompressedCache, Scheme
 from raykiln.kinds.llm.kv_compress.codec import Predictor, Stage
@@ -68,20 +68,20 @@ def require_faithful(network: Any, layout: Layout, ids: Tensor) -> None:
         raise unsuited(network.config, f"even with nothing quantised, its answers move by a KL of {kl:.2g}")
 
 
-def held_bytes(config: Any, scheme: Scheme, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
+@torch.no_grad()
+def held_bytes(network: Any, scheme: Scheme, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
     """The bytes of a compressed cache of this length when it holds the most exact tokens, and of a 16-bit cache.
 
-    Their sizes do not depend on the values, so both are filled with zeros, which needs no model. A sliding layer that
-    is not compressed is taken to be as wide as the first that is. A recurrent layer's state is left out of both.
+    Their sizes do not depend on the values, so both are filled with one token's keys and values, over and over. A
+    recurrent layer's state is left out of both.
     """
-    layout, recent = scheme.layout, min(scheme.recent_tokens, tokens) - 1
-    compressed, plain = CompressedCache(config, scheme), DynamicCache(config=config)
-    layers = [index for index, layer in enumerate(plain.layers) if isinstance(layer, CacheLayerMixin)]
-    for count, index in itertools.product(filter(None, (tokens - recent, recent)), layers):
-        first = 2 * layout.layers.index(index) if index in layout.layers else 0
-        states = [torch.zeros(1, each.heads, count, each.head_size) for each in layout.streams[first : first + 2]]
-        compressed.update(states[0].to(dtype), states[1].to(dtype), index)
-        plain.update(*(each.bfloat16() for each in states), index)
-    return compressed.nbytes(), sum(
-        plain.layers[each].keys.nbytes + plain.layers[each].values.nbytes for each in layers
-    )
+    one, plain = DynamicCache(config=network.config), DynamicCache(config=network.config)
+    network(input_ids=torch.zeros(1, 1, dtype=torch.int64, device=network.device), cache=one, use_cache=True)
+    layers = {index: each for index, each in enumerate(one.layers) if getattr(each, "keys", None) is not None}
+    compressed, recent = CompressedCache(network.config, scheme), min(scheme.recent_tokens, tokens) - 1
+    for count, (index, layer) in itertools.product(filter(None, (tokens - recent, recent)), layers.items()):
+        keys, values = (each.repeat(1, 1, count, 1) for each in (layer.keys, layer.values))
+        compressed.update(keys.to(dtype), values.to(dtype), index)
+        plain.update(keys.bfloat16(), values.bfloat16(), index)
+    filled = [plain.layers[index] for index in layers]
+    return compressed.nbytes(), sum(each.keys.nbytes + each.values.nbytes for each in filled)
