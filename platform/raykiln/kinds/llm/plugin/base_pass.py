@@ -51,14 +51,14 @@ def batches_of(rows: Sequence[Row]) -> Iterator[list[int]]:
 def read_logits(network: Any, rows: Sequence[Row], steered: np.ndarray) -> np.ndarray:
     """These rows' lines of `BasePass.log_probs`."""
     ids, at = padded(rows)
-    lengths, (lines, places) = np.array([len(row.ids) for row in rows]), np.divmod(at, ids.shape[1])
+    lengths, (owners, places) = np.array([len(row.ids) for row in rows]), np.divmod(at, ids.shape[1])
     given = {"input_ids": ids, "attention_mask": (np.arange(ids.shape[1]) < lengths[:, None]).astype(np.int64)}
     options: dict[str, Any] = {name: torch.tensor(each, device=network.device) for name, each in given.items()}
     if "logits_to_keep" in inspect.signature(network.forward).parameters:
         options["logits_to_keep"] = int(ids.shape[1] - places.min())
     logits = network(**options, use_cache=False).logits
     lines, from_the_end, targets, tokens = (
-        torch.tensor(each, device=network.device) for each in (lines, places - ids.shape[1], ids.flat[at + 1], steered)
+        torch.tensor(each, device=network.device) for each in (owners, places - ids.shape[1], ids.flat[at + 1], steered)
     )
     kept = []
     for part in torch.arange(len(at), device=network.device).split(_SOFTMAX_TOKENS):

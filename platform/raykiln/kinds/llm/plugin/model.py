@@ -14,6 +14,7 @@ from torch import Tensor
 
 from raykiln import sdk
 from raykiln.data.columns import place
+from raykiln.data.files import DataFile
 from raykiln.kinds.llm.base import Base
 from raykiln.kinds.llm.data.pair_rows import Writer
 from raykiln.kinds.llm.data.pair_settings import PairFormat
@@ -172,7 +173,7 @@ class Plugin(sdk.Model):
         self, file: Path, prompt_field: Column | None = None, completion_field: Column | None = None, **table: Any
     ) -> Iterator[Any]:
         form = self._writer(prompt_field=prompt_field, completion_field=completion_field).form
-        if ".txt" in file.suffixes[-2:]:
+        if DataFile(file).suffix == ".txt":
             return read_prompts(file, form.prompt_field, self.BATCH_ROWS, table)
         types: Any = dict.fromkeys([form.prompt_field, form.completion_field], "text")
         return sdk.read_chunks(file, sdk.TableFormat(**table), rows=self.BATCH_ROWS, types=types)
@@ -181,7 +182,9 @@ class Plugin(sdk.Model):
         form = self.description.form
         if form.chat_field != "auto":
             return pandas.DataFrame({form.chat_field: ['[{"role": "user", "content": "Hello"}]']})
-        return pandas.DataFrame({form.prompt_field: [self.coder.decode(self.steering.vocabulary.steered[:8]) or "a"]})
+        return pandas.DataFrame(
+            {form.prompt_field: [self.coder.decode(self.steering.vocabulary.steered[:8].tolist()) or "a"]}
+        )
 
     def use_gpu(self) -> None:
         if gpu := sdk.current_gpu():

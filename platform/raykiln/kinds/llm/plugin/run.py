@@ -39,8 +39,8 @@ class Frozen:
 
 
 @sdk.on_workers
-def run(attempt: sdk.Attempt, journal: sdk.Journal) -> dict[str, Any]:
-    job: PluginJob = attempt.job
+def run(attempt: sdk.Attempt[PluginJob], journal: sdk.Journal) -> dict[str, Any]:
+    job = attempt.job
     inputs: Inputs = attempt.data
     frozen, train, val = Frozen(inputs.base, job.precision), rows_of(inputs.pairs.train), rows_of(inputs.pairs.val)
 
@@ -96,7 +96,9 @@ def answer(
     return {name: [each[index] for index in range(len(prompts))] for name, each in found.items()}
 
 
-def _bleu_scores(attempt: sdk.Attempt, frozen: Frozen, val: list[Row], best: dict[str, Trained]) -> dict[str, float]:
+def _bleu_scores(
+    attempt: sdk.Attempt[PluginJob], frozen: Frozen, val: list[Row], best: dict[str, Trained]
+) -> dict[str, float]:
     job, coder, max_tokens = attempt.job, frozen.base.coder(), attempt.data.max_tokens
     questions = questions_in(val, coder, job.bleu.prompts)
     prompts = [each.prompt for each in questions]
