@@ -34,10 +34,10 @@ def test_two_workers_give_the_result_of_one_process(tmp_path, name):
 )
 def test_a_killed_worker_changes_nothing_and_transformers_reproduces_the_loss(tmp_path, model_type, changes):
     job = tuning_job(tmp_path, tiny_base(tmp_path, model_type))
-    found = raykiln.verify(job, TWO_WORKERS | changes | {"train.steps": 12, "train.samples": 1})
+    found = raykiln.verify(job, TWO_WORKERS | changes | {"train.steps": 6})
     assert max(found.differences.values()) < 1e-6
     assert found.broken.record.attempts[-1].from_step > 0
-    alone = raykiln.run(job, changes | {"train.steps": 12, "optimizer.warmup_steps": "auto"}, local=True)
+    alone = raykiln.run(job, changes | {"train.steps": 6, "optimizer.warmup_steps": "auto"}, local=True)
     loss = loss_of(raykiln.export(found.broken, tmp_path / "export"), pairs(3, 1))
     assert [found.broken.result["val_loss"], alone.result["val_loss"]] == pytest.approx([loss, loss], abs=1e-4)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raykiln.data.files import DataFile, read_lines
+from raykiln.data.files import DataFile, read_lines, read_text
 from raykiln.data.header import (
     HEAD_LINES,
     Header,
@@ -84,7 +84,13 @@ def no_such_column(name: str, names: Sequence[str]) -> str:
 
 def open_table(source: DataFile, settings: TableFormat, wanted: Collection[str] = ()) -> OpenTable:
     """The names that are `wanted` help to find the header."""
-    openers = {".jsonl": _open_json, ".ndjson": _open_json, ".parquet": _open_parquet, ".xlsx": _open_sheet}
+    openers = {
+        ".json": _open_json,
+        ".jsonl": _open_json,
+        ".ndjson": _open_json,
+        ".parquet": _open_parquet,
+        ".xlsx": _open_sheet,
+    }
     if source.suffix in (".csv", ".tsv", ".txt"):
         return _open_delimited(source, settings, wanted)
     if source.suffix not in openers:
@@ -171,6 +177,9 @@ def _open_json(source: DataFile, settings: TableFormat, wanted: Collection[str])
 
 def _json_rows(source: DataFile, encoding: str) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
     decode = json.JSONDecoder(strict=False).decode
+    if source.suffix == ".json" and next(filter(str.strip, read_text(source, encoding)), "").lstrip().startswith("["):
+        yield from _array_rows(source, "".join(read_text(source, encoding)))
+        return
     lines, rows, size = [], [], 0
     for line, text in enumerate(read_lines(source, encoding), start=1):
         # Files that were joined with `cat` can have a byte-order mark at the start of any line.
@@ -190,6 +199,19 @@ def _json_rows(source: DataFile, encoding: str) -> Iterator[tuple[list[int], lis
             lines, rows, size = [], [], 0
     if rows:
         yield lines, rows
+
+
+def _array_rows(source: DataFile, text: str) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
+    """A row's number stands for its line."""
+    try:
+        rows = json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        found = getattr(error, "msg", "it is too large or too deep")
+        raise source.error(f"is not valid JSON: {found}. Correct it.", getattr(error, "lineno", 1)) from None
+    if wrong := next((number for number, row in enumerate(rows, 1) if not isinstance(row, dict)), None):
+        raise source.error(f'has no object as its row {wrong}. Each must be one, such as {{"age": 41}}.')
+    if rows:
+        yield list(range(1, len(rows) + 1)), rows
 
 
 def _open_sheet(source: DataFile, settings: TableFormat, wanted: Collection[str]) -> OpenTable:

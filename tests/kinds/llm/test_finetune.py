@@ -9,6 +9,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import raykiln
@@ -55,7 +56,7 @@ def test_a_killed_run_resumes_and_transformers_reproduces_its_losses(tmp_path, m
         return
     for checkpoint in run.folder.checkpoints.committed():
         with safe_open(checkpoint.store.path("rank-00000.safetensors"), "pt") as saved:
-            assert all(".lora_" in key for key in saved.keys())  # noqa: SIM118
+            assert all(".lora_" in key and ".experts." not in key for key in saved.keys())  # noqa: SIM118
     adapter = raykiln.export(run, tmp_path / "adapter", adapter=True)
     network = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
     assert mean_loss(network, adapter, VAL).item() == pytest.approx(loss, abs=1e-5)
@@ -85,7 +86,7 @@ def test_the_steps_are_those_of_a_plain_loop_over_single_rows(tmp_path, model_ty
 def test_packing_keeps_every_target_and_pads_little():
     random = np.random.default_rng(0)
     rows = [(random.integers(1, 99, size), np.arange(size) >= size // 2) for size in random.integers(20, 140, 32)]
-    tokens, targets, positions = pack(rows, torch.device("cpu"), share_lines=True)
+    tokens, targets, positions = pack(rows, torch.device("cpu"), longest_line=512)
     assert (tokens > 0).float().mean() > 0.93
     starts = ((positions == 0) & (tokens > 0)).nonzero().tolist()
     found = {tuple(tokens[line, at : at + 19].tolist()): (line, at) for line, at in starts}
@@ -93,6 +94,38 @@ def test_packing_keeps_every_target_and_pads_little():
         line, at = found[tuple(ids[:19])]
         assert targets[line, at : at + len(ids) - 1].tolist() == np.where(scored, ids, -100)[1:].tolist()
     assert (targets >= 0).sum() == sum(scored.sum() for _, scored in rows)
+
+
+def test_no_line_is_longer_than_the_context():
+    rows = [(np.ones(size, int), np.ones(size, bool)) for size in (1800, 1100, 1100, 1100)]
+    assert pack(rows, torch.device("cpu"), longest_line=2048).tokens.shape == (4, 1799)
+
+
+def test_a_model_that_learnt_from_chats_is_asked_in_chats_and_stops_at_its_end_token(tmp_path):
+    job = tuning_job(tmp_path, base := tiny_base(tmp_path, "llama"))
+    Store(tmp_path / "llama").write_json("generation_config.json", {"eos_token_id": 258})
+    chats = [[{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": "ok"}] for row in pairs(8)]
+    job["data"] = {"files": write_rows(tmp_path / "chats.jsonl", [{"messages": each} for each in chats])}
+    run = raykiln.run(job, {"lora": None, "optimizer.lr": 3e-2, "train.steps": 12}, local=True)
+    assert raykiln.predict(run, pandas.DataFrame({"prompt": ["1 new:"]}))["prediction"].tolist() == ["ok"]
+    assert AutoModelForCausalLM.from_pretrained(
+        raykiln.export(run, tmp_path / "out")
+    ).generation_config.eos_token_id == [256, 258]
+    assert AutoModelForCausalLM.from_pretrained(base).generation_config.eos_token_id == 258
+
+
+def test_one_long_row_does_not_shrink_every_micro_batch(tmp_path):
+    job = tuning_job(tmp_path, tiny_base(tmp_path, "llama", max_position_embeddings=4096))
+    write_rows(tmp_path / "train.jsonl", [*pairs(40), {"prompt": "a", "completion": "b" * 4000}])
+    assert raykiln.check(job, ["train.batch=16"], deep=True).plan["micro_batch"] == 16
+
+
+def test_small_tensors_keep_their_precision_beside_matrices_in_bf16(tmp_path):
+    base = in_bf16(tiny_base(tmp_path, "llama"))
+    weights = load_file(f"{base}/model.safetensors") | {"model.norm.weight": torch.full((32,), 1.003)}
+    save_file({name: each.clone() for name, each in weights.items()}, f"{base}/model.safetensors", {"format": "pt"})
+    run = raykiln.run(tuning_job(tmp_path, base), {"train.precision": "bf16"}, local=True)
+    assert run.result["baselines"]["base"]["val_loss"] == pytest.approx(loss_of(base, VAL), abs=1e-5)
 
 
 @pytest.fixture(scope="module")

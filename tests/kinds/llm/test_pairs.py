@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pandas
 import pytest
-from tokenizers import processors
+from tokenizers import pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from raykiln.errors import InputError
@@ -113,6 +113,56 @@ def test_each_answer_follows_what_generation_would_show_where_a_template_rewrite
     ]
 
 
+def test_a_system_message_that_only_the_last_question_gets_is_trained_on(tmp_path):
+    moving = "{% for m in messages[1:] %}{{ messages[0].content if loop.last and m.role == 'user' }}"
+    using = coder(moving + "{{ m.content + ':' if m.role == 'user' else ' ' + m.content + '<e>' }}{% endfor %}")
+    assert marked(validation(tmp_path, {"messages": CHAT}, using)) == [
+        "Be brief.Hi:[ Hi<e>]",
+        "Hi: Hi<e>Be brief.More?:[ No.<e>]",
+    ]
+
+
+def test_a_reply_is_found_where_the_template_opens_it_with_more(tmp_path):
+    row = {"messages": [CHAT[1], {"role": "assistant", "content": "e"}]}
+    using = coder(TURN + ASK.replace("{% endif", "(think){% endif"))
+    assert marked(validation(tmp_path, row, using)) == ["<t>user\nHi<e>\n<t>assistant\n[e<e>]"]
+
+
+def test_a_tokenizer_that_starts_each_text_with_a_space_adds_none_inside_a_conversation(tmp_path):
+    using = coder()
+    spaced = pre_tokenizers.Metaspace(replacement=" ", prepend_scheme="first", split=False)
+    using.tokenizer.pre_tokenizer = pre_tokenizers.Sequence([spaced, using.tokenizer.pre_tokenizer])
+    ids, _ = validation(tmp_path, {"messages": CHAT}, using)[0]
+    assert using.encode("No.") != coder().encode("No.")
+    assert ids.tolist() == using.encode(using.chat(CHAT).rstrip())
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_a_tool_call_is_written_once_as_json_and_with_its_own_keys(tmp_path, ending):
+    calls = (
+        "{% for each in m.tool_calls or [] %}{{ each.function.name }}{{ each.function.arguments | tojson }}{% endfor %}"
+    )
+    arguments = [{"city": "Oslo"}, {"n": 2}] if ending == "parquet" else ['{"city": "Oslo"}', {"n": 2}]
+    replies = [
+        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": each}}]} for each in arguments
+    ]
+    frame = pandas.DataFrame({"messages": [[CHAT[index], each] for index, each in zip((1, 3), replies, strict=True)]})
+    file = tmp_path / f"calls.{ending}"
+    frame.to_parquet(file) if ending == "parquet" else frame.to_json(file, orient="records", lines=True)
+    found = prepare(tmp_path, str(file), coder(TURN.replace("<e>", calls + "<e>") + ASK))
+    scored = sorted(each.partition("[")[2] for each in marked(found.train) + marked(found.val))
+    assert scored == ['f{"city": "Oslo"}<e>]', 'f{"n": 2}<e>]']
+    with pytest.raises(InputError, match="leaves out the call of f"):
+        prepare(tmp_path, str(file))
+
+
+def test_a_system_column_is_read_and_a_reply_of_no_weight_is_not_scored(tmp_path):
+    turns = [{"from": who, "value": text} for who, text in zip(["human", "gpt"] * 2, "abcd", strict=True)]
+    turns[1]["weight"] = 0
+    [text] = marked(validation(tmp_path, {"conversations": turns, "system": "Be brief."}))
+    assert (text.startswith("<t>system\nBe brief."), text.count("["), text.endswith("[d<e>]")) == (True, 1, True)
+
+
 def test_a_rows_tools_reach_the_template(tmp_path):
     using = coder("{% for each in tools or [] %}{{ each.name }};{% endfor %}" + TURN + ASK)
     [text] = marked(validation(tmp_path, {"messages": CHAT[1:3], "tools": [{"name": "add"}]}, using))
@@ -156,7 +206,8 @@ def test_every_table_format_gives_the_same_ids(tmp_path, chat):
     flat = frame.map(json.dumps) if chat else frame
     flat.to_csv(tmp_path / "a.csv", index=False, sep=";", encoding="utf-8-sig", lineterminator="\r\n")
     flat.to_excel(tmp_path / "a.xlsx", index=False)
-    for name in ("a.parquet", "a.csv", "a.xlsx"):
+    frame.to_json(tmp_path / "a.json", orient="records", indent=2)
+    for name in ("a.parquet", "a.json", "a.csv", "a.xlsx"):
         found = prepare(tmp_path, str(tmp_path / name))
         assert marked(found.train) + marked(found.val) == marked(clean.train) + marked(clean.val), name
     assert all(
@@ -169,6 +220,8 @@ def test_every_table_format_gives_the_same_ids(tmp_path, chat):
     ("rows", "words"),
     [
         ([*pairs(2), {"prompt": None, "completion": "a"}], "rows.jsonl:3: 'prompt' is empty"),
+        ([{"messages": [{"from": "observation", "value": "4"}]}], "has the role 'observation'"),
+        ([{"prompt": "a", "completion": [{"role": "assistant", "content": {"a": 1}}]}], "content that is not text"),
         ([{"messages": "Hello"}], "rows.jsonl:1: 'messages' is no conversation"),
         ([{"prompt": "a", "completion": "b", "messages": CHAT}], "is ambiguous.*chat_field"),
         ([{"prompt": "a", "completion": each} for each in "bc"], "has one prompt"),

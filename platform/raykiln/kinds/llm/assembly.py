@@ -1,7 +1,6 @@
 """Put a model of `transformers` together for training, and take it apart again into the published layout."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -122,24 +121,24 @@ class Assembly:
         if layers > LARGEST["layers"]:
             raise InputError(f"{folder / CONFIG_FILE} has {layers:,} layers, above the limit of {LARGEST['layers']:,}.")
         network = auto.new_network(folder, allowed, hollow=True)
-        shape = shape_of(network)
+        shape, self._wider = shape_of(network), _others_than_bf16(folder, allowed)
+        if self._wider is not None and self._wider.keys() <= network.state_dict().keys():
+            shape = replace(shape, bf16_weights=sum(each.numel() for each in _inner_linear_weights(network)))
         self.changes = Changes(lora=_lora_of(network, lora)) if lora else Changes(fused_layouts(network, shape, blocks))
         self.changes.apply(network)
         found = find_blocks(network, blocks)
         trained = {name: each.numel() for name, each in network.named_parameters() if each.requires_grad}
         total = sum(each.numel() for each in network.parameters())
         facts = {"total": total, "trained": sum(trained.values()), "blocks": by_block(found, trained)}
-        self.model = Wrapped(network, replace(shape, **facts, stored_in_bf16=_is_in_bf16(folder, allowed)))
+        self.model = Wrapped(network, replace(shape, **facts))
         self.model.blocks = {PREFIX + name: block for name, block in found.items()}
         self._source: Any = None
 
     def keep_frozen_in_bf16(self) -> None:
         """Nothing is lost where they were stored so, and autocast then has no copy to make in each step."""
-        network = self.model.network
-        ends = {id(each.weight) for each in (network.get_input_embeddings(), network.get_output_embeddings())}
-        for module in network.modules():
-            if type(module) is Linear and not module.weight.requires_grad and id(module.weight) not in ends:
-                module.weight.data = module.weight.data.bfloat16()
+        for weight in _inner_linear_weights(self.model.network):
+            if not weight.requires_grad:
+                weight.data = weight.data.bfloat16()
 
     def load(self, world: World, seed: int) -> None:
         """The leader opens the weights, or draws them if the folder has none. All workers call this together."""
@@ -147,15 +146,22 @@ class Assembly:
         if world.leads:
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(seed)
-                if has_safetensors(self._folder):
-                    stored = torch.bfloat16 if self.model.shape.stored_in_bf16 else torch.float32
-                    self._source = auto.load_network(self._folder, self._allowed, stored)
-                else:
-                    self._source = auto.new_network(self._folder, self._allowed)
+                self._source = self._as_stored()
                 self.changes.apply(self._source)
             saved, own = self._source.state_dict(), dict(self.model.network.named_buffers())
             buffers = {name: saved[name].to(each.dtype) for name, each in own.items() if name in saved}
         load_buffers(self.model.network, world.from_leader(buffers), torch.device("cpu"))
+
+    def _as_stored(self) -> Any:
+        if not has_safetensors(self._folder):
+            return auto.new_network(self._folder, self._allowed)
+        if self._wider is None or not self.model.shape.bf16_weights:
+            return auto.load_network(self._folder, self._allowed)
+        network = auto.load_network(self._folder, self._allowed, torch.bfloat16)
+        held = network.state_dict(keep_vars=True)
+        for name, file in self._wider.items():  # Loading has rounded these.
+            held[name].data = file.read(name)
+        return network
 
     def first_weights(self) -> Iterator[Tensor]:
         source, self._source = dict(self._source.named_parameters(remove_duplicate=False)), None
@@ -200,7 +206,8 @@ def _lora_of(network: Any, lora: Any) -> dict[str, Any]:
         chosen = [name for name in layers if f".{name}".endswith(tuple(f".{each}" for each in lora.targets))]
     # By their last names where those mean the same layers, as other tools expect.
     short = sorted({leaves[name] for name in chosen})
-    same = chosen == [name for name, _ in network.named_modules() if name.rpartition(".")[2] in short]
+    stacked = any(".experts." in name for name, _ in network.named_parameters())  # peft would take their names too.
+    same = not stacked and chosen == [name for name, _ in network.named_modules() if name.rpartition(".")[2] in short]
     turned = any(hasattr(layers[name], "nf") for name in chosen)
     return {
         "r": lora.rank,
@@ -210,18 +217,24 @@ def _lora_of(network: Any, lora: Any) -> dict[str, Any]:
     }
 
 
-def _is_in_bf16(folder: Store, allowed: Allowed) -> bool:
+def _others_than_bf16(folder: Store, allowed: Allowed) -> dict[str, TensorFile] | None:
+    """If the matrices are stored in bf16: the smaller tensors that are not, each with its file."""
     if not has_safetensors(folder):
-        return False
-    types: set[torch.dtype] = set()
+        return None
+    found = {}
     for name in (each for each in weight_files(folder, allowed) if each.endswith(".safetensors")):
         file = None
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, MemoryError, OverflowError):
             file = TensorFile(folder, name)
         if file is None or file.size != folder.path(name).stat().st_size:
             raise InputError(f"{folder / name} is damaged or cut short. Fetch it again.")
-        types |= {each for key, each in file.dtypes.items() if each.is_floating_point and math.prod(file.shapes[key])}
-    return types == {torch.bfloat16}
+        found |= {key: file for key, each in file.dtypes.items() if each.is_floating_point and each != torch.bfloat16}
+    return None if any(len(file.shapes[key]) > 1 for key, file in found.items()) else found
+
+
+def _inner_linear_weights(network: Any) -> list[Tensor]:
+    ends = {id(each.weight) for each in (network.get_input_embeddings(), network.get_output_embeddings()) if each}
+    return [each.weight for each in network.modules() if type(each) is Linear and id(each.weight) not in ends]
 
 
 def _give_memory(network: Any) -> None:

@@ -41,7 +41,7 @@ from raykiln.spec.job import Job
 from raykiln.storage.cache import cached
 from raykiln.storage.home import home
 from raykiln.storage.hub import HubRepo
-from raykiln.storage.store import Store, open_store
+from raykiln.storage.store import Store, open_store, remembered_digest
 
 if TYPE_CHECKING:
     from raykiln.kinds.llm.hf.coder import Coder
@@ -156,7 +156,7 @@ def on_this_machine(files: Store, *, weights: bool = True) -> Store:
     """`transformers` reads only local folders."""
     if not files.remote:
         return files
-    endings = () if weights else (".safetensors", ".bin")
+    endings = () if weights else (".safetensors", ".bin", ".index.json")
     versions = {name: files.version(name) for name in files.files() if name[0] != "." and not name.endswith(endings)}
     key = _digest(str(files), versions)
     return cached(Store(home() / "cache/models"), key, lambda store: store.copy_from(files, versions))
@@ -213,7 +213,7 @@ def _found(location: str, allowed: Allowed) -> tuple[str, Callable[[Store], None
     require_whole_export(folder)
     read_config(folder)
     names = [*description_files(folder, allowed), *weight_files(folder, allowed)]
-    digest = _digest({name: folder.digest(name) for name in names}, allowed.code)
+    digest = _digest({name: _file_digest(folder, name) for name in names}, allowed.code)
     return digest, lambda store: _take(on_this_machine(folder), allowed, store)
 
 
@@ -268,6 +268,10 @@ def _take(folder: Store, allowed: Allowed, store: Store) -> None:
             store.path(blob.name).rename(store.path(name))
         else:
             store.copy_from(folder, [name])
+
+
+def _file_digest(folder: Store, name: str) -> str:
+    return folder.digest(name) if folder.remote else remembered_digest(folder.path(name))
 
 
 def _digest(*values: object) -> str:

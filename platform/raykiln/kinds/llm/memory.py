@@ -106,7 +106,7 @@ def estimate(job: Workload, shape: Shape, layout: Layout, micro_batch: int, devi
 def _frozen_bytes(shape: Shape, device: Device) -> int:
     if not isinstance(shape, AnyShape) or shape.trained == shape.total:
         return 0
-    halved = shape.used_matrices if device.bf16 and shape.stored_in_bf16 else 0
+    halved = shape.bf16_weights if device.bf16 else 0
     return 4 * (shape.total - shape.trained) - 2 * halved
 
 
@@ -135,7 +135,7 @@ def _step_bytes(job: Workload, shape: Shape, layout: Layout, tokens: int, device
         rows = 2 * tokens
     head = rows * shape.vocab * (4 + 2 * size) + shape.vocab * shape.width * (8 + 4 * (layout.stage == 3))
     casts = 2 * shape.hidden_weights() if device.bf16 and not recomputed and layout.stage < 3 else 0
-    if isinstance(shape, AnyShape) and shape.stored_in_bf16 and shape.trained < shape.total:
+    if isinstance(shape, AnyShape) and shape.bf16_weights and shape.trained < shape.total:
         casts = 0
     return kept + layer + head + casts
 

@@ -93,14 +93,17 @@ class LanguageModel(Model):
         rules = self.sampling(max_new_tokens=max_tokens, temperature=temperature, top_k=top_k)
         return self.continuation(tokenizer, self._prompt_ids(tokenizer, prompt, chat=chat), rules, seed)
 
-    def continuation(self, tokenizer: Tokenizer, ids: list[int], rules: Sampling, seed: int) -> Iterator[str]:
+    def continuation(
+        self, tokenizer: Tokenizer, ids: list[int], rules: Sampling, seed: int, *, plain: bool = False
+    ) -> Iterator[str]:
+        """`plain` leaves out special tokens."""
         self.require_known(max(ids))
         vocab, device = min(vocab_size(tokenizer), self.model.shape.vocab), self.device
         tokens = sample_tokens(self.model, self.model.shape, ids, vocab=vocab, rules=rules, seed=seed, device=device)
         wanted = itertools.takewhile(
             lambda token: token not in rules.eos_token_id, itertools.islice(tokens, rules.max_new_tokens)
         )
-        decoder = DecodeStream(ids, skip_special_tokens=False)
+        decoder = DecodeStream(ids, skip_special_tokens=plain)
         return _up_to(rules.stop_strings, (decoder.step(tokenizer, token) or "" for token in wanted))
 
     def predict(

@@ -15,7 +15,7 @@ from raykiln.kinds.llm.data.examples import Files
 from raykiln.spec.files import match_files
 from raykiln.spec.values import Auto, Settings, Text
 
-TOOLS_FIELD = "tools"
+SYSTEM_FIELD, TOOLS_FIELD = "system", "tools"
 _CHAT_FIELDS = ("messages", "conversations")
 _MOST_CHECKED_FILES = 20
 
@@ -41,6 +41,12 @@ class PairFormat(Settings):
     def pair_format(self) -> "PairFormat":
         return PairFormat(**{key: getattr(self, key) for key in PairFormat.model_fields})
 
+    def with_columns(self, prompt_field: str | None, completion_field: str | None = None) -> "PairFormat":
+        """For rows that are pairs in other columns."""
+        given = {"prompt_field": prompt_field, "completion_field": completion_field}
+        changes = {key: name for key, name in given.items() if name}
+        return self.model_copy(update=changes | {"chat_field": "auto"}) if changes else self
+
     def without_template(self, answer: str) -> str:
         """A generated answer as it would stand in the table."""
         before, _, closing = self.template.partition("{completion}")
@@ -49,7 +55,9 @@ class PairFormat(Settings):
     def chat_column(self, names: list[str], *, answers: bool = True) -> str | None:
         """Of a table with these columns. None if its rows are pairs."""
         if self.chat_field != "auto":
-            return self.chat_field
+            return (
+                None if not answers and self.chat_field not in names and self.prompt_field in names else self.chat_field
+            )
         pair = (self.prompt_field, self.completion_field)
         chat = next((name for name in _CHAT_FIELDS if name in names), None)
         if pair != ("prompt", "completion") or (not answers and self.prompt_field in names):
@@ -105,7 +113,10 @@ def columns_of(source: DataFile, form: PairFormat, table: TableFormat, *, answer
         raise source.error(f"is ambiguous. {error}") from None
     for key, name in ({"chat_field": chat} if chat else pair).items():
         opened.require([name], f" Set {source.setting(key)} to the right one.")
-    return [*([chat] if chat else pair.values()), *[TOOLS_FIELD] * (TOOLS_FIELD in opened.names)]
+    return [
+        *([chat] if chat else pair.values()),
+        *(each for each in (SYSTEM_FIELD, TOOLS_FIELD) if each in opened.names),
+    ]
 
 
 def check_pairs(data: PairData) -> dict[str, Any]:

@@ -12,8 +12,9 @@ import numpy as np
 
 from raykiln.data.splits import hold_out
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.pair_rows import Example, Row, Writer, read_rows
-from raykiln.kinds.llm.data.pair_settings import PairData, pair_files
+from raykiln.kinds.llm.data.conversations import Example
+from raykiln.kinds.llm.data.pair_rows import Row, Writer, read_rows
+from raykiln.kinds.llm.data.pair_settings import PairData, PairFormat, pair_files
 from raykiln.kinds.llm.hf.coder import Coder
 from raykiln.spec.files import blaming
 from raykiln.storage.cache import cached
@@ -69,6 +70,8 @@ class Examples:
 class Pairs:
     train: Examples
     val: Examples
+    form: PairFormat
+    """How to write a new prompt: through the chat template, if the rows were conversations."""
     facts: dict[str, Any]
     warnings: tuple[str, ...]
     fingerprint: str
@@ -84,9 +87,10 @@ def prepare_pairs(data: PairData, coder: Coder, cache: Store, *, context: int, c
     tokens = [coder.tokenizer.to_str(), asdict(coder.conventions)]
     key = hashlib.sha256(json.dumps([_RULES, digests, settings, tokens, context]).encode()).hexdigest()[:32]
     store = cached(cache / "pairs", key, lambda store: _build(store, files, data, coder, context, context_key))
-    facts, warnings = store.read_json(_FACTS_FILE)
+    facts, warnings, has_chats = store.read_json(_FACTS_FILE)
+    form = data.pair_format().model_copy(update={"template": "chat"} if has_chats else {})
     parts = {str(path): digest for name in files for path, digest in zip(files[name], digests[name], strict=True)}
-    return Pairs(Examples(store, "train"), Examples(store, "val"), facts, tuple(warnings), key, parts)
+    return Pairs(Examples(store, "train"), Examples(store, "val"), form, facts, tuple(warnings), key, parts)
 
 
 class Fitter:
@@ -125,8 +129,10 @@ def _build(store: Store, files: dict[str, list[Path]], data: PairData, coder: Co
     index: list[tuple[int, int, int]] = []
     prompts: list[bytes] = []
     given: list[bool] = []
+    has_chats = False
     with store.writing(_TOKENS_FILE) as path, path.open("wb") as file:
         for name, row in _rows(files, data, writer):
+            has_chats |= row.is_chat
             for example in fitter.fitted(row):
                 tokens = np.empty(len(example.ids), _TOKEN)
                 tokens["id"], tokens["scored"] = example.ids, example.scored
@@ -153,13 +159,13 @@ def _build(store: Store, files: dict[str, list[Path]], data: PairData, coder: Co
     facts = {"train_rows": (~held_out).sum(), "val_rows": held_out.sum(), "too_long_rows": fitter.too_long}
     facts |= {"longest_row": fitter.longest, "train_tokens": table[~held_out, 1].sum()}
     facts["scored_tokens"] = table[~held_out, 2].sum()
-    store.write_json(_FACTS_FILE, [{name: int(value) for name, value in facts.items()}, warnings])
+    store.write_json(_FACTS_FILE, [{name: int(value) for name, value in facts.items()}, warnings, has_chats])
 
 
 def _rows(files: dict[str, list[Path]], data: PairData, writer: Writer) -> Iterable[tuple[str, Row]]:
     for name, paths in files.items():
         for path in paths:
-            for frame in read_rows(path, data, data, key=f"data.{name}"):
+            for frame in read_rows(path, data, data, f"data.{name}"):
                 with blaming(f"data.{name}"):
                     rows = list(writer.rows(frame))
                 yield from ((name, row) for row in rows)

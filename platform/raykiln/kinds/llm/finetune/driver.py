@@ -1,15 +1,18 @@
 """The driver's side of `llm.finetune`."""
 
 import hashlib
+import math
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from raykiln.kinds.llm.base import Base, any_shape, base_at
 from raykiln.kinds.llm.data.pairs import Examples, Pairs, prepare_pairs
 from raykiln.kinds.llm.finetune.plan import context_for, model_facts
 from raykiln.kinds.llm.finetune.report import ANSWERS_FILE
 from raykiln.kinds.llm.finetune.settings import FinetuneJob
-from raykiln.kinds.llm.memory import Workload, plan_facts, planned_device
+from raykiln.kinds.llm.memory import Device, Workload, fit, plan_facts, planned_device
 from raykiln.kinds.llm.model.shape import AnyShape
 from raykiln.kinds.llm.origin import blaming_init_from
 from raykiln.sdk import Attempt, InputError, Plan, Prepared, Store, train_on_ray
@@ -24,8 +27,17 @@ class Inputs:
     """The prompts that the report answers, each with the ids of its own answer."""
 
 
-def workload(job: FinetuneJob, pairs: Pairs) -> Workload:
-    return Workload(job.train, job.optimizer, int(max(pairs.train.lengths.max(), pairs.val.lengths.max())))
+def workload(job: FinetuneJob, pairs: Pairs, shape: AnyShape, workers: int, device: Device) -> Workload:
+    """For the largest micro-batch that fits even if it gets the longest rows. One long row then costs little."""
+    longest = np.sort(np.concatenate([pairs.train.lengths, pairs.val.lengths]))[::-1]
+    given, share = job.train.micro_batch, job.train.batch // workers
+    rows = share if given == "auto" else min(share, given)
+    while True:
+        lines = min(rows, math.ceil(longest[:rows].sum() / longest[0]))
+        work = Workload(job.train, job.optimizer, math.ceil(lines * longest[0] / min(rows, len(longest))))
+        if given != "auto" or rows == 1 or fit(work, shape, workers, device).micro_batch >= rows:
+            return replace(work, train=job.train.model_copy(update={"micro_batch": rows}))
+        rows = math.ceil(rows / 2)
 
 
 def preflight(job: FinetuneJob, workers: int, cache: Store) -> Prepared:
@@ -38,9 +50,13 @@ def preflight(job: FinetuneJob, workers: int, cache: Store) -> Prepared:
         raise InputError.at("data", f"holds {found}, and the model has {shape.vocab:,} ids. Leave it out.")
     job.optimizer.require_warmup_within(steps := job.train.steps_over(len(pairs.train)))
     facts = model_facts(job, shape) | pairs.facts | {"steps": steps}
-    facts |= plan_facts(workload(job, pairs), shape, workers, planned_device(job, workers))
+    device, warnings = planned_device(job, workers), list(pairs.warnings)
+    facts |= plan_facts(workload(job, pairs, shape, workers, device), shape, workers, device)
+    if (needed := facts["memory_per_worker_mib"]) > device.memory >> 20:
+        advice = "Set train.activation_checkpointing, lower model.context, or take more workers."
+        warnings.append(f"A worker may need {needed:,} MiB, and is taken to have {device.memory >> 20:,}. {advice}")
     tokens = facts["micro_batch"] * int(pairs.train.lengths.mean())
-    plan = Plan(facts, pairs.warnings, tensor_elements=tokens * shape.width)
+    plan = Plan(facts, tuple(warnings), tensor_elements=tokens * shape.width)
     fingerprint = hashlib.sha256(f"{pairs.fingerprint} {base.digest}".encode()).hexdigest()[:32]
     inputs = Inputs(base, shape, pairs, _shown(pairs.val, job.train.samples))
     return Prepared(plan, fingerprint, inputs, pairs.parts | {"the model": base.digest})

@@ -24,14 +24,24 @@ class Packed(NamedTuple):
     """They start again with each row. None where no rows share a line, which a causal mask then serves alone."""
 
 
-def pack(rows: Sequence[Row], device: torch.device, *, share_lines: bool) -> Packed:
-    """With no rows it gives one token that is not scored, for a worker that only has to keep step."""
+def line_tokens(longest_row: int, context: int) -> int:
+    return max(longest_row, min(_LINE_TOKENS, context))
+
+
+def pack(rows: Sequence[Row], device: torch.device, *, longest_line: int | None) -> Packed:
+    """Without `longest_line`, each row has its own.
+
+    With no rows it gives one token that is not scored, for a worker that only has to keep step.
+    """
     lengths = [len(ids) - 1 for ids, _ in rows]  # The last token is only a target.
     count = max(1, len(rows))
-    if share_lines and rows:
-        count = min(count, math.ceil(sum(lengths) / max(_LINE_TOKENS, *lengths)))
+    if longest_line and rows:
+        count = min(count, math.ceil(sum(lengths) / line_tokens(max(lengths), longest_line)))
     ends, places = [(0, line) for line in range(count)], {}
     for index in sorted(range(len(rows)), key=lambda index: -lengths[index]):
+        if longest_line and ends[0][0] and ends[0][0] + lengths[index] > longest_line:
+            heapq.heappush(ends, (0, count))
+            count += 1
         places[index] = start, line = ends[0]
         heapq.heapreplace(ends, (start + lengths[index], line))
     size = count, max(1, max(ends)[0])

@@ -14,15 +14,19 @@ from raykiln.engines.gradient.order import shuffled_indices
 from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.task import Forward
 from raykiln.kinds.llm.assembly import Assembly
+from raykiln.kinds.llm.base import on_this_machine
 from raykiln.kinds.llm.data.pairs import Examples
 from raykiln.kinds.llm.finetune.driver import Inputs, workload
 from raykiln.kinds.llm.finetune.packing import pack
 from raykiln.kinds.llm.finetune.settings import FinetuneJob
 from raykiln.kinds.llm.finetune.tuned import ROWS_FILE
+from raykiln.kinds.llm.hf.conventions import GENERATION_FILE
 from raykiln.kinds.llm.memory import Device, fit
 from raykiln.kinds.llm.model.generation import Sampling, sample_tokens
 from raykiln.kinds.llm.optim.choice import build_optimizer
+from raykiln.kinds.llm.origin import DESCRIPTION
 from raykiln.runs.attempt import Attempt
+from raykiln.runs.checkpoints import BEST
 from raykiln.runs.journal import Journal
 from raykiln.storage.store import Store
 
@@ -40,17 +44,19 @@ class FinetuneTask:
         self._inputs: Inputs = inputs
         self._train, self._val, self._coder = inputs.pairs.train, inputs.pairs.val, inputs.base.coder()
         device = Device(world.device.type != "cpu", memory_bytes(world), chosen_precision(attempt, world) == "bf16")
-        fitted = fit(workload(job, inputs.pairs), inputs.shape, world.size, device)
+        fitted = fit(workload(job, inputs.pairs, inputs.shape, world.size, device), inputs.shape, world.size, device)
         self.zero_stage, self.micro_batch, self.saves_frozen = fitted.layout.stage, fitted.micro_batch, not job.lora
         # It changes the allocator of the whole process, which in a local run is the user's own.
         if world.device.type == "cpu" and not attempt.local:
             (map_large_blocks if self.zero_stage == 3 else keep_freed_memory)()
 
-        self._assembly = Assembly(inputs.base.local_files(), inputs.base.allowed, job.optimizer.blocks, job.lora)
+        loads = bool(job.lora) or not attempt.checkpoint
+        folder = on_this_machine(inputs.base.files, weights=loads and world.leads)
+        self._assembly = Assembly(folder, inputs.base.allowed, job.optimizer.blocks, job.lora)
         self.model = self._assembly.model
-        if device.bf16 and self.model.shape.stored_in_bf16:
+        if device.bf16 and inputs.shape.bf16_weights:
             self._assembly.keep_frozen_in_bf16()
-        if job.lora or not attempt.checkpoint:
+        if loads:
             self._assembly.load(world, job.seed)
         if job.train.activation_checkpointing:
             self.model.recompute_layers()
@@ -65,6 +71,8 @@ class FinetuneTask:
         seldom = max(steps / _MOST_VALIDATIONS, min(self._epoch_steps, 5 * len(self._val) / job.train.batch))
         self.eval_every = math.ceil(seldom) if job.train.eval_every == "auto" else job.train.eval_every
         self._remembered: dict[str, Any] = dict(attempt.checkpoint.state["task"]) if attempt.checkpoint else {}
+        if attempt.checkpoint and BEST not in attempt.checkpoint.state:  # A fork chooses its best step anew.
+            self._remembered.pop("best_loss", None)
         self._loss = math.inf
         self._batch = functools.lru_cache(1)(self._rows_of)
 
@@ -100,7 +108,7 @@ class FinetuneTask:
         return total * (len(batch) / len(rows) / int(self._train.scored_counts[batch].sum()))
 
     def _summed(self, forward: Forward, split: Examples, chosen: Sequence[int], **options: Any) -> torch.Tensor:
-        packed = pack([split[each] for each in chosen], self._world.device, share_lines=self.model.traits.packs)
+        packed = pack([split[each] for each in chosen], self._world.device, longest_line=self.model.longest_line)
         total: torch.Tensor = forward(packed.tokens, packed.targets, positions=packed.positions, **options)
         return total
 
@@ -146,6 +154,9 @@ class FinetuneTask:
 
     def describe_model(self, folder: Store) -> None:
         self._assembly.describe(folder)
-        folder.write_json(ROWS_FILE, self._job.data.pair_format().model_dump())
+        folder.write_json(ROWS_FILE, self._inputs.pairs.form.model_dump())
+        own, ends = self._coder.conventions, self._coder.ends
+        if set(ends) - set(own.model_ids("eos_token_id")):  # Generation must stop at the token that was trained.
+            (folder / DESCRIPTION).write_json(GENERATION_FILE, own.generation | {"eos_token_id": ends})
         if self._job.lora:
             self._inputs.base.write(folder)

@@ -11,15 +11,14 @@ import pandas
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from raykiln.data.settings import Column, TableFormat
+from raykiln.data.settings import Column
 from raykiln.engines.gradient.trained import read_weights
 from raykiln.kinds.llm import assembly, trained
 from raykiln.kinds.llm.base import NOTE_FILE
 from raykiln.kinds.llm.data.corpus import in_batches
-from raykiln.kinds.llm.data.pair_rows import Writer, read_rows
+from raykiln.kinds.llm.data.pair_rows import Writer, example_rows, read_new_rows
 from raykiln.kinds.llm.data.pair_settings import PairFormat
 from raykiln.kinds.llm.data.pairs import Fitter
-from raykiln.kinds.llm.data.prompts import read_prompts
 from raykiln.kinds.llm.finetune.packing import Row, pack
 from raykiln.kinds.llm.hf.coder import Coder
 from raykiln.kinds.llm.hf.screening import Allowed
@@ -59,21 +58,13 @@ class TunedModel(trained.LanguageModel):
     def _coder(self) -> Coder:
         return Coder(self.tokenizer, self.conventions)
 
-    def _form(self, **columns: str | None) -> PairFormat:
-        return self.form.model_copy(update={key: name for key, name in columns.items() if name})
-
-    def read(
+    def read(  # type: ignore[override]
         self, file: Path, prompt_field: Column | None = None, completion_field: Column | None = None, **table: Any
-    ) -> Iterator[Any]:  # type: ignore[override]
-        form = self._form(prompt_field=prompt_field, completion_field=completion_field)
-        if file.suffix.lower() == ".txt":
-            return read_prompts(file, form.prompt_field, self.BATCH_ROWS, table)
-        return read_rows(file, form, TableFormat(**table), answers=False, rows=self.BATCH_ROWS)
+    ) -> Iterator[Any]:
+        return read_new_rows(file, self.form.with_columns(prompt_field, completion_field), self.BATCH_ROWS, table)
 
     def example(self) -> pandas.DataFrame:
-        if self.form.chat_field == "auto":
-            return pandas.DataFrame({self.form.prompt_field: ["Hello"]})
-        return pandas.DataFrame({self.form.chat_field: ['[{"role": "user", "content": "Hello"}]']})
+        return example_rows(self.form)
 
     def predict(  # type: ignore[override]
         self,
@@ -95,15 +86,15 @@ class TunedModel(trained.LanguageModel):
             if len(ids) >= context:
                 raise InputError(f"The prompt has {len(ids):,} tokens, and the model reads {context:,}. Shorten it.")
             within = rules.model_copy(update={"max_new_tokens": min(max_tokens, context - len(ids))})
-            return self.form.without_template("".join(self.continuation(self.tokenizer, ids, within, seed)))
+            return self.form.without_template("".join(self.continuation(self.tokenizer, ids, within, seed, plain=True)))
 
-        return row_by_row(batch, answer, Writer(self._coder, self._form(prompt_field=prompt_field)).prompts(batch))
+        return row_by_row(batch, answer, Writer(self._coder, self.form.with_columns(prompt_field)).prompts(batch))
 
     def evaluate(  # type: ignore[override]
         self, batches: Iterable[Any], *, prompt_field: Column | None = None, completion_field: Column | None = None
     ) -> dict[str, Any]:
         """The mean loss over the answers' tokens."""
-        writer = Writer(self._coder, self._form(prompt_field=prompt_field, completion_field=completion_field))
+        writer = Writer(self._coder, self.form.with_columns(prompt_field, completion_field))
         fitter = Fitter(self.model.shape.context, cut=False)
         examples = (each for batch in batches for row in writer.rows(batch) for each in fitter.fitted(row))
         loss = self.loss_on(each.as_arrays() for each in examples)
@@ -118,7 +109,7 @@ class TunedModel(trained.LanguageModel):
         total, count = 0.0, 0
         for part in in_batches(rows, lambda row: len(row[0]), _BATCH_TOKENS):
             self.require_known(max(int(ids.max()) for ids, _ in part))
-            packed = pack(part, self.device, share_lines=self.model.traits.packs)
+            packed = pack(part, self.device, longest_line=self.model.longest_line)
             total += self.model(packed.tokens, packed.targets, positions=packed.positions).item()
             count += sum(int(scored.sum()) for _, scored in part)
         return total / count if count else None

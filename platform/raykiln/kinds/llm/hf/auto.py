@@ -54,6 +54,8 @@ def explaining(subject: object, advice: str) -> Iterator[None]:
 
 def load_config(folder: Store, allowed: Allowed, name: object = "") -> Any:
     values, name = read_config(folder), name or folder
+    if folder.exists("adapter_config.json"):
+        raise InputError(f"{name} holds a model and also an adapter_config.json. Merge the adapter, or move it out.")
     kind, classes = values["model_type"], values.get("auto_map")
     built_in = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
     own = str(classes.get("AutoModelForCausalLM", "")).rpartition(".")[2] if isinstance(classes, dict) else ""

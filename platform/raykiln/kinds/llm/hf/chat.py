@@ -33,7 +33,9 @@ class Chat:
     def in_template(self, conventions: Conventions, *, ask_for_reply: bool = False) -> str:
         """What `apply_chat_template` gives in `transformers`."""
         try:
-            text: str = _compiled(conventions.chat_template).render(
+            text: str = _compiled(
+                (self.tools and conventions.template("tool_use")) or conventions.chat_template
+            ).render(
                 messages=self.turns,
                 add_generation_prompt=ask_for_reply,
                 tools=self.tools,
@@ -65,7 +67,7 @@ def turns_of(value: Any) -> list[Turn] | None:
     return turns
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)
 def _compiled(template: str) -> Any:
     from jinja2 import TemplateError
     from jinja2.ext import Extension

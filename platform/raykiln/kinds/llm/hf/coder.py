@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -60,7 +61,7 @@ class Coder:
         """Without special tokens."""
         return str(self.tokenizer.decode([int(each) for each in ids]))
 
-    def chat(self, turns: list[Turn], *, ask_for_reply: bool = False) -> str:
+    def chat(self, turns: list[Turn], tools: list[Any] | None = None, *, ask_for_reply: bool = False) -> str:
         """The text holds its own start token, if the model has one."""
-        chat = Chat(turns, lambda fault: InputError(f"The conversation {fault}"))
+        chat = Chat(turns, lambda fault: InputError(f"The conversation {fault}"), tools)
         return chat.in_template(self.conventions, ask_for_reply=ask_for_reply)

@@ -18,6 +18,7 @@ TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 _SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 _TEMPLATE_FILE = "chat_template.jinja"
 _MORE_TEMPLATES = "additional_chat_templates"
+TOOL_TEMPLATE_FILE = f"{_MORE_TEMPLATES}/tool_use.jinja"
 HUB_FILES = (CONFIG_FILE, GENERATION_FILE, TOKENIZER_CONFIG_FILE, _SPECIAL_TOKENS_FILE, _TEMPLATE_FILE)
 
 _ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -88,9 +89,12 @@ class Conventions:
 
     @property
     def chat_template(self) -> str | None:
+        return self.template("default")
+
+    def template(self, name: str) -> str | None:
         given = self.tokenizer.get("chat_template")
         named = {each.get("name"): each.get("template") for each in given} if isinstance(given, list) else given
-        return named.get("default") if isinstance(named, dict) else named
+        return named.get(name) if isinstance(named, dict) else named
 
 
 def as_ids(value: Any) -> list[int]:

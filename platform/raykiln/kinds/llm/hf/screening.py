@@ -8,8 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from raykiln.errors import InputError
-from raykiln.kinds.llm.hf.conventions import CONFIG_FILE, HUB_FILES, INDEX_FILE, TOKENIZER_FILE, convention_files
-from raykiln.runs.trained import WEIGHTS_FILE
+from raykiln.kinds.llm.hf.conventions import (
+    CONFIG_FILE,
+    HUB_FILES,
+    INDEX_FILE,
+    TOKENIZER_FILE,
+    TOOL_TEMPLATE_FILE,
+    convention_files,
+)
+from raykiln.runs.trained import LABEL_FILE, WEIGHTS_FILE, read_label
 from raykiln.spec.values import Settings
 from raykiln.storage.hub import HubRepo
 from raykiln.storage.store import Store
@@ -17,6 +24,7 @@ from raykiln.storage.store import Store
 LIBRARIES = ("torch", "transformers", "accelerate", "tokenizers")
 VOCABULARY_FILES = (TOKENIZER_FILE, "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 _OLDER_TOKENIZER_FILES = (*VOCABULARY_FILES[1:], "merges.txt", "added_tokens.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 _PICKLE_FILE, _PICKLE_INDEX_FILE = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _CODE_ENDINGS = (".py", ".tiktoken")
 
@@ -31,7 +39,8 @@ class Allowed:
     @classmethod
     def as_stored(cls, folder: Store) -> "Allowed":
         """For files that Raykiln wrote. It keeps a model's code only where the job trusted it."""
-        return cls(code=any(name.endswith(".py") for name in folder.files()))
+        names = read_label(folder).get("checksums", ()) if folder.exists(LABEL_FILE) else folder.files()
+        return cls(code=any(name.endswith(".py") for name in names))
 
     def how(self, key: str) -> str:
         return f"add --{key.replace('_', '-')}" if self.prefix == "--" else f"set {self.prefix}{key} to true"
@@ -122,14 +131,19 @@ def code_files(folder: Store) -> list[str]:
 
 def description_files(folder: Store, allowed: Allowed) -> list[str]:
     """All but the weights: the config, the tokenizer, the chat templates and the generation settings."""
-    tokenizer = [name for name in (TOKENIZER_FILE, *_OLDER_TOKENIZER_FILES) if folder.exists(name)]
+    tokenizer = [name for name in (TOKENIZER_FILE, *_OLDER_TOKENIZER_FILES, *_PROCESSOR_FILES) if folder.exists(name)]
     return [*convention_files(folder), *tokenizer, *(code_files(folder) if allowed.code else ())]
 
 
 def download_description(repo: HubRepo, allowed: Allowed) -> Store:
     folder = repo.require(CONFIG_FILE, "Give a model for `transformers`.")
-    read_config(folder)
-    for name in (*HUB_FILES, *(() if repo.fetch_extra(TOKENIZER_FILE) else _OLDER_TOKENIZER_FILES)):
+    more = _PROCESSOR_FILES if "vision_config" in read_config(folder) else ()
+    for name in (
+        *HUB_FILES,
+        TOOL_TEMPLATE_FILE,
+        *more,
+        *(() if repo.fetch_extra(TOKENIZER_FILE) else _OLDER_TOKENIZER_FILES),
+    ):
         repo.fetch_extra(name)
     if allowed.code:
         repo.fetch_all((*_CODE_ENDINGS, ".model"))

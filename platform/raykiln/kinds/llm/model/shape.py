@@ -98,7 +98,8 @@ class AnyShape(Shape):
     """Whether it changes its logits after the head's product, so that they are needed whole."""
     has_expert_modules: bool
     """Whether each expert is a module, which a step may leave unused."""
-    stored_in_bf16: bool = False
+    bf16_weights: int = 0
+    """Those of the linear layers, if the model's files have them in bf16. Frozen, they can stay so."""
     blocks: dict[str, str] = field(default_factory=dict, hash=False)
     """The names of each block type's parameters."""
 

@@ -58,6 +58,11 @@ class Wrapped(nn.Module):
         self.training = mode
         return self
 
+    @property
+    def longest_line(self) -> int | None:
+        """Of rows that are packed. Some models have a causal mask of their context's size."""
+        return self.shape.context if self.traits.packs else None
+
     def layers(self) -> list[nn.Module]:
         stacks = [each for each in self.network.get_decoder().modules() if isinstance(each, nn.ModuleList)]
         return list(max(stacks, key=lambda stack: sum(each.numel() for each in stack.parameters()), default=[]))
