@@ -56,10 +56,6 @@ def read_new_rows(file: Path, form: PairFormat, rows: int, table: dict[str, Any]
     return read_chunks(file, settings, rows=rows, types=types)
 
 
-def example_rows(form: PairFormat) -> pandas.DataFrame:
-    return pandas.DataFrame({form.prompt_field: ["a"]})
-
-
 @dataclass(frozen=True)
 class Writer:
     """Writes rows as this model reads them."""

@@ -16,7 +16,7 @@ from raykiln.engines.gradient.trained import read_weights
 from raykiln.kinds.llm import assembly, trained
 from raykiln.kinds.llm.base import NOTE_FILE
 from raykiln.kinds.llm.data.corpus import in_batches
-from raykiln.kinds.llm.data.pair_rows import Writer, example_rows, read_new_rows
+from raykiln.kinds.llm.data.pair_rows import Writer, read_new_rows
 from raykiln.kinds.llm.data.pair_settings import PairFormat
 from raykiln.kinds.llm.data.pairs import Fitter
 from raykiln.kinds.llm.finetune.packing import Row, pack
@@ -64,7 +64,7 @@ class TunedModel(trained.LanguageModel):
         return read_new_rows(file, self.form.with_columns(prompt_field, completion_field), self.BATCH_ROWS, table)
 
     def example(self) -> pandas.DataFrame:
-        return example_rows(self.form)
+        return pandas.DataFrame({self.form.prompt_field: ["a"]})
 
     def predict(  # type: ignore[override]
         self,

@@ -14,12 +14,10 @@ from torch import Tensor
 
 from raykiln import sdk
 from raykiln.data.columns import place
-from raykiln.data.files import DataFile
 from raykiln.kinds.llm.base import Base
-from raykiln.kinds.llm.data.pair_rows import Writer
+from raykiln.kinds.llm.data.pair_rows import Writer, read_new_rows
 from raykiln.kinds.llm.data.pair_settings import PairFormat
 from raykiln.kinds.llm.data.pairs import Fitter
-from raykiln.kinds.llm.data.prompts import read_prompts
 from raykiln.kinds.llm.hf.chat import Turn
 from raykiln.kinds.llm.plugin.base_pass import batches_of, read_logits
 from raykiln.kinds.llm.plugin.bleu import bleu, questions_in
@@ -104,16 +102,14 @@ class Plugin(sdk.Model):
         self, batch: Any, *, prompt_field: Column | None = None, max_tokens: NewTokens | None = None
     ) -> list[str]:
         """The greedy answer to each prompt, without what the template puts around it."""
-        writer = self._writer(prompt_field=prompt_field)
+        writer = Writer(self.coder, self.description.form.with_columns(prompt_field))
         prompts = writer.prompts(batch)
         for index, ids in enumerate(prompts):
             self._require_known(ids, place(batch, index))
             if len(ids) >= (context := self._decoder.context):
                 found = f"The prompt has {len(ids):,} tokens, and the base reads {context:,} with the answer"
                 raise InputError(f"{place(batch, index)}: {found}. Shorten it.")
-        before, _, after = writer.form.template.partition("{prompt}")[2].partition("{completion}")
-        spaces = before[len(before.rstrip(" ")) :]
-        return [each.removeprefix(spaces).removesuffix(after) for each in self._answers(prompts, max_tokens)]
+        return [writer.form.without_template(each) for each in self._answers(prompts, max_tokens)]
 
     def evaluate(
         self,
@@ -125,7 +121,7 @@ class Plugin(sdk.Model):
         max_tokens: NewTokens | None = None,
     ) -> dict[str, float]:
         """The loss in nats on each token of the answers, and BLEU."""
-        writer = self._writer(prompt_field=prompt_field, completion_field=completion_field)
+        writer = Writer(self.coder, self.description.form.with_columns(prompt_field, completion_field))
         fitter, rows = Fitter(self.description.context, cut=self.description.cuts), []
         for row in (row for batch in batches for row in writer.rows(batch)):
             for example in fitter.fitted(row):
@@ -164,27 +160,15 @@ class Plugin(sdk.Model):
             found = f"{self.coder.tokenizer.id_to_token(highest)!r}, of id {highest:,}"
             raise InputError(f"{where}: The text holds {found}, and the base has {size:,} ids. Leave it out.")
 
-    def _writer(self, **fields: str | None) -> Writer:
-        """Rows may be pairs or conversations, whichever the training rows were."""
-        given = {name: each for name, each in fields.items() if each}
-        return Writer(self.coder, self.description.form.model_copy(update=given and given | {"chat_field": "auto"}))
-
     def read(
         self, file: Path, prompt_field: Column | None = None, completion_field: Column | None = None, **table: Any
     ) -> Iterator[Any]:
-        form = self._writer(prompt_field=prompt_field, completion_field=completion_field).form
-        if DataFile(file).suffix == ".txt":
-            return read_prompts(file, form.prompt_field, self.BATCH_ROWS, table)
-        types: Any = dict.fromkeys([form.prompt_field, form.completion_field], "text")
-        return sdk.read_chunks(file, sdk.TableFormat(**table), rows=self.BATCH_ROWS, types=types)
+        form = self.description.form.with_columns(prompt_field, completion_field)
+        return read_new_rows(file, form, self.BATCH_ROWS, table)
 
     def example(self) -> Any:
-        form = self.description.form
-        if form.chat_field != "auto":
-            return pandas.DataFrame({form.chat_field: ['[{"role": "user", "content": "Hello"}]']})
-        return pandas.DataFrame(
-            {form.prompt_field: [self.coder.decode(self.steering.vocabulary.steered[:8].tolist()) or "a"]}
-        )
+        word = self.coder.decode(self.steering.vocabulary.steered[:8].tolist())
+        return pandas.DataFrame({self.description.form.prompt_field: [word or "a"]})
 
     def use_gpu(self) -> None:
         if gpu := sdk.current_gpu():

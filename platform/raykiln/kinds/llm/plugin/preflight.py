@@ -1,17 +1,12 @@
 """What a job needs before any worker starts: the base, the rows, and a vocabulary whose cache fits."""
 
-import contextlib
 import hashlib
-import json
 from dataclasses import dataclass
 
 import numpy as np
 
 from raykiln.kinds.llm.base import Base, context_of, prepare_base
-from raykiln.kinds.llm.data.pair_rows import read_rows
-from raykiln.kinds.llm.data.pair_settings import PairData, PairFormat, pair_files
 from raykiln.kinds.llm.data.pairs import Examples, Pairs, prepare_pairs
-from raykiln.kinds.llm.hf.chat import turns_of
 from raykiln.kinds.llm.plugin.kind import describe
 from raykiln.kinds.llm.plugin.settings import PluginJob
 from raykiln.kinds.llm.plugin.vocabulary import Row, Vocabulary
@@ -27,7 +22,6 @@ _FEW_VAL_ROWS = 10
 class Inputs:
     base: Base
     pairs: Pairs
-    form: PairFormat
     vocabulary: Vocabulary
     size: int
     """The number of the base's logits."""
@@ -72,7 +66,7 @@ def preflight(job: PluginJob, workers: int, cache: Store) -> Prepared:
         warnings.append(f"{found}. Add rows, or raise data.val_fraction.")
     if not coder.ends:
         warnings.append(f"The base has no end token, so each answer runs to {max_tokens:,} tokens.")
-    inputs = Inputs(base, pairs, _form_of(job.data), vocabulary, config.vocab_size, context, max_tokens)
+    inputs = Inputs(base, pairs, vocabulary, config.vocab_size, context, max_tokens)
     fingerprint = hashlib.sha256(f"{base.digest} {pairs.fingerprint}".encode()).hexdigest()
     return Prepared(Plan(facts, tuple(warnings)), fingerprint, inputs, pairs.parts | {"base": base.digest})
 
@@ -85,14 +79,3 @@ def _fitting_vocabulary(job: PluginJob, train: list[Row], tokens: int) -> Vocabu
         advice = f"Raise it to at least {(4 * tokens * (needed + 2) >> 20) + 1:,}, or give fewer rows."
         raise InputError.at("cache_mib", f"{problem}. {advice}")
     return Vocabulary.of(train, most, min(most, fitting))
-
-
-def _form_of(data: PairData) -> PairFormat:
-    """A plugin that learned from conversations must get a later prompt of plain text as a user's turn too."""
-    form = data.pair_format()
-    frames = (frame for file in pair_files(data)["files"] for frame in read_rows(file, form, data, rows=1))
-    cell = next(frame for frame in frames if len(frame)).iloc[0]
-    is_chat = form.chat_column(list(cell.index)) is not None
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        is_chat = is_chat or bool(turns_of(json.loads(cell[form.prompt_field])))
-    return form.model_copy(update={"template": "chat"}) if is_chat else form

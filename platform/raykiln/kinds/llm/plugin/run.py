@@ -55,7 +55,7 @@ def run(attempt: sdk.Attempt[PluginJob], journal: sdk.Journal) -> dict[str, Any]
             scores[name]["bleu"] = score
 
     plugin = best["plugin"]
-    description = Description.of(job, inputs.form, inputs.size, inputs.context, inputs.max_tokens)
+    description = Description.of(job, inputs.pairs.form, inputs.size, inputs.context, inputs.max_tokens)
     model = Plugin(plugin.steering, inputs.base.as_named_in(attempt.folder), description)
     model.write(sdk.model_folder(attempt.folder), with_base=False)
     _log_curves(journal, best)
