@@ -3,12 +3,13 @@
     python benchmarks/llm_long_context.py quality openai-community/gpt2
     python benchmarks/llm_long_context.py quality HuggingFaceTB/SmolLM2-135M-Instruct window=512 --documents 1
     python benchmarks/llm_long_context.py memory distilbert/distilgpt2
-    python benchmarks/llm_long_context.py time distilbert/distilgpt2 window=512
+    python benchmarks/llm_long_context.py time distilbert/distilgpt2
 
 Words such as `window=512` change the job. The novels are the .txt files in $RAYKILN_TEST_DATA/text.
 """
 
 import argparse
+import functools
 import json
 import os
 import random
@@ -16,7 +17,7 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
+import timeit
 from pathlib import Path
 
 from seeds import JOBS, spread
@@ -75,16 +76,16 @@ def write_questions(
     file.write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
 
 
-def run(options, file: Path) -> dict:
+def run(options, file: Path) -> raykiln.Run:
     overrides = [f"base={options.base}", f"data.files={file}", *options.overrides]
-    return raykiln.run(JOB, overrides, local=True).raise_if_failed().result
+    return raykiln.run(JOB, overrides, local=True).raise_if_failed()
 
 
 def quality(options, folder: Path) -> None:
     results = []
     for seed in range(options.seeds):
         write_questions(file := folder / f"{seed}.jsonl", options, seed, options.windows, options.documents)
-        results.append({"parallelcomp": (result := run(options, file)), **result["baselines"]})
+        results.append({"parallelcomp": (result := run(options, file).result), **result["baselines"]})
         losses = ", ".join(f"{arm} {scores['answer_loss']:.2f}" for arm, scores in results[-1].items())
         print(f"seed {seed}: {losses}", flush=True)
     print(f"{result['questions']} questions a seed\n\n| | {' | '.join(METRICS)} |\n|{'---|' * (len(METRICS) + 1)}")
@@ -106,10 +107,10 @@ def at_two_lengths(options, folder: Path) -> list[dict]:
 
 
 def one(options, folder: Path) -> None:
-    began, result = time.monotonic(), run(options, options.file)
+    result = run(options, options.file).result
     status = Path("/proc/self/status").read_text()  # getrusage's peak would include the parent's at the fork.
     peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 2**10
-    print(json.dumps(result | {"peak_mib": peak, "run_seconds": time.monotonic() - began}))
+    print(json.dumps(result | {"peak_mib": peak}))
 
 
 def memory(options, folder: Path) -> None:
@@ -120,12 +121,16 @@ def memory(options, folder: Path) -> None:
 
 
 def timing(options, folder: Path) -> None:
-    short, long = at_two_lengths(options, folder)
-    for each in (short, long):
-        parts = (f"{name} {each[f'{name}_seconds']:.1f} s" for name in ("scoring", "answer", "run"))
-        print(f"{each['windows']} windows: {', '.join(parts)}")
-    growth = (long["scoring_seconds"] + long["answer_seconds"]) / (short["scoring_seconds"] + short["answer_seconds"])
-    print(f"Ten times the length takes {growth:.1f} times as long to score and answer.")
+    """One question to a model that is loaded already, so that only the reading is timed."""
+    model, seconds = None, {}
+    for windows in (options.windows * times for times in (1, 3, 10)):
+        write_questions(file := folder / f"{windows}.jsonl", options, 0, windows, questions=1)
+        if model is None:
+            model = raykiln.load_model(run(options, file))
+            raykiln.predict(model, file)
+        seconds[windows] = min(timeit.repeat(functools.partial(raykiln.predict, model, file), number=1, repeat=2))
+        print(f"{windows} windows: {seconds[windows]:.1f} s, {seconds[windows] / windows:.2f} s for each", flush=True)
+    print(f"Ten times the length takes {seconds[max(seconds)] / seconds[min(seconds)]:.1f} times as long.")
 
 
 def main() -> None:
@@ -137,7 +142,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--documents", type=int, default=2, help="for each seed; each has four questions")
     parser.add_argument("--windows", type=int, default=4, help="the documents' length")
-    parser.add_argument("--file", type=Path, help="the questions of `one`, which `memory` and `time` call")
+    parser.add_argument("--file", type=Path, help="the questions of `one`, which `memory` calls")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         commands[options.command](options, Path(folder))
