@@ -25,7 +25,9 @@ def test_two_workers_give_the_result_of_one_process(tmp_path, name):
     on_ray, alone = raykiln.run(job, TWO_WORKERS), raykiln.run(job, local=True)
     assert on_ray.record.attempts[0].placement.workers == 2
     assert max(differences_between(on_ray, alone).values()) < 1e-5
-    assert on_ray.result["baselines"].keys() == alone.result["baselines"].keys()
+    for baseline, scores in alone.result["baselines"].items():
+        untimed = {metric: value for metric, value in scores.items() if not metric.endswith("seconds")}
+        assert {metric: on_ray.result["baselines"][baseline][metric] for metric in untimed} == pytest.approx(untimed)
 
 
 @pytest.mark.parametrize(

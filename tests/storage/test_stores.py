@@ -2,12 +2,14 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from botocore.client import BaseClient
@@ -22,6 +24,7 @@ from raykiln.runs.lease import Leases
 from raykiln.runs.logs import LogReader, LogWriter
 from raykiln.runs.lookup import require_writable
 from raykiln.storage.cache import cached
+from raykiln.storage.s3_transfer import _regrouped
 from raykiln.storage.shared_check import SharedCheck
 from raykiln.storage.store import Store, open_store
 from support.runs import make_run
@@ -211,3 +214,8 @@ def test_a_refused_look_up_is_not_taken_for_a_missing_manifest(bucket, monkeypat
         patch.setattr(BaseClient, "_make_api_call", slow_down)
         checkpoints.remove_unfinished()
     assert checkpoints.newest_whole().step == 10
+
+
+def test_an_array_is_cut_into_parts_by_its_bytes():
+    rows = np.arange(40, dtype=np.uint8).reshape(10, 4)
+    assert list(_regrouped([rows.data], itertools.repeat(15))) == [rows.tobytes()[at : at + 15] for at in (0, 15, 30)]

@@ -174,7 +174,7 @@ class _Reader:
 def _regrouped(chunks: Iterable[Chunk], sizes: Iterator[int]) -> Iterator[bytes]:
     part, size = io.BytesIO(), next(sizes)
     for chunk in chunks:
-        rest = memoryview(chunk)
+        rest = memoryview(chunk).cast("B")  # A view of an array would be cut by its rows.
         while rest:
             rest = rest[part.write(rest[: size - part.tell()]) :]
             if part.tell() == size:

@@ -10,7 +10,10 @@ import torch
 import raykiln
 from raykiln import InputError
 from raykiln.checks.job import load_job
+from raykiln.kinds.llm.kv_compress.calibration import unrotated_states
+from raykiln.kinds.llm.kv_compress.codec import Predictor
 from raykiln.kinds.llm.kv_compress.preflight import preflight
+from raykiln.kinds.llm.kv_compress.scoring import score_window, summary
 from raykiln.kinds.llm.toy import write_tiny_base
 from raykiln.sdk import Store
 
@@ -55,6 +58,27 @@ def test_the_baselines_have_their_own_bits_and_the_exact_one_the_models_perplexi
     assert result["predictor_bytes"] == 2 * (7 * 16 * 16 + 6 * 16)
     assert result["cache_bytes_16_bit"] == 2 * 512 * 6 * 16
     assert not list(job.parent.glob("runs/*/states"))
+
+
+def test_the_baseline_subtracts_each_channels_mean(job, run, model):
+    data, layout = prepared(job).data, model.compression.layout
+    streams = zip(
+        *(unrotated_states(model.network, layout, torch.tensor(each), 4) for each in data.calibration), strict=True
+    )
+    means = [Predictor.constant(torch.cat(each).bfloat16().float().mean(dim=0)) for each in streams]
+    scheme = {"means": model.compression.scheme_with(means, 2)}
+    kl = summary([score_window(model.network, scheme, torch.tensor(each)) for each in data.held_out], "means")["kl"]
+    baselines = run.result["baselines"]
+    assert baselines["mean_subtracted"]["kl"] == pytest.approx(kl, rel=0.02)
+    assert baselines["quantizer"]["kl"] != pytest.approx(kl, rel=0.02)
+
+
+def test_the_defaults_suit_a_short_context_and_a_short_text(tmp_path):
+    (text := tmp_path / "text.txt").write_text("".join(random.Random(0).choices("abcdefgh ", k=400)))
+    base = write_tiny_base(tmp_path / "base", max_position_embeddings=64, head_dim=6)
+    run = raykiln.run({"kind": "llm.kv-compress", "base": base, "data": {"files": str(text)}}, local=True)
+    assert (run.record.plan["recent_tokens"], run.result["kl"] > 0) == (16, True)
+    assert any("groups of 4" in each for each in run.record.warnings)
 
 
 def test_eval_on_the_held_out_file_gives_the_runs_scores(job, run, model):

@@ -246,3 +246,23 @@ def test_a_mistake_is_named_before_the_job_starts(job, tmp_path, overrides, row,
     (file := tmp_path / "rows.jsonl").write_text(json.dumps(ROWS[0] | row))
     with pytest.raises(InputError, match=message):
         raykiln.check(job, [f"data.files={file}", *overrides], deep=True, storage=job.parent / "runs")
+
+
+@pytest.mark.parametrize(
+    ("cell", "answers"),
+    [({"text": ["red", "Red"], "answer_start": [1, 9]}, ["red", "Red"]), ([1912, "1912 AD"], ["1912", "1912 AD"])],
+)
+def test_the_defaults_suit_a_window_of_64_and_answers_as_question_sets_have_them(tmp_path, cell, answers):
+    (file := tmp_path / "rows.jsonl").write_text(
+        json.dumps({"document": "A box. " * 20, "question": "Box?", "answer": cell})
+    )
+    base = write_tiny_base(tmp_path / "base", max_position_embeddings=64)
+    job = {"kind": "llm.long-context", "base": base, "data": {"files": str(file)}, "prompt": {"chat": False}}
+    assert json.loads(raykiln.run(job, local=True).folder.artifacts.read("answers.jsonl"))["answers"] == answers
+
+
+def test_a_long_chunk_that_is_read_in_slices_gives_the_same_cache(tmp_path, monkeypatch):
+    network = AutoModelForCausalLM.from_pretrained(write_tiny_base(tmp_path, "gemma2", sliding_window=8))
+    whole = (reader := Reader(network)).encode(range(30))
+    monkeypatch.setattr("raykiln.kinds.llm.long_context.reader._SLICE_TOKENS", 7)
+    torch.testing.assert_close(vars(reader.encode(range(30))), vars(whole))

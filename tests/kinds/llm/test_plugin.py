@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import raykiln
 from raykiln import InputError
+from raykiln.kinds.llm.base import Base
 from raykiln.kinds.llm.plugin import run as running
 from raykiln.kinds.llm.plugin.kind import redefines
 from raykiln.kinds.llm.toy import write_tiny_base
@@ -68,9 +69,18 @@ def test_it_learns_what_a_bias_cannot_and_keeps_the_better_decay(run):
     assert run.result["weight_decay"] == 0
 
 
+def test_a_run_leaves_the_base_that_it_holds_unchanged(job, tmp_path, monkeypatch):
+    held, load = [], Base.network
+    monkeypatch.setattr(Base, "network", lambda *given, **options: held.append(load(*given, **options)) or held[-1])
+    raykiln.run(job, {"train.epochs": 1, "baselines": []}, storage=tmp_path / "runs", local=True)
+    published = AutoModelForCausalLM.from_pretrained(job["base"]).state_dict()
+    assert held
+    assert all(torch.equal(each, published[name]) for network in held for name, each in network.state_dict().items())
+    assert held[-1].generation_config.eos_token_id == [256, 258]
+
+
 def test_transformers_reproduces_the_losses_from_the_unchanged_base(job, run, plugin):
     base, tokenizer = AutoModelForCausalLM.from_pretrained(job["base"]), AutoTokenizer.from_pretrained(job["base"])
-    assert all(torch.equal(each, plugin.network.state_dict()[name]) for name, each in base.state_dict().items())
     assert {path.name for path in (run.dir / "artifacts/model").glob("**/*.safetensors")} == {"plugin.safetensors"}
     alone, steered = [], []
     for prompt, answer in VAL:

@@ -24,6 +24,7 @@ from raykiln.kinds.llm.base import auto, on_this_machine
 from raykiln.kinds.llm.data.corpus import Corpus
 from raykiln.kinds.llm.data.settings import DataSettings
 from raykiln.kinds.llm.hf.chat import Chat
+from raykiln.kinds.llm.hf.coder import Coder
 from raykiln.kinds.llm.hf.config import own_shape
 from raykiln.kinds.llm.hf.conventions import CONFIG_FILE, TOKENIZER_FILE, Conventions, as_ids
 from raykiln.kinds.llm.hf.folder import read_model, write_folder
@@ -169,10 +170,8 @@ class LanguageModel(Model):
         return load_origin(Origin(own_shape(folder), folder, allowed=Allowed.as_stored(folder)))
 
     def require_known(self, token: int) -> None:
-        """Tokens are sometimes added to a tokenizer and not to its model."""
-        if self.tokenizer and token >= self.model.shape.vocab:
-            found = f"{self.tokenizer.id_to_token(token)!r}, of id {token:,}"
-            raise InputError(f"The text holds {found}, and the model has {self.model.shape.vocab:,} ids. Leave it out.")
+        if self.tokenizer:
+            Coder(self.tokenizer, self.conventions).require_known(token, self.model.shape.vocab)
 
     def sampling(self, **chosen: float | None) -> Sampling:
         tokenizer, own = self.tokenizer, self.conventions

@@ -19,7 +19,6 @@ from raykiln.kinds.llm.data.pair_settings import SYSTEM_FIELD, TOOLS_FIELD, Pair
 from raykiln.kinds.llm.data.prompts import read_prompts
 from raykiln.kinds.llm.hf.chat import Turn
 from raykiln.kinds.llm.hf.coder import Coder
-from raykiln.kinds.llm.hf.tokenizer import unknown_characters
 
 _CHUNK_ROWS = 1024
 
@@ -65,7 +64,7 @@ class Writer:
 
     def rows(self, frame: pandas.DataFrame) -> Iterator[Row]:
         for where, cells in self._cells(frame, answers=True):
-            with _at(where):
+            with at_row(where):
                 row = self._row(where, cells)
             yield row
 
@@ -73,7 +72,7 @@ class Writer:
         """The ids from which each row's answer is generated. A conversation's last answer is left out."""
         found = []
         for where, cells in self._cells(frame, answers=False):
-            with _at(where):
+            with at_row(where):
                 if isinstance(cells.prompt, str) and self.form.template != "chat":
                     found.append(self._opening(self._around(cells.prompt, "")[0]))
                     continue
@@ -93,7 +92,7 @@ class Writer:
         require_columns(frame, names)
         others = (frame[name] if name in frame else [None] * len(frame) for name in (SYSTEM_FIELD, TOOLS_FIELD))
         for index, values in enumerate(zip(frame[names[0]], frame[names[-1]], *others, strict=True)):
-            with _at(where := place(frame, index)):
+            with at_row(where := place(frame, index)):
                 # A struct of Parquet has the keys of all the rows.
                 first, last, system, tools = (_parsed(each, ".parquet:" in where.lower()) for each in values)
                 if (prompt := _text_or_turns(first, values[0])) is None:
@@ -110,7 +109,7 @@ class Writer:
             return Row(where, "", [])
         if isinstance(prompt, str) and isinstance(completion, str) and self.form.template != "chat":
             before, after = self._around(prompt, completion)
-            example, answer, ends = Example([], []), self._encode(after), self.coder.ends
+            example, answer, ends = Example([], []), self.coder.encode(after), self.coder.ends
             example.add(self._opening(before), scored=False)
             example.add(answer if answer and answer[-1] in ends else answer + ends[:1], scored=True)
             return Row(where, prompt, [example])
@@ -135,19 +134,14 @@ class Writer:
         return opening + prompt + kept, between[len(kept) :] + completion + closing
 
     def _opening(self, text: str) -> list[int]:
-        ids, start = self._encode(text), self.coder.start
+        ids, start = self.coder.encode(text), self.coder.start
         if not (ids := ids if ids[: len(start)] == start else start + ids):
             raise InputError("The prompt is empty. Write its text there, or remove the row.")
         return ids
 
-    def _encode(self, text: str) -> list[int]:
-        if unknown := unknown_characters(self.coder.tokenizer, text):
-            raise InputError(f"The text holds {unknown!r}, which the model's alphabet does not. Leave that out.")
-        return self.coder.encode(text)
-
 
 @contextlib.contextmanager
-def _at(where: str) -> Iterator[None]:
+def at_row(where: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:

@@ -16,6 +16,7 @@ from raykiln.kinds.llm.memory import Device, Workload, fit, plan_facts, planned_
 from raykiln.kinds.llm.model.shape import AnyShape
 from raykiln.kinds.llm.origin import blaming_init_from
 from raykiln.sdk import Attempt, InputError, Plan, Prepared, Store, train_on_ray
+from raykiln.spec.files import blaming
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,8 @@ def preflight(job: FinetuneJob, workers: int, cache: Store) -> Prepared:
         base = base_at(job.model.init_from, job.model.allowed("model."), cache)
         shape, coder = any_shape(base.local_files(), base.allowed, job.optimizer.blocks, job.lora), base.coder()
     pairs = prepare_pairs(job.data, coder, cache, context=context_for(job, shape), context_key="model.context")
-    if (largest := pairs.train.largest_id()) >= shape.vocab:
-        found = f"{coder.tokenizer.id_to_token(largest)!r}, of id {largest:,}"
-        raise InputError.at("data", f"holds {found}, and the model has {shape.vocab:,} ids. Leave it out.")
+    with blaming("data"):
+        coder.require_known(pairs.train.largest_id(), shape.vocab)
     job.optimizer.require_warmup_within(steps := job.train.steps_over(len(pairs.train)))
     facts = model_facts(job, shape) | pairs.facts | {"steps": steps}
     device, warnings = planned_device(job, workers), list(pairs.warnings)

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from raykiln.errors import InputError
 from raykiln.kinds.llm.hf.chat import Chat, Turn
 from raykiln.kinds.llm.hf.conventions import Conventions, as_ids
-from raykiln.kinds.llm.hf.tokenizer import end_of_text, read_tokenizer, start_tokens, vocab_size
+from raykiln.kinds.llm.hf.tokenizer import end_of_text, read_tokenizer, start_tokens, unknown_characters, vocab_size
 from raykiln.storage.store import Store
 
 
@@ -55,7 +55,18 @@ class Coder:
 
     def encode(self, text: str) -> list[int]:
         """With no start or end token added."""
+        self.require_alphabet(text)
         return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def require_alphabet(self, text: str) -> None:
+        if unknown := unknown_characters(self.tokenizer, text):
+            raise InputError(f"The text holds {unknown!r}, which the model's alphabet does not. Leave that out.")
+
+    def require_known(self, token: int, size: int) -> None:
+        """Of a model with `size` ids. Tokens are sometimes added to a tokenizer and not to its model."""
+        if token >= size:
+            found = f"{self.tokenizer.id_to_token(token)!r}, of id {token:,}"
+            raise InputError(f"The text holds {found}, and the model has {size:,} ids. Leave it out.")
 
     def decode(self, ids: Sequence[int]) -> str:
         """Without special tokens."""

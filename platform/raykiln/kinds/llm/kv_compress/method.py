@@ -57,7 +57,7 @@ def run(attempt: sdk.Attempt[KvCompressJob], journal: sdk.Journal) -> dict[str, 
 
     tokens = sdk.map(collect, range(len(windows)))
     fitted = _once("fit", lambda: calibrate(files, tokens, len(held_out), job.bits, sdk.worker_device()))
-    ours = Compression.of(job, inputs.window, layout, fitted.predictors)
+    ours = Compression.of(job, inputs, layout, fitted.predictors)
     zeros = [Predictor.constant(torch.zeros(width)) for width in layout.widths]
     arms = {
         _OURS: (fitted.predictors, job.bits),
@@ -75,7 +75,7 @@ def run(attempt: sdk.Attempt[KvCompressJob], journal: sdk.Journal) -> dict[str, 
     compressed, plain = _once("bytes", lambda: held_bytes(worker.network, own, length, worker.network.dtype))
     ours.write(folder := sdk.model_folder(attempt.folder))
     base.as_named_in(attempt.folder).write(folder)
-    attempt.folder.artifacts.write_json(DETAILS_FILE, _details(job, layout, fitted, scores))
+    attempt.folder.artifacts.write_json(DETAILS_FILE, _details(inputs.recent, layout, fitted, scores))
 
     results = {
         name: summary(scores, name) | {"bits_per_value": bits_per_value(layout.widths, bits)}
@@ -110,13 +110,13 @@ def _checked_layout(worker: _Worker) -> Layout:
     return layout
 
 
-def _details(job: KvCompressJob, layout: Layout, fitted: Calibrated, scores: list[Scores]) -> dict[str, Any]:
+def _details(recent: int, layout: Layout, fitted: Calibrated, scores: list[Scores]) -> dict[str, Any]:
     def kl_by_position(name: str) -> list[tuple[float, float]]:
         kl = np.mean([each[name][0] for each in scores], axis=0)
         # Each part has whole steps, as the KL falls within one while exact tokens gather.
-        size = job.recent_tokens * -(-len(kl) // (job.recent_tokens * _CURVE_POINTS))
+        size = recent * -(-len(kl) // (recent * _CURVE_POINTS))
         parts = {start: kl[start : start + size] for start in range(0, len(kl), size)}
-        return [(job.recent_tokens + start + len(part) / 2, float(part.mean())) for start, part in parts.items()]
+        return [(recent + start + len(part) / 2, float(part.mean())) for start, part in parts.items()]
 
     return {
         "kl_by_position": {name: kl_by_position(name) for name in scores[0] if name != EXACT},

@@ -25,7 +25,7 @@ from raykiln.kinds.llm.hf.tokenizer import Boundaries
 from raykiln.kinds.llm.kv_compress.cache import CompressedCache, Scheme, keep_cache_in_generate
 from raykiln.kinds.llm.kv_compress.codec import Predictor, bits_per_value, stages_for
 from raykiln.kinds.llm.kv_compress.layout import Layout
-from raykiln.kinds.llm.kv_compress.preflight import spread_windows
+from raykiln.kinds.llm.kv_compress.preflight import Inputs, spread_windows
 from raykiln.kinds.llm.kv_compress.scoring import EXACT, score_window, summary
 from raykiln.kinds.llm.kv_compress.settings import KvCompressJob, Precision, shortest_window
 from raykiln.kinds.llm.wording import naming_keys_as
@@ -51,9 +51,9 @@ class Compression:
     precision: Precision
 
     @classmethod
-    def of(cls, job: KvCompressJob, window: int, layout: Layout, predictors: Sequence[Predictor]) -> Self:
-        kept = job.model_dump(include={"bits", "first_tokens", "recent_tokens", "eval_tokens", "precision"})
-        return cls(layout, predictors, window_tokens=window, **kept)
+    def of(cls, job: KvCompressJob, inputs: Inputs, layout: Layout, predictors: Sequence[Predictor]) -> Self:
+        kept = job.model_dump(include={"bits", "first_tokens", "eval_tokens", "precision"})
+        return cls(layout, predictors, window_tokens=inputs.window, recent_tokens=inputs.recent, **kept)
 
     def scheme_with(self, predictors: Sequence[Predictor], bits: float) -> Scheme:
         return Scheme(self.layout, stages_for(predictors, bits), self.first_tokens, self.recent_tokens)
@@ -128,7 +128,7 @@ class CompressedModel(sdk.Model):
                 eos_token_id=self.coder.ends or None,
                 pad_token_id=(self.coder.ends or [0])[0],
                 do_sample=temperature > 0,
-                **({"temperature": temperature} if temperature else {}),
+                **({"temperature": temperature} if temperature else {"repetition_penalty": 1.0, "num_beams": 1}),
             )[0].tolist()
         # Decoded alone, the first new token could lose the space before it.
         whole, start = self.coder.decode(tokens), self.coder.decode(ids)
@@ -144,10 +144,7 @@ class CompressedModel(sdk.Model):
         return ids
 
     def _require_known(self, token: int) -> None:
-        """Tokens are sometimes added to a tokenizer and not to its model."""
-        if token >= (vocab := self.network.config.get_text_config().vocab_size):
-            found = f"{self.coder.tokenizer.id_to_token(token)!r}, of id {token:,}"
-            raise sdk.InputError(f"The text holds {found}, and the model has {vocab:,} ids. Leave it out.")
+        self.coder.require_known(token, self.network.config.get_text_config().vocab_size)
 
     def predict(
         self,

@@ -10,10 +10,13 @@ from raykiln.kinds.llm.base import Base, prepare_base
 from raykiln.kinds.llm.data.build import prepare_corpus
 from raykiln.kinds.llm.hf.conventions import TOKENIZER_FILE
 from raykiln.kinds.llm.kv_compress.layout import layers_to_compress, unsuited
+from raykiln.kinds.llm.kv_compress.quantizer import Quantizer
 from raykiln.kinds.llm.kv_compress.settings import USUAL_WINDOW, KvCompressJob
 from raykiln.sdk import InputError, Plan, Prepared, Store, random_stream
+from raykiln.spec.files import blaming
 
 _FEWEST_USUAL_TOKENS = 8192
+_SMALL_GROUP = 16
 _USUAL_TOKENS_PER_CHANNEL, _FEW_TOKENS_PER_CHANNEL = 16, 8
 
 
@@ -21,6 +24,7 @@ _USUAL_TOKENS_PER_CHANNEL, _FEW_TOKENS_PER_CHANNEL = 16, 8
 class Inputs:
     base: Base
     window: int
+    recent: int
     calibration: np.ndarray
     """Ids, as [windows, tokens]. Its windows are shorter than `window` only if its whole text is."""
     held_out: np.ndarray
@@ -49,9 +53,9 @@ def preflight(job: KvCompressJob, workers: int, cache: Store) -> Prepared:
     wanted = usual if job.calibration_tokens == "auto" else job.calibration_tokens
     calibration = spread_windows(train, coder.start, window, wanted, random_stream(job.seed))
     held_out = spread_windows(val, coder.start, window, job.eval_tokens)
-    if (largest := int(max(calibration.max(), held_out.max()))) >= config.vocab_size:
-        found = f"holds {coder.tokenizer.id_to_token(largest)!r}, of id {largest:,}"
-        raise InputError.at(source, f"{found}, and the model has {config.vocab_size:,} ids. Leave it out.")
+    recent = job.recent_for(held_out.shape[1])
+    with blaming(source):
+        coder.require_known(int(max(calibration.max(), held_out.max())), config.vocab_size)
 
     warnings = list(corpus.notes)
     if calibration.size < _FEW_TOKENS_PER_CHANNEL * width:
@@ -59,10 +63,14 @@ def preflight(job: KvCompressJob, workers: int, cache: Store) -> Prepared:
             f"{calibration.size:,} tokens are few for predictors with {2 * width:,} inputs, which may overfit. "
             f"{'Raise calibration_tokens to' if wanted < min(usual, len(train)) else 'Add text, for'} {usual:,}."
         )
+    if (group := Quantizer(job.bits, width).group) < _SMALL_GROUP:
+        found = f"The keys' width of {width} divides only into groups of {group}, and each group has a scale of 16 bits"
+        warnings.append(f"{found}. That adds {16 / group:g} bits to each value.")
     facts = {
         "base": f"{base.location}, of type {config.model_type}",
         "compressed_layers": f"{len(layers)} of {config.num_hidden_layers}",
         "window_tokens": window,
+        "recent_tokens": recent,
         "calibration_tokens": calibration.size,
         "eval_tokens": held_out.size,
         "scratch_disk_mib": (calibration.size * len(layers) * 2 * width * 2) >> 20,
@@ -71,7 +79,9 @@ def preflight(job: KvCompressJob, workers: int, cache: Store) -> Prepared:
     parts = {name: digest for name, digest in corpus.inputs.items() if tokenizer not in name} | {
         "the base": base.digest
     }
-    return Prepared(Plan(facts, tuple(warnings)), fingerprint, Inputs(base, window, calibration, held_out), parts)
+    return Prepared(
+        Plan(facts, tuple(warnings)), fingerprint, Inputs(base, window, recent, calibration, held_out), parts
+    )
 
 
 def spread_windows(
@@ -94,7 +104,9 @@ def _window(job: KvCompressJob, context: int) -> int:
     if window > context:
         raise InputError.at("window_tokens", f"is {window:,}, and the model reads {context:,} tokens. Lower it.")
     if window < job.shortest_window:
-        found = f"is {job.recent_tokens:,}, and the model reads {context:,} tokens, so it would hardly compress any"
+        found = (
+            f"is {job.recent_for(window):,}, and the model reads {context:,} tokens, so it would hardly compress any"
+        )
         raise InputError.at("recent_tokens", f"{found}. Lower it.")
     return window
 

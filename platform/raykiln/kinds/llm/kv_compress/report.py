@@ -62,6 +62,7 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
             "Longer sequences lose no more than these windows do. To test that, give raykiln eval more window_tokens.",
             "Memory matters more than speed: each new token rebuilds all the earlier ones.",
         ],
+        references=("exact",),
         headlines=("kl", "perplexity", "bits_per_value"),
         undrawn=("kl", "perplexity", "bits_per_value"),
     )

@@ -78,7 +78,10 @@ def held_bytes(network: Any, scheme: Scheme, tokens: int, dtype: torch.dtype) ->
     one, plain = DynamicCache(config=network.config), DynamicCache(config=network.config)
     network(input_ids=torch.zeros(1, 1, dtype=torch.int64, device=network.device), cache=one, use_cache=True)
     layers = {index: each for index, each in enumerate(one.layers) if getattr(each, "keys", None) is not None}
-    compressed, recent = CompressedCache(network.config, scheme), min(scheme.recent_tokens, tokens) - 1
+    compressed, recent = (
+        CompressedCache(network.config, scheme),
+        max(0, min(scheme.recent_tokens - 1, tokens - scheme.recent_tokens)),
+    )
     for count, (index, layer) in itertools.product(filter(None, (tokens - recent, recent)), layers.items()):
         keys, values = (each.repeat(1, 1, count, 1) for each in (layer.keys, layer.values))
         compressed.update(keys.to(dtype), values.to(dtype), index)

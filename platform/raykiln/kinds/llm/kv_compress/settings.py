@@ -13,6 +13,7 @@ from raykiln.spec.values import Delimiter, Encoding, Label
 
 USUAL_WINDOW = 1024
 FEWEST_SCORED_TOKENS = 16
+_FEWEST_RECENT, _USUAL_RECENT = 4, 96
 
 Precision = Literal["fp32", "bf16"]
 
@@ -71,8 +72,8 @@ class KvCompressJob(BaseJob):
     """Bits for each value, from 1 to 4 in steps of 0.5. The scales, and the first layer's 4 bits, come on top."""
     first_tokens: Annotated[int, Field(ge=0, le=64)] = 4
     """How many tokens at the start of a sequence stay exact."""
-    recent_tokens: Annotated[Count, Field(le=4096)] = 96
-    """New tokens stay exact until this many have gathered, and are then compressed together."""
+    recent_tokens: Annotated[Count, Field(le=4096)] | Auto = "auto"
+    """New tokens stay exact until this many have gathered. auto is 96, or a quarter of a short window or text."""
     window_tokens: Count | Auto = "auto"
     """The length of each sequence that is calibrated or scored on. auto is 1,024, or the model's context if less."""
     calibration_tokens: Count | Auto = "auto"
@@ -84,7 +85,13 @@ class KvCompressJob(BaseJob):
 
     @property
     def shortest_window(self) -> int:
-        return shortest_window(self.first_tokens, self.recent_tokens)
+        return shortest_window(
+            self.first_tokens, _FEWEST_RECENT if self.recent_tokens == "auto" else self.recent_tokens
+        )
+
+    def recent_for(self, window: int) -> int:
+        usual = max(_FEWEST_RECENT, min(_USUAL_RECENT, window // 4))
+        return usual if self.recent_tokens == "auto" else self.recent_tokens
 
     @model_validator(mode="after")
     def _windows_reach_the_compressed_tokens(self) -> Self:
@@ -92,14 +99,14 @@ class KvCompressJob(BaseJob):
         if window < self.shortest_window:
             raise InputError.at(
                 "recent_tokens" if self.window_tokens == "auto" else "window_tokens",
-                f"a window of {window:,} tokens would hardly be compressed, as {self.recent_tokens:,} recent ones stay "
-                f"exact. Set window_tokens to {self.shortest_window:,} or more, or lower recent_tokens.",
+                f"a window of {window:,} tokens would hardly be compressed, as {self.recent_for(window):,} recent ones "
+                f"stay exact. Set window_tokens to {self.shortest_window:,} or more, or lower recent_tokens.",
             )
         return self
 
     def shortened(self) -> dict[str, Any]:
-        window = 2 * self.shortest_window if self.window_tokens == "auto" else self.window_tokens
-        return {"window_tokens": window, "calibration_tokens": 4 * window, "eval_tokens": 2 * window}
+        window = USUAL_WINDOW if self.window_tokens == "auto" else self.window_tokens
+        return {"calibration_tokens": 4 * window, "eval_tokens": 2 * window}
 
     def draws(self) -> bool:
         return True

@@ -56,7 +56,7 @@ def preflight(job: LongContextJob, workers: int, cache: sdk.Store) -> sdk.Prepar
         "chunks_to_score": len({(row.document, span) for row in rows if not row.fits for span in row.chunks}),
     }
     warnings = (
-        *long_answers(rows, job.answers.tokens),
+        *long_answers(rows, prompter.answer_tokens),
         *_warnings(job, rows, prompter.window, sliding_windows(config)),
     )
     parts = {"base": base.digest, "data.files": _digest(rows)}

@@ -81,7 +81,7 @@ class LongContextModel(Model):
         prompter, rows = Prompter(self._config, self._coder, method), []
         for batch in batches:
             questions = questions_in(batch, prompter, *self._named(document_field, question_field, answer_field))
-            for warning in long_answers(questions, method.answers.tokens):
+            for warning in long_answers(questions, prompter.answer_tokens):
                 logger.warning("%s", warning)
             rows += [each.scores() for each in self._answer(questions, prompter, method)]
         if not rows:

@@ -55,6 +55,7 @@ class Prompter:
         self._coder, self._method = coder, method
         require_joinable(config)
         self.window = _window(method, usable_positions(config))
+        self.answer_tokens, self._size = method.answers.tokens_within(self.window), config.vocab_size
         if method.eviction.layers != "all" and method.eviction.layers[1] >= (layers := len(sliding_windows(config))):
             raise InputError.at(
                 "eviction.layers", f"goes past the base's {layers} layers. Stay within [0, {layers - 1}]."
@@ -92,7 +93,7 @@ class Prompter:
 
     def _require_room(self) -> None:
         taken = len(self.head) + len(self._coder.encode(self._between + self._after))
-        chunks, answer = self._method.chunks, self._method.answers.tokens
+        chunks, answer = self._method.chunks, self.answer_tokens
         room = self.window - taken - answer
         sums = f"the window of {self.window:,} less {taken:,} for the prompt's own words and {answer:,} for the answer"
         if room < 2 * _FEWEST_TOKENS:
@@ -105,7 +106,7 @@ class Prompter:
 
     def room(self, query: Query) -> int:
         """The tokens of a document that fit the window beside this query."""
-        return self.window - len(self.head) - len(query.tokens) - self._method.answers.tokens
+        return self.window - len(self.head) - len(query.tokens) - self.answer_tokens
 
     def chunk_tokens(self, room: int) -> int:
         # At a quarter, the joined cache of three chunks is no longer than the texts that the base was trained on.
@@ -118,6 +119,7 @@ class Prompter:
 
     def document(self, text: str) -> Document:
         """In blocks, as a tokenizer needs some hundred bytes for each token of a text."""
+        self._coder.require_alphabet(text)
         ids, starts, start = [], [], 0
         while start < len(text):
             found = _WORD_BREAK.search(text, start + _BLOCK_CHARACTERS, start + 2 * _BLOCK_CHARACTERS)
@@ -127,20 +129,24 @@ class Prompter:
             starts.append(np.array([start + first for first, _ in block.offsets], np.int64))
             start = stop
         (places := np.concatenate([*starts, [len(text)]]))[0] = 0
-        return Document(text, np.concatenate(ids), places)
+        self._coder.require_known(int((joined := np.concatenate(ids)).max(initial=0)), self._size)
+        return Document(text, joined, places)
 
     def query(self, question: str) -> Query:
+        self._coder.require_alphabet(question)
         encoded = self._coder.tokenizer.encode(self._between + question + self._after, add_special_tokens=False)
         first, last = len(self._between), len(self._between) + len(question)
         own = [index for index, (start, stop) in enumerate(encoded.offsets) if index and stop > first and start < last]
         if not own:
             raise InputError("The base's tokenizer makes no token of the question. Write it out.")
+        self._coder.require_known(max(encoded.ids), self._size)
         query = Query(tuple(encoded.ids), Span(own[0], own[-1] + 1))
         if self.room(query) < _FEWEST_TOKENS:
             problem = (
                 f"The question has {len(own):,} tokens, and leaves the document no room in a window of {self.window:,}."
             )
-            raise InputError(f"{problem} Shorten it, or check that it is not the document's column.")
+            advice = "Shorten it, lower answers.tokens, raise window, or check that it is not the document's column."
+            raise InputError(f"{problem} {advice}")
         return query
 
     def answer(self, question: str, answer: str) -> tuple[int, ...]:
@@ -152,6 +158,7 @@ class Prompter:
         query, both = self._coder.encode(text), self._coder.encode(text + answer)
         if not (tokens := both[len(query) :] if both[: len(query)] == query else self._coder.encode(answer)):
             raise InputError("The base's tokenizer makes no token of the answer. Write it out.")
+        self._coder.require_known(max(tokens), self._size)
         return tuple(tokens)
 
 

@@ -13,6 +13,7 @@ from raykiln.errors import InputError
 from raykiln.kinds.llm.long_context.passages import Span, cut
 from raykiln.kinds.llm.long_context.prompts import Document, Prompter, Query
 from raykiln.sdk import labels, row_by_row
+from raykiln.spec.values import as_list
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,19 @@ def questions_in(
 
 
 def _accepted(cell: str) -> tuple[str, ...]:
-    """A list of texts, as question sets often have, or else the cell itself."""
+    """A list of answers, alone or as `text` in SQuAD's object, or else the cell itself."""
+    listed = None
     with contextlib.suppress(json.JSONDecodeError, RecursionError):
-        if cell.startswith("[") and {*map(type, listed := json.loads(cell))} <= {str}:
-            if not (answers := tuple(dict.fromkeys(filter(None, map(str.strip, listed))))):
-                raise InputError("The list of answers has none. Fill it in, or remove the row.")
-            return answers
-    return (cell,) if cell else ()
+        listed = json.loads(cell, parse_int=str, parse_float=str) if cell.startswith(("[", "{")) else None
+    if listed is None:
+        return (cell,) if cell else ()
+    listed = listed.get("text") if isinstance(listed, dict) else listed
+    texts = [each.get("text") if isinstance(each, dict) else each for each in as_list(listed) or ()]
+    if not all(isinstance(each, str) for each in texts) or listed is None:
+        raise InputError("The answer is JSON, and no list of texts. Give a text, or a list of the right answers.")
+    if not (answers := tuple(dict.fromkeys(filter(None, map(str.strip, texts))))):
+        raise InputError("The list of answers has none. Fill it in, or remove the row.")
+    return answers
 
 
 def long_answers(questions: Sequence[Question], most: int) -> list[str]:

@@ -17,6 +17,8 @@ from raykiln.kinds.llm.long_context.settings import Eviction
 
 Tokens = Sequence[int]
 
+_SLICE_TOKENS = 2048
+"""Read at once. In fp32, CUDA forms the whole attention matrix of grouped heads that have no mask."""
 _PROBE_TOLERANCE = {torch.float32: 0.002, torch.bfloat16: 0.3}
 """As a share of the logits' standard deviation."""
 
@@ -30,7 +32,10 @@ class Reader:
 
     def encode(self, tokens: Tokens) -> Memory:
         """Read a text alone, from position 0."""
-        return self.read(None, tokens)[1]
+        memory = self.read(None, tokens[:_SLICE_TOKENS])[1]
+        for start in range(_SLICE_TOKENS, len(tokens), _SLICE_TOKENS):
+            memory = self.read(memory, tokens[start : start + _SLICE_TOKENS])[1]
+        return memory
 
     def read(self, memory: Memory | None, tokens: Tokens, last: int = 1) -> tuple[Tensor, Memory]:
         """The logits after each of the `last` tokens, and a new memory that has the tokens too."""

@@ -11,6 +11,7 @@ from raykiln.sdk import Auto, Column, Count, Settings, TableFiles, Text
 
 DOCUMENT, QUESTION = "{document}", "{question}"
 
+_USUAL_ANSWER_TOKENS = 32
 _Index = Annotated[int, Field(ge=0)]
 
 
@@ -109,10 +110,13 @@ class Prompt(Settings):
 class Answers(Settings):
     """Where an answer ends, if the model does not end it."""
 
-    tokens: Count = 32
-    """The most tokens in an answer. This many places of the window are kept free for it."""
+    tokens: Count | Auto = "auto"
+    """The most tokens in an answer, for which places are kept free. auto is 32, or an eighth of a short window."""
     one_line: bool = True
     """Whether a line break ends the answer."""
+
+    def tokens_within(self, window: int) -> int:
+        return min(_USUAL_ANSWER_TOKENS, window // 8) if self.tokens == "auto" else self.tokens
 
 
 class Method(Settings):
@@ -140,4 +144,4 @@ class LongContextJob(Method, BaseJob):
         return Method(**{name: getattr(self, name) for name in Method.model_fields})
 
     def shortened(self) -> dict[str, Any]:
-        return {"answers.tokens": min(self.answers.tokens, 8)}
+        return {"answers.tokens": min(self.answers.tokens_within(32), 8)}

@@ -14,6 +14,7 @@ from raykiln.kinds.llm.long_context.reader import Reader, Tokens
 from raykiln.kinds.llm.long_context.settings import Eviction, Method
 from raykiln.sdk import worker_device
 
+_MOST_HELD_BYTES = 1 << 28
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -76,7 +77,7 @@ class Worker:
 
     def answer(self, task: Reading) -> Reply:
         reader, began = self.reader, time.monotonic()
-        memory, query, most = self.joined(task), task.query.tokens, self.method.answers.tokens
+        memory, query, most = self.joined(task), task.query.tokens, self.method.answers.tokens_within(self.window)
         tokens = reader.generate(memory, query, most, self._is_done)
         seconds = time.monotonic() - began
         losses = [float(reader.losses(memory, query + each[:most], len(query)).sum()) for each in task.targets]
@@ -90,11 +91,10 @@ class Worker:
         kept = []
         for index, piece in enumerate(task.pieces):
             memory = self._held.get(piece.tobytes()) or self._encode(piece)
-            if not eviction.is_on:
+            if not eviction.is_on and memory.bytes <= _MOST_HELD_BYTES:
                 self._held[piece.tobytes()] = memory
-            skipped = (
-                len(self.head) if index else 0
-            )  # Every chunk has the same entries for the head, and one set stays.
+            # Every chunk has the same entries for the head, and one set stays.
+            skipped = len(self.head) if index else 0
             kept.append(self.reader.evicted(memory, task.query.tokens, eviction, self.window, skipped))
         return join(kept)
 

@@ -23,7 +23,8 @@ _BATCH_PROMPTS, _BATCH_TOKENS = 32, 8192
 def load_network(base: Base, precision: Precision) -> Any:
     network = base.network(dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
     # The plugin is trained on the plain logits, and the base's own settings may sample or penalise.
-    network.generation_config = GenerationConfig()
+    ends = base.coder().ends
+    network.generation_config = GenerationConfig(eos_token_id=ends or None, pad_token_id=ends[0] if ends else 0)
     return network
 
 
@@ -73,13 +74,12 @@ class Decoder:
                 )
             else:
                 processors = [] if steering is None else [PluginProcessor(steering, **inputs)]
-                whole = self._generate(inputs, room, logits_processor=processors, eos_token_id=self.ends or None)
+                whole = self._generate(inputs, room, logits_processor=processors)
             found |= zip(chosen, whole[:, inputs["input_ids"].shape[1] :].tolist(), strict=True)
         return [list(itertools.takewhile(lambda each: each not in self.ends, found[index])) for index in sorted(found)]
 
     def _generate(self, inputs: dict[str, Tensor], tokens: int, **options: Any) -> Any:
-        padding = self.ends[0] if self.ends else 0
-        return self.network.generate(**inputs, max_new_tokens=tokens, do_sample=False, pad_token_id=padding, **options)
+        return self.network.generate(**inputs, max_new_tokens=tokens, do_sample=False, **options)
 
     def _unaided(self, processor: PluginProcessor, ids: Tensor, tokens: int, size: int) -> Tensor:
         """The base has no say, so it is not run."""

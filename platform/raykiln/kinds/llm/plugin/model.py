@@ -15,7 +15,7 @@ from torch import Tensor
 from raykiln import sdk
 from raykiln.data.columns import place
 from raykiln.kinds.llm.base import Base
-from raykiln.kinds.llm.data.pair_rows import Writer, read_new_rows
+from raykiln.kinds.llm.data.pair_rows import Writer, at_row, read_new_rows
 from raykiln.kinds.llm.data.pair_settings import PairFormat
 from raykiln.kinds.llm.data.pairs import Fitter
 from raykiln.kinds.llm.hf.chat import Turn
@@ -155,10 +155,8 @@ class Plugin(sdk.Model):
         return [self.coder.decode(found[index]) for index in range(len(prompts))]
 
     def _require_known(self, ids: Ids, where: str) -> None:
-        """Tokens are sometimes added to a tokenizer and not to its model."""
-        if (highest := max(ids)) >= (size := self.description.size):
-            found = f"{self.coder.tokenizer.id_to_token(highest)!r}, of id {highest:,}"
-            raise InputError(f"{where}: The text holds {found}, and the base has {size:,} ids. Leave it out.")
+        with at_row(where):
+            self.coder.require_known(max(ids), self.description.size)
 
     def read(
         self, file: Path, prompt_field: Column | None = None, completion_field: Column | None = None, **table: Any
@@ -173,7 +171,8 @@ class Plugin(sdk.Model):
     def use_gpu(self) -> None:
         if gpu := sdk.current_gpu():
             self.steering.to(gpu)
-            self.network.to(gpu)
+            if "network" in vars(self):  # Else it goes there when it is first used.
+                self.network.to(gpu)
 
     def save(self, folder: sdk.Store) -> None:
         self.write(folder, with_base=True)

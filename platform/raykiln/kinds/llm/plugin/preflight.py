@@ -11,6 +11,7 @@ from raykiln.kinds.llm.plugin.kind import describe
 from raykiln.kinds.llm.plugin.settings import PluginJob
 from raykiln.kinds.llm.plugin.vocabulary import Row, Vocabulary
 from raykiln.sdk import InputError, Plan, Prepared, Store
+from raykiln.spec.files import blaming
 
 _USUAL_CONTEXT = 2048
 _FEWEST_STEERED = 64
@@ -42,9 +43,8 @@ def preflight(job: PluginJob, workers: int, cache: Store) -> Prepared:
         raise InputError.at("context", f"is {context:,}, and the base reads at most {limit:,} tokens. Lower it.")
     pairs = prepare_pairs(job.data, coder, cache, context=context, context_key="context")
     train, val = rows_of(pairs.train), rows_of(pairs.val)
-    if (highest := max(int(row.ids.max()) for row in train + val)) >= config.vocab_size:
-        found = f"{coder.tokenizer.id_to_token(highest)!r}, of id {highest:,}"
-        raise InputError.at("data.files", f"hold {found}, and the base has {config.vocab_size:,} ids. Leave it out.")
+    with blaming("data.files"):
+        coder.require_known(pairs.train.largest_id(), config.vocab_size)
 
     tokens = sum(len(row.places) for row in train + val)
     vocabulary = _fitting_vocabulary(job, train, tokens)
