@@ -100,11 +100,8 @@ class FinetuneJob(GradientJob):
         """Here alone, null is not the default."""
         if not isinstance(values, dict):
             return values
-        lora = (
-            {None: False, True: {}}.get(given, given)
-            if not isinstance(given := values.get("lora", {}), dict | list)
-            else given
-        )
+        given = values.get("lora", {})
+        lora = False if given is None else {} if given is True else given
         optimizer = values.get("optimizer") or {}
         if isinstance(optimizer, dict) and optimizer.get("lr") is None:
             optimizer = optimizer | {"lr": _FULL_RATE if lora is False else _LORA_RATE}
