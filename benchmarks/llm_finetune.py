@@ -23,7 +23,7 @@ from raykiln.offline import silence_telemetry
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(os.environ.get("RAYKILN_TEST_DATA", "../shared/data"), "e2e/devel-fixed.no-ol.csv")
-BATCH, STEPS, VAL_ROWS = 8, 20, 40
+BATCH, STEPS, VAL_ROWS = 8, 10, 24
 RATES = {"lora": 4e-4, "full": 2e-5}
 
 

@@ -10,7 +10,7 @@ import torch
 
 from raykiln.kinds.llm.model.loss import IGNORED
 
-_LINE_TOKENS = 384
+_LINE_TOKENS = 256
 """Attention is computed over whole lines, so rows share one only up to about this length, or the longest row's."""
 
 Row = tuple[np.ndarray, np.ndarray]
