@@ -3,7 +3,7 @@
 python benchmarks/llm_finetune.py lora|full [SEEDS], on an idle machine. It needs Raykiln's extra `benchmarks`.
 
 Both take the same rows, batch, constant rate and adapter. All else is at its default. TRL also runs without its
-recomputation of activations, which costs it a third. One function scores every trained model, in fp32.
+recomputation of activations. One function scores every trained model, in fp32.
 """
 
 import multiprocessing

@@ -48,6 +48,8 @@ class _Handler(BaseHTTPRequestHandler):
         if (revision := unquote(asked["revision"] or "main")) not in revisions:
             return self.reply(404, error="RevisionNotFound")
         commit, files = revisions[revision]
+        if asked["path"] and asked["repo"].endswith("gated"):  # As on the hub, its page is open and its files are not.
+            return self.reply(401, error="GatedRepo")
         if asked["path"]:
             found = "verb" not in asked and asked["path"] in files
             return (

@@ -221,6 +221,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.faults
 def test_two_workers_under_every_stage_give_the_losses_of_one(tmp_path, prose):
     jobs = {
         "experts": pretraining(prose, init_from=tiny_base(tmp_path, "qwen3_moe", router_aux_loss_coef=0.5)),

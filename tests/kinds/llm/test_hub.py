@@ -14,6 +14,7 @@ from raykiln.client.forks import Fork
 from raykiln.errors import InputError, ServiceError
 from raykiln.kinds.llm.hf.tokenizer import train_bpe
 from raykiln.kinds.llm.pretrain.driver import validation_tokens
+from raykiln.kinds.llm.toy import write_tiny_base
 from raykiln.storage.store import Store
 from support.hub import Hub, changes_of_data, commit_of, files_of, point_the_clients, prepare
 from support.runs import make_run
@@ -143,11 +144,14 @@ def test_a_run_from_before_the_commits_were_kept_gets_them_only_while_its_data_i
         ({"split": "test"}, None, "data.dataset: acme/prose cannot be loaded: Unknown split"),
         ({"tokenizer": "acme/gone"}, None, "data.tokenizer: acme/gone is nothing on this machine, and no model"),
         ({"tokenizer": "acme/bare"}, None, r"data.tokenizer: acme/bare@\w+ has no tokenizer.json"),
+        ({}, "acme/gated", "model.init_from: acme/gated is gated. Ask for access"),
+        ({}, "acme/gone", "model.init_from: acme/gone is nothing on this machine, and no model"),
         ({}, "acme/bare", r"model.init_from: acme/bare@\w+ has no .*give a model in safetensors"),
     ],
 )
 def test_what_the_hub_lacks_is_named(hub, tmp_path, data, init_from, message):
     hub.push("acme/bare", {"config.json": model("chat-model")["config.json"]})
+    hub.push("acme/gated", model("chat-model"))
     with pytest.raises(InputError, match=message):
         start(hub, tmp_path, loaded(DATA | data, init_from))
 
@@ -196,3 +200,14 @@ def test_a_kind_gets_the_files_of_a_hubs_model_without_its_code_or_pickles(hub):
     hub.push("acme/model", model("bos-model") | {"modeling.py": b"1", "pytorch_model.bin": b"2"})
     assert hub.call(files_of, "acme/model") == model("bos-model")
     assert hub.call(files_of, hub.first["model.init_from"]) == model("chat-model")
+
+
+def test_another_architecture_is_fetched_without_its_pickles_or_code_and_resumes_without_the_hub(hub, tmp_path):
+    files = {each.name: each.read_bytes() for each in Path(write_tiny_base(tmp_path / "base", "qwen3")).iterdir()}
+    hub.push("acme/qwen", files | {"pytorch_model.bin": b"", "modeling.py": b""})
+    job = {"kind": "llm.finetune", "model": {"init_from": "acme/qwen"}, "data": {"files": "example:orders.jsonl"}}
+    run, first = start(hub, tmp_path, load_job(job))
+    assert first.data.base.files.read("model.safetensors") == files["model.safetensors"]
+    assert not [path for path in hub.paths if path.endswith((".bin", ".py"))]
+    hub.fault = lambda path: 503
+    assert hub.call(prepare, run).fingerprint == first.fingerprint

@@ -207,7 +207,7 @@ def _found(location: str, allowed: Allowed) -> tuple[str, Callable[[Store], None
             download_weights(repo, folder, allowed)
             _take(folder, allowed, store)
 
-        return _digest(repo.cache_key, allowed.code), download
+        return _digest(repo.cache_key, allowed.code, allowed.pickle), download
     if (run := run_at(location)) or not (folder := open_store(location)).exists(CONFIG_FILE):
         return _trained_here(run or folder, allowed)
     require_whole_export(folder)

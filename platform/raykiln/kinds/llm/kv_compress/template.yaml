@@ -10,5 +10,5 @@ data:
 bits: 2                    # for each value: 1 to 4, in steps of 0.5
 window_tokens: auto        # the length of the sequences; auto is 1,024
 calibration_tokens: auto   # the predictors are fitted on these; auto follows the model's width
-eval_tokens: 3072        # held-out tokens, scored through each cache
+eval_tokens: 3072          # held-out tokens, scored through each cache
 precision: fp32            # of the model; bf16 for a large one on a GPU
