@@ -2,8 +2,8 @@
 
 python benchmarks/llm_finetune.py lora|full [SEEDS], on an idle machine. It needs Raykiln's extra `benchmarks`.
 
-Both take the same rows, batch, constant rate and adapter. All else is at its default. TRL also runs without its
-recomputation of activations. One function scores every trained model, in fp32.
+Both take the same rows, batch, constant rate and adapter. All else is at its default. With LoRA, TRL also runs
+without its recomputation of activations. One function scores every trained model, in fp32.
 """
 
 import multiprocessing
@@ -103,7 +103,8 @@ def trl(mode: str, seed: int, folder: Path, **changes: bool) -> tuple[float, flo
 
 def main(mode: str, seeds: int) -> None:
     silence_telemetry()
-    arms = {"Raykiln": (ours, {}), "TRL": (trl, {}), "TRL, no recomputation": (trl, {"gradient_checkpointing": False})}
+    arms = {"Raykiln": (ours, {}), "TRL": (trl, {})}
+    arms |= {"TRL, no recomputation": (trl, {"gradient_checkpointing": False})} if mode == "lora" else {}
     found: dict[str, list[tuple[float, float]]] = {name: [] for name in arms}
     for seed in range(seeds):
         for name, (train, changes) in arms.items():

@@ -3,7 +3,7 @@
     python benchmarks/llm_long_context.py quality openai-community/gpt2
     python benchmarks/llm_long_context.py quality HuggingFaceTB/SmolLM2-135M-Instruct window=512 --documents 1
     python benchmarks/llm_long_context.py memory distilbert/distilgpt2
-    python benchmarks/llm_long_context.py time distilbert/distilgpt2
+    python benchmarks/llm_long_context.py time distilbert/distilgpt2 window=512
 
 Words such as `window=512` change the job. The novels are the .txt files in $RAYKILN_TEST_DATA/text.
 """
