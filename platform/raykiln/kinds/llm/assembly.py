@@ -129,7 +129,7 @@ class Assembly:
         found = find_blocks(network, blocks)
         trained = {name: each.numel() for name, each in network.named_parameters() if each.requires_grad}
         total = sum(each.numel() for each in network.parameters())
-        facts = {"total": total, "trained": sum(trained.values()), "blocks": by_block(found, trained)}
+        facts: dict[str, Any] = {"total": total, "trained": sum(trained.values()), "blocks": by_block(found, trained)}
         self.model = Wrapped(network, replace(shape, **facts))
         self.model.blocks = {PREFIX + name: block for name, block in found.items()}
         self._source: Any = None
@@ -221,7 +221,7 @@ def _others_than_bf16(folder: Store, allowed: Allowed) -> dict[str, TensorFile] 
     """If the matrices are stored in bf16: the smaller tensors that are not, each with its file."""
     if not has_safetensors(folder):
         return None
-    found = {}
+    found: dict[str, TensorFile] = {}
     for name in (each for each in weight_files(folder, allowed) if each.endswith(".safetensors")):
         file = None
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, MemoryError, OverflowError):

@@ -104,7 +104,7 @@ class FinetuneTask:
     def loss(self, forward: Forward, step: int, rows: range) -> torch.Tensor:
         """The loop weighs it by its share of the rows, which makes the step's loss a mean over all scored tokens."""
         batch = self._batch(step)
-        total = self._summed(forward, self._train, batch[rows.start : rows.stop])
+        total = self._summed(forward, self._train, batch[rows.start : rows.stop].tolist())
         return total * (len(batch) / len(rows) / int(self._train.scored_counts[batch].sum()))
 
     def _summed(self, forward: Forward, split: Examples, chosen: Sequence[int], **options: Any) -> torch.Tensor:

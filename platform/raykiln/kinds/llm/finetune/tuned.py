@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import pandas
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from tokenizers import Tokenizer
 
 from raykiln.data.settings import Column
 from raykiln.engines.gradient.trained import read_weights
@@ -39,6 +40,7 @@ class TunedModel(trained.LanguageModel):
     EVALUATES_FILES = False
 
     model: Wrapped
+    tokenizer: Tokenizer
     form: PairFormat = PairFormat()  # noqa: RUF009
 
     @classmethod
@@ -58,7 +60,7 @@ class TunedModel(trained.LanguageModel):
     def _coder(self) -> Coder:
         return Coder(self.tokenizer, self.conventions)
 
-    def read(  # type: ignore[override]
+    def read(
         self, file: Path, prompt_field: Column | None = None, completion_field: Column | None = None, **table: Any
     ) -> Iterator[Any]:
         return read_new_rows(file, self.form.with_columns(prompt_field, completion_field), self.BATCH_ROWS, table)

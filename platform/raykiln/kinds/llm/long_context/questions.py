@@ -71,7 +71,7 @@ def _accepted(cell: str) -> tuple[str, ...]:
     if listed is None:
         return (cell,) if cell else ()
     listed = listed.get("text") if isinstance(listed, dict) else listed
-    texts = [each.get("text") if isinstance(each, dict) else each for each in as_list(listed) or ()]
+    texts: list[Any] = [each.get("text") if isinstance(each, dict) else each for each in as_list(listed) or ()]
     if not all(isinstance(each, str) for each in texts) or listed is None:
         raise InputError("The answer is JSON, and no list of texts. Give a text, or a list of the right answers.")
     if not (answers := tuple(dict.fromkeys(filter(None, map(str.strip, texts))))):

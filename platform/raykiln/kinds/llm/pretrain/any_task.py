@@ -19,7 +19,8 @@ from raykiln.storage.store import Store
 class AnyTask(PretrainTask):
     def _hollow_model(self, attempt: Attempt[PretrainJob]) -> torch.nn.Module:
         job, reads = attempt.job, self._world.leads and not attempt.checkpoint
-        folder = on_this_machine(attempt.data[1].store, weights=reads)
+        self._files: Store = attempt.data[1].store
+        folder = on_this_machine(self._files, weights=reads)
         self._assembly = Assembly(folder, job.model.allowed("model."), job.optimizer.blocks)
         if not attempt.checkpoint:
             self._assembly.load(self._world, job.seed)
@@ -40,6 +41,6 @@ class AnyTask(PretrainTask):
 
     def describe_model(self, folder: Store) -> None:
         self._assembly.describe(folder)
-        if not self._start.store.exists(TOKENIZER_FILE):
-            config = self._start.store.read_json(CONFIG_FILE)
+        if not self._files.exists(TOKENIZER_FILE):
+            config = self._files.read_json(CONFIG_FILE)
             write_description(folder / DESCRIPTION, config, self._shape, self._tokenizer, self._corpus.conventions)
