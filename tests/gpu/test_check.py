@@ -31,6 +31,7 @@ def parts_of(stages):
 
 
 @pytest.mark.timeout(500)
+@pytest.mark.faults
 def test_every_part_that_a_gpu_runs_passes_on_the_cpu(tmp_path):
     ended, found = make_check(tmp_path, "--cpu", "--backend aot_eager")
     assert ended.returncode == 0 and found["passed"], ended.stdout + ended.stderr

@@ -87,7 +87,8 @@ def test_packing_keeps_every_target_and_pads_little():
     random = np.random.default_rng(0)
     rows = [(random.integers(1, 99, size), np.arange(size) >= size // 2) for size in random.integers(20, 140, 32)]
     tokens, targets, positions = pack(rows, torch.device("cpu"), longest_line=512)
-    assert (tokens > 0).float().mean() > 0.93
+    padded = pack(rows, torch.device("cpu"), longest_line=None).tokens
+    assert (tokens == 0).sum() < (padded == 0).sum() / 5
     starts = ((positions == 0) & (tokens > 0)).nonzero().tolist()
     found = {tuple(tokens[line, at : at + 19].tolist()): (line, at) for line, at in starts}
     for ids, scored in rows:

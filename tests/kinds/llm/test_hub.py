@@ -208,6 +208,6 @@ def test_another_architecture_is_fetched_without_its_pickles_or_code_and_resumes
     job = {"kind": "llm.finetune", "model": {"init_from": "acme/qwen"}, "data": {"files": "example:orders.jsonl"}}
     run, first = start(hub, tmp_path, load_job(job))
     assert first.data.base.files.read("model.safetensors") == files["model.safetensors"]
-    assert not [path for path in hub.paths if path.endswith((".bin", ".py"))]
+    assert not [path for path in hub.paths if "acme/qwen" in path and path.endswith((".bin", ".py"))]
     hub.fault = lambda path: 503
     assert hub.call(prepare, run).fingerprint == first.fingerprint

@@ -153,7 +153,8 @@ def test_a_trainer_under_a_shell_hears_of_a_stop_and_its_data_loader_serves_it_u
         batches = iter(torch.utils.data.DataLoader(range(100), num_workers=2))
         signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
         next(batches)
-        (OUT / "started").write_text("1")
+        (OUT / "new").write_text("1")
+        (OUT / "new").rename(OUT / "started")
         wait_for(lambda: stops)
         (OUT / "sum").write_text(str(int(sum(batches))))
         """
