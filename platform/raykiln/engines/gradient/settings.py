@@ -52,6 +52,36 @@ class TrainSettings(Settings):
         return value
 
 
+class EpochSettings(TrainSettings):
+    """Of a kind whose steps follow from the size of its data."""
+
+    USUAL_EPOCHS: ClassVar[int] = 10
+
+    epochs: Annotated[Count, Field(le=10**9)] | None = None
+    """Passes over the training set. With neither this nor steps, there are 10."""
+    steps: Count | None = None  # type: ignore[assignment]
+    """Optimiser steps, in place of epochs."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs and self.steps:
+            advice = "Remove one. On the command line, that is train.epochs=null or train.steps=null."
+            raise InputError.at("train.steps", f"and train.epochs both say how long to train. {advice}")
+        return self
+
+    def epoch_steps(self, samples: int) -> int:
+        return -(-samples // self.batch)
+
+    def planned_epochs(self) -> int:
+        return self.epochs or self.USUAL_EPOCHS
+
+    def steps_over(self, samples: int) -> int:
+        return self.steps or self.planned_epochs() * self.epoch_steps(samples)
+
+    def length(self) -> dict[str, int]:
+        return {"steps": self.steps} if self.steps else {"epochs": self.planned_epochs()}
+
+
 class GradientJob(Job):
     RESUMABLE: ClassVar[tuple[str, ...]] = (
         *Job.RESUMABLE,

@@ -1,16 +1,27 @@
 """Where a kind hands its task to the training loop. This is the driver's side, and imports nothing heavy."""
 
+from dataclasses import replace
 from typing import Any
 
 from raykiln.engines.gradient.libraries import import_deepspeed, import_ray_train
 from raykiln.engines.gradient.settings import GradientJob
-from raykiln.errors import Stopped
+from raykiln.errors import InputError, Stopped
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.checkpoints import FINISHED
 
 
 def import_engine() -> None:
     import_ray_train("raykiln.engines.gradient.ray_train")
+
+
+def counted_in_steps(attempt: Attempt[Any], samples: int) -> Attempt[Any]:
+    """For a job with `EpochSettings`, as the loop needs `train.steps`."""
+    job, checkpoint = attempt.job, attempt.checkpoint
+    steps = job.train.steps_over(samples)
+    if checkpoint and not checkpoint.attempt and checkpoint.step >= steps:
+        advice = "Epochs go on counting from there, so make the job longer."
+        raise InputError.at("train.epochs", f"end at step {steps}, and the fork begins at {checkpoint.step}. {advice}")
+    return replace(attempt, job=job.model_copy(update={"train": job.train.model_copy(update={"steps": steps})}))
 
 
 def train_on_ray(task_path: str, attempt: Attempt[GradientJob]) -> dict[str, Any]:

@@ -24,8 +24,12 @@ def check(job: TorchJob, workers: int) -> Plan:
         _check_function(Path(module), name, job.params)
     require_findable(job.task, "task", installed_later=bool(job.env.pip))
     train = job.train
-    length: dict[str, Any] = {"steps": train.steps} if train.steps else {"epochs": train.planned_epochs()}
-    facts = {"task": f"{os.path.basename(module)}:{name}", **length, "batch": train.batch, "zero_stage": train.zero}
+    facts = {
+        "task": f"{os.path.basename(module)}:{name}",
+        **train.length(),
+        "batch": train.batch,
+        "zero_stage": train.zero,
+    }
     return Plan(facts | ({"files": len(files[job.folder])} if (files := job.local_files()) else {}))
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from raykiln.engines.gradient.settings import Beta, GradientJob, Precision, TrainSettings
+from raykiln.engines.gradient.settings import Beta, EpochSettings, GradientJob, Precision
 from raykiln.errors import InputError
 from raykiln.spec.files import match_files
 from raykiln.spec.imports import ImportPath
@@ -17,7 +17,6 @@ from raykiln.spec.values import Auto, Count, FilePath, Parameters, Patterns, Pos
 
 METRIC_NAME = r"\w[\w\-.]{0,99}"
 """What MLflow and a result's key both take."""
-_DEFAULT_EPOCHS = 10
 _LARGEST_VAL_BATCH = 128
 _WARMUP_FRACTION = 0.05
 _VERIFIED_STEPS = 30
@@ -87,13 +86,9 @@ class OptimizerSettings(Settings):
         return 1 - (1 - self.min_lr_fraction) * (1 - left)
 
 
-class TorchTrainSettings(TrainSettings):
+class TorchTrainSettings(EpochSettings):
     """How long to train, and how the work is spread. The defaults are those of a plain PyTorch loop."""
 
-    epochs: Annotated[Count, Field(le=10**9)] | None = None
-    """Passes over the training set. With neither this nor steps, there are 10."""
-    steps: Count | None = None  # type: ignore[assignment]
-    """Optimiser steps, in place of epochs."""
     batch: Count = 64
     """Samples in a step, over all workers. The workers must be able to share it evenly."""
     zero: Annotated[int, Field(ge=0, le=3)] = 0
@@ -106,22 +101,6 @@ class TorchTrainSettings(TrainSettings):
     """Steps between validations. auto is an epoch, and with steps at most a tenth of them. The last step has one."""
     loader_workers: Annotated[int, Field(ge=0, le=256)] = 0
     """Processes that load samples for each worker. With 0, a thread does."""
-
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        if self.epochs and self.steps:
-            advice = "Remove one. On the command line, that is train.epochs=null or train.steps=null."
-            raise InputError.at("train.steps", f"and train.epochs both say how long to train. {advice}")
-        return self
-
-    def epoch_steps(self, samples: int) -> int:
-        return -(-samples // self.batch)
-
-    def planned_epochs(self) -> int:
-        return self.epochs or _DEFAULT_EPOCHS
-
-    def steps_over(self, samples: int) -> int:
-        return self.steps or self.planned_epochs() * self.epoch_steps(samples)
 
     def steps_between_validations(self, samples: int) -> int:
         epoch = self.epoch_steps(samples)

@@ -1,10 +1,11 @@
 """The driver's side of `torch`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from raykiln.engines.gradient.trainer import counted_in_steps
 from raykiln.kinds.torch.settings import TorchJob
-from raykiln.sdk import Attempt, InputError, train_on_ray
+from raykiln.sdk import Attempt, train_on_ray
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,4 @@ class Findings:
 
 
 def run(attempt: Attempt[TorchJob]) -> dict[str, Any]:
-    job, checkpoint = attempt.job, attempt.checkpoint
-    steps = job.train.steps_over(attempt.data.samples)
-    if checkpoint and not checkpoint.attempt and checkpoint.step >= steps:
-        advice = "Epochs go on counting from there, so make the job longer."
-        raise InputError.at("train.epochs", f"end at step {steps}, and the fork begins at {checkpoint.step}. {advice}")
-    counted = job.model_copy(update={"train": job.train.model_copy(update={"steps": steps})})
-    return train_on_ray("raykiln.kinds.torch.task:UsersTask", replace(attempt, job=counted))
+    return train_on_ray("raykiln.kinds.torch.task:UsersTask", counted_in_steps(attempt, attempt.data.samples))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from raykiln.engines.gradient.trainer import counted_in_steps
 from raykiln.kinds.llm.base import Base, any_shape, base_at
 from raykiln.kinds.llm.data.pairs import Examples, Pairs, prepare_pairs
 from raykiln.kinds.llm.finetune.plan import context_for, model_facts
@@ -15,7 +16,7 @@ from raykiln.kinds.llm.finetune.settings import FinetuneJob
 from raykiln.kinds.llm.memory import Device, Workload, fit, plan_facts, planned_device
 from raykiln.kinds.llm.model.shape import AnyShape
 from raykiln.kinds.llm.origin import blaming_init_from
-from raykiln.sdk import Attempt, InputError, Plan, Prepared, Store, train_on_ray
+from raykiln.sdk import Attempt, Plan, Prepared, Store, train_on_ray
 from raykiln.spec.files import blaming
 
 
@@ -76,14 +77,9 @@ def _shown(val: Examples, count: int) -> list[tuple[list[int], list[int]]]:
 
 
 def run(attempt: Attempt[FinetuneJob]) -> dict[str, Any]:
-    job, checkpoint, inputs = attempt.job, attempt.checkpoint, attempt.data
-    steps = job.train.steps_over(len(inputs.pairs.train))
-    if checkpoint and not checkpoint.attempt and checkpoint.step >= steps:
-        advice = "Epochs go on counting from there, so make the job longer."
-        raise InputError.at("train.epochs", f"end at step {steps}, and the fork begins at {checkpoint.step}. {advice}")
-    counted = job.model_copy(update={"train": job.train.model_copy(update={"steps": steps})})
-    named = replace(inputs, base=inputs.base.as_named_in(attempt.folder))
-    result = train_on_ray("raykiln.kinds.llm.finetune.task:FinetuneTask", replace(attempt, job=counted, data=named))
+    inputs = replace(attempt.data, base=attempt.data.base.as_named_in(attempt.folder))
+    counted = counted_in_steps(replace(attempt, data=inputs), len(inputs.pairs.train))
+    result = train_on_ray("raykiln.kinds.llm.finetune.task:FinetuneTask", counted)
     last = attempt.newest_checkpoint()
     assert last is not None
     remembered, coder = last.state["task"], inputs.base.coder()

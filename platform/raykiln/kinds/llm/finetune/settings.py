@@ -1,12 +1,11 @@
 """The settings of an `llm.finetune` job."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from raykiln.engines.gradient.settings import Beta, GradientJob, TrainSettings
-from raykiln.errors import InputError
+from raykiln.engines.gradient.settings import Beta, EpochSettings, GradientJob
 from raykiln.kinds.llm.data.pair_settings import PairData
 from raykiln.kinds.llm.hf.screening import Trust
 from raykiln.kinds.llm.model.shape import LARGEST
@@ -15,7 +14,6 @@ from raykiln.runs.references import ModelRef
 from raykiln.spec.values import Auto, Count, Labels, Positive, Settings
 
 USUAL_CONTEXT = 4096
-_USUAL_EPOCHS = 3
 _FULL_RATE, _LORA_RATE = 2e-5, 4e-4
 _VERIFIED_STEPS = 6
 
@@ -53,33 +51,17 @@ class FinetuneOptimizer(OptimizerSettings):
     """Decoupled weight decay."""
 
 
-class FinetuneTrain(TrainSettings):
+class FinetuneTrain(EpochSettings):
     """How long to train, and how the work is spread."""
+
+    USUAL_EPOCHS = 3
 
     epochs: Annotated[Count, Field(le=10**6)] | None = None
     """Passes over the training rows. With neither this nor steps, there are 3."""
-    steps: Count | None = None  # type: ignore[assignment]
-    """Optimiser steps, in place of epochs."""
     batch: Count = 16
     """Rows in a step, over all workers. The workers must be able to share it evenly."""
     samples: Annotated[int, Field(ge=0, le=100)] = 3
     """Validation prompts that are answered before training and at each better validation, for the report."""
-
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        if self.epochs and self.steps:
-            advice = "Remove one. On the command line, that is train.epochs=null or train.steps=null."
-            raise InputError.at("train.steps", f"and train.epochs both say how long to train. {advice}")
-        return self
-
-    def length(self) -> dict[str, int]:
-        return {"steps": self.steps} if self.steps else {"epochs": self.epochs or _USUAL_EPOCHS}
-
-    def epoch_steps(self, rows: int) -> int:
-        return -(-rows // self.batch)
-
-    def steps_over(self, rows: int) -> int:
-        return self.steps or self.length()["epochs"] * self.epoch_steps(rows)
 
 
 class FinetuneJob(GradientJob):
