@@ -26,7 +26,7 @@ def modules_named_in(path):
 
 
 def test_every_part_of_the_package_has_a_layer():
-    assert {each.stem for each in PACKAGE.iterdir() if not each.name.startswith(("_", "py."))} == set(DEPTH)
+    assert {each.stem for each in PACKAGE.iterdir() if not each.name.startswith(("_", "py.", "examples"))} == set(DEPTH)
 
 
 def test_no_string_names_a_module_of_a_higher_layer_or_of_another_family():

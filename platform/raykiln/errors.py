@@ -1,6 +1,7 @@
 """The errors that Raykiln raises on purpose. The command line prints them without a traceback."""
 
 import difflib
+import importlib.util
 import re
 import socket
 from collections.abc import Iterable
@@ -125,6 +126,13 @@ def hardware_fault(message: str, gpu: str | None = None) -> HardwareFault | None
         gpu = gpu or f"a GPU on {socket.gethostname()}"
         return HardwareFault(f"{gpu} failed ({found[0]})")
     return None
+
+
+def require_extra(subject: object, extra: str, *modules: str) -> None:
+    """That these modules, which an extra of Raykiln brings, are installed. It imports none."""
+    if missing := [each for each in modules if importlib.util.find_spec(each) is None]:
+        advice = f"Run pip install 'PATH[{extra}]', where PATH is Raykiln's checkout or wheel."
+        raise InputError(f"{subject} needs the package {missing[0]}, which is not installed. {advice}")
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

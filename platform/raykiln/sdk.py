@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from raykiln.data.settings import Column, Columns, PredictiveData, TableFiles, TableFormat
+from raykiln.data.settings import Column, Columns, PredictiveData, SplitFiles, TableFiles, TableFormat
 from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.gradient.trainer import train_on_ray
 from raykiln.engines.rl.settings import RlJob
-from raykiln.errors import Diverged, InputError, Stopped, TrainingError, WorkerLost
+from raykiln.errors import Diverged, InputError, Stopped, TrainingError, WorkerLost, require_extra, suggest
 from raykiln.plugins.interface import Kind, Objective, Plan, Prepared, Served, is_under
 from raykiln.plugins.protocol import Answer, FileModel, Model
 from raykiln.plugins.table_kind import TableJob, table_examples, table_kind
@@ -16,20 +16,32 @@ from raykiln.reports.parts import Chart, Excerpt, Picture, Report, Table
 from raykiln.runs.attempt import Attempt
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import Journal, Progress
-from raykiln.runs.references import ModelRef, is_ready
+from raykiln.runs.references import ModelRef, is_hub_id, is_ready
 from raykiln.runs.trained import model_folder
-from raykiln.spec.files import match_files
+from raykiln.spec.files import blaming, match_files
 from raykiln.spec.imports import ImportPath, import_named
-from raykiln.spec.job import Job
-from raykiln.spec.values import Auto, Count, FilePath, FullPath, Patterns, Positive, Settings, Text
+from raykiln.spec.job import Job, flatten
+from raykiln.spec.values import EXAMPLES, Auto, Count, FilePath, FullPath, OneOrMany, Patterns, Positive, Settings, Text
 from raykiln.storage.store import Store
+from raykiln.terminal import show
 
 if TYPE_CHECKING:
-    from raykiln.data.columns import labels, numbers, refuse_cells
+    from raykiln.data.checking import table_files
+    from raykiln.data.columns import (
+        as_dates,
+        as_numbers,
+        as_table,
+        labels,
+        numbers,
+        origin,
+        refuse_cells,
+        require_columns,
+    )
+    from raykiln.data.images import as_rgb, open_image
     from raykiln.data.preprocessing import Preprocessor
     from raykiln.data.reading import read_chunks, read_table
     from raykiln.data.splits import Splits, hold_out, load_splits
-    from raykiln.data.writing import write_table
+    from raykiln.data.writing import save_table, write_table
     from raykiln.engines.devices import current_gpu
     from raykiln.engines.gradient.sharded import ShardedOptimizer
     from raykiln.engines.gradient.task import Task
@@ -44,40 +56,56 @@ if TYPE_CHECKING:
     from raykiln.engines.tasks.workers import on_workers, run_on_crew
     from raykiln.plugins.batches import row_by_row, values_in
     from raykiln.plugins.models import model_files, open_model
+    from raykiln.plugins.network_model import NetworkModel
     from raykiln.plugins.options import with_changes
-    from raykiln.plugins.table_baselines import table_baselines
+    from raykiln.plugins.table_baselines import fit_baseline, table_baselines
     from raykiln.plugins.table_model import TableModel
 
 __all__ = [  # noqa: RUF022
     # A kind and its settings
     "Kind", "Objective", "Plan", "Prepared", "is_under", "Job", "Settings", "Auto", "Count", "Positive", "Text",
     "FilePath", "FullPath", "Patterns", "match_files", "ImportPath", "import_named",
+    "OneOrMany", "EXAMPLES", "flatten",
     # A run
     "Attempt", "Journal", "Progress", "RunFolder", "Store", "model_folder",
-    "Diverged", "InputError", "Stopped", "TrainingError", "WorkerLost",
+    "Diverged", "InputError", "Stopped", "TrainingError", "WorkerLost", "blaming", "suggest", "require_extra",
     # Work
     "on_workers", "map", "stage", "fit", "Fitted", "worker_device", "current_gpu", "random_stream",
     "GradientJob", "Task", "ShardedOptimizer", "train_on_ray", "load_trained", "read_weights",
     "RlJob", "run_on_crew", "ParallelMap", "TaskLoop", "Saved", "read_model", "Stopwatch", "naming_step", "built",
     # Tables
-    "TableJob", "table_kind", "table_examples", "TableModel", "table_baselines",
-    "Column", "Columns", "PredictiveData", "TableFiles", "TableFormat",
-    "PREPARE_TABLES", "check_tables", "prepare_tables", "tables_redefine",
-    "Splits", "load_splits", "hold_out", "Preprocessor", "read_table", "read_chunks", "write_table",
-    "labels", "numbers", "refuse_cells",
+    "TableJob", "table_kind", "table_examples", "TableModel", "table_baselines", "fit_baseline",
+    "Column", "Columns", "PredictiveData", "SplitFiles", "TableFiles", "TableFormat",
+    "PREPARE_TABLES", "check_tables", "prepare_tables", "tables_redefine", "table_files",
+    "Splits", "load_splits", "hold_out", "Preprocessor", "read_table", "read_chunks", "write_table", "save_table",
+    "labels", "numbers", "as_dates", "as_numbers", "as_table", "origin", "refuse_cells", "require_columns",
+    # Images
+    "open_image", "as_rgb",
     # Models
-    "Model", "FileModel", "Answer", "Served", "row_by_row", "values_in", "with_changes",
-    "ModelRef", "is_ready", "open_model", "model_files",
+    "Model", "NetworkModel", "FileModel", "Answer", "Served", "row_by_row", "values_in", "with_changes",
+    "ModelRef", "is_ready", "is_hub_id", "open_model", "model_files",
     # The report
-    "Report", "Chart", "Excerpt", "Picture", "Table",
+    "Report", "Chart", "Excerpt", "Picture", "Table", "show",
 ]  # fmt: skip
 
 _HEAVY = {
-    "raykiln.data.columns": ("labels", "numbers", "refuse_cells"),
+    "raykiln.data.columns": (
+        "as_dates",
+        "as_numbers",
+        "as_table",
+        "labels",
+        "numbers",
+        "origin",
+        "refuse_cells",
+        "require_columns",
+    ),
+    "raykiln.data.checking": ("table_files",),
+    "raykiln.data.images": ("as_rgb", "open_image"),
+    "raykiln.plugins.network_model": ("NetworkModel",),
     "raykiln.data.preprocessing": ("Preprocessor",),
     "raykiln.data.reading": ("read_chunks", "read_table"),
     "raykiln.data.splits": ("Splits", "hold_out", "load_splits"),
-    "raykiln.data.writing": ("write_table",),
+    "raykiln.data.writing": ("save_table", "write_table"),
     "raykiln.engines.devices": ("current_gpu",),
     "raykiln.engines.gradient.sharded": ("ShardedOptimizer",),
     "raykiln.engines.gradient.task": ("Task",),
@@ -93,7 +121,7 @@ _HEAVY = {
     "raykiln.plugins.batches": ("row_by_row", "values_in"),
     "raykiln.plugins.models": ("model_files", "open_model"),
     "raykiln.plugins.options": ("with_changes",),
-    "raykiln.plugins.table_baselines": ("table_baselines",),
+    "raykiln.plugins.table_baselines": ("fit_baseline", "table_baselines"),
     "raykiln.plugins.table_model": ("TableModel",),
 }
 

@@ -100,7 +100,7 @@ class Run:
         with contextlib.suppress(OSError):
             damaged += self.folder.journal_faults()
         at_resume = dict.fromkeys(attempt.warning for attempt in self.record.attempts if attempt.warning)
-        return [*self.record.warnings, *at_resume, *damaged]
+        return [*self.record.warnings, *self.record.result_warnings, *at_resume, *damaged]
 
     def settled(self) -> dict[str, Any]:
         """What the run chose for settings that were `auto`."""

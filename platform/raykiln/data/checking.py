@@ -7,14 +7,14 @@ from typing import Any
 from raykiln.data.files import DataFile
 from raykiln.data.formats import open_table
 from raykiln.data.header import UNNAMED
-from raykiln.data.settings import PredictiveData, TableFiles
+from raykiln.data.settings import SplitFiles, TableFiles
 from raykiln.errors import InputError
 from raykiln.spec.files import match_files
 
 _MOST_FILES = 20
 
 
-def table_files(data: PredictiveData | TableFiles) -> dict[str, list[Path]]:
+def table_files(data: SplitFiles | TableFiles) -> dict[str, list[Path]]:
     """By their key in `data`. A file that `val` or `test` names is not trained on, though `train` matches it too."""
     if isinstance(data, TableFiles):
         return {"files": _match(data.files, "files")}
@@ -33,7 +33,7 @@ def _match(patterns: list[str], name: str) -> list[Path]:
     return [path for path in paths if not path.name.startswith("~$")] or paths
 
 
-def check_headers(data: PredictiveData | TableFiles) -> dict[str, Any]:
+def check_headers(data: SplitFiles | TableFiles) -> dict[str, Any]:
     """Hold the files' headers to the columns that the job names, and return facts for the plan."""
     files, named = table_files(data), data.named_columns()
     wanted = [column for columns in named.values() for column in columns]
@@ -43,7 +43,7 @@ def check_headers(data: PredictiveData | TableFiles) -> dict[str, Any]:
             table = open_table(DataFile(path, f"data.{name}"), data, wanted)
             facts.setdefault("columns", sum(not each.startswith(UNNAMED) for each in table.names))
             # Held-out files need not have a column that training turns out not to use.
-            for key in named if name in ("train", "files") else ["target"]:
+            for key in named if name in ("train", "files") else named.keys() & {"target"}:
                 try:
                     table.require(named[key])
                 except InputError as error:

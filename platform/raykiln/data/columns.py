@@ -3,6 +3,7 @@
 The frame may also be a caller's own, whose rows are then counted from 1.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,10 +15,22 @@ from numpy.typing import NDArray
 
 from raykiln.data import cells
 from raykiln.data.formats import no_such_column
+from raykiln.data.header import MISSING_WORDS
 from raykiln.data.reading import PLACE
 from raykiln.errors import InputError
 
 Floats = NDArray[np.float64]
+
+_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d")
+_DOTTED_DATE = re.compile(r"^(\d\d)\.(\d\d)\.(\d{4})")
+
+
+def as_table(batch: Any) -> pd.DataFrame:
+    """For a model that takes nothing else."""
+    if not isinstance(batch, pd.DataFrame):
+        advice = "Give a file such as a .csv, or a data frame."
+        raise InputError(f"This model takes tables, whose columns have names. {advice}")
+    return batch
 
 
 def place(frame: pd.DataFrame, position: int) -> str:
@@ -104,6 +117,19 @@ def as_numbers(column: pd.Series) -> tuple[Floats, NDArray[np.bool_]]:
     values = cells.parse_numbers(cells.without(text, pc.invert(is_number)), ".", pa.float64())
     is_word = pc.invert(pc.or_(is_number, cells.is_missing_word(text)))
     return values.to_numpy(zero_copy_only=False)[codes], np.asarray(is_word)[codes]
+
+
+def as_dates(column: pd.Series) -> tuple[NDArray[np.datetime64], NDArray[np.bool_]]:
+    """The column's dates in UTC, with NaT for any other cell, and which cells are neither a date nor empty.
+
+    01/02/2024 could be two days, and so is no date here.
+    """
+    codes, distinct = distinct_labels(column)
+    turned = (_DOTTED_DATE.sub(r"\3-\2-\1", each) if each[2:3] == "." else each for each in distinct)
+    written = pd.Series([each.removesuffix(" UTC") if _DATE.match(each) else None for each in turned], dtype=object)
+    dates = pd.to_datetime(written, format="ISO8601", utc=True, errors="coerce").to_numpy("datetime64[us]")
+    is_filled = np.array([each.casefold() not in ("", *MISSING_WORDS) for each in distinct])
+    return dates[codes], (np.isnat(dates) & is_filled)[codes]
 
 
 def _text(value: Any) -> str:

@@ -3,7 +3,7 @@
 import collections
 import decimal
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from raykiln.data.columns import (
     Floats,
+    as_dates,
     as_numbers,
     distinct_labels,
     emptied,
@@ -21,7 +22,6 @@ from raykiln.data.columns import (
     refuse_cells,
     require_columns,
 )
-from raykiln.data.header import MISSING_WORDS
 from raykiln.data.metrics import classification_scores, regression_scores
 from raykiln.data.reading import TrainedTypes
 from raykiln.errors import DamagedFile, InputError, TrainingError
@@ -33,12 +33,10 @@ _FEW_VALUES = 10
 _FIRST_ROWS = 100
 """They show most columns of text to be neither numbers nor dates, which saves a pass over the rest."""
 _NUMBER = re.compile(r"[-+]?(?:\d{1,40}\.?\d{0,40}|\.\d{1,40})(?:[eE][-+]?\d{1,3})?", re.ASCII)
-_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d")
-_DOTTED_DATE = re.compile(r"^(\d\d)\.(\d\d)\.(\d{4})")
 _OTHER_DATE = re.compile(r"\d\d?([/ -])(?:\d\d?|[A-Za-z]{3,9})\1(?:\d\d){1,2}\b")
 _AMOUNT = re.compile(r"[^\w\s]?\s?[-+]?\d[\d.,]*\s?\D{0,8}")
 _LIKELY_EMPTY = ("NA", "N/A", "#N/A", "NAN", "NULL", "?")
-_EPOCH = pd.Timestamp(0, tz="UTC", unit="s")
+_EPOCH = np.datetime64(0, "D")
 
 
 class _Saved(BaseModel):
@@ -123,17 +121,24 @@ class Preprocessor(_Saved):
         targets: Sequence[str] = (),
         categorical: Collection[str] = (),
         missing: Sequence[str] = (),
+        *,
+        allow_none: bool = False,
     ) -> Self:
         """`frame` holds the training rows and no others. Inputs that cannot help, such as constants, are left out."""
         require_columns(frame, [*inputs, *targets])
         frame, warnings = emptied(frame, [*inputs, *targets], missing), list[str]()
         fitted = [fit_target(frame, name, name in categorical, warnings, alone=len(targets) == 1) for name in targets]
         columns = [each for name in inputs if (each := _fit_input(frame, name, name in categorical, warnings))]
-        if not columns:
+        if not (columns or allow_none):
             raise InputError.at("data.inputs", " ".join(["No column is left to learn from.", *warnings[:5]]))
         return cls(
             input_columns=tuple(columns), target_columns=tuple(fitted), missing=tuple(missing), warnings=tuple(warnings)
         )
+
+    @classmethod
+    def of_classes(cls, name: str, found: Iterable[str]) -> Self:
+        """With no inputs, for a kind that needs only a column's class indices, and predictions from probabilities."""
+        return cls(input_columns=(), target_columns=(Categories(name=name, categories=tuple(_sorted(set(found)))),))
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=1)
@@ -185,8 +190,7 @@ class Preprocessor(_Saved):
             if isinstance(column, Categories):
                 row[column.name] = column.categories[-1]
             else:
-                date = _EPOCH + np.timedelta64(round(column.mean), "D") if column.type == "date" else None
-                row[column.name] = f"{date:%Y-%m-%d}" if date else column.mean
+                row[column.name] = str(_EPOCH + round(column.mean)) if column.type == "date" else column.mean
         return pd.DataFrame([row])
 
     def x(self, frame: pd.DataFrame) -> Floats:
@@ -339,14 +343,9 @@ def _numbers_in(frame: pd.DataFrame, name: str) -> Floats | None:
 
 
 def _days(column: pd.Series) -> tuple[Floats, NDArray[np.bool_]]:
-    """01/02/2024 could be two days, and so is no date here. Also gives which cells are neither dates nor empty."""
-    codes, distinct = distinct_labels(column)
-    turned = (_DOTTED_DATE.sub(r"\3-\2-\1", each) if each[2:3] == "." else each for each in distinct)
-    dates = pd.Series([each if _DATE.match(each) else None for each in turned], dtype=object)
-    times = pd.to_datetime(dates, format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
-    days = ((times - _EPOCH) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
-    is_filled = np.array([each.casefold() not in ("", *MISSING_WORDS) for each in distinct])
-    return days[codes], (np.isnan(days) & is_filled)[codes]
+    """Since 1970. Also gives which cells are neither dates nor empty."""
+    dates, wrong = as_dates(column)
+    return (dates - _EPOCH) / np.timedelta64(1, "D"), wrong
 
 
 def _meaning(label: str) -> Any:

@@ -65,8 +65,8 @@ class TableFiles(TableFormat):
     """Files, folders or patterns: .csv, .tsv, .jsonl, .parquet or .xlsx."""
 
 
-class PredictiveData(TableFormat):
-    """The tables of a kind that predicts some columns from others."""
+class SplitFiles(TableFormat):
+    """The tables of a kind that is scored on rows that it did not train on."""
 
     train: Annotated[Patterns, Field(min_length=1)]
     """Files, folders or patterns: .csv, .tsv, .jsonl, .parquet or .xlsx."""
@@ -76,6 +76,17 @@ class PredictiveData(TableFormat):
     """Files that are only scored, as test_<metric>."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of the training rows that is held out for validation."""
+
+    @model_validator(mode="after")
+    def _one_way_to_validate(self) -> Self:
+        if self.val:
+            self.refuse_if_set("data", "val_fraction", because="does not apply beside data.val")
+        return self
+
+
+class PredictiveData(SplitFiles):
+    """The tables of a kind that predicts some columns from others."""
+
     group: Column | None = None
     """A column such as a patient's id. Rows with the same value are held out together, and it is no input."""
     target: Annotated[Columns, Field(min_length=1)]
@@ -86,7 +97,7 @@ class PredictiveData(TableFormat):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.val:
-            self.refuse_if_set("data", "val_fraction", "group", because="does not apply beside data.val")
+            self.refuse_if_set("data", "group", because="does not apply beside data.val")
         if both := [name for name in self.inputs if name in self.target]:
             raise InputError.at("data.inputs", f"has the target {both[0]!r}, which gives the answer away. Remove it.")
         return self

@@ -44,6 +44,8 @@ class Splits:
     test: Split | None
     preprocessor: Preprocessor
     warnings: tuple[str, ...]
+    reserved: Split | None = None
+    """Rows of the training files that were set aside before anything was fitted."""
 
     def scores(self, predict: Callable[[Floats], Any]) -> dict[str, float]:
         """`val_<metric>`, and `test_<metric>` if there are test rows. `predict(x)` gives a model's outputs."""
@@ -62,7 +64,7 @@ def load_files(data: TableFiles) -> pd.DataFrame:
     return frame
 
 
-def load_splits(data: PredictiveData) -> Splits:
+def load_splits(data: PredictiveData, reserve: float = 0) -> Splits:
     """The split does not depend on the job's seed, so that runs with different seeds are scored on the same rows."""
     files, warnings = table_files(data), list[str]()
     frame = read_table(files["train"], data, columns=data.used_columns(), key="data.train")
@@ -70,10 +72,11 @@ def load_splits(data: PredictiveData) -> Splits:
     if len(frame) < FEWEST_ROWS:
         problem = f"has {len(frame)} rows with a target, and a model needs at least {FEWEST_ROWS}. Add rows."
         raise InputError.at("data.train", f"{files['train'][0]} {problem}")
-    frames = {} if data.val else _split(frame, data)
-    inputs = data.inputs or _default_inputs(frame, data, warnings)
-    train = frames.setdefault("train", frame)
-    preprocessor = Preprocessor.fit(train, inputs, data.target, data.categorical, data.missing)
+    inputs, frames = data.inputs or _default_inputs(frame, data, warnings), {"train": frame}
+    for name, share in (("val", 0 if data.val else data.val_fraction), ("reserved", reserve)):
+        if share:
+            frames["train"], frames[name] = _split(frames["train"], data, share)
+    preprocessor = Preprocessor.fit(frames["train"], inputs, data.target, data.categorical, data.missing)
     for name in ("val", "test"):
         if name in files:
             columns, key = [*preprocessor.inputs, *data.target], f"data.{name}"
@@ -85,7 +88,9 @@ def load_splits(data: PredictiveData) -> Splits:
     for split in splits.values():
         _ = split.x, split.y  # A wrong cell is named now, and not after training.
     warnings += [*preprocessor.warnings, *(each for name in files if name != "train" for each in _unseen(splits[name]))]
-    return Splits(splits["train"], splits["val"], splits.get("test"), preprocessor, tuple(warnings))
+    return Splits(
+        splits["train"], splits["val"], splits.get("test"), preprocessor, tuple(warnings), splits.get("reserved")
+    )
 
 
 def _default_inputs(frame: pd.DataFrame, data: PredictiveData, warnings: list[str]) -> list[str]:
@@ -114,16 +119,16 @@ def _with_targets(frame: pd.DataFrame, data: PredictiveData, name: str, warnings
     return frame[~empty] if empty.any() else frame
 
 
-def _split(frame: pd.DataFrame, data: PredictiveData) -> dict[str, pd.DataFrame]:
+def _split(frame: pd.DataFrame, data: PredictiveData, share: float) -> tuple[pd.DataFrame, pd.DataFrame]:
     name = data.target[0]
     target = fit_target(frame, name, name in data.categorical, [], alone=len(data.target) == 1)
     classes = target.codes(frame) if isinstance(target, Categories) else None
     groups = labels(frame, data.group) if data.group else None
-    held_out = hold_out(len(frame), data.val_fraction, strata=classes, groups=groups)
+    held_out = hold_out(len(frame), share, strata=classes, groups=groups)
     if not held_out.any():
         key, what = ("data.group", "groups") if data.group else ("data.train", "rows of each class")
         raise InputError.at(key, f"there are too few {what} to hold any out. Add more, or give data.val.")
-    return {"train": frame[~held_out], "val": frame[held_out]}
+    return frame[~held_out], frame[held_out]
 
 
 def hold_out(rows: int, fraction: float, *, strata: Any = None, groups: Any = None, seed: int = 0) -> NDArray[np.bool_]:

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from pyarrow import parquet
 from raykiln.data.settings import TABLE_ENDINGS
 from raykiln.errors import InputError, StorageError
 from raykiln.outputs import new_file
+from raykiln.storage.store import Store
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _HARMLESS = re.compile(r"\s*(?:[-+](?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[-+])\s*")
@@ -61,6 +63,13 @@ def write_table(
                 raise
             raise StorageError(f"{path} cannot be written: {os.strerror(error.errno)}. Free some space.") from None
     return rows
+
+
+def save_table(folder: Store, name: str, rows: pd.DataFrame) -> None:
+    """Write a table into a store, such as a run's artifacts."""
+    with tempfile.TemporaryDirectory(prefix="raykiln-table-") as scratch:
+        write_table(Path(scratch, name), rows)
+        folder.copy_from(Store(Path(scratch)), [name])
 
 
 def _plain(value: Any) -> Any:

@@ -25,7 +25,11 @@ def write_report(kind: Kind, job: Job, writer: RecordWriter, result: Mapping[str
     def own() -> Report:
         if job.tune:
             return _of_sweep(result)
-        return pkgutil.resolve_name(kind.report)(writer.folder, result) if kind.report else Report()
+        report: Report = pkgutil.resolve_name(kind.report)(writer.folder, result) if kind.report else Report()
+        # A user who never opens the page still learns of them.
+        if new := [each for each in map(writer.mask, report.warnings) if each not in writer.record.warnings]:
+            writer.set(result_warnings=new)
+        return report
 
     def works(step: Callable[[], None], otherwise: str) -> bool:
         try:

@@ -35,13 +35,19 @@ _LEARNERS: dict[str, tuple[Callable[[int], Any], Callable[[int], Any]]] = {
 def table_baselines(data: Splits, *names: str) -> dict[str, dict[str, float]]:
     """The `baselines` of a result. Without names, they are `linear` and `boosting`."""
     names = names or ("linear", "boosting")
-    if unknown := [name for name in names if name not in _LEARNERS]:
-        raise TrainingError(f"There is no baseline {unknown[0]!r}. {suggest(unknown[0], _LEARNERS)}")
     return dict(zip(names, map_items(functools.partial(_scores, data), names, name="baselines"), strict=True))
 
 
 def _scores(data: Splits, name: str) -> dict[str, float]:
+    fitted = fit_baseline(data, name)
+    return data.scores(fitted.predict_proba if data.preprocessor.classes else fitted.predict)
+
+
+def fit_baseline(data: Splits, name: str) -> Any:
+    """scikit-learn's estimator, fitted to the training rows."""
+    if name not in _LEARNERS:
+        raise TrainingError(f"There is no baseline {name!r}. {suggest(name, _LEARNERS)}")
     (x, y), (regressor, classifier) = (data.train.x, data.train.y), _LEARNERS[name]
-    if not data.preprocessor.classes:
-        return data.scores(regressor(len(x)).fit(x, y.reshape(len(x), -1)).predict)
-    return data.scores(classifier(len(x)).fit(x, y).predict_proba)
+    if data.preprocessor.classes:
+        return classifier(len(x)).fit(x, y)
+    return regressor(len(x)).fit(x, y.reshape(len(x), -1))

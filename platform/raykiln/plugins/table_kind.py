@@ -12,6 +12,7 @@ from raykiln.data.settings import PredictiveData
 from raykiln.plugins.interface import Kind, Objective
 from raykiln.plugins.tables import PREPARE_TABLES, check_tables, tables_redefine
 from raykiln.spec.job import Job
+from raykiln.spec.values import EXAMPLE_PREFIX
 
 _EXAMPLE_ROWS = {"train": 120, "test": 40}
 
@@ -46,9 +47,9 @@ def table_kind(**parts: Any) -> Kind:
 def table_examples(folder: Path) -> dict[str, dict[str, Any]]:
     """A regression and a classification, with a category and empty cells. It also writes the files of the template."""
     data, draw = yaml.safe_load((folder / "job.yaml").read_text(encoding="utf-8"))["data"], random.Random(0)
-    examples = {}
+    named, examples = {key: each for key, each in data.items() if not str(each).startswith(EXAMPLE_PREFIX)}, {}
     for task, place in (("regression", folder), ("classification", folder / "classes")):
-        files = {split: place / data.get(split, f"{split}.csv") for split in _EXAMPLE_ROWS}
+        files = {split: place / named.get(split, f"{split}.csv") for split in _EXAMPLE_ROWS}
         for split, file in files.items():
             file.parent.mkdir(parents=True, exist_ok=True)
             with file.open("w", encoding="utf-8", newline="") as stream:

@@ -122,6 +122,8 @@ class Record(BaseModel, frozen=True):
     plan: dict[str, Any] = Field(default_factory=dict)
     warnings: list[str] = Field(default_factory=list)
     result: dict[str, Any] | None = None
+    result_warnings: list[str] = Field(default_factory=list)
+    """Those of the kind's report."""
 
     @property
     def active(self) -> bool:

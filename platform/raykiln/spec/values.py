@@ -25,8 +25,12 @@ from pydantic import (
     model_validator,
 )
 
-from raykiln.errors import InputError
+from raykiln.errors import InputError, suggest
 from raykiln.spec.document import WrittenFloat, WrittenInt
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLE_PREFIX = "example:"
+"""`example:NAME` in a job's files names a small file that comes with Raykiln, so that a template runs as it is."""
 
 _unused_keys: ContextVar[set[str]] = ContextVar("unused_keys")
 
@@ -109,6 +113,11 @@ def absolute_pattern(value: Any) -> Any:
     text = as_text(value)
     if not isinstance(text, str) or not text:
         return text
+    if text.startswith(EXAMPLE_PREFIX):
+        name, names = text.removeprefix(EXAMPLE_PREFIX), sorted(os.listdir(EXAMPLES))
+        if name not in names:
+            raise ValueError(f"there is no example {name!r}. {suggest(name, names)}")
+        return glob.escape(str(EXAMPLES / name))
     if "://" in text:
         raise ValueError(f"{text} is a URL. Download it to a folder that every node can read.")
     # The brackets in the name of a file or folder that exists are not wildcards.

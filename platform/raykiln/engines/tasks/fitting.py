@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from raykiln.engines.devices import current_gpu
 from raykiln.engines.tasks.context import Work, current_work, has_gpu
 from raykiln.errors import Diverged, TrainingError
+from raykiln.runs.journal import Journal
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,13 @@ class Fitted(Generic[Network]):
     history: list[Epoch]
     stopped_early: bool
     """False if it used all its epochs, so that more might help."""
+
+    def log(self, journal: Journal, name: str = "") -> None:
+        """The losses by epoch, as `train/loss` and `val/loss`. With a `name`, only the latter, as `val/loss/<name>`."""
+        for epoch in self.history:
+            losses = {} if name else {"train/loss": epoch.train_loss}
+            losses |= {} if epoch.val_loss is None else {f"val/loss/{name}".rstrip("/"): epoch.val_loss}
+            journal.log(epoch.number, losses)
 
 
 def worker_device() -> torch.device:
@@ -67,6 +75,7 @@ def fit(
     *,
     loss: Loss = supervised_loss,
     epochs: int = 200,
+    steps: int | None = None,
     patience: int | None = 20,
     batch: int | None = 128,
     lr: float = 1e-3,
@@ -78,6 +87,7 @@ def fit(
     """Train `model` in place on `train`, a tuple of arrays with one row for each sample.
 
     `val` is another such tuple, or the share of `train` to hold out. `loss(model, *batch)` is a mean over the batch.
+    `steps` stands in for `epochs`, which are then the fewest that make so many steps.
     Training ends after `patience` epochs with no better validation loss. The optimiser is AdamW unless one is given.
     """
     work, device = current_work("fit"), worker_device()
@@ -89,6 +99,8 @@ def fit(
         rows, held_out = _split(rows, val)
     else:
         held_out = None if val is None else _tensors(val, "val", first.dtype, device)
+    if steps:
+        epochs = math.ceil(steps / math.ceil(len(rows[0]) / (batch or len(rows[0]))))
     try:
         trained = [each for each in model.to(device).parameters() if each.requires_grad]
         update = optimizer(trained) if optimizer else torch.optim.AdamW(trained, lr, weight_decay=weight_decay)

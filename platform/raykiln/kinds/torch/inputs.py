@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import pandas
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from raykiln.data.columns import numbers, place
+from raykiln.data.images import open_image
 from raykiln.errors import InputError, suggest
 from raykiln.kinds.torch.batches import TARGET_KEYS
 from raykiln.kinds.torch.forms import PREPARE, Form
@@ -31,11 +32,7 @@ class Images(list[Image.Image]):
 
 
 def read_image(file: Path) -> Images:
-    try:
-        with Image.open(file) as image:
-            batch = Images([ImageOps.exif_transpose(image)])
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{file} cannot be read as an image: {error}. Save it again, or leave it out.") from None
+    batch = Images([open_image(file)])
     batch.folder = file.absolute().parent.name
     return batch
 

@@ -11,9 +11,8 @@ from raykiln.data.files import DataFile
 from raykiln.data.formats import open_table
 from raykiln.data.settings import Column, TableFormat
 from raykiln.errors import InputError
-from raykiln.kinds.llm.data.examples import Files
 from raykiln.spec.files import match_files
-from raykiln.spec.values import Auto, Settings, Text
+from raykiln.spec.values import Auto, Patterns, Settings, Text
 
 SYSTEM_FIELD, TOOLS_FIELD = "system", "tools"
 _CHAT_FIELDS = ("messages", "conversations")
@@ -71,9 +70,9 @@ class PairFormat(Settings):
 class PairData(PairFormat, TableFormat):
     """Rows of a prompt and its completion, or of a conversation."""
 
-    files: Annotated[Files, Field(min_length=1)]
+    files: Annotated[Patterns, Field(min_length=1)]
     """Files, folders or patterns: .csv, .tsv, .jsonl, .parquet or .xlsx."""
-    val_files: Files = Field(default_factory=list)
+    val_files: Patterns = Field(default_factory=list)
     """Validation files, in place of val_fraction."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | Auto = "auto"
     """The share of the distinct prompts that is held out. auto is a tenth, and at most 500."""

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from raykiln.kinds.llm.data.examples import EXAMPLES
 from raykiln.kinds.llm.finetune.driver import Inputs
 from raykiln.kinds.llm.finetune.settings import FinetuneJob
 from raykiln.kinds.llm.finetune.tuned import TunedModel
 from raykiln.kinds.llm.toy import write_tiny_base
+from raykiln.spec.values import EXAMPLES
 
 
 def examples(folder: Path) -> dict[str, dict[str, Any]]:

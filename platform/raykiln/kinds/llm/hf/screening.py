@@ -1,13 +1,12 @@
 """Which files of a Hugging Face model are taken, and which only if the user asks. This imports nothing heavy."""
 
-import importlib.util
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raykiln.errors import InputError
+from raykiln.errors import InputError, require_extra
 from raykiln.kinds.llm.hf.conventions import (
     CONFIG_FILE,
     HUB_FILES,
@@ -73,9 +72,7 @@ class Trust(Settings):
 
 
 def require_transformers(name: object) -> None:
-    if missing := [each for each in LIBRARIES if importlib.util.find_spec(each) is None]:
-        advice = "Run pip install 'PATH[llm]', where PATH is Raykiln's checkout or wheel."
-        raise InputError(f"{name} needs the package {missing[0]}, which is not installed. {advice}")
+    require_extra(name, "llm", *LIBRARIES)
 
 
 def read_config(folder: Store, name: str = CONFIG_FILE) -> dict[str, Any]:

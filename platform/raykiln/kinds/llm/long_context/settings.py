@@ -6,8 +6,7 @@ from pydantic import Field, model_validator
 
 from raykiln.errors import InputError
 from raykiln.kinds.llm.base import BaseJob
-from raykiln.kinds.llm.data.examples import Files
-from raykiln.sdk import Auto, Column, Count, Settings, TableFiles, Text
+from raykiln.sdk import Auto, Column, Count, Patterns, Settings, TableFiles, Text
 
 DOCUMENT, QUESTION = "{document}", "{question}"
 
@@ -18,7 +17,7 @@ _Index = Annotated[int, Field(ge=0)]
 class QuestionData(TableFiles):
     """Tables with a question in each row."""
 
-    files: Annotated[Files, Field(min_length=1)]
+    files: Annotated[Patterns, Field(min_length=1)]
     """Files, folders or patterns: .csv, .tsv, .jsonl, .parquet or .xlsx."""
     document_field: Column = "document"
     """The column with the document's text. Rows with the same text share the work of reading it."""

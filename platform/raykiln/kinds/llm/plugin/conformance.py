@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from raykiln.kinds.llm.data.examples import EXAMPLES
 from raykiln.kinds.llm.plugin.model import Plugin
 from raykiln.kinds.llm.plugin.preflight import Inputs, rows_of
 from raykiln.kinds.llm.plugin.settings import PluginJob
 from raykiln.kinds.llm.toy import write_tiny_base
+from raykiln.spec.values import EXAMPLES
 
 
 def examples(folder: Path) -> dict[str, dict[str, Any]]:

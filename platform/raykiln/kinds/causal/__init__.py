@@ -1,0 +1,1 @@
+"""Kinds that ask what an intervention would change."""

@@ -1,0 +1,143 @@
+"""The folds' models, which say for a new row how likely the treatment is and what it would change."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+import pandas as pd
+
+from raykiln import sdk
+from raykiln.kinds.causal.ate import estimators
+from raykiln.kinds.causal.ate.crossfit import Fold, Rows
+from raykiln.kinds.causal.ate.sample import Roles
+from raykiln.kinds.causal.learners import Learned
+
+if TYPE_CHECKING:
+    from raykiln.kinds.causal.ate.encoders import Encoder
+
+
+@dataclass(frozen=True)
+class Method:
+    estimator: str
+    clip: float
+    confidence: float
+
+    def effect(self, rows: Rows, repeats: Sequence[estimators.Predictions], *, clustered: bool) -> dict[str, Any]:
+        """The estimate, or None in its place if the overlap does not support it."""
+        groups, propensity = (
+            rows.groups if clustered else None,
+            np.median([each["propensity"] for each in repeats], axis=0),
+        )
+        supported = estimators.supported(rows.treated, propensity, self.clip)
+        found: dict[str, Any] = dict.fromkeys(("estimate", "standard_error", "interval"))
+        if self.estimator in supported:
+            scores = (estimators.scores(self.estimator, rows.treated, rows.y, each, self.clip) for each in repeats)
+            effect = estimators.combined([estimators.solve(*each, groups) for each in scores])
+            found = estimators.with_interval(effect, self.confidence, groups)
+        found |= {
+            "supported_estimators": supported,
+            "clipped_share": float(np.mean(~estimators.in_overlap(propensity, self.clip))),
+        }
+        return found | pd.DataFrame(map(rows.losses, repeats)).mean().to_dict()
+
+
+@dataclass(eq=False)
+class Effects(sdk.Model):
+    roles: Roles
+    method: Method
+    folds: list[Fold]
+    encoders: dict[str, "Encoder"]
+    estimate: float | None
+
+    BATCH_ROWS = 2048
+
+    def vectors(self, frame: pd.DataFrame) -> list[np.ndarray]:
+        if not self.encoders:
+            return []
+        from raykiln.kinds.causal.ate.encoders import embeddings  # It imports torch.
+
+        found = zip(embeddings(frame, self.roles, self.encoders, staged=False), self.folds[0].centres, strict=True)
+        return [np.broadcast_to(each, (len(frame), len(centre))) for each, centre in found]  # All may be empty.
+
+    def _predictions(self, batch: Any) -> dict[str, np.ndarray]:
+        vectors = self.vectors(frame := sdk.as_table(batch))
+        found = [fold.predict(frame, vectors) for fold in self.folds]
+        return {name: np.mean([each[name] for each in found], axis=0) for name in found[0]}
+
+    def predict(self, batch: pd.DataFrame) -> pd.DataFrame:
+        """`prediction` is the effect for rows like this one. It is empty where one arm has no such rows."""
+        found = self._predictions(batch)
+        effect = (
+            (np.nan if self.estimate is None else self.estimate)
+            if "outcome" in found
+            else found["outcome_treated"] - found["outcome_untreated"]
+        )
+        inside = estimators.in_overlap(found["propensity"], self.method.clip)
+        return pd.DataFrame({"prediction": np.where(inside, effect, np.nan), **found})
+
+    def evaluate(self, batches: Iterable[pd.DataFrame]) -> Mapping[str, Any]:
+        """The effect in other rows than the run's, and the losses there."""
+        roles, frames, parts = self.roles, [], []
+        for batch in batches:
+            parts.append(self._predictions(batch))
+            Rows.of(batch, roles, [])  # Only here is it still known which line a wrong cell is on.
+            frames.append(
+                batch[
+                    list(
+                        dict.fromkeys(
+                            filter(None, [roles.treatment, roles.outcome, roles.group, *roles.covariates.inputs])
+                        )
+                    )
+                ]
+            )
+        rows = Rows.of(pd.concat(frames), roles, [])
+        if rows.treated.all() or not rows.treated.any():
+            raise sdk.InputError(f"{roles.treatment!r} is the same in every row. Give treated and untreated rows.")
+        found = {name: np.concatenate([each[name] for each in parts]) for name in parts[0]}
+        return self.method.effect(rows, [found], clustered=bool(roles.group))
+
+    def save(self, folder: sdk.Store) -> None:
+        arrays, folds = {}, []
+        for number, fold in enumerate(self.folds):
+            arrays |= {f"{number}/centres/{index}": each for index, each in enumerate(fold.centres)}
+            for name, each in fold.learned.items():
+                arrays |= {f"{number}/{name}/{key}": array for key, array in each.arrays.items()}
+            learned = {name: [each.name, each.is_classifier, list(each.arrays)] for name, each in fold.learned.items()}
+            folds.append({"covariates": fold.covariates.model_dump(), "spreads": fold.spreads, "learned": learned})
+        encoders = {medium: each.save(folder / medium) for medium, each in self.encoders.items()}
+        values = {"roles": self.roles.model_dump(), "method": vars(self.method), "estimate": self.estimate}
+        sdk.Saved(values | {"encoders": encoders, "folds": folds}, arrays).write(folder)
+
+    @classmethod
+    def load(cls, folder: sdk.Store) -> Self:
+        saved, folds, encoders = sdk.Saved.read(folder), [], {}
+        values, arrays = saved.values, saved.arrays
+        for number, fold in enumerate(values["folds"]):
+            learned = {
+                name: Learned(learner, is_classifier, {key: arrays[f"{number}/{name}/{key}"] for key in keys})
+                for name, (learner, is_classifier, keys) in fold["learned"].items()
+            }
+            centres = [arrays[f"{number}/centres/{index}"] for index in range(len(fold["spreads"]))]
+            folds.append(Fold(sdk.Preprocessor.model_validate(fold["covariates"]), centres, fold["spreads"], learned))
+        for medium, hub_id in values["encoders"].items():
+            from raykiln.kinds.causal.ate.encoders import Encoder
+
+            encoders[medium] = Encoder(hub_id or str(folder / medium), medium).loaded()
+        return cls(
+            Roles.model_validate(values["roles"]), Method(**values["method"]), folds, encoders, values["estimate"]
+        )
+
+    def column_types(self) -> Mapping[str, Literal["number", "text"]]:
+        types, roles = self.roles.covariates.types, self.roles
+        types.update(dict.fromkeys([*roles.text, *roles.images], "text"))
+        return types
+
+    def example(self) -> pd.DataFrame:
+        return self.roles.covariates.example().assign(
+            **dict.fromkeys(self.roles.text, "An example.") | dict.fromkeys(self.roles.images, "")
+        )
+
+    def use_gpu(self) -> None:
+        for each in self.encoders.values():
+            each.device = sdk.current_gpu() or each.device

@@ -1,0 +1,1 @@
+"""`causal.counterfactual`: triangular monotone causal models (Chen and Du, 2025)."""

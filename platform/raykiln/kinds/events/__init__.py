@@ -1,0 +1,1 @@
+"""`events`: Residual TPP (Yuan and Fang, 2025)."""

@@ -1,0 +1,1 @@
+"""Kinds that predict a column of a table."""

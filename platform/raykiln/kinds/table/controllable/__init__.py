@@ -1,0 +1,1 @@
+"""`table.controllable`: one model for every balance of its errors."""

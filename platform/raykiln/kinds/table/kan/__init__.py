@@ -1,0 +1,1 @@
+"""`table.kan`: MetaKAN (Zhao, Shu, Meng and Xu, 2025)."""
