@@ -26,7 +26,7 @@ from raykiln.storage.store import Store
 from raykiln.terminal import show
 
 if TYPE_CHECKING:
-    from raykiln.data.checking import table_files
+    from raykiln.data.checking import column_names, table_files
     from raykiln.data.columns import (
         as_dates,
         as_numbers,
@@ -76,7 +76,7 @@ __all__ = [  # noqa: RUF022
     # Tables
     "TableJob", "table_kind", "table_examples", "TableModel", "table_baselines", "fit_baseline",
     "Column", "Columns", "PredictiveData", "SplitFiles", "TableFiles", "TableFormat",
-    "PREPARE_TABLES", "check_tables", "prepare_tables", "tables_redefine", "table_files",
+    "PREPARE_TABLES", "check_tables", "prepare_tables", "tables_redefine", "table_files", "column_names",
     "Splits", "load_splits", "hold_out", "Preprocessor", "read_table", "read_chunks", "write_table", "save_table",
     "labels", "numbers", "as_dates", "as_numbers", "as_table", "origin", "refuse_cells", "require_columns",
     # Images
@@ -99,7 +99,7 @@ _HEAVY = {
         "refuse_cells",
         "require_columns",
     ),
-    "raykiln.data.checking": ("table_files",),
+    "raykiln.data.checking": ("column_names", "table_files"),
     "raykiln.data.images": ("as_rgb", "open_image"),
     "raykiln.plugins.network_model": ("NetworkModel",),
     "raykiln.data.preprocessing": ("Preprocessor",),

@@ -11,6 +11,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 NOT_APPLICABLE = {
     "script": ("check_model", "check_export", "check_predict", "check_evaluate", "check_serve", "check_gpu"),
     "llm.long-context": ("check_other_seed",),
+    "preferences": ("check_gpu",),
 }
 
 

@@ -7,16 +7,16 @@ from typing import Any
 from raykiln.data.files import DataFile
 from raykiln.data.formats import open_table
 from raykiln.data.header import UNNAMED
-from raykiln.data.settings import SplitFiles, TableFiles
+from raykiln.data.settings import SplitFiles, TableFormat
 from raykiln.errors import InputError
 from raykiln.spec.files import match_files
 
 _MOST_FILES = 20
 
 
-def table_files(data: SplitFiles | TableFiles) -> dict[str, list[Path]]:
+def table_files(data: Any) -> dict[str, list[Path]]:
     """By their key in `data`. A file that `val` or `test` names is not trained on, though `train` matches it too."""
-    if isinstance(data, TableFiles):
+    if not isinstance(data, SplitFiles):
         return {"files": _match(data.files, "files")}
     files = {name: _match(getattr(data, name), name) for name in ("train", "val", "test")}
     for name in ("val", "test"):
@@ -33,7 +33,12 @@ def _match(patterns: list[str], name: str) -> list[Path]:
     return [path for path in paths if not path.name.startswith("~$")] or paths
 
 
-def check_headers(data: SplitFiles | TableFiles) -> dict[str, Any]:
+def column_names(file: Path, settings: TableFormat, key: str = "") -> list[str]:
+    """From the file's first lines."""
+    return list(open_table(DataFile(file, key), settings, []).names)
+
+
+def check_headers(data: Any) -> dict[str, Any]:
     """Hold the files' headers to the columns that the job names, and return facts for the plan."""
     files, named = table_files(data), data.named_columns()
     wanted = [column for columns in named.values() for column in columns]

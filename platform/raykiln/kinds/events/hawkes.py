@@ -109,7 +109,10 @@ def time_scales(log: Log, count: int) -> np.ndarray:
 def choose_decays(train: Log, val: Log) -> np.ndarray:
     """One decay, a pair, or a spread of them: what is best on the validation events. Long logs give only a part."""
     grid, begin = time_scales(train, 12), val.tie_starts[val.scored.argmax()]
-    train, val = train.part(slice(_EVENTS_TO_CHOOSE_BY)), val.window(begin - _EVENTS_TO_CHOOSE_BY // 10, begin + _EVENTS_TO_CHOOSE_BY)
+    train, val = (
+        train.part(slice(_EVENTS_TO_CHOOSE_BY)),
+        val.window(begin - _EVENTS_TO_CHOOSE_BY // 10, begin + _EVENTS_TO_CHOOSE_BY),
+    )
 
     def score(decays: np.ndarray) -> float:
         return log_likelihood(val, *Hawkes.fit(train, decays).terms(val))

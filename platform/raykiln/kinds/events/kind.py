@@ -44,7 +44,9 @@ class Residual(sdk.Settings):
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if self.b <= self.a:
-            raise sdk.InputError.at("residual.b", f"is {self.b:g}, and must be above residual.a ({self.a:g}). Raise it.")
+            raise sdk.InputError.at(
+                "residual.b", f"is {self.b:g}, and must be above residual.a ({self.a:g}). Raise it."
+            )
         return self
 
 

@@ -21,7 +21,9 @@ class Log:
     type_count: int
 
     @classmethod
-    def of(cls, sequences: np.ndarray, times: np.ndarray, types: np.ndarray, type_count: int) -> tuple[Self, np.ndarray]:
+    def of(
+        cls, sequences: np.ndarray, times: np.ndarray, types: np.ndarray, type_count: int
+    ) -> tuple[Self, np.ndarray]:
         """Also gives each event's row. Whole-numbered times are subtracted before they become floats."""
         rows = np.lexsort((types, times, sequences))
         first = np.r_[True, sequences[rows][1:] != sequences[rows][:-1]]
@@ -33,7 +35,9 @@ class Log:
 
     def part(self, kept: np.ndarray | slice) -> Self:
         """The kept events must be the start of their sequences."""
-        return replace(self, times=self.times[kept], types=self.types[kept], first=self.first[kept], scored=self.scored[kept])
+        return replace(
+            self, times=self.times[kept], types=self.types[kept], first=self.first[kept], scored=self.scored[kept]
+        )
 
     def window(self, start: int, stop: int) -> Self:
         """These events, as if nothing had come before."""
@@ -58,6 +62,9 @@ class Log:
     @functools.cached_property
     def tie_ends(self) -> np.ndarray:
         return np.searchsorted(self.tie_starts, self.tie_starts, side="right") - 1
+
+    def tied_share(self) -> float:
+        return float(np.mean(self.gaps[self.scored] == 0))
 
     def rates(self) -> np.ndarray:
         """Poisson's. A type with no scored event counts as half of one."""

@@ -15,14 +15,15 @@ from raykiln.kinds.events.model import EventModel
 from raykiln.kinds.events.process import Process
 from raykiln.kinds.events.reading import Logs
 
-_NETWORK_DECAYS = 6
+_NETWORK_DECAYS, _FEW_TIES = 6, 0.05
 _LEVELS = np.linspace(0.01, 0.99, 50)
 
 
 def with_network(job: EventsJob, logs: Logs, process: Process) -> tuple[Process, sdk.Fitted[neural.Network]]:
     """The network starts at the rates that the Hawkes process's share leaves."""
     network = neural.Network(logs.train.type_count, _NETWORK_DECAYS, job.width)
-    network.start_from(logs.train.rates() * max(1 - process.share, 0.01), time_scales(logs.train, _NETWORK_DECAYS))
+    rates = logs.train.rates() * max(1 - process.share, 0.01)
+    network.start_from(rates, time_scales(logs.train, _NETWORK_DECAYS), may_rise=logs.train.tied_share() < _FEW_TIES)
 
     def task(log: Log) -> neural.Task:
         reading = process.reading(log)
@@ -42,19 +43,35 @@ def run(attempt: sdk.Attempt[EventsJob], journal: sdk.Journal) -> dict[str, Any]
     arms = {"poisson": Process(Hawkes.fit(train, np.zeros(0))), "hawkes": Process(hawkes)}
     residual_share = float(np.mean(arms["hawkes"].weights(train, job.residual)[train.scored] < job.residual.threshold))
     starts = {"neural": Process(hawkes, 0.0), "residual": Process(hawkes, 1 - residual_share, residual=job.residual)}
-    for name, (process, fitted) in zip(starts, sdk.map(functools.partial(with_network, job, logs), starts.values()), strict=True):
+    for name, (process, fitted) in zip(
+        starts, sdk.map(functools.partial(with_network, job, logs), starts.values()), strict=True
+    ):
         arms[name] = process
         fitted.log(journal, name)
 
-    scores = {name: {f"{split}_log_likelihood": arm.log_likelihood(log) for split, log in logs.held_out.items()} for name, arm in arms.items()}
+    scores = {
+        name: {f"{split}_log_likelihood": arm.log_likelihood(log) for split, log in logs.held_out.items()}
+        for name, arm in arms.items()
+    }
     served = max(scores, key=lambda name: scores[name]["val_log_likelihood"]) if job.serve == "auto" else job.serve
     EventModel(logs.layout, arms[served], job.residual).save(sdk.model_folder(attempt.folder))
     children = hawkes.children.sum(0)
     delays = np.tensordot(1 / hawkes.decays, hawkes.children, 1) / np.maximum(children, 1e-300)
-    found = {"types": logs.layout.types, "children": children.tolist(), "delays": delays.tolist(), "base": hawkes.base.tolist()}
+    found = {
+        "types": logs.layout.types,
+        "children": children.tolist(),
+        "delays": delays.tolist(),
+        "base": hawkes.base.tolist(),
+    }
     fits = {name: _calibration(arm, val) for name, arm in arms.items()}
-    attempt.folder.artifacts.write_json("excitation.json", found | {"rates": train.rates().tolist(), "calibration": fits})
-    facts = {"time_unit": logs.layout.unit or "the file's own", "decays": hawkes.decays.tolist(), "residual_share": residual_share}
+    attempt.folder.artifacts.write_json(
+        "excitation.json", found | {"rates": train.rates().tolist(), "calibration": fits}
+    )
+    facts = {
+        "time_unit": logs.layout.unit or "the file's own",
+        "decays": hawkes.decays.tolist(),
+        "residual_share": residual_share,
+    }
     facts["spectral_radius"] = float(np.abs(np.linalg.eigvals(children)).max())
     return scores[served] | {"served": served} | facts | {"baselines": scores}
 
@@ -62,4 +79,6 @@ def run(attempt: sdk.Attempt[EventsJob], journal: sdk.Journal) -> dict[str, Any]
 def _calibration(process: Process, log: Log) -> list[tuple[float, float]]:
     """Under the true process, the chance of a shorter gap than the one that came is uniform."""
     chances = -np.expm1(-process.terms(log)[1][log.scored])
-    return list(zip(_LEVELS.tolist(), (np.searchsorted(np.sort(chances), _LEVELS) / len(chances)).tolist(), strict=True))
+    return list(
+        zip(_LEVELS.tolist(), (np.searchsorted(np.sort(chances), _LEVELS) / len(chances)).tolist(), strict=True)
+    )

@@ -31,15 +31,27 @@ class EventModel(sdk.Model):
         events = np.flatnonzero(np.r_[log.first[1:], True]) if last else np.arange(len(log))
         events = events[np.argsort(rows[events])]
         found, frame = self.process.forecast(log, events), frame.iloc[rows[events]].reset_index(drop=True)
-        types = layout.reader.predictions(found.probabilities) if layout.reader else pd.DataFrame({"prediction": "event"}, frame.index)
-        times = {"next_time": layout.later(frame, found.mean_wait), "wait": found.mean_wait, "median_wait": found.median_wait}
+        types = (
+            layout.reader.predictions(found.probabilities)
+            if layout.reader
+            else pd.DataFrame({"prediction": "event"}, frame.index)
+        )
+        times = {
+            "next_time": layout.later(frame, found.mean_wait),
+            "wait": found.mean_wait,
+            "median_wait": found.median_wait,
+        }
         own = pd.DataFrame(times | {"weight": self.process.weights(log, self.residual)[events]})
         named = frame[list(filter(None, [layout.sequence, layout.time]))]
-        return pd.concat([named.rename(columns=lambda name: f"input_{name}" if name in (*types, *own) else name), types, own], axis=1)
+        return pd.concat(
+            [named.rename(columns=lambda name: f"input_{name}" if name in (*types, *own) else name), types, own], axis=1
+        )
 
     def evaluate(self, batches: Iterable[pd.DataFrame]) -> Mapping[str, Any]:
         """The files are one log, as in training."""
-        frames = [each[list(self.column_types())] for each in map(sdk.as_table, batches) if len(self.layout.log(each)[0])]
+        frames = [
+            each[list(self.column_types())] for each in map(sdk.as_table, batches) if len(self.layout.log(each)[0])
+        ]
         log = self.layout.log(pd.concat(frames))[0]
         if not log.scored.any():
             raise sdk.InputError("No sequence has a second event, and a first one is not scored. Give longer ones.")
@@ -49,7 +61,9 @@ class EventModel(sdk.Model):
         process, network = self.process, self.process.network
         values = {"layout": self.layout.model_dump(), "residual": self.residual.model_dump(), "share": process.share}
         values |= {"reads_all": process.residual is None, "width": network and network.cell.hidden_size}
-        weights = {f"network.{name}": each.cpu().numpy() for name, each in (network.state_dict() if network else {}).items()}
+        weights = {
+            f"network.{name}": each.cpu().numpy() for name, each in (network.state_dict() if network else {}).items()
+        }
         sdk.Saved(values, vars(process.hawkes) | weights).write(folder)
 
     @classmethod

@@ -11,7 +11,7 @@ from raykiln.kinds.events.kind import Residual
 from raykiln.kinds.events.log import Log
 from raykiln.kinds.events.neural import Network, Reading
 
-_ROWS_AT_ONCE, _WAITS = 2048, 160
+_ROWS_AT_ONCE, _WAITS = 1024, 200
 
 
 class Forecast(NamedTuple):
@@ -47,10 +47,17 @@ class Process:
     def forecast(self, log: Log, events: np.ndarray) -> Forecast:
         """What follows each of these events, and any others at its time."""
         events, decays = log.tie_ends[events], self.hawkes.decays
-        base, bursts = np.tile(self.share * self.hawkes.base, (len(events), 1)), self.share * self.hawkes.still_to_come(log, events)
+        base, bursts = (
+            np.tile(self.share * self.hawkes.base, (len(events), 1)),
+            self.share * self.hawkes.still_to_come(log, events),
+        )
         if self.network:
             more = self.reading(log).after(self.network, events)
-            base, bursts, decays = base + more[0], np.dstack([bursts, more[1]]), np.r_[decays, self.network.decays.cpu().numpy()]
+            base, bursts, decays = (
+                base + more[0],
+                np.dstack([bursts, more[1]]),
+                np.r_[decays, self.network.decays.cpu().numpy()],
+            )
         starts = range(0, len(events), _ROWS_AT_ONCE)
         parts = (next_event(base[at : at + _ROWS_AT_ONCE], bursts[at : at + _ROWS_AT_ONCE], decays) for at in starts)
         return Forecast(*map(np.concatenate, zip(*parts, strict=True)))
@@ -62,12 +69,14 @@ def next_event(base: np.ndarray, bursts: np.ndarray, decays: np.ndarray) -> Fore
     The integrals are sums over waits in equal ratios, from one in which nothing happens to one in which all has.
     """
     rate, burst = base.sum(1, keepdims=True), bursts.sum(1)
-    fastest = np.maximum(rate[:, 0] + burst @ decays, decays.max(initial=0))
-    waits = np.geomspace(1e-7 / fastest, 40 / rate[:, 0], _WAITS, axis=1)
-    faded = np.exp(-waits[..., None] * decays)
-    expected = rate * waits + np.einsum("im,iwm->iw", burst, 1 - faded)
+    fastest = np.maximum(rate[:, 0] + np.abs(burst) @ decays, decays.max(initial=0))
+    waits = np.geomspace(1e-7 / fastest, (40 + np.abs(burst).sum(1)) / rate[:, 0], _WAITS, axis=1)
+    gone = -np.expm1(-waits[..., None] * decays)
+    expected = rate * waits + np.einsum("im,iwm->iw", burst, gone)
     pieces = np.exp(-expected) * waits * np.log(waits[:, 1:2] / waits[:, :1])
-    chances = base * pieces.sum(1, keepdims=True) + np.einsum("ikm,im->ik", bursts, np.einsum("iw,iwm->im", pieces, faded) * decays)
+    chances = base * pieces.sum(1, keepdims=True) + np.einsum(
+        "ikm,im->ik", bursts, np.einsum("iw,iwm->im", pieces, 1 - gone) * decays
+    )
     rows, past = np.arange(len(base))[:, None], (expected >= np.log(2)).argmax(1)[:, None] + [-1, 0]
     (low, high), (before, after) = np.log(expected[rows, past]).T, np.log(waits[rows, past]).T
     median = np.exp(before + (after - before) * (np.log(np.log(2)) - low) / (high - low))

@@ -33,7 +33,9 @@ class Layout(BaseModel, frozen=True):
         return self.reader.classes if self.reader else ("event",)
 
     def column_types(self) -> dict[str, Literal["number", "text"]]:
-        return dict.fromkeys(filter(None, [self.sequence, self.type]), "text") | {self.time: "text" if self.unit else "number"}
+        return dict.fromkeys(filter(None, [self.sequence, self.type]), "text") | {
+            self.time: "text" if self.unit else "number"
+        }
 
     def times(self, frame: pd.DataFrame) -> np.ndarray:
         """Dates as whole microseconds. Whole numbers stay so, as a float cannot hold Unix nanoseconds."""
@@ -49,7 +51,9 @@ class Layout(BaseModel, frozen=True):
         """Also gives each event's row."""
         nothing = np.zeros(len(frame), int)
         sequences = pd.factorize(sdk.labels(frame, self.sequence), sort=True)[0] if self.sequence else nothing
-        log, rows = Log.of(sequences, self.times(frame), self.reader.y(frame) if self.reader else nothing, len(self.types))
+        log, rows = Log.of(
+            sequences, self.times(frame), self.reader.y(frame) if self.reader else nothing, len(self.types)
+        )
         return replace(log, times=log.times / _MICROSECONDS[self.unit]) if self.unit else log, rows
 
     def later(self, frame: pd.DataFrame, waits: np.ndarray) -> Any:
@@ -70,7 +74,7 @@ class Logs:
 
 def _layout(data: EventData, paths: list[Path], warnings: list[str]) -> tuple[Layout, pd.DataFrame]:
     named = [name for names in data.named_columns().values() for name in names]
-    header = next(sdk.read_chunks(paths[:1], data, rows=1, types={data.time: "text"}, key="data.train")).columns
+    header = sdk.column_names(paths[0], data, "data.train")
     chosen = {key: getattr(data, key) for key in ("sequence", "type")}
     for key, name in chosen.items():
         if name == "auto":
@@ -81,14 +85,20 @@ def _layout(data: EventData, paths: list[Path], warnings: list[str]) -> tuple[La
     if others := [each for each in header if each not in (data.time, *texts)]:
         for key, outcome in (("sequence", "one long sequence"), ("type", "of one type")):
             if getattr(data, key) == "auto" and chosen[key] == "none":
-                advice = f"If one of {', '.join(others[:6])} is the {key}, name it in data.{key}. Else set that to none."
+                advice = (
+                    f"If one of {', '.join(others[:6])} is the {key}, name it in data.{key}. Else set that to none."
+                )
                 warnings.append(f"There is no column {key!r}, so the events are {outcome}. {advice}")
     frame = sdk.read_table(paths, data, columns=[data.time, *texts], types=texts, key="data.train")
     if len(frame) < _FEWEST_GAPS:
-        raise sdk.InputError.at("data.train", f"{paths[0]} has {len(frame)} events, which is too few. Give {_FEWEST_GAPS} or more.")
+        raise sdk.InputError.at(
+            "data.train", f"{paths[0]} has {len(frame)} events, which is too few. Give {_FEWEST_GAPS} or more."
+        )
     sequence, kind = (None if name == "none" else name for name in chosen.values())
     if (count := len(set(sdk.labels(frame, kind))) if kind else 1) > MOST_TYPES:
-        raise sdk.InputError.at("data.type", f"{kind!r} has {count:,} values, and the most is {MOST_TYPES}. Merge the rare ones.")
+        raise sdk.InputError.at(
+            "data.type", f"{kind!r} has {count:,} values, and the most is {MOST_TYPES}. Merge the rare ones."
+        )
     reader = sdk.Preprocessor.of_classes(kind, sdk.labels(frame, kind)) if kind else None
     unit = data.time_unit if sdk.as_numbers(frame[data.time])[1].any() else None
     if unit is None:
@@ -121,10 +131,15 @@ def preflight(job: EventsJob, workers: int, cache: sdk.Store) -> sdk.Prepared:
     for name, log in logs.items():
         if (gaps := np.count_nonzero(log.gaps[log.scored])) < (fewest := _FEWEST_GAPS // 2 if name == "train" else 1):
             problem = f"leaves {gaps} gaps between a sequence's events for {name}, and that needs {fewest}."
-            raise sdk.InputError.at(f"data.{name if name in files else 'train'}", f"{problem} Check data.time and data.sequence, or add events.")
+            raise sdk.InputError.at(
+                f"data.{name if name in files else 'train'}",
+                f"{problem} Check data.time and data.sequence, or add events.",
+            )
     train = logs.pop("train")
-    if (tied := np.mean(train.gaps[train.scored] == 0)) > _MANY_TIES:
-        warnings.append(f"{tied:.0%} of the events have the time of the one before. What sets off what within a tie cannot be seen.")
+    if (tied := train.tied_share()) > _MANY_TIES:
+        warnings.append(
+            f"{tied:.0%} of the events have the time of the one before. What sets off what within a tie cannot be seen."
+        )
     facts = {f"{name}_events": int(log.scored.sum()) for name, log in {"train": train, **logs}.items()}
     facts |= {"train_sequences": int(train.first.sum()), "types": len(layout.types)}
     return sdk.Prepared(sdk.Plan(facts, tuple(warnings)), data=Logs(layout, train, logs))

@@ -6,7 +6,12 @@ import numpy as np
 
 from raykiln import sdk
 
-_ARMS = {"poisson": "the Poisson process", "hawkes": "the Hawkes process", "neural": "the network alone", "residual": "Residual TPP"}
+_ARMS = {
+    "poisson": "the Poisson process",
+    "hawkes": "the Hawkes process",
+    "neural": "the network alone",
+    "residual": "Residual TPP",
+}
 _MOST_LINKS, _MOST_DRAWN, _WEAK = 30, 25, 0.02
 
 
@@ -22,16 +27,29 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
     summary = f"The model is {_ARMS[served]}. Scores are per event, and the unit of time is {unit}."
     scores = {name: each["val_log_likelihood"] for name, each in result["baselines"].items()}
     if (best := max(scores, key=scores.__getitem__)) != "residual":
-        summary += f" On the validation events {_ARMS[best]} beats Residual TPP, by {scores[best] - scores['residual']:.2g}."
+        summary += (
+            f" On the validation events {_ARMS[best]} beats Residual TPP, by {scores[best] - scores['residual']:.2g}."
+        )
     if scores["hawkes"] <= scores["poisson"]:
         summary += " The Hawkes process is no better than Poisson's, so its links may be noise."
     unstable = f"The Hawkes process is explosive: its spectral radius is {result['spectral_radius']:.3g}. The rates may be drifting, and its links overstated."
     caption = "Validation gaps. An arm that has their lengths right lies on the diagonal."
-    parts: list[Any] = [sdk.Table("Which types set off which", links, "The Hawkes process's strongest links.")] * bool(links)
+    parts: list[Any] = [sdk.Table("Which types set off which", links, "The Hawkes process's strongest links.")] * bool(
+        links
+    )
     parts += [_matrix(types, children, found["rates"])] if len(types) > 1 else []
     return sdk.Report(
         summary,
-        [*parts, sdk.Chart("The fit of the gaps", found["calibration"], x="predicted share of shorter gaps", y="actual share", caption=caption)],
+        [
+            *parts,
+            sdk.Chart(
+                "The fit of the gaps",
+                found["calibration"],
+                x="predicted share of shorter gaps",
+                y="actual share",
+                caption=caption,
+            ),
+        ],
         [unstable] * (result["spectral_radius"] >= 1),
         assumptions=[
             "A link says that one type tends to follow another. A shared cause, or sequences that differ in pace, gives one too.",
@@ -52,4 +70,6 @@ def _matrix(types: list[str], children: np.ndarray, rates: list[float]) -> sdk.P
     axes.set_xticks(range(len(shown)), names, rotation=90, parse_math=False)
     axes.set_yticks(range(len(shown)), names, parse_math=False)
     axes.set(xlabel="sets off", ylabel="an event of")
-    return sdk.Picture("The excitation matrix", figure, f"Of the {len(shown)} most frequent types. excitation.json has all.")
+    return sdk.Picture(
+        "The excitation matrix", figure, f"Of the {len(shown)} most frequent types. excitation.json has all."
+    )

@@ -98,6 +98,19 @@ def in_batches(network: Callable[..., Tensor], *rows: Tensor) -> Tensor:
     return torch.cat([network(*part) for part in zip(*(each.split(1024) for each in rows), strict=True)])
 
 
+class Centred(nn.Module):
+    """Takes the mean of some rows from all. A hundred rare categories would otherwise act as a hundred biases."""
+
+    mean: Tensor
+
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("mean", rows.mean(0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x - self.mean
+
+
 def two_layers(inputs: int, width: int, outputs: int) -> nn.Sequential:
     """An ordinary network, whose outputs start at 0."""
     last = nn.Linear(width, outputs)

@@ -62,7 +62,9 @@ def preflight(job: CounterfactualJob, workers: int, cache: sdk.Store) -> sdk.Pre
         reason = _why_not_continuous(frame, name, data.categorical)
         if reason and (modelled or name == data.order[-1]):
             advice = "If nothing in the order influences it, move it to data.context. Else leave it out."
-            raise sdk.InputError.at("data.order", f"In {file}, {name!r} {reason}, and only a continuous column can be an effect. {advice}")
+            raise sdk.InputError.at(
+                "data.order", f"In {file}, {name!r} {reason}, and only a continuous column can be an effect. {advice}"
+            )
         (head if reason else modelled).append(name)
 
     held_out = sdk.hold_out(len(frame), data.val_fraction, groups=sdk.labels(frame, data.group) if data.group else None)

@@ -38,7 +38,10 @@ class Whitening(nn.Module):
     def fit(self, values: np.ndarray, context: np.ndarray, *, tamed: bool) -> None:
         if tamed:
             centre = np.where((values >= 0).all(0), 0, np.median(values, axis=0))
-            unit = [np.quantile(each[each > 0], 0.5 if at else 0.05) for each, at in zip(np.abs(values - centre).T, centre, strict=True)]
+            unit = [
+                np.quantile(each[each > 0], 0.5 if at else 0.05)
+                for each, at in zip(np.abs(values - centre).T, centre, strict=True)
+            ]
             self.centre, self.unit = torch.tensor(centre), torch.tensor(unit * has_heavy_tails(values))
         values = self._tamed(torch.tensor(values))[0].numpy()
         scale, x = values.std(0), context - context.mean(0)
@@ -79,7 +82,9 @@ class Layers(nn.Module):
         # zuko's own flows reverse the order in every second layer, which would lose the causal meaning.
         shared = {"hidden_features": (width, width), "activation": nn.SiLU}
         splines = [{"univariate": MonotonicRQSTransform, "shapes": [(_BINS,), (_BINS,), (_BINS - 1,)]}] * spline
-        steps = [MaskedAutoregressiveTransform(columns, context, **shared, **each) for each in [*[{}] * layers, *splines]]
+        steps = [
+            MaskedAutoregressiveTransform(columns, context, **shared, **each) for each in [*[{}] * layers, *splines]
+        ]
         for step in steps:
             for each in step.hyper[-1].parameters():
                 nn.init.zeros_(each)
@@ -108,7 +113,9 @@ class Flow(nn.Module):
         whitened, log_slope = self.whitening(values, context)
         return self.layers.log_density(whitened, context) + log_slope
 
-    def counterfactual(self, values: Tensor, context: Tensor, new_context: Tensor, do: Mapping[int, Tensor]) -> tuple[Tensor, Tensor]:
+    def counterfactual(
+        self, values: Tensor, context: Tensor, new_context: Tensor, do: Mapping[int, Tensor]
+    ) -> tuple[Tensor, Tensor]:
         """The rows had the columns in `do` been set and the context been the new one, and their noises then."""
         noise, found = self.noise(values, context), values.clone()
         if (new_context != context).any():

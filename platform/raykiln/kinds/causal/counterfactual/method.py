@@ -59,14 +59,18 @@ def run(attempt: sdk.Attempt[CounterfactualJob], journal: sdk.Journal) -> dict[s
     splits = [variables.arrays(each) for each in (cases.train, cases.val)]
     width = max(64, 4 * len(variables.modelled)) if job.width == "auto" else job.width
     splines = (False, True) if job.flow == "auto" else (job.flow == "spline",)
-    forms = [Form(*each) for each in itertools.product(splines, (False, True)[: 1 + has_heavy_tails(splits[0][0]).any()])]
+    forms = [
+        Form(*each) for each in itertools.product(splines, (False, True)[: 1 + has_heavy_tails(splits[0][0]).any()])
+    ]
     one = functools.partial(train, job, width, splits)
     form, first = min(zip(forms, sdk.map(one, forms, name="forms"), strict=True), key=lambda each: each[1].val_loss)
     trained = [first, *sdk.map(one, [form] * (job.seeds - 1), name="seeds")]
     for number, each in enumerate(trained, start=1):
         each.fitted.log(journal, f"seed-{number}")
 
-    model = CausalModel(variables=variables.model_dump(), seeds=job.seeds, layers=job.layers, width=width, spline=form.spline)
+    model = CausalModel(
+        variables=variables.model_dump(), seeds=job.seeds, layers=job.layers, width=width, spline=form.spline
+    )
     model.network = nn.ModuleList(each.flow for each in trained)
     model.save(sdk.model_folder(attempt.folder))
     additive = AdditiveNoise.fit(cases)
@@ -91,9 +95,19 @@ def _what_if(model: CausalModel, additive: AdditiveNoise, cases: Cases) -> dict[
             change = found[other].to_numpy() - values[:, index]
             effects.append(
                 {"raise": name, "by": rise, "changes": other, "on average": change.mean()}
-                | {"in 8 rows of 10": np.quantile(change, [0.1, 0.9]).tolist(), "by additive noise": simple[:, index].mean()}
-                | {"seeds' disagreement": found[f"disagreement_{other}"].mean(), "extrapolates": found["extrapolates"].mean()}
+                | {
+                    "in 8 rows of 10": np.quantile(change, [0.1, 0.9]).tolist(),
+                    "by additive noise": simple[:, index].mean(),
+                }
+                | {
+                    "seeds' disagreement": found[f"disagreement_{other}"].mean(),
+                    "extrapolates": found["extrapolates"].mean(),
+                }
             )
     with torch.no_grad():
         noise = model.network[0].noise(torch.tensor(values), torch.tensor(context)).numpy()
-    return {"names": cases.variables.names, "effects": effects, "noise": dict(zip(names, np.sort(noise, 0).T.tolist(), strict=True))}
+    return {
+        "names": cases.variables.names,
+        "effects": effects,
+        "noise": dict(zip(names, np.sort(noise, 0).T.tolist(), strict=True)),
+    }

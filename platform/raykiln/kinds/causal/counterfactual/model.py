@@ -22,7 +22,9 @@ class CausalModel(sdk.NetworkModel):
 
     def build(self, variables: dict[str, Any], seeds: int, layers: int, width: int, spline: bool) -> nn.Module:
         sizes = len(self.variables.modelled), len(self.variables.reader.features)
-        return nn.ModuleList(Flow(Whitening(*sizes), Layers(*sizes, layers, width, spline=spline)) for _ in range(seeds))
+        return nn.ModuleList(
+            Flow(Whitening(*sizes), Layers(*sizes, layers, width, spline=spline)) for _ in range(seeds)
+        )
 
     @functools.cached_property
     def variables(self) -> Variables:
@@ -41,7 +43,9 @@ class CausalModel(sdk.NetworkModel):
         rows = frame[variables.names].copy()
         for name, cells in settings.items():
             rows[name] = cells
-        (values, context), (new_values, new_context) = (map(self._tensor, variables.arrays(each)) for each in (frame, rows))
+        (values, context), (new_values, new_context) = (
+            map(self._tensor, variables.arrays(each)) for each in (frame, rows)
+        )
         set_here = {index: new_values[:, index] for index, name in enumerate(variables.modelled) if name in settings}
         answers = (flow.counterfactual(values, context, new_context, set_here) for flow in self.network)
         found, noise = (torch.stack(each).cpu().numpy() for each in zip(*answers, strict=True))
@@ -62,9 +66,13 @@ class CausalModel(sdk.NetworkModel):
         if isinstance(value, str) and value in frame:
             return sdk.numbers(frame, [value])[:, 0] if name in variables.ranges else frame[value]
         if column and column.type == "category":
-            raise sdk.InputError.at(key, f"{value!r} is none of its categories. {sdk.suggest(str(value), column.categories)}")
+            raise sdk.InputError.at(
+                key, f"{value!r} is none of its categories. {sdk.suggest(str(value), column.categories)}"
+            )
         if name in variables.ranges and not (isinstance(value, int | float) and math.isfinite(value)):
-            raise sdk.InputError.at(key, f"is {value!r}. Give a number, or the name of a column that has one for each row.")
+            raise sdk.InputError.at(
+                key, f"is {value!r}. Give a number, or the name of a column that has one for each row."
+            )
         return value
 
     def _require_known_effects(self, names: list[str]) -> None:
@@ -99,4 +107,6 @@ class CausalModel(sdk.NetworkModel):
 
     def example(self) -> pd.DataFrame:
         middles = {name: [sum(each) / 2] for name, each in self.variables.ranges.items()}
-        return pd.DataFrame({name: [""] for name in self.variables.names} | self.variables.reader.example().to_dict("list") | middles)
+        return pd.DataFrame(
+            {name: [""] for name in self.variables.names} | self.variables.reader.example().to_dict("list") | middles
+        )

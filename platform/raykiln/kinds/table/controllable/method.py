@@ -14,7 +14,7 @@ from raykiln import sdk
 from raykiln.kinds.table.controllable.costs import SCORED, Decide, certified_curve, mean_cost
 from raykiln.kinds.table.controllable.kind import ControllableJob
 from raykiln.kinds.table.controllable.model import LEVELS, Controllable, Correction, decisions, shift, truths
-from raykiln.kinds.table.linear_start import LinearStart, in_batches, shares_of
+from raykiln.kinds.table.linear_start import Centred, LinearStart, in_batches, shares_of
 
 
 def losses(outputs: Tensor, y: Tensor, preference: Tensor, residuals: Tensor | None) -> Tensor:
@@ -47,7 +47,7 @@ def train(
     decay, with_ramps = item
     ramped = (rows[0].abs() < 1).any(0).nonzero()[:, 0].tolist() if with_ramps else []
     network = Correction(features, ramped, sides, rows[1].shape[1], job.width, job.control)
-    network.centre = network.inputs(rows[0][:: 1 + count // 10_000]).mean(0)
+    network.centred = Centred(network.inputs(rows[0][:: 1 + count // 10_000]))
 
     def loss(network: Correction, x: Tensor, linear: Tensor, y: Tensor, given: Tensor | None = None) -> Tensor:
         preference = random_preferences(len(x), sides).to(x.device) if given is None else given

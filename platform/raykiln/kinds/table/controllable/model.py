@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from raykiln import sdk
 from raykiln.kinds.table.controllable.costs import Decide, costs, mean_cost
-from raykiln.kinds.table.linear_start import LinearStart, in_batches, two_layers
+from raykiln.kinds.table.linear_start import Centred, LinearStart, in_batches, two_layers
 
 _RAMPS = 32
 LEVELS = np.linspace(0, 1, 201)
@@ -24,12 +24,10 @@ class Correction(nn.Module):
     The features in `ramped` also come as a row of ramps, which lets it learn sharp changes (Gorishniy et al., 2022).
     """
 
-    centre: Tensor
-
     def __init__(self, features: int, ramped: list[int], sides: int, outputs: int, width: int, control: str) -> None:
         super().__init__()
         self.ramped, inputs = ramped, features + _RAMPS * len(ramped)
-        self.register_buffer("centre", torch.zeros(inputs))
+        self.centred = Centred(torch.zeros(1, inputs))
         if control == "embedding":
             self.trunk, self.hyper = two_layers(inputs + sides, width, outputs), None
         else:
@@ -37,7 +35,7 @@ class Correction(nn.Module):
 
     def inputs(self, x: Tensor) -> Tensor:
         ramps = (x[:, self.ramped, None] + 1) * (_RAMPS / 2) - torch.arange(_RAMPS, device=x.device)
-        return torch.cat([x, ramps.clamp(0, 1).flatten(1)], dim=1) - self.centre
+        return self.centred(torch.cat([x, ramps.clamp(0, 1).flatten(1)], dim=1))
 
     def forward(self, x: Tensor, preference: Tensor) -> Tensor:
         x, dial = self.inputs(x), 2 * (preference - 1 / preference.shape[1])

@@ -107,7 +107,7 @@ class Kan(nn.Module):
         return torch.stack([each.roughness() for each in self.parts()]).sum()
 
     def centre_flags(self, x: Tensor) -> None:
-        """For inputs that are only -1 or 1. A hundred rare categories would otherwise act as a hundred biases."""
+        """Centre the features of the inputs that are only -1 or 1, so that rare categories do not act as biases."""
         first, high = self.parts()[0], (x > 0).float().mean(0)[:, None]
         ends = features(torch.tensor([-1.0, 1.0]), first.grid)
         first.centre = ((1 - high) * ends[0] + high * ends[1]) * (x.abs() == 1).all(0)[:, None]

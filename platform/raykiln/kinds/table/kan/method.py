@@ -11,7 +11,7 @@ from raykiln import sdk
 from raykiln.kinds.table.kan.curves import input_curves
 from raykiln.kinds.table.kan.kind import KanJob
 from raykiln.kinds.table.kan.layers import Kan, summed
-from raykiln.kinds.table.linear_start import LinearStart, in_batches, shares_of, two_layers
+from raykiln.kinds.table.linear_start import Centred, LinearStart, in_batches, shares_of, two_layers
 
 _MOST_JITTER, _JITTER_BY_SMOOTHING = 0.04, 0.4
 
@@ -46,10 +46,8 @@ def train(job: KanJob, rows: Sequence[Tensor], val: Sequence[Tensor], item: tupl
     (family, smoothing), (count, features), outputs = item, rows[0].shape, rows[1].shape[1]
     network: nn.Module
     if family == "mlp":  # It has no curves to smooth, so its weights decay instead. It does best at a higher rate.
-        network, options = (
-            two_layers(features, 2 * job.hidden[0], outputs),
-            {"lr": 2 * job.lr, "weight_decay": smoothing},
-        )
+        network = nn.Sequential(Centred(rows[0]), two_layers(features, 2 * job.hidden[0], outputs))
+        options = {"lr": 2 * job.lr, "weight_decay": smoothing}
     else:
         network = Kan([features, *job.hidden, outputs], job.grid, job.code if family == "own" else None)
         network.centre_flags(rows[0])
