@@ -36,6 +36,8 @@ if TYPE_CHECKING:
         origin,
         refuse_cells,
         require_columns,
+        word,
+        words,
     )
     from raykiln.data.images import as_rgb, open_image
     from raykiln.data.preprocessing import Preprocessor
@@ -78,7 +80,8 @@ __all__ = [  # noqa: RUF022
     "Column", "Columns", "PredictiveData", "SplitFiles", "TableFiles", "TableFormat",
     "PREPARE_TABLES", "check_tables", "prepare_tables", "tables_redefine", "table_files", "column_names",
     "Splits", "load_splits", "hold_out", "Preprocessor", "read_table", "read_chunks", "write_table", "save_table",
-    "labels", "numbers", "as_dates", "as_numbers", "as_table", "origin", "refuse_cells", "require_columns",
+    "labels", "numbers", "word", "words",
+    "as_dates", "as_numbers", "as_table", "origin", "refuse_cells", "require_columns",
     # Images
     "open_image", "as_rgb",
     # Models
@@ -98,6 +101,8 @@ _HEAVY = {
         "origin",
         "refuse_cells",
         "require_columns",
+        "word",
+        "words",
     ),
     "raykiln.data.checking": ("column_names", "table_files"),
     "raykiln.data.images": ("as_rgb", "open_image"),

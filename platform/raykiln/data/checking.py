@@ -34,8 +34,8 @@ def _match(patterns: list[str], name: str) -> list[Path]:
 
 
 def column_names(file: Path, settings: TableFormat, key: str = "") -> list[str]:
-    """From the file's first lines."""
-    return list(open_table(DataFile(file, key), settings, []).names)
+    """From the file's first lines. A column without a name, as pandas writes its index, is left out."""
+    return [name for name in open_table(DataFile(file, key), settings, []).names if not name.startswith(UNNAMED)]
 
 
 def check_headers(data: Any) -> dict[str, Any]:

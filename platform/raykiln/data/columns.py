@@ -84,6 +84,17 @@ def labels(frame: pd.DataFrame, name: str, *, allow_empty: bool = False) -> NDAr
     return found
 
 
+def word(label: str) -> str:
+    """So that Yes and yes are one value, and 1 and 1.0."""
+    return label.casefold().removesuffix(".0")
+
+
+def words(frame: pd.DataFrame, name: str) -> NDArray[np.object_]:
+    """The `word` of each cell, in a column of codes. None may be empty."""
+    codes, distinct = pd.factorize(labels(frame, name))
+    return np.array(list(map(word, distinct)), object)[codes]
+
+
 def emptied(frame: pd.DataFrame, names: Iterable[str], words: Sequence[str]) -> pd.DataFrame:
     """The frame, with nothing in those cells of these columns that hold one of the words or numbers."""
     if not words:

@@ -19,6 +19,7 @@ def open_image(file: Path) -> Image.Image:
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """With 8 bits a channel, and white where it is transparent."""
-    if image.mode.startswith("I;16"):  # Pillow would clip its values at 255.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith("I;16"):
+        # Pillow would clip at 255. A root leaves 64 shades even to a scan that uses only 12 of the bits.
+        image = Image.fromarray(np.sqrt(np.asarray(image)).astype(np.uint8))
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

@@ -85,6 +85,13 @@ class Categories(_Saved):
     def features(self) -> list[str]:
         return [f"{self.name}={each}" if each else f"{self.name} is empty" for each in self.categories]
 
+    def amount(self) -> str | None:
+        """One of the categories, if most of them look like amounts with a unit."""
+        amounts = [each for each in self.categories if _AMOUNT.fullmatch(each)]
+        if len(amounts) <= max(_FEW_VALUES, 0.8 * len(self.categories)) or all(map(str.isdecimal, amounts)):
+            return None
+        return next(each for each in amounts if not _NUMBER.fullmatch(each) or each == amounts[-1])
+
     def codes(self, frame: pd.DataFrame) -> NDArray[np.intp]:
         """Each cell's index in `categories`, or -1. One value has several spellings: 7.0, TRUE, NA for nothing."""
         exact = {category: index for index, category in enumerate(self.categories)}
@@ -123,12 +130,14 @@ class Preprocessor(_Saved):
         missing: Sequence[str] = (),
         *,
         allow_none: bool = False,
+        most_categories: int = MOST_CATEGORIES,
     ) -> Self:
         """`frame` holds the training rows and no others. Inputs that cannot help, such as constants, are left out."""
         require_columns(frame, [*inputs, *targets])
         frame, warnings = emptied(frame, [*inputs, *targets], missing), list[str]()
         fitted = [fit_target(frame, name, name in categorical, warnings, alone=len(targets) == 1) for name in targets]
-        columns = [each for name in inputs if (each := _fit_input(frame, name, name in categorical, warnings))]
+        found = (_fit_input(frame, name, name in categorical, most_categories, warnings) for name in inputs)
+        columns = list(filter(None, found))
         if not (columns or allow_none):
             raise InputError.at("data.inputs", " ".join(["No column is left to learn from.", *warnings[:5]]))
         return cls(
@@ -282,7 +291,7 @@ def fit_target(
 
 
 def _fit_input(
-    frame: pd.DataFrame, name: str, is_categorical: bool, warnings: list[str]
+    frame: pd.DataFrame, name: str, is_categorical: bool, most_categories: int, warnings: list[str]
 ) -> Numbers | Categories | None:
     column = frame[name]
     if column.dtype == object:
@@ -308,25 +317,24 @@ def _fit_input(
         advice = "If it holds amounts, write them as plain numbers."
         warnings.append(f"{name!r} is left out, as nearly every row has a text of its own. {advice}")
         return None
-    kept = sorted(counts, key=lambda each: (-counts[each], each))[:MOST_CATEGORIES]
+    kept = sorted(counts, key=lambda each: (-counts[each], each))[:most_categories]
     if len(kept) < len(counts):
         problem = f"{name!r} has {len(counts):,} categories"
-        warnings.append(f"{problem}. Only the {MOST_CATEGORIES} most frequent are told apart.")
+        warnings.append(f"{problem}. Only the {most_categories} most frequent are told apart.")
     return _categories(name, _sorted(kept), is_categorical, warnings)
 
 
 def _categories(name: str, found: list[str], is_categorical: bool, warnings: list[str]) -> Categories:
+    column = Categories(name=name, categories=tuple(found))
     if not is_categorical:
-        amounts = [each for each in found if _AMOUNT.fullmatch(each)]
-        if len(amounts) > max(_FEW_VALUES, 0.8 * len(found)) and not all(map(str.isdecimal, amounts)):
-            example = next(each for each in amounts if not _NUMBER.fullmatch(each) or each == amounts[-1])
+        if example := column.amount():
             advice = "If they are amounts, write them as plain numbers."
             warnings.append(f"The cells of {name!r}, such as {example!r}, are taken as categories. {advice}")
         spellings: dict[str, str] = {}
         if second := next((each for each in found if spellings.setdefault(each.casefold(), each) != each), None):
             both = f"{spellings[second.casefold()]!r} and {second!r}"
             warnings.append(f"{name!r} has both {both}, which are told apart. If they are the same, use one spelling.")
-    return Categories(name=name, categories=tuple(found))
+    return column
 
 
 def _numbers_in(frame: pd.DataFrame, name: str) -> Floats | None:

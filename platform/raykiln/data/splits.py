@@ -73,7 +73,7 @@ def load_splits(data: PredictiveData, reserve: float = 0) -> Splits:
         problem = f"has {len(frame)} rows with a target, and a model needs at least {FEWEST_ROWS}. Add rows."
         raise InputError.at("data.train", f"{files['train'][0]} {problem}")
     inputs, frames = data.inputs or _default_inputs(frame, data, warnings), {"train": frame}
-    for name, share in (("val", 0 if data.val else data.val_fraction), ("reserved", reserve)):
+    for name, share in (("reserved", reserve), ("val", 0 if data.val else data.val_fraction)):
         if share:
             frames["train"], frames[name] = _split(frames["train"], data, share)
     preprocessor = Preprocessor.fit(frames["train"], inputs, data.target, data.categorical, data.missing)
@@ -127,7 +127,8 @@ def _split(frame: pd.DataFrame, data: PredictiveData, share: float) -> tuple[pd.
     held_out = hold_out(len(frame), share, strata=classes, groups=groups)
     if not held_out.any():
         key, what = ("data.group", "groups") if data.group else ("data.train", "rows of each class")
-        raise InputError.at(key, f"there are too few {what} to hold any out. Add more, or give data.val.")
+        advice = "Add more." if data.group or data.val else "Add more, or give data.val."
+        raise InputError.at(key, f"there are too few {what} to hold any out. {advice}")
     return frame[~held_out], frame[held_out]
 
 

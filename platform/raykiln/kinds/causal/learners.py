@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import LassoLarsIC, LogisticRegression, RidgeCV
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from raykiln import sdk
@@ -18,6 +18,7 @@ Arrays = Mapping[str, np.ndarray]
 
 _PENALTIES, _FEW_ROWS, _DIRECTIONS = np.logspace(-4, 5, 28), 20, 16
 _KNOTS = (0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95)
+_MOST_PAIRED, _ROWS_TO_PICK_BY, _MOST_PICKED = 30, 5000, 100
 _NODE_PARTS = ("feature_idx", "num_threshold", "left", "right", "is_leaf", "value")
 
 
@@ -29,51 +30,50 @@ class Learned:
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """The expected target of each row: for a classifier, a probability."""
-        arrays = self.arrays
-        if "directions" in arrays:
-            x = _projected(x, arrays["directions"])
-        if "knots" in arrays:
-            x = _with_bends(x, arrays["knots"], arrays["bent"])
+        arrays, x = self.arrays, _features(x, self.arrays)
         if "roots" in arrays:
-            found = _through_trees(x, arrays)
-        else:
-            for layer in range(sum(name.startswith("weight") for name in arrays)):
-                x = (np.maximum(x, 0) if layer else x) @ arrays[f"weight{layer}"] + arrays[f"bias{layer}"]
-            found = x.ravel()
-        found = found * arrays["scale"] + arrays["shift"]
+            x = _through_trees(x, arrays)
+        for layer in range(sum(name.startswith("weight") for name in arrays)):
+            x = (np.maximum(x, 0) if layer else x) @ arrays[f"weight{layer}"] + arrays[f"bias{layer}"]
+        found = x.ravel() * arrays["scale"] + arrays["shift"]
         return expit(found) if self.is_classifier else found
+
+
+def _features(x: np.ndarray, arrays: Arrays) -> np.ndarray:
+    """The columns, with whichever of these the arrays describe: a shorter embedding, bends, and products."""
+    if (directions := arrays.get("directions")) is not None:
+        x = np.hstack([x[:, : -len(directions)], x[:, -len(directions) :] @ directions])
+    bends = [np.abs(x[:, arrays["bent"]] - arrays["knots"]) / 2] if "knots" in arrays else []
+    products = [x[:, arrays["pairs"][0]] * x[:, arrays["pairs"][1]]] if "pairs" in arrays else []
+    return np.hstack([x, *bends, *products]) if bends or products else x
 
 
 def learn(name: str, x: np.ndarray, y: np.ndarray, groups: np.ndarray, embedded: int = 0) -> Learned:
     """`y` is amounts or booleans. The last `embedded` columns of `x` are embeddings, and the others standardised."""
-    is_classifier = y.dtype == bool
+    is_classifier, plain = y.dtype == bool, x[:, : x.shape[1] - embedded]
     shift, scale = (0.0, 1.0) if is_classifier else (y.mean(), y.std() or 1.0)
     y, arrays = y if is_classifier else (y - shift) / scale, {"scale": np.array([scale]), "shift": np.array([shift])}
-    fewest = min(len(np.unique(groups[y == each])) for each in (0, 1)) if is_classifier else len(np.unique(groups))
-    if embedded and name == "boosting":  # Trees split on single columns, and an embedding's meaning is in none alone.
-        arrays["directions"] = _directions(x, y, embedded)
-        x = _projected(x, arrays["directions"])
-    if name == "splines":
-        plain = x[:, : x.shape[1] - embedded]
-        bent = np.flatnonzero([len(np.unique(each)) > 2 for each in plain.T])
-        arrays |= {"knots": np.quantile(plain[:, bent], _KNOTS, axis=0), "bent": bent}
-        x = _with_bends(x, arrays["knots"], bent)
+    parts = [groups[y], groups[~y]] if is_classifier else [groups]
+    few = min(np.count_nonzero(np.bincount(each)) for each in parts) < _FEW_ROWS
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        if name == "boosting" and fewest >= _FEW_ROWS:
-            found = _boosting(x, y, groups)
-        elif name == "mlp" and fewest >= _FEW_ROWS:
-            found = _mlp(x * (stretch := np.r_[np.ones(x.shape[1] - embedded), np.full(embedded, 4.0)]), y)
-            found["weight0"] = found["weight0"] * stretch[:, None]
+        if name == "boosting" and embedded and not few:
+            arrays["directions"] = _directions(x, y, embedded)
+        elif name in ("splines", "lasso") and not few:
+            arrays |= _bends(plain) if name == "splines" else _picked_terms(plain, y)
+        x = _features(x, arrays)
+        if name == "boosting" and not few:
+            arrays |= _boosting(x, y, groups)
+        elif name == "mlp" and not few:
+            arrays |= _mlp(x, y, embedded)
         elif is_classifier:
-            found = _logistic(x, y, groups, tuned=(name != "linear" or embedded > 0) and fewest >= _FEW_ROWS)
+            arrays |= _logistic(x, y, groups, tuned=(name != "linear" or embedded > 0) and not few)
         else:
-            ridge = RidgeCV(_PENALTIES).fit(x, y) if len(y) > 2 else None
-            found = _line(ridge.coef_, ridge.intercept_) if ridge else _line(np.zeros(x.shape[1]), 0)
-    return Learned(name, is_classifier, arrays | found)
+            arrays |= _line(RidgeCV(_PENALTIES).fit(x, y))
+    return Learned(name, is_classifier, arrays)
 
 
-def _line(weight: Any, bias: Any) -> dict[str, np.ndarray]:
-    return {"weight0": np.reshape(weight, (-1, 1)), "bias0": np.reshape(bias, 1).astype(float)}
+def _line(model: Any) -> dict[str, np.ndarray]:
+    return {"weight0": np.reshape(model.coef_, (-1, 1)), "bias0": np.reshape(model.intercept_, 1)}
 
 
 def _logistic(x: np.ndarray, y: np.ndarray, groups: np.ndarray, *, tuned: bool) -> dict[str, np.ndarray]:
@@ -87,24 +87,36 @@ def _logistic(x: np.ndarray, y: np.ndarray, groups: np.ndarray, *, tuned: bool) 
             if (loss := np.logaddexp(0, np.where(y[held_out], -logits, logits)).mean()) >= least:
                 break
             strength, least = each, loss
-    model = LogisticRegression(C=strength, max_iter=1000).fit(x, y)
-    return _line(model.coef_, model.intercept_)
+    return _line(LogisticRegression(C=strength, max_iter=1000).fit(x, y))
 
 
-def _with_bends(x: np.ndarray, knots: np.ndarray, bent: np.ndarray) -> np.ndarray:
-    """Linear splines, which go on straight beyond the data."""
-    return np.hstack([x, *(np.abs(x[:, bent] - each) / 2 for each in knots)])
+def _bends(x: np.ndarray) -> dict[str, np.ndarray]:
+    """Of linear splines, which go on straight beyond the data. A flag gets none."""
+    bent = np.flatnonzero(((x > x.min(0)) & (x < x.max(0))).any(0))
+    return {"knots": np.quantile(x[:, bent], _KNOTS, axis=0).ravel(), "bent": np.tile(bent, len(_KNOTS))}
 
 
-def _projected(x: np.ndarray, directions: np.ndarray) -> np.ndarray:
-    return np.hstack([x[:, : -len(directions)], x[:, -len(directions) :] @ directions])
+def _picked_terms(x: np.ndarray, y: np.ndarray) -> dict[str, np.ndarray]:
+    """Those of the bends, and of the products of two columns, that a lasso keeps."""
+    paired = np.sort(np.argsort(-x.std(0).round(1), kind="stable")[:_MOST_PAIRED])
+    terms = _bends(x) | {"pairs": paired[np.array(np.triu_indices(len(paired)))]}
+    rows = np.random.permutation(len(x))[:_ROWS_TO_PICK_BY]
+    features, target = _features(x[rows], terms), y[rows] / (y[rows].std() or 1)
+    features, variance = features / np.maximum(features.std(0), 1e-6), 1.0
+    for _ in range(2):  # The criterion needs the noise's size, which the first fit gives.
+        lasso = LassoLarsIC("aic", max_iter=_MOST_PICKED, noise_variance=2 * variance).fit(features, target)
+        variance = max(np.var(target - lasso.predict(features)), 1e-6)
+    bends, pairs = np.split(lasso.coef_[x.shape[1] :] != 0, [len(terms["bent"])])
+    return {"knots": terms["knots"][bends], "bent": terms["bent"][bends], "pairs": terms["pairs"][:, pairs]}
 
 
 def _directions(x: np.ndarray, y: np.ndarray, embedded: int) -> np.ndarray:
-    """Of the embeddings: their principal components, and the one among a few more of those that predicts `y` best."""
-    components = np.linalg.eigh(x[:, -embedded:].T @ x[:, -embedded:])[1][:, ::-1]
-    components = components[:, : max(_DIRECTIONS, len(x) // 20)]
-    ridge = RidgeCV(_PENALTIES).fit(_projected(x, components), y.astype(float))
+    """Trees split on single columns, and an embedding's meaning is in none alone.
+
+    So they get its principal components, and the direction among some more of those that predicts `y` best.
+    """
+    components = np.linalg.eigh(x[:, -embedded:].T @ x[:, -embedded:])[1][:, ::-1][:, : max(_DIRECTIONS, len(x) // 20)]
+    ridge = RidgeCV(_PENALTIES).fit(_features(x, {"directions": components}), y.astype(float))
     return np.column_stack([components[:, :_DIRECTIONS], components @ ridge.coef_[-components.shape[1] :]])
 
 
@@ -130,25 +142,25 @@ def trees_of(model: Any, count: int) -> dict[str, np.ndarray]:
 
 
 def _through_trees(x: np.ndarray, arrays: Arrays) -> np.ndarray:
-    feature, threshold, left, right, is_leaf, value = (arrays[name] for name in _NODE_PARTS)
-    total = np.full(len(x), arrays["start"][0])
-    for root in arrays["roots"]:
-        waiting = [(root, np.arange(len(x)))]
+    feature, threshold, left, right, is_leaf, value = (arrays[name].tolist() for name in _NODE_PARTS)
+    total, columns, everyone = np.full(len(x), arrays["start"][0]), x.T.copy(), np.arange(len(x))
+    for root in arrays["roots"].tolist():
+        waiting = [(root, everyone)]
         while waiting:
             node, rows = waiting.pop()
             if is_leaf[node]:
                 total[rows] += value[node]
             elif len(rows):
-                goes_left = x[rows, feature[node]] <= threshold[node]
+                goes_left = columns[feature[node]][rows] <= threshold[node]
                 waiting += [(root + left[node], rows[goes_left]), (root + right[node], rows[~goes_left])]
     return total
 
 
-def _mlp(x: np.ndarray, y: np.ndarray) -> dict[str, np.ndarray]:
-    kind = MLPClassifier if y.dtype == bool else MLPRegressor
-    model = kind(
-        hidden_layer_sizes=(100, 50), alpha=0.1, learning_rate_init=2e-3, early_stopping=True, n_iter_no_change=5
-    )
-    model.set_params(batch_size=min(128, len(y) // 4)).fit(x.astype(np.float32), y)
-    parts = {"weight": model.coefs_, "bias": model.intercepts_}
+def _mlp(x: np.ndarray, y: np.ndarray, embedded: int) -> dict[str, np.ndarray]:
+    """An embedding's columns are far smaller than the others, and are stretched to be learned as quickly."""
+    stretch = np.r_[np.ones(x.shape[1] - embedded), np.full(embedded, 4.0)]
+    options = {"hidden_layer_sizes": (100, 50), "alpha": 0.1, "learning_rate_init": 2e-3, "n_iter_no_change": 5}
+    kind, batch = MLPClassifier if y.dtype == bool else MLPRegressor, max(min(128, len(y) // 4), len(y) // 64)
+    model = kind(early_stopping=True, batch_size=batch, **options).fit((x * stretch).astype(np.float32), y)
+    parts = {"weight": [model.coefs_[0] * stretch[:, None], *model.coefs_[1:]], "bias": model.intercepts_}
     return {f"{name}{layer}": each for name, arrays in parts.items() for layer, each in enumerate(arrays)}

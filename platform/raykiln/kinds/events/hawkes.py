@@ -12,7 +12,7 @@ from raykiln.kinds.events.log import Log
 
 _LEAST_BASE = 0.01
 """Of a type's Poisson rate. With no floor, one event out of the blue could cost any amount."""
-_EVENTS_TO_CHOOSE_BY = 50_000
+_EVENTS_TO_CHOOSE_BY, _CELLS_TO_CHOOSE_BY = 50_000, 1_000_000
 
 
 def decayed_counts(log: Log, decay: float) -> np.ndarray:
@@ -47,9 +47,9 @@ class Hawkes:
         rates, count = log.rates(), log.type_count
         if not len(decays):
             return cls(rates, np.zeros((0, count, count)), decays)
-        scored = np.flatnonzero(log.scored)
+        scored = np.flatnonzero(log.counted)
         scored = scored[np.argsort(log.types[scored], kind="stable")]
-        features, totals = np.ones((len(scored), 1 + len(decays) * count)), [log.gaps[scored].sum()]
+        features, totals = np.ones((len(scored), 1 + len(decays) * count)), [log.gaps[log.scored].sum()]
         for index, decay in enumerate(decays):
             found, integrals = _excitement(log, decay)
             features[:, 1 + index * count : 1 + (index + 1) * count] = found[scored]
@@ -97,7 +97,7 @@ def _shares(features: np.ndarray, ends: np.ndarray, kind: int) -> np.ndarray:
 
 def log_likelihood(log: Log, intensities: np.ndarray, integrals: np.ndarray) -> float:
     """Of a scored event."""
-    return float(np.mean(np.log(intensities[log.scored]) - integrals[log.scored]))
+    return float((np.log(intensities[log.counted]).sum() - integrals[log.scored].sum()) / log.counted.sum())
 
 
 def time_scales(log: Log, count: int) -> np.ndarray:
@@ -108,11 +108,10 @@ def time_scales(log: Log, count: int) -> np.ndarray:
 
 def choose_decays(train: Log, val: Log) -> np.ndarray:
     """One decay, a pair, or a spread of them: what is best on the validation events. Long logs give only a part."""
-    grid, begin = time_scales(train, 12), val.tie_starts[val.scored.argmax()]
-    train, val = (
-        train.part(slice(_EVENTS_TO_CHOOSE_BY)),
-        val.window(begin - _EVENTS_TO_CHOOSE_BY // 10, begin + _EVENTS_TO_CHOOSE_BY),
-    )
+    grid, begin = time_scales(train, 12), val.tie_starts[val.counted.argmax()]
+    most = min(_EVENTS_TO_CHOOSE_BY, _CELLS_TO_CHOOSE_BY // train.type_count)
+    start = max(0, (train.counted & (train.gaps > 0)).argmax() - most // 10)
+    train, val = train.window(start, start + most), val.window(begin - most // 10, begin + most)
 
     def score(decays: np.ndarray) -> float:
         return log_likelihood(val, *Hawkes.fit(train, decays).terms(val))

@@ -1,9 +1,11 @@
 """The kind `events`, and its keys."""
 
+import re
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from raykiln import sdk
 
@@ -23,6 +25,21 @@ class EventData(sdk.SplitFiles):
     """The column that says what happened. auto is one named type, if there is one, and none is a single type."""
     time_unit: Unit = "days"
     """What a date is counted in. Numbers keep their own unit."""
+    time_format: sdk.Text | None = None
+    """How the dates are written, such as %d/%m/%Y %H:%M. Those that start with the year need none."""
+    end: Literal["sequence", "log"] = "sequence"
+    """Whether a sequence is watched until its own last event, or until the last of the whole log."""
+
+    @field_validator("time_format")
+    @classmethod
+    def _is_a_format(cls, form: str) -> str:
+        try:
+            datetime.strptime(datetime(2024, 1, 31, tzinfo=UTC).strftime(form), form)
+        except (ValueError, re.error):
+            form = ""
+        if "%" not in form:
+            raise ValueError("expected a form with the codes of strptime, such as '%d/%m/%Y %H:%M'.")
+        return form
 
     def named_columns(self) -> dict[str, list[str]]:
         named = {key: [name] for key in ("sequence", "type") if (name := getattr(self, key)) not in ("auto", "none")}
@@ -76,7 +93,7 @@ class EventsJob(sdk.Job):
 
 
 def redefines(job: EventsJob, key: str, metric: str) -> str | None:
-    if sdk.is_under(key, "data.time", "data.sequence", "data.type", "data.time_unit"):
+    if sdk.is_under(key, "data.time", "data.sequence", "data.type", "data.time_unit", "data.time_format", "data.end"):
         return "the events, or their unit of time"
     return sdk.tables_redefine(job, key, metric)
 

@@ -2,9 +2,11 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+
+_ARRAYS = ("times", "types", "first", "scored", "is_real")
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Log:
     """Whether it begins a sequence. Such an event is given, and never scored."""
     scored: np.ndarray
     """The others are history."""
+    is_real: np.ndarray
+    """The others only mark the end of the silence after a sequence. Their gaps are scored, and they are not."""
     type_count: int
 
     @classmethod
@@ -28,22 +32,37 @@ class Log:
         rows = np.lexsort((types, times, sequences))
         first = np.r_[True, sequences[rows][1:] != sequences[rows][:-1]]
         since = times[rows] - times[rows][latest(first)]
-        return cls(since.astype(float), types[rows], first, ~first, type_count), rows
+        return cls(since.astype(float), types[rows], first, ~first, np.ones_like(first), type_count), rows
 
     def __len__(self) -> int:
         return len(self.times)
 
     def part(self, kept: np.ndarray | slice) -> Self:
         """The kept events must be the start of their sequences."""
-        return replace(
-            self, times=self.times[kept], types=self.types[kept], first=self.first[kept], scored=self.scored[kept]
+        return replace(self, **{name: getattr(self, name)[kept] for name in _ARRAYS})
+
+    def with_silences(self, lengths: np.ndarray) -> Self:
+        """With a mark so long after each sequence's last event."""
+        marks: dict[str, Any] = dict(
+            zip(_ARRAYS, (self.times[self.lasts] + lengths, 0, False, True, False), strict=True)
         )
+        marks = {name: np.insert(getattr(self, name), self.lasts + 1, each) for name, each in marks.items()}
+        return replace(self, **marks)
 
     def window(self, start: int, stop: int) -> Self:
         """These events, as if nothing had come before."""
         part = self.part(slice(max(start, 0), stop))
         first = np.r_[True, part.first[1:]]
         return replace(part, first=first, scored=part.scored & ~first)
+
+    @property
+    def counted(self) -> np.ndarray:
+        return self.scored & self.is_real
+
+    @property
+    def lasts(self) -> np.ndarray:
+        """The last event of each sequence."""
+        return np.flatnonzero(np.r_[self.first[1:], True])
 
     @functools.cached_property
     def gaps(self) -> np.ndarray:
@@ -64,11 +83,16 @@ class Log:
         return np.searchsorted(self.tie_starts, self.tie_starts, side="right") - 1
 
     def tied_share(self) -> float:
-        return float(np.mean(self.gaps[self.scored] == 0))
+        return float(np.mean(self.gaps[self.counted] == 0))
+
+    def is_coarse(self) -> bool:
+        """Whether the clock ticks so slowly that many events come in one tick, or in the very next."""
+        gaps = self.gaps[self.counted]
+        return bool(np.mean(gaps <= 1.001 * gaps[gaps > 0].min()) > 0.05 + 1 / len(gaps))
 
     def rates(self) -> np.ndarray:
         """Poisson's. A type with no scored event counts as half of one."""
-        counts = np.bincount(self.types[self.scored], minlength=self.type_count)
+        counts = np.bincount(self.types[self.counted], minlength=self.type_count)
         return np.maximum(counts, 0.5) / self.gaps[self.scored].sum()
 
 

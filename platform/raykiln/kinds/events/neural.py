@@ -70,13 +70,13 @@ class Reading:
 
     def __post_init__(self) -> None:
         log = self.log
-        self.read = np.flatnonzero(flags := self.is_read | log.first)
+        self.read: np.ndarray = np.flatnonzero(flags := self.is_read | log.first)
         self.last_read = np.cumsum(flags) - 1
         """For each event, the last one up to it that is read, as a place in `read`."""
         places, begins = np.arange(len(self.read)), latest(log.first[self.read])
         self.own = np.r_[np.flatnonzero((places - begins) % _OWN == 0), len(places)]
         self.begins = np.maximum(self.own[:-1] - _WARM_UP, begins[self.own[:-1]])
-        self.gaps = np.where(log.first[self.read], 0, np.diff(log.times[self.read], prepend=0))
+        self.gaps: np.ndarray = np.where(log.first[self.read], 0, np.diff(log.times[self.read], prepend=0))
         self.has_past = ~log.first[log.tie_starts]
         self.seen = np.where(self.has_past, self.last_read[log.tie_starts - 1], self.last_read[log.starts])
         """For each event, the last one read at an earlier time."""
@@ -90,7 +90,7 @@ class Reading:
     ) -> tuple[Tensor, Tensor]:
         """c and b after the read events at `places`. `rows` says which of the windows each lies in."""
         begins, ends = self.begins[windows], self.own[windows + 1]
-        padded = np.minimum(begins[:, None] + np.arange(length := (ends - begins).max()), ends[:, None] - 1)
+        padded: Any = np.minimum(begins[:, None] + np.arange(length := (ends - begins).max()), ends[:, None] - 1)
         inputs = self.log.types[self.read[padded]], self.gaps[padded], rows * length + places - begins[rows]
         return network(*(torch.tensor(each).to(network.rates.device) for each in inputs))
 
@@ -158,14 +158,13 @@ def train(network: Network, tasks: tuple[Task, Task], steps: int | str, lr: floa
     for task in tasks:
         scored = np.r_[0, np.cumsum(task.reading.log.scored)][task.reading.first_event]
         windows.append(np.flatnonzero(np.diff(scored)))
-    sizes = [task.reading.log.scored.sum() / len(each) for task, each in zip(tasks, windows, strict=True)]
+    sizes = [task.reading.log.counted.sum() / len(each) for task, each in zip(tasks, windows, strict=True)]
 
     def loss(network: Network, chosen: Tensor, which: Tensor) -> Any:
-        reading, others, counted = tasks[split := int(which[0])]
-        events, intensities, integrals = reading.terms(network, chosen.cpu().numpy())
-        others, counted, scored = (
-            torch.tensor(each[events]).to(integrals) for each in (others, counted, reading.log.scored)
-        )
+        task = tasks[split := int(which[0])]
+        events, intensities, integrals = task.reading.terms(network, chosen.cpu().numpy())
+        arrays = task.intensities, task.counted, task.reading.log.scored
+        others, counted, scored = (torch.tensor(each[events]).to(integrals) for each in arrays)
         return (scored * (integrals - counted * (intensities + others).log())).sum() / (len(chosen) * sizes[split])
 
     rows, val = ((each, np.full(len(each), split)) for split, each in enumerate(windows))

@@ -44,8 +44,8 @@ class Process:
     def log_likelihood(self, log: Log) -> float:
         return hawkes.log_likelihood(log, *self.terms(log))
 
-    def forecast(self, log: Log, events: np.ndarray) -> Forecast:
-        """What follows each of these events, and any others at its time."""
+    def forecast(self, log: Log, events: np.ndarray, quiet: np.ndarray | None = None) -> Forecast:
+        """What follows each of these events and any others at its time, once all has been `quiet` for so long."""
         events, decays = log.tie_ends[events], self.hawkes.decays
         base, bursts = (
             np.tile(self.share * self.hawkes.base, (len(events), 1)),
@@ -58,6 +58,7 @@ class Process:
                 np.dstack([bursts, more[1]]),
                 np.r_[decays, self.network.decays.cpu().numpy()],
             )
+        bursts = bursts if quiet is None else bursts * np.exp(-np.outer(quiet, decays))[:, None]
         starts = range(0, len(events), _ROWS_AT_ONCE)
         parts = (next_event(base[at : at + _ROWS_AT_ONCE], bursts[at : at + _ROWS_AT_ONCE], decays) for at in starts)
         return Forecast(*map(np.concatenate, zip(*parts, strict=True)))

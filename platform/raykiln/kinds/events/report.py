@@ -32,11 +32,11 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
         )
     if scores["hawkes"] <= scores["poisson"]:
         summary += " The Hawkes process is no better than Poisson's, so its links may be noise."
-    unstable = f"The Hawkes process is explosive: its spectral radius is {result['spectral_radius']:.3g}. The rates may be drifting, and its links overstated."
+    unstable = f"The Hawkes process is explosive: its spectral radius is {result['spectral_radius']:.3g}. "
+    unstable += "Rates that drift, or very short sequences, can overstate its links."
     caption = "Validation gaps. An arm that has their lengths right lies on the diagonal."
-    parts: list[Any] = [sdk.Table("Which types set off which", links, "The Hawkes process's strongest links.")] * bool(
-        links
-    )
+    strongest_links = sdk.Table("Which types set off which", links, "The Hawkes process's strongest links.")
+    parts: list[Any] = [strongest_links] if links else []
     parts += [_matrix(types, children, found["rates"])] if len(types) > 1 else []
     return sdk.Report(
         summary,
@@ -44,7 +44,7 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
             *parts,
             sdk.Chart(
                 "The fit of the gaps",
-                found["calibration"],
+                run.artifacts.read_json("gaps.json"),
                 x="predicted share of shorter gaps",
                 y="actual share",
                 caption=caption,
@@ -52,9 +52,9 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
         ],
         [unstable] * (result["spectral_radius"] >= 1),
         assumptions=[
-            "A link says that one type tends to follow another. A shared cause, or sequences that differ in pace, gives one too.",
-            "A sequence is watched from its first event to its last, with none missing.",
-            "The validation events chose the decays, the epochs and the arm, so their score flatters those. Give data.test.",
+            "A link says that one type often follows another. A shared cause, or a busy sequence, gives one too.",
+            "No event is missing from the time in which a sequence is watched.",
+            "The validation events chose the decays, epochs and arm, so their score flatters those. Give data.test.",
         ],
         references=[served],
     )

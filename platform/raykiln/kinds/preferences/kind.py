@@ -1,5 +1,6 @@
 """The kind `preferences`."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ _HERE = "raykiln.kinds.preferences"
 def check(job: PreferencesJob, workers: int) -> sdk.Plan:
     if job.data and job.data.items:
         sdk.match_files(job.data.items, "data.items")
-    return sdk.Plan({"rounds": job.round_count}) if job.is_online else sdk.check_tables(job, workers)
+    return sdk.check_tables(job, workers) if job.data and job.data.files else sdk.Plan({"rounds": job.round_count})
 
 
 def redefines(job: PreferencesJob, key: str, metric: str) -> str | None:
@@ -25,8 +26,13 @@ def redefines(job: PreferencesJob, key: str, metric: str) -> str | None:
     if job.simulator:  # These two set the simulated reward's length and the adversary's budget too.
         is_scored += ["bound", *["corruptions"] * (job.simulator.flips == "auto")]
     if job.judge:
-        is_scored += ["beta", "slopes", "alpha", "corruptions", "bound", "data"]
+        is_scored += ["beta", "slopes", "alpha", "corruptions", "bound", "repeats", "own_scores", "data"]
     return "the comparisons that are scored" if sdk.is_under(key, *is_scored) else None
+
+
+def run(attempt: sdk.Attempt[PreferencesJob]) -> dict[str, Any]:
+    source = "simulator" if attempt.job.simulator else "judge" if attempt.job.judge else "files"
+    return dict(importlib.import_module(f"{_HERE}.{source}").run(attempt))
 
 
 def examples(folder: Path) -> dict[str, dict[str, Any]]:
@@ -42,10 +48,10 @@ PREFERENCES = sdk.Kind(
     redefines=redefines,
     check=check,
     preflight=f"{_HERE}.reading:preflight",
-    run=f"{_HERE}.method:run",
+    run=f"{_HERE}.kind:run",
     model=f"{_HERE}.model:Rewards",
     report=f"{_HERE}.report:report",
     examples=f"{_HERE}.kind:examples",
-    score=f"{_HERE}.method:score",
+    score=f"{_HERE}.files:score",
     workers_read_files=False,
 )

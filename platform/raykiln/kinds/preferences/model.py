@@ -9,8 +9,8 @@ import pandas as pd
 from scipy.special import expit
 
 from raykiln import sdk
+from raykiln.kinds.preferences.layout import Layout, places_of
 from raykiln.kinds.preferences.rcdb import log_losses
-from raykiln.kinds.preferences.reading import Layout, places_of
 
 Unseen = Literal["refuse", "average"]
 
@@ -25,6 +25,7 @@ class Rewards(sdk.Model):
     """Their mean is 0. A lead of 1 wins 73% of the time."""
     reader: sdk.Preprocessor | None
     theta: np.ndarray
+    """Of the reader's features. With `offset`, it gives a new item's reward."""
     offset: float
 
     def _rewards(self, frame: pd.DataFrame, column: str, unseen: Unseen) -> np.ndarray:
@@ -39,7 +40,9 @@ class Rewards(sdk.Model):
         frame = sdk.as_table(batch)
         if self.layout.left not in frame and self.layout.right not in frame:
             if self.reader and set(self.reader.inputs) & set(frame):
-                return pd.DataFrame({"prediction": self.reader.x(frame) @ self.theta + self.offset})
+                rewards = self.reader.x(frame) @ self.theta + self.offset
+                known = places_of(frame, self.column, self.names, None) if self.column in frame else -1
+                return pd.DataFrame({"prediction": np.where(known >= 0, self.rewards[known], rewards)})
             if self.column in frame:
                 return pd.DataFrame({"prediction": self._rewards(frame, self.column, unseen)})
         leads = self._leads(frame, unseen)
@@ -85,7 +88,7 @@ class SimulatedRewards(Rewards):
 def scores(leads: np.ndarray, outcomes: np.ndarray) -> dict[str, float]:
     """A tie is half a win for each side. The accuracy is that of the other rows, in which no lead counts half."""
     decided = outcomes != 0.5
-    right = (1 + np.sign(leads.round(12)) * (2 * outcomes - 1))[decided] / 2
+    right = (1 + np.sign(leads.round(12)) * np.sign(outcomes - 0.5))[decided] / 2
     return {"log_loss": float(log_losses(leads, outcomes).mean())} | (
         {"accuracy": float(right.mean())} if decided.any() else {}
     )

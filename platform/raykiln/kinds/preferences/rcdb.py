@@ -1,12 +1,14 @@
-"""RCDB's mathematics. `z` is the left item's features less the right one's, and an outcome is 1, 0.5 or 0 for the left."""
+"""RCDB's mathematics. `z` is the left item's features less the right one's, and an outcome is the left one's share."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from scipy import linalg, sparse
 from scipy.special import expit
+
+from raykiln.kinds.preferences.settings import PreferencesJob
 
 _SOLVE_AFTER = 1.03
 """The history's growth between full solutions. One Newton step serves between them, which keeps the time linear."""
@@ -29,9 +31,22 @@ class Constants:
     """Infinite for unit weights."""
 
     @classmethod
-    def of(cls, dimensions: int, bound: float, corruptions: int, kappa: float | None = None) -> "Constants":
+    def of(cls, dimensions: int, bound: float, corruptions: int, kappa: float | None = None) -> Self:
         kappa = kappa or float(slope(2 * bound))
         return cls(bound**-2, kappa, math.sqrt(dimensions / kappa) / corruptions if corruptions else math.inf)
+
+    @classmethod
+    def of_job(cls, job: PreferencesJob, dimensions: int, *, weighted: bool) -> Self:
+        """A file has no bound on its rewards, so it takes the slope of a close contest."""
+        found = cls.of(dimensions, job.length, job.corruptions * weighted, None if job.is_online else 0.25)
+        return replace(found, alpha=job.alpha) if weighted and job.alpha != "auto" else found
+
+
+def difference(features: Any, left: int, right: int) -> np.ndarray:
+    """`features` may be sparse."""
+    sides = np.zeros(features.shape[0])
+    np.add.at(sides, [left, right], [1, -1])
+    return sides @ features
 
 
 def hessian(z: Any, weights: np.ndarray, theta: np.ndarray, penalty: float) -> np.ndarray:
@@ -77,7 +92,7 @@ class Uncertainty:
 
 
 class Weigher:
-    """Gives less weight to a comparison that is unlike those before it, as one false answer there would do most harm."""
+    """A comparison that is unlike those before it weighs less, as one false answer there would do most harm."""
 
     def __init__(self, dimensions: int, constants: Constants) -> None:
         self.constants, self.sigma = constants, Uncertainty(np.eye(dimensions) / constants.penalty)
@@ -92,7 +107,7 @@ class Weigher:
 
 def weights_of(z: Any, constants: Constants) -> np.ndarray:
     """Of a history, in its order."""
-    if constants.alpha == math.inf:
+    if constants.alpha**2 * constants.penalty >= (z * z).sum(1).max():  # No uncertainty can reach it.
         return np.ones(z.shape[0])
     weigher, parts = Weigher(z.shape[1], constants), (z[start : start + 1024] for start in range(0, z.shape[0], 1024))
     return np.array(
@@ -101,10 +116,10 @@ def weights_of(z: Any, constants: Constants) -> np.ndarray:
 
 
 def best_pair(
-    features: np.ndarray, theta: np.ndarray, inverse: np.ndarray, beta: float, barred: np.ndarray | None = None
+    features: Any, theta: np.ndarray, inverse: np.ndarray, beta: float, barred: np.ndarray | None = None
 ) -> tuple[int, int]:
-    """The one with the most reward plus `beta` times its uncertainty. It may be one item twice, unless that is barred."""
-    rewards, products = features @ theta, features @ inverse @ features.T
+    """The one with the most reward plus `beta` times its uncertainty. It may be one item twice, unless `barred`."""
+    rewards, products = features @ theta, features @ (features @ inverse).T
     own = products.diagonal()
     values = rewards[:, None] + rewards + beta * np.sqrt(np.maximum(own[:, None] + own - 2 * products, 0))
     values = values if barred is None else np.where(barred, -np.inf, values)
@@ -114,13 +129,13 @@ def best_pair(
 
 
 def next_pairs(
-    features: np.ndarray, theta: np.ndarray, covariance: np.ndarray, beta: float, count: int
+    features: Any, theta: np.ndarray, covariance: np.ndarray, beta: float, count: int
 ) -> list[tuple[int, int]]:
     """Different pairs of different items. Each counts as asked when the next is chosen."""
-    uncertainty, barred, pairs = Uncertainty(covariance), np.tri(len(features), dtype=bool), list[tuple[int, int]]()
+    uncertainty, barred, pairs = Uncertainty(covariance), np.tri(features.shape[0], dtype=bool), list[tuple[int, int]]()
     while len(pairs) < count and not barred.all():
         pairs.append(pair := best_pair(features, theta, uncertainty.inverse, beta, barred))
-        barred[pair], z = True, features[pair[0]] - features[pair[1]]
+        barred[pair], z = True, difference(features, *pair)
         uncertainty.add(z, slope(theta @ z))
     return pairs
 
@@ -135,7 +150,13 @@ class Learner:
         self._z, self._outcomes, self._weights = np.zeros((rounds, dimensions)), np.zeros(rounds), np.zeros(rounds)
         self.count = self._solved_at = 0
 
-    def choose(self, features: np.ndarray, barred: np.ndarray | None = None) -> tuple[int, int]:
+    @classmethod
+    def of_job(cls, job: PreferencesJob, dimensions: int, earlier: int = 0, *, weighted: bool) -> Self:
+        """With room for so many `earlier` comparisons, besides the job's rounds."""
+        constants = Constants.of_job(job, dimensions, weighted=weighted)
+        return cls(dimensions, earlier + job.round_count, constants, job.beta, local_slopes=job.slopes == "local")
+
+    def choose(self, features: Any, barred: np.ndarray | None = None) -> tuple[int, int]:
         return best_pair(features, self.theta, (self.local or self.weigher.sigma).inverse, self.beta, barred)
 
     def learn(self, z: np.ndarray, outcome: float) -> None:

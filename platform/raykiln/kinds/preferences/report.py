@@ -9,16 +9,16 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
     found, is_simulated = run.artifacts.read_json("ranking.json"), "regret" in result
     (first, second, *_), unweighted = found["ranking"], result["baselines"]["unweighted"]
     if is_simulated:
-        summary = f"The regret is {sdk.show(result['regret'])}. Unit weights have {sdk.show(unweighted['regret'])} with the same beta, and "
-        summary += f"{sdk.show(result['baselines']['unweighted_tuned']['regret'])} with the best one, {result['tuned_beta']:g}."
-        summary += " The model and the ranking are those of the first problem."
+        tuned = result["baselines"]["unweighted_tuned"]
+        own, same, best = (sdk.show(each["regret"]) for each in (result, unweighted, tuned))
+        summary = f"The regret is {own}. Unit weights have {same} with the same beta, and {best} with the best one, "
+        summary += f"{result['tuned_beta']:g}. The model and the ranking are those of the first problem."
     else:
-        summary = f"{first['item']} leads, with a reward of {first['reward']:.2f} ± {first['standard_error']:.2f}."
-        summary += f" {second['item']} has {second['reward']:.2f} ± {second['standard_error']:.2f}. Guessing has a log loss of 0.693."
+        summary = f"{first['item']} leads, with a reward of {first['reward']:.2f} ± {first['standard_error']:.2f}. "
+        summary += f"{second['item']} has {second['reward']:.2f} ± {second['standard_error']:.2f}. "
+        summary += "Guessing has a log loss of 0.693."
         if result["log_loss"] == unweighted["log_loss"]:
-            summary += (
-                " Every comparison has the weight 1, so the baseline is the same fit. `corruptions` changes that."
-            )
+            summary += " All the weights are 1, so the baseline is the same fit. A higher `corruptions` changes that."
     ranks = [
         (rank, each["reward"], *(each["reward"] + side * each["standard_error"] for side in (-2, 2)))
         for rank, each in enumerate(found["ranking"], start=1)
@@ -33,14 +33,20 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
         sdk.Table("The next pairs to compare", pairs, "They may hold the best item, and are least certain."),
         sdk.Table("What the reward follows", slopes, "For a number, the reward of one standard deviation more."),
     ]
-    apart = f"The items fall into {found['islands']} sets that were never compared with each other. Ranks across them mean nothing."
+    warnings = []
+    if unasked := [each["item"] for each in found["ranking"] if each.get("comparisons") == 0]:
+        warnings.append(
+            f"{len(unasked)} of the items, such as {unasked[0]!r}, were never compared. Their ranks are guesses."
+        )
+    if found["islands"] > 1:
+        warnings.append(f"The items fall into {found['islands']} sets that never met. Ranks across them mean nothing.")
     return sdk.Report(
         summary,
         [
             sdk.Chart("The rewards", {"reward": ranks}, x="rank", y="reward ± 2 errors", dots=["reward"]),
             *(each for each in parts if each.rows),
         ],
-        [apart] * (found["islands"] > 1),
+        warnings,
         assumptions=[
             "One reward explains all the judges, and the answers are independent. Else the errors are too small.",
             "No more answers are false on purpose than `corruptions` says. A weight measures novelty, not dishonesty.",

@@ -24,8 +24,10 @@ class Comparisons(sdk.TableFormat):
     """The column that says left, right or tie, or names the winner. none if the left item always won."""
     left_wins: sdk.Text | None = None
     """That column's value for a win of the left item, if it is one such as 1, which could mean either."""
+    tie: sdk.Text | None = None
+    """Its value for a tie, if it is none of tie, draw and 0.5."""
     group: sdk.Column | None = None
-    """A column such as a question's id. Rows with the same value are held out together. By default a pair's rows are."""
+    """A column such as a question's id. Rows with the same value share a fold. By default a pair's rows do."""
     items: sdk.Patterns = Field(default_factory=list)
     """A table with a row for each item. Its features let one item's comparisons inform another's."""
     item: sdk.Column | None = None
@@ -93,6 +95,10 @@ class PreferencesJob(sdk.Job):
     """The most answers that may be false on purpose. With 0, every comparison has the weight 1."""
     rounds: Annotated[int, Field(ge=1, le=10_000_000)] | sdk.Auto = "auto"
     """Comparisons to ask of a simulator or a judge. auto is 2,000 of the first, or 300 of the second."""
+    repeats: sdk.Count = 5
+    """The most times that a judge is asked about one pair."""
+    own_scores: Annotated[float, Field(ge=0, le=100)] | sdk.Auto = "auto"
+    """How large an item's own score may be, beside what its features give. auto is chosen by the folds, or is 1."""
     beta: Annotated[float, Field(ge=0)] = 2.0
     """How much a pair's uncertainty counts, beside its reward, in the choice of the next."""
     alpha: sdk.Positive | sdk.Auto = "auto"
@@ -106,7 +112,8 @@ class PreferencesJob(sdk.Job):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        given = {"data.files": self.data and self.data.files, "simulator": self.simulator, "judge": self.judge}
+        files = self.data and self.data.files and not self.judge  # A judge starts from any that there are.
+        given = {"data.files": files, "simulator": self.simulator, "judge": self.judge}
         if len(sources := [key for key, value in given.items() if value]) != 1:
             problem = (
                 f"gives comparisons, and so does {sources[0]}." if sources else "is required, or simulator or judge."
@@ -118,9 +125,11 @@ class PreferencesJob(sdk.Job):
             raise sdk.InputError.at("data.items", "is required beside judge. Name a table of what it may compare.")
         if self.simulator and self.data:
             raise sdk.InputError.at("data", "does nothing beside simulator, which has its own items. Remove one.")
-        for key, usual in (("rounds", "auto"), ("slopes", "local")):
-            if not self.is_online and getattr(self, key) != usual:
-                raise sdk.InputError.at(key, "does nothing for a file of comparisons. Remove it.")
+        online = (self.is_online, "a simulator or a judge")
+        needs = {"rounds": online, "slopes": online, "repeats": (self.judge, "a judge")}
+        for key, (is_there, what) in (needs | {"own_scores": (self.data and self.data.items, "data.items")}).items():
+            if not is_there and getattr(self, key) != type(self).model_fields[key].default:
+                raise sdk.InputError.at(key, f"does nothing without {what}. Remove it.")
         return self
 
     @property
@@ -142,7 +151,7 @@ class PreferencesJob(sdk.Job):
         return 0
 
     def draws(self) -> bool:
-        return not self.judge
+        return True
 
     def shortened(self) -> dict[str, Any]:
         return ({"rounds": 30} if self.is_online else {}) | ({"simulator.problems": 2} if self.simulator else {})

@@ -3,6 +3,7 @@
 Many tables are small or noisy. On those a network that starts from nothing ends worse than a straight line.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from raykiln import sdk
+from raykiln.kinds.table.outliers import far_out
 
 _SEGMENTS = 16
 _HEAVY_TAILS = 0.3
 """An input has them if the middle 80% of its rows span less than this share of its range."""
-_CLEAR_ERRORS, _CLEAR_RATIO = 2.0, 0.6
-_PICKS = 10
+_PICKS, _FARTHEST = 10, 1e6
 
 
 class LinearStart(nn.Module):
@@ -43,8 +44,12 @@ class LinearStart(nn.Module):
         start.load_state_dict({name: torch.tensor(each) for name, each in arrays.items()})
         return start
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The features in [-1, 1], where each step from knot to knot is equally long, and the linear outputs."""
+    def forward(self, x: Tensor, *, alone: bool = False) -> tuple[Tensor, Tensor]:
+        """The features in [-1, 1], where each step from knot to knot is equally long, and the linear outputs.
+
+        The line goes on beyond the training range only if it is `alone`. Networks may have learned to undo it.
+        """
+        x = x.clamp(-_FARTHEST, _FARTHEST) if alone else x.clamp(self.knots[:, 0], self.knots[:, -1])
         widths = self.knots.diff()
         passed = torch.zeros_like(x)
         for low, width in zip(self.knots.T, widths.T, strict=False):
@@ -52,10 +57,10 @@ class LinearStart(nn.Module):
         return 2 * passed / (widths > 0).sum(1).clamp(min=1) - 1, x @ self.weight.T + self.bias
 
     def rows(self, split: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """Both of those for a split, and its targets, each with one row for each sample."""
-        y = torch.tensor(split.y)
-        y = y.float().reshape(len(y), -1) if y.is_floating_point() else y
-        return *self(torch.tensor(split.x, dtype=torch.float32)), y
+        """Both of those for a split, and its targets. A row with a stray target is left out."""
+        usual = ~far_out(split.y)
+        y, (squeezed, linear) = torch.tensor(split.y[usual]), self(torch.tensor(split.x[usual], dtype=torch.float32))
+        return squeezed, linear, y.float().reshape(len(y), -1) if y.is_floating_point() else y
 
 
 def _knots(column: np.ndarray) -> np.ndarray:
@@ -86,11 +91,13 @@ def shares_of(corrections: Sequence[Tensor], losses: Callable[[Tensor], Tensor])
 def _clearly_lower(losses: Tensor, others: Tensor) -> bool:
     """The best of many tries gains a little on the validation rows by luck alone, so a small gain does not count.
 
-    A large one does, even if a few rows hold most of it and so make its standard error large.
+    A large one does, even if a few rows hold most of it and so make its standard error large. The fewer the rows, the
+    more luck can give, and the higher both bars are.
     """
-    gains = others - losses
-    beyond_luck = gains.mean() > _CLEAR_ERRORS * gains.std() / len(gains) ** 0.5
-    return bool(beyond_luck or losses.mean() < _CLEAR_RATIO * others.mean())
+    gains, luck = others - losses, 6 / len(losses) ** 0.5
+    if losses.mean() < min(0.6, math.exp(-1.25 * luck)) * others.mean():
+        return True
+    return len(gains) > 1 and bool(gains.mean() > (2 + luck) * gains.std() / len(gains) ** 0.5)
 
 
 @torch.no_grad()

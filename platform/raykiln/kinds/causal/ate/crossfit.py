@@ -1,107 +1,25 @@
 """Predict each row's treatment and outcome by models that never saw the row, or any other of its group."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from raykiln import sdk
-from raykiln.kinds.causal.ate.sample import Roles, folds_of
+from raykiln.kinds.causal.ate.folds import Fold, Rows, in_row_order
+from raykiln.kinds.causal.ate.roles import Roles
 from raykiln.kinds.causal.ate.settings import AteJob
-from raykiln.kinds.causal.learners import Learned, learn
-
-_FARTHEST = 1e3
+from raykiln.kinds.causal.learners import learn
 
 
-@dataclass(frozen=True)
-class Fold:
-    """All that was fitted on the other folds."""
-
-    covariates: sdk.Preprocessor
-    centres: list[np.ndarray]
-    """Of each embedding, which is then divided by one number. So turning an embedding changes no linear model."""
-    spreads: list[float]
-    learned: dict[str, Learned]
-
-    @classmethod
-    def begin(cls, roles: Roles, frame: pd.DataFrame, vectors: Sequence[np.ndarray]) -> Self:
-        known = roles.covariates
-        categories = [each.name for each in known.input_columns if each.type == "category"]
-        covariates = sdk.Preprocessor.fit(frame, known.inputs, (), categories, known.missing, allow_none=True)
-        spreads = [float(each.var(axis=0, dtype=float).sum() ** 0.5) for each in vectors]
-        return cls(
-            covariates,
-            [each.mean(axis=0, dtype=float) for each in vectors],
-            [each if each > 1e-6 else 1.0 for each in spreads],
-            {},
-        )
-
-    def x(self, frame: pd.DataFrame, vectors: Sequence[np.ndarray]) -> np.ndarray:
-        plain = (
-            self.covariates.x(frame).clip(-_FARTHEST, _FARTHEST)
-            if self.covariates.inputs
-            else np.zeros((len(frame), 1))
-        )
-        parts = zip(vectors, self.centres, self.spreads, strict=True)
-        return np.hstack([plain, *((each - centre) / spread for each, centre, spread in parts)])
-
-    def predict(self, frame: pd.DataFrame, vectors: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        x = self.x(frame, vectors)
-        return {name: each(x) for name, each in self.learned.items()}
+class Repeat(NamedTuple):
+    folds: list[Fold]
+    predictions: dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Rows:
-    frame: pd.DataFrame
-    vectors: Sequence[np.ndarray]
-    treated: np.ndarray
-    y: np.ndarray
-    groups: np.ndarray
-    """Without groups, each row is one."""
-
-    @classmethod
-    def of(cls, frame: pd.DataFrame, roles: Roles, vectors: Sequence[np.ndarray]) -> Self:
-        groups = roles.groups(frame)
-        groups = np.arange(len(frame)) if groups is None else groups
-        return cls(frame[roles.covariates.inputs], vectors, roles.treated(frame), roles.y(frame), groups)
-
-    def inputs(self, chosen: np.ndarray) -> tuple[pd.DataFrame, list[np.ndarray]]:
-        return self.frame[chosen], [each[chosen] for each in self.vectors]
-
-    def folds(self, job: AteJob, repeat: int) -> np.ndarray:
-        return folds_of(self.treated, self.groups, job.folds, (job.seed, repeat))
-
-    def target(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """What a prediction is of, and which rows show it."""
-        arm = {"outcome_treated": self.treated, "outcome_untreated": ~self.treated}.get(
-            name, np.ones_like(self.treated)
-        )
-        return self.treated if name == "propensity" else self.y, arm
-
-    def loss(self, name: str, predicted: np.ndarray) -> float:
-        """The log loss of a propensity, and else the root mean squared error."""
-        y, shown = self.target(name)
-        if name == "propensity":
-            return float(-np.log(np.where(y, predicted, 1 - predicted).clip(1e-12)).mean())
-        return float(np.sqrt(np.mean((y - predicted)[shown] ** 2)))
-
-    def losses(self, found: Mapping[str, np.ndarray]) -> dict[str, float]:
-        outcome = (
-            found["outcome"]
-            if "outcome" in found
-            else np.where(self.treated, found["outcome_treated"], found["outcome_untreated"])
-        )
-        return {
-            "outcome_loss": self.loss("outcome", outcome),
-            "propensity_loss": self.loss("propensity", found["propensity"]),
-        }
-
-
-@dataclass(frozen=True)
-class CrossFit:
+class CrossFit(NamedTuple):
     folds: list[Fold]
     """Repeat after repeat."""
     predictions: list[dict[str, np.ndarray]]
@@ -111,7 +29,7 @@ class CrossFit:
 
 
 def _fit_fold(
-    job: AteJob, roles: Roles, rows: Rows, item: tuple[int, int, dict[str, str]]
+    job: AteJob, roles: Roles, rows: Rows, item: tuple[int, int, Mapping[str, str]]
 ) -> tuple[Fold, dict[str, np.ndarray]]:
     repeat, fold, learners = item
     others = rows.folds(job, repeat) != fold
@@ -123,33 +41,27 @@ def _fit_fold(
     return (fitted := replace(begun, learned=learned)), fitted.predict(*rows.inputs(~others))
 
 
-def in_row_order(folds: np.ndarray, parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    places = np.argsort(np.argsort(folds, kind="stable"))
-    return {name: np.concatenate([each[name] for each in parts])[places] for name in parts[0]}
+def _fit(job: AteJob, roles: Roles, rows: Rows, plans: list[tuple[int, dict[str, str]]], name: str) -> list[Repeat]:
+    """A plan is a repeat's number, and the learner of each prediction."""
+    items = [(repeat, fold, learners) for repeat, learners in plans for fold in range(job.folds)]
+    done, repeats = iter(sdk.map(functools.partial(_fit_fold, job, roles, rows), items, name=name)), []
+    for repeat, _ in plans:
+        folds, parts = zip(*(next(done) for _ in range(job.folds)), strict=True)
+        repeats.append(Repeat(list(folds), in_row_order(rows.folds(job, repeat), parts)))
+    return repeats
 
 
 def cross_fit(job: AteJob, roles: Roles, rows: Rows) -> CrossFit:
     """The first repeat tries every learner, and the others use the best."""
     names = ["propensity", *(["outcome"] if job.estimator == "plr" else ["outcome_untreated", "outcome_treated"])]
-
-    def fit(rounds: list[tuple[int, dict[str, str]]], label: str) -> list[tuple[list[Fold], dict[str, np.ndarray]]]:
-        items = [(repeat, fold, learners) for repeat, learners in rounds for fold in range(job.folds)]
-        done = sdk.map(functools.partial(_fit_fold, job, roles, rows), items, name=label)
-        by_round = (zip(*done[start : start + job.folds], strict=True) for start in range(0, len(done), job.folds))
-        return [
-            (list(folds), in_row_order(rows.folds(job, repeat), parts))
-            for (repeat, _), (folds, parts) in zip(rounds, by_round, strict=True)
-        ]
-
-    tried = dict(
-        zip(job.learners, fit([(0, dict.fromkeys(names, each)) for each in job.learners], "learners"), strict=True)
-    )
-    losses = {name: {str(each): rows.loss(name, found[name]) for each, (_, found) in tried.items()} for name in names}
-    best = {name: min(job.learners, key=losses[name].__getitem__) for name in names}
-    first = [
-        replace(fold, learned={name: tried[best[name]][0][index].learned[name] for name in names})
-        for index, fold in enumerate(tried[job.learners[0]][0])
+    plans = [(0, dict.fromkeys(names, each)) for each in job.learners]
+    tried = dict(zip(job.learners, _fit(job, roles, rows, plans, "learners"), strict=True))
+    losses = {name: {each: rows.loss(name, tried[each].predictions[name]) for each in tried} for name in names}
+    best = {name: min(tried, key=losses[name].__getitem__) for name in names}
+    folds = [
+        replace(fold, learned={name: tried[best[name]].folds[index].learned[name] for name in names})
+        for index, fold in enumerate(tried[job.learners[0]].folds)
     ]
-    rounds = [(first, {name: tried[best[name]][1][name] for name in names})]
-    rounds += fit([(repeat, dict(best)) for repeat in range(1, job.repeats)], "repeats")
-    return CrossFit([fold for folds, _ in rounds for fold in folds], [found for _, found in rounds], losses)
+    repeats = [Repeat(folds, {name: tried[best[name]].predictions[name] for name in names})]
+    repeats += _fit(job, roles, rows, [(repeat, best) for repeat in range(1, job.repeats)], "repeats")
+    return CrossFit([fold for each in repeats for fold in each.folds], [each.predictions for each in repeats], losses)

@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 from raykiln import sdk
-from raykiln.kinds.causal.ate.sample import Roles, image_files
+from raykiln.kinds.causal.ate.roles import Roles, image_files
 
 _CHUNK, _WINDOWS_AT_ONCE, _MOST_TOKENS = 32, 32, 256
 
@@ -123,7 +123,7 @@ def _embed(location: str, medium: str, items: Sequence[Any]) -> np.ndarray:
 
 
 def embeddings(frame: pd.DataFrame, roles: Roles, encoders: dict[str, Encoder], *, staged: bool) -> list[np.ndarray]:
-    """An array for each column of text or images. Each distinct cell is embedded once, and an empty one is all zeros."""
+    """An array for each column of text or images. Each distinct cell is embedded once. An empty one is zeros."""
     found = []
     for medium, name in [*(("text", each) for each in roles.text), *(("images", each) for each in roles.images)]:
         cells: Any = sdk.labels(frame, name, allow_empty=True) if medium == "text" else image_files(frame, name)

@@ -9,7 +9,6 @@ from scipy import stats
 Predictions = Mapping[str, np.ndarray]
 """The `propensity`, with the `outcome` for plr, and else `outcome_treated` and `outcome_untreated`."""
 
-MOST_CLIPPED, _FEWEST_IN_OVERLAP = 0.05, 10
 _USUAL_QUANTILE = 1.96
 
 
@@ -54,32 +53,12 @@ def with_interval(found: Estimate, confidence: float, groups: np.ndarray | None)
     return found._asdict() | {"interval": [found.estimate - reach, found.estimate + reach]}
 
 
-def in_overlap(propensity: np.ndarray, clip: float) -> np.ndarray:
-    return (clip <= propensity) & (propensity <= 1 - clip)
-
-
-def supported(treated: np.ndarray, propensity: np.ndarray, clip: float) -> list[str]:
-    """The estimators for which the treated and the untreated are alike enough, the most general first.
-
-    aipw needs a counterpart for everyone, att for the treated, and plr only some rows that could have gone either way.
-    """
-    inside = in_overlap(propensity, clip)
-    # Where a rule decides the treatment, a learner is unsure only at the rule's edge, and is rarely wrong even there.
-    surprises = np.sum(np.where(treated, 1 - propensity, propensity) * inside)
-    holds = {
-        "aipw": np.mean(~inside) <= MOST_CLIPPED,
-        "att": np.mean(propensity[treated] > 1 - clip) <= MOST_CLIPPED,
-        "plr": True,
-    }
-    return [name for name in holds if holds[name] and surprises >= min(_FEWEST_IN_OVERLAP, len(treated) / 10)]
-
-
-def least_squares(treated: np.ndarray, y: np.ndarray, x: np.ndarray, groups: np.ndarray | None) -> Estimate:
-    """The treatment's coefficient beside the columns of `x`, with a robust error. Without columns, the plain difference."""
+def least_squares(treated: np.ndarray, y: np.ndarray, x: np.ndarray, groups: np.ndarray | None) -> Estimate | None:
+    """The treatment's coefficient beside the columns of `x`, with a robust error. None if they give it away."""
     design, both = np.column_stack([np.ones(len(y)), x]), np.column_stack([treated, y])
     coefficients, _, rank, _ = np.linalg.lstsq(design, both)
     t, y = (both - design @ coefficients).T
-    if t @ t < 1e-9 * len(y):  # The columns give the treatment away.
-        return Estimate(np.nan, np.nan)
+    if t @ t < 1e-9 * len(y):
+        return None
     effect, error = solve(t * y, t * t, groups)
     return Estimate(effect, error * float(np.sqrt(len(y) / max(len(y) - rank - 1, 1))))

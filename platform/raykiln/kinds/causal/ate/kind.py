@@ -15,7 +15,7 @@ def check(job: AteJob, workers: int) -> sdk.Plan:
 
 
 def redefines(job: AteJob, key: str, metric: str) -> str | None:
-    if sdk.is_under(key, "data.treatment", "data.outcome", "data.group") or (key, metric) == (
+    if sdk.is_under(key, "data.treatment", "data.outcome", "data.outcome_value", "data.group") or (key, metric) == (
         "estimator",
         "outcome_loss",
     ):
@@ -31,7 +31,7 @@ ATE = sdk.Kind(
     metrics=lambda job: [sdk.Objective(name) for name in LOSSES],
     redefines=redefines,
     check=check,
-    preflight=f"{_HERE}.sample:preflight",
+    preflight=f"{_HERE}.study:preflight",
     run=f"{_HERE}.method:run",
     model=f"{_HERE}.model:Effects",
     report=f"{_HERE}.report:report",

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from raykiln import sdk
-from raykiln.kinds.causal.ate import estimators
-from raykiln.kinds.causal.ate.crossfit import Fold, Rows
-from raykiln.kinds.causal.ate.sample import Roles
+from raykiln.kinds.causal.ate import estimators, overlap
+from raykiln.kinds.causal.ate.folds import Fold, Rows
+from raykiln.kinds.causal.ate.roles import Roles
+from raykiln.kinds.causal.ate.study import FEWEST_IN_AN_ARM, require_both_arms
 from raykiln.kinds.causal.learners import Learned
 
 if TYPE_CHECKING:
@@ -23,23 +24,23 @@ class Method:
     clip: float
     confidence: float
 
-    def effect(self, rows: Rows, repeats: Sequence[estimators.Predictions], *, clustered: bool) -> dict[str, Any]:
+    def effect(self, rows: Rows, roles: Roles, repeats: Sequence[estimators.Predictions]) -> dict[str, Any]:
         """The estimate, or None in its place if the overlap does not support it."""
         groups, propensity = (
-            rows.groups if clustered else None,
-            np.median([each["propensity"] for each in repeats], axis=0),
+            rows.groups if roles.group else None,
+            np.median([each["propensity"] for each in repeats], 0),
         )
-        supported = estimators.supported(rows.treated, propensity, self.clip)
+        if roles.covariates.inputs:
+            holes = overlap.in_holes(roles.covariates.x(rows.frame), rows.treated, rows.groups)
+            propensity = np.where(holes, rows.treated, propensity)
         found: dict[str, Any] = dict.fromkeys(("estimate", "standard_error", "interval"))
-        if self.estimator in supported:
+        if self.estimator in (supported := overlap.supported(rows.treated, propensity, self.clip)):
             scores = (estimators.scores(self.estimator, rows.treated, rows.y, each, self.clip) for each in repeats)
             effect = estimators.combined([estimators.solve(*each, groups) for each in scores])
             found = estimators.with_interval(effect, self.confidence, groups)
-        found |= {
-            "supported_estimators": supported,
-            "clipped_share": float(np.mean(~estimators.in_overlap(propensity, self.clip))),
-        }
-        return found | pd.DataFrame(map(rows.losses, repeats)).mean().to_dict()
+        clipped = float(np.mean(~overlap.in_overlap(propensity, self.clip)))
+        losses = pd.DataFrame(map(rows.losses, repeats)).mean().to_dict()
+        return found | {"supported_estimators": supported, "clipped_share": clipped} | losses
 
 
 @dataclass(eq=False)
@@ -68,37 +69,24 @@ class Effects(sdk.Model):
     def predict(self, batch: pd.DataFrame) -> pd.DataFrame:
         """`prediction` is the effect for rows like this one. It is empty where one arm has no such rows."""
         found = self._predictions(batch)
-        effect = (
-            (np.nan if self.estimate is None else self.estimate)
-            if "outcome" in found
-            else found["outcome_treated"] - found["outcome_untreated"]
-        )
-        inside = estimators.in_overlap(found["propensity"], self.method.clip)
-        return pd.DataFrame({"prediction": np.where(inside, effect, np.nan), **found})
+        effect: Any = self.estimate if "outcome" in found else found["outcome_treated"] - found["outcome_untreated"]
+        inside = overlap.in_overlap(found["propensity"], self.method.clip)
+        return pd.DataFrame({"prediction": np.where(inside, np.array(effect, float), np.nan), **found})
 
     def evaluate(self, batches: Iterable[pd.DataFrame]) -> Mapping[str, Any]:
         """The effect in other rows than the run's, and the losses there."""
         roles, frames, parts = self.roles, [], []
+        needed = dict.fromkeys(filter(None, [roles.treatment, roles.outcome, roles.group, *roles.covariates.inputs]))
         for batch in batches:
             parts.append(self._predictions(batch))
-            Rows.of(batch, roles, [])  # Only here is it still known which line a wrong cell is on.
-            frames.append(
-                batch[
-                    list(
-                        dict.fromkeys(
-                            filter(None, [roles.treatment, roles.outcome, roles.group, *roles.covariates.inputs])
-                        )
-                    )
-                ]
-            )
-        rows = Rows.of(pd.concat(frames), roles, [])
-        if rows.treated.all() or not rows.treated.any():
-            raise sdk.InputError(f"{roles.treatment!r} is the same in every row. Give treated and untreated rows.")
+            Rows.of(batch, roles, [])  # Only here is it still known which file lacks a column.
+            frames.append(batch[list(needed)])
+        require_both_arms(frame := pd.concat(frames), roles, FEWEST_IN_AN_ARM)
         found = {name: np.concatenate([each[name] for each in parts]) for name in parts[0]}
-        return self.method.effect(rows, [found], clustered=bool(roles.group))
+        return self.method.effect(Rows.of(frame, roles, []), roles, [found])
 
     def save(self, folder: sdk.Store) -> None:
-        arrays, folds = {}, []
+        arrays, folds = dict[str, np.ndarray](), []
         for number, fold in enumerate(self.folds):
             arrays |= {f"{number}/centres/{index}": each for index, each in enumerate(fold.centres)}
             for name, each in fold.learned.items():
@@ -124,19 +112,17 @@ class Effects(sdk.Model):
             from raykiln.kinds.causal.ate.encoders import Encoder
 
             encoders[medium] = Encoder(hub_id or str(folder / medium), medium).loaded()
-        return cls(
-            Roles.model_validate(values["roles"]), Method(**values["method"]), folds, encoders, values["estimate"]
-        )
+        roles, method = Roles.model_validate(values["roles"]), Method(**values["method"])
+        return cls(roles, method, folds, encoders, values["estimate"])
 
     def column_types(self) -> Mapping[str, Literal["number", "text"]]:
         types, roles = self.roles.covariates.types, self.roles
-        types.update(dict.fromkeys([*roles.text, *roles.images], "text"))
+        types.update(dict.fromkeys(filter(None, [*roles.text, *roles.images, roles.group]), "text"))
         return types
 
     def example(self) -> pd.DataFrame:
-        return self.roles.covariates.example().assign(
-            **dict.fromkeys(self.roles.text, "An example.") | dict.fromkeys(self.roles.images, "")
-        )
+        embedded = dict.fromkeys(self.roles.text, "An example.") | dict.fromkeys(self.roles.images, "")
+        return self.roles.covariates.example().assign(**embedded)
 
     def use_gpu(self) -> None:
         for each in self.encoders.values():

@@ -10,37 +10,33 @@ _AVERAGES = {
     "plr": "on average over the rows that could have gone either way",
 }
 _NOTABLE_CLIPPED, _NOTABLE_PULL = 0.01, 0.3
+_ASSUMPTIONS = (
+    "All that drives both the treatment and the outcome is in the named columns, and none follows the treatment.",
+    "One row's treatment does not change another's outcome.",
+    "The learners are good enough. The interval leaves out their bias, which few rows and tangled causes make large.",
+)
+_EMBEDDED = "The embeddings hold all that matters in the text or the images. What they miss still biases the estimate."
 
 
 def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
-    found, estimator = run.artifacts.read_json("diagnostics.json"), result["estimator"]
-    names, settings, warnings = found["names"], found["settings"], []
-    extreme = f"{result['clipped_share']:.0%} of the rows have a propensity under {settings['clip']:g} or over {1 - settings['clip']:g}"
+    found, warnings = run.artifacts.read_json("diagnostics.json"), []
+    alone = f"{result['clipped_share']:.0%} of the rows have next to no counterpart in the other arm"
     if result["estimate"] is None:
-        summary = f"There is no estimate, as the treated and the untreated are too unlike: {extreme}."
+        summary = f"There is no estimate, as the treated and the untreated are too unlike: {alone}. "
         if other := next(iter(result["supported_estimators"]), None):
-            summary += f" The data can support estimator={other}, the effect {_AVERAGES[other]}."
+            summary += f"The data can support estimator={other}, the effect {_AVERAGES[other]}."
         else:
-            summary += " No estimator is supported, as the columns all but decide the treatment. Check that none follows from it."
+            summary += "The columns all but decide the treatment, so no estimator works. Does one follow from it?"
         warnings.append(summary)
     else:
-        low, high = map(sdk.show, result["interval"])
-        summary = f"Treatment ({names['treatment']} = {names['treated']}) changes {names['outcome']} by {sdk.show(result['estimate'])}, "
-        summary += f"{_AVERAGES[estimator]}. The {100 * settings['confidence']:g}% interval is {low} to {high}."
-        if estimator == "aipw" and result["clipped_share"] > _NOTABLE_CLIPPED:
-            warnings.append(f"The overlap is thin: {extreme}. For those, the estimate leans on the outcome's models.")
-        if found["largest_pull"] > _NOTABLE_PULL:
-            warnings.append(
-                f"One row or group makes up {found['largest_pull']:.0%} of the variance, so the interval is rough. Look at rows.parquet."
-            )
+        effect, low, high = map(sdk.show, (result["estimate"], *result["interval"]))
+        summary = f"Treatment ({found['treatment']}) changes {found['outcome']} by {effect}, "
+        summary += f"{_AVERAGES[found['estimator']]}. The {100 * found['confidence']:g}% interval is {low} to {high}."
+        if found["estimator"] == "aipw" and result["clipped_share"] > _NOTABLE_CLIPPED:
+            warnings.append(f"The overlap is thin: {alone}. For those, the estimate leans on the outcome's models.")
+        if (pull := found["largest_pull"]) > _NOTABLE_PULL:
+            warnings.append(f"One row or group gives {pull:.0%} of the variance, so the interval is rough.")
     losses = [{"prediction": name, "chosen": result["learners"][name]} | each for name, each in found["losses"].items()]
-    assumptions = [
-        "Everything that drives both the treatment and the outcome is among the named columns, and none follows the treatment.",
-        "One row's treatment does not change another's outcome.",
-    ]
-    embedded = (
-        "The embeddings hold all that matters in the text or the images. What they miss still biases the estimate."
-    )
     caption = "The chance of treatment, out of fold. An effect can be told only where both arms have rows."
     return sdk.Report(
         summary,
@@ -49,7 +45,7 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
             sdk.Table("The learners' losses", losses, "Out of fold: log loss for the propensity, and else the RMSE."),
         ],
         warnings,
-        assumptions + [embedded] * settings["embeds"],
+        [*_ASSUMPTIONS, *[_EMBEDDED] * found["embeds"]],
         references=("naive", "regression"),
         headlines=("clipped_share",) if result["estimate"] is None else ("estimate", "standard_error"),
     )

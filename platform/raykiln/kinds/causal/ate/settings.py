@@ -2,7 +2,7 @@
 
 import contextlib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -11,10 +11,10 @@ from raykiln import sdk
 LOSSES = ("outcome_loss", "propensity_loss")
 _TEXT_ENCODER, _IMAGE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small"
 
-Learner = Literal["linear", "splines", "boosting", "mlp"]
+Learner = Literal["linear", "splines", "lasso", "boosting", "mlp"]
 
 
-class Study(sdk.TableFiles):
+class StudyData(sdk.TableFiles):
     """A table with a row for each case."""
 
     treatment: sdk.Column
@@ -23,6 +23,8 @@ class Study(sdk.TableFiles):
     """The value that means treated, unless it is 1, true, yes or treated."""
     outcome: sdk.Column
     """The column that the treatment may change: numbers, or yes and no."""
+    outcome_value: sdk.Text | None = None
+    """For an outcome with two values such as died and survived: the one whose chance is estimated."""
     covariates: sdk.Columns | None = None
     """Columns of numbers, dates or categories that were fixed before the treatment. [] for a randomised trial."""
     text: sdk.Columns = Field(default_factory=list)
@@ -68,7 +70,7 @@ def _usual_image_encoder(values: dict[str, Any]) -> str | None:
 class AteJob(sdk.Job):
     """Estimate what a treatment changes on average."""
 
-    data: Study
+    data: StudyData
     estimator: Literal["aipw", "plr", "att"] = "aipw"
     """aipw is the average over everyone, att over the treated, and plr over those who could have gone either way."""
     learner: Annotated[list[Learner], sdk.OneOrMany, Field(min_length=1)] | sdk.Auto = "auto"
@@ -81,8 +83,8 @@ class AteJob(sdk.Job):
     """Each is predicted by models that were fitted on the others."""
     repeats: Annotated[int, Field(ge=1, le=100)] = 3
     """Splits into folds. The estimate is their median."""
-    clip: Annotated[float, Field(gt=0, lt=0.5)] = 0.01
-    """How near a propensity may come to 0 or 1. If over 5% come nearer, there is no estimate."""
+    clip: Annotated[float, Field(gt=0, lt=0.5)] | sdk.Auto = "auto"
+    """How near a propensity may come to 0 or 1. auto is 0.01, or a quarter of the share of a very small arm."""
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
     """Of the interval."""
 
@@ -99,15 +101,14 @@ class AteJob(sdk.Job):
         return self
 
     @property
-    def learners(self) -> list[Learner]:
-        usual: list[Learner] = ["linear", "splines", "boosting", "mlp"]
-        return usual if self.learner == "auto" else list(dict.fromkeys(self.learner))
+    def learners(self) -> list[str]:
+        return list(dict.fromkeys(get_args(Learner) if self.learner == "auto" else self.learner))
 
     def local_files(self) -> dict[str, list[Path]]:
         """The images travel with the table that names them."""
         files = super().local_files()
         if self.data.images:
-            from raykiln.kinds.causal.ate.sample import image_files  # It imports pandas.
+            from raykiln.kinds.causal.ate.roles import image_files  # It imports pandas.
 
             with contextlib.suppress(sdk.InputError):  # The check and the preflight say what is wrong.
                 frame = sdk.read_table(sdk.table_files(self.data)["files"], self.data, columns=self.data.images)

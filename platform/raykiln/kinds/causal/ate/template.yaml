@@ -12,4 +12,4 @@ data:
   # images: [scan]
   # group: person             # if a person has several rows
 estimator: aipw               # the average over everyone; att is over the treated, plr over the overlap
-learner: auto                 # the best out of fold among linear, splines, boosting and mlp
+learner: auto                 # the best out of fold among linear, splines, lasso, boosting and mlp

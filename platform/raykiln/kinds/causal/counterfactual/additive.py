@@ -11,7 +11,7 @@ from raykiln import sdk
 from raykiln.kinds.causal.counterfactual.columns import Cases
 from raykiln.kinds.causal.learners import Learned, learn
 
-_LEARNERS = ("linear", "splines", "boosting")
+_LEARNERS = ("linear", "splines", "lasso", "boosting")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Which columns a flow can model, and which it only reads."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from raykiln import sdk
 from raykiln.kinds.causal.counterfactual.kind import CounterfactualJob
 
 _FEWEST_ROWS, _ROWS_FOR_A_COLUMN = 30, 5
-_FEW_VALUES, _MOST_TIED = 10, 0.2
+_FEW_VALUES, _MOST_TIED, _NOTABLY_TIED = 10, 0.2, 0.05
 
 
 class Variables(BaseModel, frozen=True):
@@ -22,6 +23,8 @@ class Variables(BaseModel, frozen=True):
     """Of the context and the head."""
     ranges: dict[str, tuple[float, float]]
     """Of each column of numbers, in the training rows."""
+    codes: dict[str, list[float]]
+    """Of those with only a few values, these."""
 
     @property
     def names(self) -> list[str]:
@@ -30,6 +33,16 @@ class Variables(BaseModel, frozen=True):
     def arrays(self, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         """The modelled columns, and the features of the others."""
         return sdk.numbers(frame, self.modelled), self.reader.x(frame)
+
+    def are_unlike_training(self, frame: pd.DataFrame) -> np.ndarray:
+        """Whether each row has a value beyond the training rows' range, or a category that they lack."""
+        found = np.zeros(len(frame), bool)
+        for name, (low, high) in self.ranges.items():
+            values = sdk.numbers(frame, [name], allow_empty=True)[:, 0]
+            found |= ~np.isin(values, self.codes[name]) if name in self.codes else (values < low) | (values > high)
+        for column in (each for each in self.reader.input_columns if each.type == "category"):
+            found |= column.codes(frame) < 0
+        return found
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,16 @@ def _why_not_continuous(frame: pd.DataFrame, name: str, categorical: list[str]) 
         return f"has only {len(values)} values"
     share = counts.max() / len(frame)
     return f"is {values[counts.argmax()]:g} in {share:.0%} of the rows" if share > _MOST_TIED else None
+
+
+def _doubts(names: list[str], values: np.ndarray) -> Iterator[str]:
+    left = np.abs(np.linalg.qr((values - values.mean(0)) / values.std(0)).R.diagonal()) / len(values) ** 0.5
+    for name, column, noise in zip(names, values.T, left, strict=True):
+        if noise < 1e-3:
+            yield f"{name!r} follows exactly from earlier columns. It has no noise, so the likelihood means little."
+        for end in (column.min(), column.max()):
+            if (count := np.sum(column == end)) > max(_FEW_VALUES, _NOTABLY_TIED * len(column)):
+                yield f"{name!r} stops at {end:g} in {count / len(column):.0%} of the rows. Answers may pass that."
 
 
 def preflight(job: CounterfactualJob, workers: int, cache: sdk.Store) -> sdk.Prepared:
@@ -75,8 +98,11 @@ def preflight(job: CounterfactualJob, workers: int, cache: sdk.Store) -> sdk.Pre
     reader = sdk.Preprocessor.fit(train, given, (), data.categorical, data.missing, allow_none=True)
     numbers = [*(each.name for each in reader.input_columns if each.type == "number"), *modelled]
     values = sdk.numbers(train, numbers, allow_empty=True)
-    ranges = dict(zip(numbers, zip(np.nanmin(values, 0), np.nanmax(values, 0), strict=True), strict=True))
-    variables = Variables(modelled=modelled, context=data.context, head=head, reader=reader, ranges=ranges)
+    distinct = {name: np.unique(each[~np.isnan(each)]) for name, each in zip(numbers, values.T, strict=True)}
+    codes = {name: each.tolist() for name, each in distinct.items() if len(each) <= _FEW_VALUES and name in given}
+    ranges = {name: (each[0], each[-1]) for name, each in distinct.items()}
+    variables = Variables(modelled=modelled, context=data.context, head=head, reader=reader, ranges=ranges, codes=codes)
     variables.arrays(frame)  # A wrong cell is named now, and not after training.
     facts = {"train_rows": len(train), "val_rows": int(held_out.sum()), "modelled": modelled, "only_read": given}
-    return sdk.Prepared(sdk.Plan(facts, reader.warnings), data=Cases(variables, train, frame[held_out]))
+    warnings = (*reader.warnings, *_doubts(modelled, variables.arrays(train)[0]))
+    return sdk.Prepared(sdk.Plan(facts, warnings), data=Cases(variables, train, frame[held_out]))

@@ -16,7 +16,7 @@ from raykiln.kinds.causal.counterfactual.kind import CounterfactualJob
 from raykiln.kinds.causal.counterfactual.model import CausalModel
 
 _LEAST_STEPS, _LEAST_EPOCHS = 800, 25
-_SHOWN_ROWS, _SHOWN_CAUSES = 500, 12
+_SHOWN_CELLS, _SHOWN_EFFECTS = 5000, 100
 
 
 class Form(NamedTuple):
@@ -85,29 +85,26 @@ def score(model: CausalModel, job: CounterfactualJob, cases: Cases) -> dict[str,
 
 def _what_if(model: CausalModel, additive: AdditiveNoise, cases: Cases) -> dict[str, Any]:
     """What raising each column by half its standard deviation does to each later one, in some validation rows."""
-    frame, names, effects = cases.val.head(_SHOWN_ROWS), cases.variables.modelled, []
+    names, effects = cases.variables.modelled, []
+    frame = cases.val.head(_SHOWN_CELLS // max(len(names), 10))
     values, context = cases.variables.arrays(frame)
-    for cause, name in enumerate(names[:-1][:_SHOWN_CAUSES]):
+    for cause, name in enumerate(names[:-1][: 1 + _SHOWN_EFFECTS // len(names)]):
         raised = values[:, cause] + (rise := float(f"{additive.scale[cause] / 2:.2g}"))
         found = model.predict(frame.assign(**{f"{name} raised": raised}), do={name: f"{name} raised"})
-        simple = additive.counterfactual(values, context, {cause: raised}) - values
-        for index, other in list(enumerate(names))[cause + 1 :]:
-            change = found[other].to_numpy() - values[:, index]
-            effects.append(
-                {"raise": name, "by": rise, "changes": other, "on average": change.mean()}
-                | {
-                    "in 8 rows of 10": np.quantile(change, [0.1, 0.9]).tolist(),
-                    "by additive noise": simple[:, index].mean(),
-                }
-                | {
-                    "seeds' disagreement": found[f"disagreement_{other}"].mean(),
-                    "extrapolates": found["extrapolates"].mean(),
-                }
-            )
+        changes, simple = found[names].to_numpy() - values, additive.counterfactual(values, context, {cause: raised})
+        effects += [
+            {
+                "raise": name,
+                "by": rise,
+                "changes": names[later],
+                "on average": changes[:, later].mean(),
+                "in 8 rows of 10": np.quantile(changes[:, later], [0.1, 0.9]).tolist(),
+                "by additive noise": np.mean(simple[:, later] - values[:, later]),
+                "disagreement": found[f"disagreement_{names[later]}"].mean(),
+                "extrapolates": found["extrapolates"].mean(),
+            }
+            for later in range(cause + 1, len(names))
+        ]
     with torch.no_grad():
-        noise = model.network[0].noise(torch.tensor(values), torch.tensor(context)).numpy()
-    return {
-        "names": cases.variables.names,
-        "effects": effects,
-        "noise": dict(zip(names, np.sort(noise, 0).T.tolist(), strict=True)),
-    }
+        noises = np.sort(model.network[0].noise(torch.tensor(values), torch.tensor(context)).numpy(), 0).T.tolist()
+    return {"names": cases.variables.names, "effects": effects, "noise": dict(zip(names, noises, strict=True))}

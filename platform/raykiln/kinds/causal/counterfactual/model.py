@@ -54,7 +54,9 @@ class CausalModel(sdk.NetworkModel):
         for name, spread in zip(variables.modelled, changes.std(0, ddof=1).T, strict=True):
             rows[f"disagreement_{name}"] = spread
         rare = (np.abs(noise.mean(0)[:, list(set_here)]) > _RARE_NOISE).any(1)
-        return rows.assign(extrapolates=rare | self._leaves_the_data(rows))
+        return rows.assign(
+            extrapolates=rare | variables.are_unlike_training(rows) | variables.are_unlike_training(frame)
+        )
 
     def _setting(self, frame: pd.DataFrame, name: str, value: Any) -> Any:
         variables, key = self.variables, f"do.{name}"
@@ -76,18 +78,14 @@ class CausalModel(sdk.NetworkModel):
         return value
 
     def _require_known_effects(self, names: list[str]) -> None:
-        head = [name for name in self.variables.head if name in self.variables.reader.inputs]
-        first = min((head.index(name) for name in names if name in head), default=len(head))
-        if unset := [name for name in head[first:] if name not in names]:
+        variables = self.variables
+        order = [name for name in (*variables.context, *variables.head) if name in variables.reader.inputs]
+        first = next((name for name in order if name in names), None)
+        later = order[order.index(first) :] if first else []
+        if unset := [name for name in later if name in variables.head and name not in names]:
             problem = f"may change {unset[0]!r}, which is not continuous and so has no model."
-            advice = f"Set do.{unset[0]} too. If neither influences the other, list them in data.context."
-            raise sdk.InputError.at(f"do.{head[first]}", f"{problem} {advice}")
-
-    def _leaves_the_data(self, rows: pd.DataFrame) -> np.ndarray:
-        ranges, columns = self.variables.ranges, self.variables.reader.input_columns
-        values, (low, high) = sdk.numbers(rows, list(ranges), allow_empty=True), np.array(list(ranges.values())).T
-        unseen = [each.codes(rows) < 0 for each in columns if each.type == "category"]
-        return np.column_stack([(values < low) | (values > high), *unseen]).any(1)
+            advice = f"Set do.{unset[0]} too. If neither influences the other, list both in data.context."
+            raise sdk.InputError.at(f"do.{first}", f"{problem} {advice}")
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[pd.DataFrame]) -> Mapping[str, Any]:

@@ -25,7 +25,7 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
         ],
         assumptions=[
             "The order is the causal one. A flow fits any order, so the likelihood cannot confirm it.",
-            "No cause of two columns is missing. The seeds' disagreement cannot see one, and is no confidence interval.",
+            "No cause of two columns is missing. The seeds' disagreement cannot see one, and is no interval.",
             "Each column rises with its own noise, whatever the earlier ones are.",
         ],
     )

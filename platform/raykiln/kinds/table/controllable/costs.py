@@ -9,7 +9,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import optimize, special, stats
+
+from raykiln import sdk
 
 SCORED = (0.1, 0.3, 0.5, 0.7, 0.9)
 CERTIFIED = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
@@ -22,6 +25,26 @@ def settings(sides: int, weights: tuple[float, ...]) -> list[tuple[int, np.ndarr
     """Preferences in which one side has each of the weights, and the others share the rest. Each with that side."""
     favoured = [1] if sides == 2 else range(sides)
     return [(side, np.where(np.arange(sides) == side, w, (1 - w) / (sides - 1))) for side in favoured for w in weights]
+
+
+def truths(preprocessor: sdk.Preprocessor, frame: pd.DataFrame) -> np.ndarray:
+    """Class indices, or amounts in the user's unit."""
+    y = preprocessor.y(frame)
+    return y if preprocessor.classes else preprocessor.predictions(y).to_numpy()[:, 0]
+
+
+def floor_of(data: sdk.Splits) -> float | None:
+    """An amount that is never below 0 in training, as sales are not, is never forecast to be."""
+    names, frame = data.preprocessor.targets, data.train.frame
+    return 0.0 if not data.preprocessor.classes and sdk.numbers(frame, names).min() >= 0 else None
+
+
+def decisions(
+    preprocessor: sdk.Preprocessor, outputs: np.ndarray, preference: np.ndarray, floor: float | None
+) -> np.ndarray:
+    if preprocessor.classes:
+        return (outputs * preference).argmax(1)
+    return np.maximum(preprocessor.predictions(outputs).to_numpy()[:, 0], -np.inf if floor is None else floor)
 
 
 def costs(y: np.ndarray, decided: np.ndarray, preference: np.ndarray) -> np.ndarray:
@@ -53,7 +76,7 @@ def hoeffding_half_width(rows: int, risk: float) -> float:
 
 
 def hoeffding(losses: np.ndarray, largest: float, risk: float) -> Band:
-    """For losses that are clipped at `largest`. Hoeffding's bound by relative entropy, never wider than the usual one."""
+    """For losses clipped at `largest`. It is the bound by relative entropy, which is never wider than the usual one."""
     mean, width = float(np.minimum(losses / largest, 1).mean()), hoeffding_half_width(len(losses), risk)
 
     def excess(true: float) -> float:

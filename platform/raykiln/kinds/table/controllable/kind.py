@@ -9,7 +9,6 @@ from raykiln import sdk
 from raykiln.kinds.table.settings import NetworksJob, Strengths
 
 _HERE = "raykiln.kinds.table.controllable"
-_MOST_CLASSES = 50
 
 
 class Certificate(sdk.Settings):
@@ -18,7 +17,7 @@ class Certificate(sdk.Settings):
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
     """The probability that all the bands hold together."""
     fraction: Annotated[float, Field(gt=0, le=0.9)] = 0.15
-    """The share of the training rows that is set aside for it. With data.test and no data.group, the test rows serve."""
+    """The share of the training rows to set aside for it. With data.test and no data.group, the test rows serve."""
 
 
 class ControllableJob(NetworksJob):
@@ -49,14 +48,6 @@ class ControllableJob(NetworksJob):
         return {"weight_decay": self.weight_decay[-1:], "steps": 30}
 
 
-def preflight(job: ControllableJob, workers: int, cache: sdk.Store) -> sdk.Prepared:
-    prepared = sdk.prepare_tables(job, workers, cache, reserve=job.certificate.fraction * job.reserves_rows)
-    if (classes := len(prepared.data.preprocessor.classes)) > _MOST_CLASSES:
-        problem = f"has {classes} classes, and a preference can weigh at most {_MOST_CLASSES}."
-        raise sdk.InputError.at("data.target", f"{problem} Merge the rare ones.")
-    return prepared
-
-
 def examples(folder: Path) -> dict[str, dict[str, Any]]:
     found = sdk.table_examples(folder)
     return found | {"classification": found["classification"] | {"control": "hypernetwork"}}
@@ -64,12 +55,12 @@ def examples(folder: Path) -> dict[str, dict[str, Any]]:
 
 CONTROLLABLE = sdk.table_kind(
     name="table.controllable",
-    summary="Predict a column with one model whose costs of errors are set when it is used, with a certified trade-off.",
+    summary="Predict a column with one model for all costs of errors, and certify its trade-off.",
     job=ControllableJob,
     template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
     objective=sdk.Objective("val_mean_cost"),
     metrics=lambda job: (),
-    preflight=f"{_HERE}.kind:preflight",
+    preflight=f"{_HERE}.certificate:preflight",
     run=f"{_HERE}.method:run",
     model=f"{_HERE}.model:Controllable",
     report=f"{_HERE}.report:report",

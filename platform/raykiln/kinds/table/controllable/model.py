@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from raykiln import sdk
-from raykiln.kinds.table.controllable.costs import Decide, costs, mean_cost
+from raykiln.kinds.table.controllable.costs import Decide, costs, decisions, mean_cost, truths
 from raykiln.kinds.table.linear_start import Centred, LinearStart, in_batches, two_layers
 
 _RAMPS = 32
@@ -28,10 +28,12 @@ class Correction(nn.Module):
         super().__init__()
         self.ramped, inputs = ramped, features + _RAMPS * len(ramped)
         self.centred = Centred(torch.zeros(1, inputs))
+        self.is_amount, outputs = outputs == 1, max(outputs, 2)
         if control == "embedding":
             self.trunk, self.hyper = two_layers(inputs + sides, width, outputs), None
         else:
-            self.trunk, self.hyper = two_layers(inputs, width, 1)[:-1], two_layers(sides, width, outputs * (width + 1))
+            self.trunk, self.hyper = two_layers(inputs, width, 1), two_layers(sides, width, outputs * (width + 1))
+            del self.trunk[-1]
 
     def inputs(self, x: Tensor) -> Tensor:
         ramps = (x[:, self.ramped, None] + 1) * (_RAMPS / 2) - torch.arange(_RAMPS, device=x.device)
@@ -40,10 +42,13 @@ class Correction(nn.Module):
     def forward(self, x: Tensor, preference: Tensor) -> Tensor:
         x, dial = self.inputs(x), 2 * (preference - 1 / preference.shape[1])
         if self.hyper is None:
-            return self.trunk(torch.cat([x, dial], dim=1))
-        hidden = self.trunk(x)
-        last = self.hyper(dial).unflatten(1, (-1, hidden.shape[1] + 1))
-        return (last[..., 1:] * hidden[:, None]).sum(-1) / hidden.shape[1] ** 0.5 + last[..., 0]
+            found = self.trunk(torch.cat([x, dial], dim=1))
+        else:
+            hidden = self.trunk(x)
+            last = self.hyper(dial).unflatten(1, (-1, hidden.shape[1] + 1))
+            found = (last[..., 1:] * hidden[:, None]).sum(-1) / hidden.shape[1] ** 0.5 + last[..., 0]
+        # An amount gets a shift and a spread, as its quantiles fan out steeply toward both ends.
+        return found[:, :1] + found[:, 1:] * preference[:, :1].logit(0.01) / 2 if self.is_amount else found
 
 
 def shift(preference: Tensor, residuals: Tensor | None) -> Tensor:
@@ -60,7 +65,13 @@ def shift(preference: Tensor, residuals: Tensor | None) -> Tensor:
 
 class Controllable(sdk.TableModel):
     def build(
-        self, width: int, control: str, shares: list[float], ramped: list[list[int]], residuals: list[float] | None
+        self,
+        width: int,
+        control: str,
+        shares: list[float],
+        ramped: list[list[int]],
+        residuals: list[float] | None,
+        floor: float | None,
     ) -> nn.Module:
         features, outputs = len(self.preprocessor.features), self.preprocessor.outputs
         corrections = nn.ModuleList(Correction(features, each, self.sides, outputs, width, control) for each in ramped)
@@ -75,7 +86,7 @@ class Controllable(sdk.TableModel):
         start, residuals = self.network["start"], self.shape["residuals"]
 
         def outputs(rows: Tensor) -> Tensor:
-            squeezed, found = start(rows.to(start.bias))
+            squeezed, found = start(rows.to(start.bias), alone=not self.shape["shares"])
             dial = torch.tensor(preference).to(found).expand(len(rows), -1)
             for share, correction in zip(self.shape["shares"], self.network["corrections"], strict=True):
                 found = found + share * correction(squeezed, dial)
@@ -85,16 +96,16 @@ class Controllable(sdk.TableModel):
         return (found if residuals else found.softmax(1)).numpy()
 
     def decider(self, x: np.ndarray) -> Decide:
-        return lambda preference: decisions(self.preprocessor, self.outputs_at(x, preference), preference)
+        return lambda each: decisions(self.preprocessor, self.outputs_at(x, each), each, self.shape["floor"])
 
     def predict(self, batch: pd.DataFrame, *, preference: Preference = None) -> pd.DataFrame:
-        weights = self._weights(preference)
-        outputs = self.outputs_at(self.preprocessor.x(sdk.as_table(batch)), weights)
-        rows = self.preprocessor.predictions(outputs)
-        if self.preprocessor.classes:
-            chosen = np.eye(self.sides)[decisions(self.preprocessor, outputs, weights)]
-            rows["prediction"] = self.preprocessor.predictions(chosen)["prediction"]
-        return rows
+        """The probabilities are those at equal costs, so that they do not change with the preference."""
+        x = self.preprocessor.x(sdk.as_table(batch))
+        decided = self.decider(x)(self._weights(preference))
+        if not self.preprocessor.classes:
+            return pd.DataFrame({"prediction": decided})
+        rows = self.preprocessor.predictions(self.outputs_at(x, self._weights(None)))
+        return rows.assign(prediction=self.preprocessor.predictions(np.eye(self.sides)[decided])["prediction"])
 
     def evaluate(self, batches: Iterable[pd.DataFrame], *, preference: Preference = None) -> Mapping[str, Any]:
         """With a preference, also the `cost` of a row under it, in the unit of its numbers."""
@@ -110,22 +121,7 @@ class Controllable(sdk.TableModel):
         weights = np.ones(self.sides) if preference is None else np.array(preference, float)
         if len(weights) != self.sides or not weights.any():
             classes = ", ".join(self.preprocessor.classes)
-            what = (
-                f"an error on each class, in this order: {classes}"
-                if classes
-                else "a unit too low, then of one too high"
-            )
+            what = f"an error on each class, in this order: {classes}"
+            what = what if classes else "a unit too low, then of one too high"
             raise sdk.InputError.at("preference", f"needs {self.sides} numbers, not all 0. Give the cost of {what}.")
         return weights / weights.sum()
-
-
-def truths(preprocessor: sdk.Preprocessor, frame: pd.DataFrame) -> np.ndarray:
-    """Class indices, or amounts in the user's unit."""
-    y = preprocessor.y(frame)
-    return y if preprocessor.classes else preprocessor.predictions(y).to_numpy()[:, 0]
-
-
-def decisions(preprocessor: sdk.Preprocessor, outputs: np.ndarray, preference: np.ndarray) -> np.ndarray:
-    return (
-        (outputs * preference).argmax(1) if preprocessor.classes else preprocessor.predictions(outputs).to_numpy()[:, 0]
-    )

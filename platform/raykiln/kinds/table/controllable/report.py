@@ -5,7 +5,7 @@ from typing import Any
 
 from raykiln import sdk
 
-_MOST_CLASSES = 12
+_MOST_CLASSES, _FEW_ROWS = 12, 30
 
 
 def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
@@ -15,7 +15,7 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
     for side, group in itertools.groupby(certificate["curve"], key=lambda point: point["side"]):
         points, subject = list(group), f"missing {classes[side]}" if classes else "forecasting too high"
         if not all(points[0][risk] for risk in risks):
-            warnings.append(f"The cost of {subject} has no certified curve, as its rows lack a class. Give more rows.")
+            warnings.append(f"{classes[side]!r} has no band: none of the certifying rows is of it, or all are.")
             continue
         if side < _MOST_CLASSES:
             parts += _curve(subject, points, risks, certificate["clipped_at"])
@@ -24,13 +24,12 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
             warnings.append(
                 f"The dial for {subject} goes backward at {reversals} of its steps. Read the report's table."
             )
-    order = (
-        f"the cost of an error on {', then on '.join(classes)}"
-        if classes
-        else "the cost of a unit too low, then too high"
-    )
-    summary = f"One model serves every preference, which is {order}. All the bands hold together with a probability of "
-    summary += f"{100 * certificate['confidence']:g}%, by {certificate['rows']:,} rows that had no part in training or choosing it."
+    if (rows := certificate["rows"]) < _FEW_ROWS:
+        warnings.append(f"The band rests on {rows} rows, and so says little. Give more.")
+    order = f"an error on {', then on '.join(classes)}" if classes else "a unit too low, then too high"
+    summary = f"One model serves every preference, which is the cost of {order}. "
+    summary += f"All the bands hold together with a probability of {100 * certificate['confidence']:g}%, "
+    summary += f"by {rows:,} rows that had no part in training or choosing it."
     if not result["networks"]:
         summary += " No network clearly beat the linear model on the validation rows, so the dial is that model's."
     return sdk.Report(

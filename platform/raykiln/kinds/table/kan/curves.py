@@ -22,7 +22,8 @@ def input_curves(model: sdk.TableModel, frame: pd.DataFrame) -> list[dict[str, A
         if column.type == "category":
             settings, curve["values"] = np.eye(len(column.categories)), column.categories
         else:
-            points = np.linspace(*np.quantile(everything[:, own.start], [0.005, 0.995]), _POINTS)
+            low, high = np.quantile(everything[:, own.start], [0.005, 0.995])
+            points = np.linspace(low, high, _POINTS)
             settings = np.outer(points, np.eye(len(column.features))[0])  # A second feature marks an empty cell.
             curve |= {
                 "values": (points * column.scale + column.mean).tolist(),

@@ -37,6 +37,7 @@ KAN = sdk.table_kind(
     summary="Predict a column of a table with MetaKAN: a small, smooth model whose curves can be plotted.",
     job=KanJob,
     template=Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"),
+    preflight="raykiln.kinds.table.outliers:preflight",
     run=f"{_HERE}.method:run",
     model=f"{_HERE}.method:KanModel",
     report=f"{_HERE}.report:report",

@@ -22,7 +22,7 @@ class KanModel(sdk.TableModel):
         return nn.ModuleDict({"start": LinearStart(features, outputs), "kan": Kan([features, *hidden, outputs], grid)})
 
     def forward(self, x: Tensor) -> Tensor:
-        squeezed, linear = self.network["start"](x)
+        squeezed, linear = self.network["start"](x, alone=not self.shape["hidden"])
         return linear + self.network["kan"](squeezed)
 
     @classmethod
@@ -45,6 +45,7 @@ def losses(outputs: Tensor, y: Tensor) -> Tensor:
 def train(job: KanJob, rows: Sequence[Tensor], val: Sequence[Tensor], item: tuple[str, float]) -> sdk.Fitted[Any]:
     (family, smoothing), (count, features), outputs = item, rows[0].shape, rows[1].shape[1]
     network: nn.Module
+    options: dict[str, Any]
     if family == "mlp":  # It has no curves to smooth, so its weights decay instead. It does best at a higher rate.
         network = nn.Sequential(Centred(rows[0]), two_layers(features, 2 * job.hidden[0], outputs))
         options = {"lr": 2 * job.lr, "weight_decay": smoothing}
@@ -87,7 +88,7 @@ def run(attempt: sdk.Attempt[KanJob], journal: sdk.Journal) -> dict[str, Any]:
 
     def scores(family: str) -> dict[str, Any]:
         def outputs(x: Any) -> Any:
-            squeezed, found = start(torch.tensor(x, dtype=torch.float32))
+            squeezed, found = start(torch.tensor(x, dtype=torch.float32), alone=not members[family])
             found = found + sum(share * in_batches(network, squeezed) for network, share in members[family])
             return (found.double().softmax(1) if data.preprocessor.classes else found).numpy()
 
