@@ -13,9 +13,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import simulations
 from local_runs import SEEDS, job_on, run
 from seeds import spread
-from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
@@ -25,7 +26,7 @@ from raykiln.kinds.causal.ate.crossfit import cross_fit
 from raykiln.kinds.causal.ate.folds import Rows
 from raykiln.kinds.causal.ate.model import Method
 from raykiln.kinds.causal.ate.study import preflight
-from raykiln.kinds.causal.learners import boosted_trees
+from raykiln.kinds.causal.learners import boosted_trees, ridge
 
 KIND, ROWS, SIMULATIONS, EFFECT = "causal.ate", 1000, 200, 2
 PENSIONS = {"treatment": "e401", "outcome": "net_tfa"}
@@ -56,7 +57,7 @@ def coverage(folder: Path, *overrides: str) -> None:
             np.random.seed(number)
             treated = draw.random(ROWS) < 0.3 + 0.4 * c
             y = EFFECT * treated - c + draw.normal(size=ROWS)
-            rows = Rows(sample.frame[[]], [vectors], treated, y, np.arange(ROWS))
+            rows = Rows(np.zeros((ROWS, 1)), [vectors], treated, y, np.arange(ROWS))
             fitted = cross_fit(job.model_copy(update={"seed": number}), sample.roles, rows)
             effect = Method(job.estimator, 0.01, job.confidence).effect(rows, sample.roles, fitted.predictions)
             low, high = effect["interval"] or (np.nan, np.nan)
@@ -86,14 +87,11 @@ def speed(folder: Path) -> None:
     """From the file to the estimate, with 5 folds and 3 repeats. Ours is a whole run, with its model and its report."""
     import doubleml
 
-    def peer(file: Path, learner: str) -> None:
-        frame = pd.read_csv(file)
-        data = doubleml.DoubleMLData(frame, "net_tfa", "e401", PENSIONS["covariates"])
+    def peer(named: dict, learner: str) -> None:
+        frame = pd.read_csv(named["files"])
+        data = doubleml.DoubleMLData(frame, named["outcome"], named["treatment"], named["covariates"])
         if learner == "linear":
-            learners = [
-                make_pipeline(StandardScaler(), each)
-                for each in (RidgeCV(np.logspace(-4, 5, 28)), LogisticRegression())
-            ]
+            learners = [make_pipeline(StandardScaler(), each) for each in (ridge(), LogisticRegression())]
         else:
             learners = [
                 boosted_trees(round(share * len(frame)), share > 0.5).set_params(validation_fraction=0.15)
@@ -107,18 +105,11 @@ def speed(folder: Path) -> None:
         return time.perf_counter() - began
 
     warnings.simplefilter("ignore")
-    rows = pd.read_csv(folder / "401k.csv")
-    for frame in (
-        rows,
-        rows.sample(10 * len(rows), replace=True, random_state=0).assign(
-            inc=lambda each: each["inc"] + np.arange(len(each)) % 97
-        ),
-    ):
+    large = simulations.course(100_000, 0).assign(region=lambda each: each["region"].factorize()[0])
+    for frame, columns in ((pd.read_csv(folder / "401k.csv"), PENSIONS), (large, simulations.COURSE)):
         for learner in ("linear", "boosting"):
-            job = job_on(KIND, {"files": frame, **PENSIONS}, learner=learner)
-            rounds = [
-                (seconds(run, job, seed=seed), seconds(peer, job["data"]["files"], learner)) for seed in (9, *SEEDS)
-            ]
+            job = job_on(KIND, {"files": frame, **columns}, learner=learner)
+            rounds = [(seconds(run, job, seed=seed), seconds(peer, job["data"], learner)) for seed in (9, *SEEDS)]
             ours, theirs = np.transpose(rounds[1:])  # The first round pays for the imports.
             print(
                 f"{len(frame):,} rows, {learner}: {spread(ours)} s; DoubleML {spread(theirs)} s; ratio",

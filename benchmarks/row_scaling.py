@@ -16,11 +16,10 @@ from seeds import spread
 
 from raykiln.api.verification import short_version
 
-COURSE = {"treatment": "course", "outcome": "income", "covariates": ["age", "region", "income_before"]}
 CHILDREN = [[0.3, 0.1, 0], [0.2, 0.3, 0], [0, 0.3, 0.2]]
 """With base rates of 0.15, there is about one event in each unit of time."""
 CASES = {
-    "causal.ate": ((5_000, 50_000), lambda n, seed: {"files": simulations.course(n, seed), **COURSE}),
+    "causal.ate": ((5_000, 50_000), lambda n, seed: {"files": simulations.course(n, seed), **simulations.COURSE}),
     "causal.counterfactual": (
         (5_000, 50_000),
         lambda n, seed: {"files": (f := simulations.batches(n, seed)), "order": list(f)},

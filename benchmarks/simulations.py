@@ -45,6 +45,7 @@ def subscribers(rows: int, seed: int) -> pd.DataFrame:
     return pd.DataFrame({"months": months, "fee": fee.astype(int), "calls": calls, "plan": plan, "left": left})
 
 
+COURSE = {"treatment": "course", "outcome": "income", "covariates": ["age", "region", "income_before"]}
 COURSE_EFFECT = 1500
 
 

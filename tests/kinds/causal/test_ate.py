@@ -7,18 +7,18 @@ import simulations
 import torch
 import transformers
 from PIL import Image
+from simulations import COURSE
 
 import raykiln
 from raykiln.checks.job import load_job
 from raykiln.kinds.causal.ate.conformance import write_tiny_encoder
 from raykiln.kinds.causal.ate.crossfit import cross_fit
 from raykiln.kinds.causal.ate.encoders import Encoder
-from raykiln.kinds.causal.ate.folds import Rows
+from raykiln.kinds.causal.ate.folds import Fold, Rows
 from raykiln.kinds.causal.ate.study import preflight
 from support.table_runs import job_on, refusal, run_on, with_cell
 
 KIND = "causal.ate"
-COURSE = {"treatment": "course", "outcome": "income", "covariates": ["age", "region", "income_before"]}
 QUICK = {"learner": "linear", "repeats": 1}
 
 
@@ -49,6 +49,14 @@ def test_no_row_is_predicted_by_a_model_that_saw_its_group_and_a_turned_embeddin
     ).predictions
     assert turned["outcome_treated"] == pytest.approx(first["outcome_treated"], rel=1e-8)
     assert turned["propensity"] == pytest.approx(first["propensity"], abs=1e-3)
+
+
+def test_a_fold_scales_and_fills_by_its_own_rows_alone(tmp_path):
+    frame = with_cell(simulations.course(100, 0), 3, "age", None)
+    study = preflight(load_job(job_on(tmp_path, KIND, {"files": frame, **COURSE})).job, 1, None).data
+    x, ages = study.roles.x(study.frame)[:40], frame["age"][:40].astype(float)
+    found = Fold.begin(study.roles, x, []).x(x, [])
+    assert found[:, 0] == pytest.approx(((ages - ages.mean()) / ages.std(ddof=0)).fillna(0).to_numpy())
 
 
 def test_copies_of_a_row_do_not_narrow_the_interval_if_they_are_a_group(tmp_path):

@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import simulations
+from simulations import COURSE
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
@@ -14,7 +15,6 @@ from raykiln.kinds.causal.ate.folds import folds_of
 from raykiln.kinds.causal.learners import Learned, boosted_trees, learn, trees_of
 from support.table_runs import run_on
 
-COURSE = {"treatment": "course", "outcome": "income", "covariates": ["age", "region", "income_before"]}
 LALONDE = ["age", "educ", "black", "hisp", "marr", "nodegree", "re74", "re75"]
 PENSIONS = ["age", "inc", "educ", "fsize", "marr", "twoearn", "db", "pira", "hown"]
 

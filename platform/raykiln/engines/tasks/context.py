@@ -1,6 +1,7 @@
 """What `map`, `stage` and `fit` know of the run that calls them, so that a kind's mathematics need not carry it."""
 
 import contextlib
+import functools
 import hashlib
 import math
 import random
@@ -9,7 +10,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from raykiln.errors import Stopped, TrainingError
 from raykiln.runs.attempt import Attempt
@@ -121,11 +122,18 @@ def seed_globals(work: Work) -> None:
             torch.get_device_module().manual_seed_all(int.from_bytes(words[24:]))
 
 
+@functools.lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> Any:
+    """Finding them takes milliseconds, so it is done again only once an import may have loaded another."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
 @contextlib.contextmanager
 def apart(work: Work) -> Iterator[None]:
     """The block gets the worker's number of threads, which decides how sums round, and its draws leave no trace."""
     import numpy as np
-    from threadpoolctl import threadpool_limits
 
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
@@ -140,5 +148,5 @@ def apart(work: Work) -> Iterator[None]:
             if torch:
                 undo.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(threads)
-            undo.enter_context(threadpool_limits(threads))
+            undo.enter_context(_thread_pools(len(sys.modules)).limit(limits=threads))
         yield

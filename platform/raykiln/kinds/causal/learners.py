@@ -16,7 +16,7 @@ from raykiln import sdk
 
 Arrays = Mapping[str, np.ndarray]
 
-_PENALTIES, _FEW_ROWS, _DIRECTIONS = np.logspace(-4, 5, 28), 20, 16
+_FEW_ROWS, _DIRECTIONS = 20, 16
 _KNOTS = (0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95)
 _MOST_PAIRED, _ROWS_TO_PICK_BY, _MOST_PICKED = 30, 5000, 100
 _NODE_PARTS = ("feature_idx", "num_threshold", "left", "right", "is_leaf", "value")
@@ -59,7 +59,9 @@ def learn(name: str, x: np.ndarray, y: np.ndarray, groups: np.ndarray, embedded:
         if name == "boosting" and embedded and not few:
             arrays["directions"] = _directions(x, y, embedded)
         elif name in ("splines", "lasso") and not few:
-            arrays |= _bends(plain) if name == "splines" else _picked_terms(plain, y)
+            # Terms that were picked on a classifier's tuning rows would make it too sure of itself.
+            rows = ~_tuning_rows(y, groups) if is_classifier else slice(None)
+            arrays |= _bends(plain) if name == "splines" else _picked_terms(plain[rows], y[rows])
         x = _features(x, arrays)
         if name == "boosting" and not few:
             arrays |= _boosting(x, y, groups)
@@ -68,19 +70,28 @@ def learn(name: str, x: np.ndarray, y: np.ndarray, groups: np.ndarray, embedded:
         elif is_classifier:
             arrays |= _logistic(x, y, groups, tuned=(name != "linear" or embedded > 0) and not few)
         else:
-            arrays |= _line(RidgeCV(_PENALTIES).fit(x, y))
+            arrays |= _line(ridge().fit(x, y))
     return Learned(name, is_classifier, arrays)
+
+
+def ridge() -> Any:
+    """Its penalty is chosen by the leave-one-out error. On an embedding, the default mode takes six times as long."""
+    return RidgeCV(np.logspace(-4, 5, 19), gcv_mode="svd")
 
 
 def _line(model: Any) -> dict[str, np.ndarray]:
     return {"weight0": np.reshape(model.coef_, (-1, 1)), "bias0": np.reshape(model.intercept_, 1)}
 
 
+def _tuning_rows(y: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return sdk.hold_out(len(y), 0.25, strata=y, groups=groups)
+
+
 def _logistic(x: np.ndarray, y: np.ndarray, groups: np.ndarray, *, tuned: bool) -> dict[str, np.ndarray]:
     """Tuned, it relaxes the penalty for as long as the loss on held-out rows falls."""
     strength, least = 1.0, np.inf
     if tuned:
-        held_out = sdk.hold_out(len(y), 0.25, strata=y, groups=groups)
+        held_out = _tuning_rows(y, groups)
         model = LogisticRegression(max_iter=300, warm_start=True)
         for each in np.logspace(-2.5, 2, 10):
             logits = model.set_params(C=each).fit(x[~held_out], y[~held_out]).decision_function(x[held_out])
@@ -116,8 +127,8 @@ def _directions(x: np.ndarray, y: np.ndarray, embedded: int) -> np.ndarray:
     So they get its principal components, and the direction among some more of those that predicts `y` best.
     """
     components = np.linalg.eigh(x[:, -embedded:].T @ x[:, -embedded:])[1][:, ::-1][:, : max(_DIRECTIONS, len(x) // 20)]
-    ridge = RidgeCV(_PENALTIES).fit(_features(x, {"directions": components}), y.astype(float))
-    return np.column_stack([components[:, :_DIRECTIONS], components @ ridge.coef_[-components.shape[1] :]])
+    line = ridge().fit(_features(x, {"directions": components}), y.astype(float))
+    return np.column_stack([components[:, :_DIRECTIONS], components @ line.coef_[-components.shape[1] :]])
 
 
 def boosted_trees(rows: int, is_classifier: bool) -> Any:
@@ -151,8 +162,9 @@ def _through_trees(x: np.ndarray, arrays: Arrays) -> np.ndarray:
             if is_leaf[node]:
                 total[rows] += value[node]
             elif len(rows):
-                goes_left = columns[feature[node]][rows] <= threshold[node]
-                waiting += [(root + left[node], rows[goes_left]), (root + right[node], rows[~goes_left])]
+                goes_left = columns[feature[node]].take(rows) <= threshold[node]
+                waiting.append((root + left[node], rows.compress(goes_left)))
+                waiting.append((root + right[node], rows.compress(~goes_left)))
     return total
 
 

@@ -33,11 +33,12 @@ def _fit_fold(
 ) -> tuple[Fold, dict[str, np.ndarray]]:
     repeat, fold, learners = item
     others = rows.folds(job, repeat) != fold
+    groups = rows.groups.compress(others)
     begun = Fold.begin(roles, *(inputs := rows.inputs(others)))
     x, embedded, learned = begun.x(*inputs), sum(each.shape[1] for each in rows.vectors), {}
     for name, learner in learners.items():
-        y, shown = (each[others] for each in rows.target(name))
-        learned[name] = learn(learner, x[shown], y[shown], rows.groups[others][shown], embedded)
+        y, shown = (each.compress(others) for each in rows.target(name))
+        learned[name] = learn(learner, x.compress(shown, 0), y.compress(shown), groups.compress(shown), embedded)
     return (fitted := replace(begun, learned=learned)), fitted.predict(*rows.inputs(~others))
 
 

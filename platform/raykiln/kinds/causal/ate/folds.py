@@ -7,8 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from raykiln import sdk
-from raykiln.kinds.causal.ate.roles import MOST_CATEGORIES, Roles
+from raykiln.kinds.causal.ate.roles import Roles
 from raykiln.kinds.causal.ate.settings import AteJob
 from raykiln.kinds.causal.learners import Learned
 
@@ -18,7 +17,7 @@ _LONGEST = 2.0
 
 @dataclass(frozen=True)
 class Rows:
-    frame: pd.DataFrame
+    x: np.ndarray
     """The covariates."""
     vectors: Sequence[np.ndarray]
     treated: np.ndarray
@@ -27,10 +26,10 @@ class Rows:
 
     @classmethod
     def of(cls, frame: pd.DataFrame, roles: Roles, vectors: Sequence[np.ndarray]) -> Self:
-        return cls(frame[roles.covariates.inputs], vectors, roles.treated(frame), roles.y(frame), roles.groups(frame))
+        return cls(roles.x(frame), vectors, roles.treated(frame), roles.y(frame), roles.groups(frame))
 
-    def inputs(self, chosen: np.ndarray) -> tuple[pd.DataFrame, list[np.ndarray]]:
-        return self.frame[chosen], [each[chosen] for each in self.vectors]
+    def inputs(self, chosen: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        return self.x.compress(chosen, 0), [each.compress(chosen, 0) for each in self.vectors]
 
     def folds(self, job: AteJob, repeat: int) -> np.ndarray:
         return folds_of(self.treated, self.groups, job.folds, (job.seed, repeat))
@@ -75,33 +74,33 @@ def in_row_order(folds: np.ndarray, parts: Sequence[Mapping[str, np.ndarray]]) -
 class Fold:
     """All that was fitted on the other folds."""
 
-    covariates: sdk.Preprocessor
     centres: list[np.ndarray]
-    """Of each embedding, which is then divided by one number. So turning an embedding changes no linear model."""
-    spreads: list[float]
+    """Of the covariates, and then of each embedding."""
+    spreads: list[np.ndarray]
+    """An embedding has only one, so turning it changes no linear model."""
     learned: dict[str, Learned] = field(default_factory=dict)
 
     @classmethod
-    def begin(cls, roles: Roles, frame: pd.DataFrame, vectors: Sequence[np.ndarray]) -> Self:
-        known = roles.covariates
-        categories = [each.name for each in known.input_columns if each.type == "category"]
-        covariates = sdk.Preprocessor.fit(
-            frame, known.inputs, (), categories, known.missing, allow_none=True, most_categories=MOST_CATEGORIES
-        )
+    def begin(cls, roles: Roles, x: np.ndarray, vectors: Sequence[np.ndarray]) -> Self:
+        centre, spread, amounts = np.zeros(x.shape[1]), np.ones(x.shape[1]), roles.amounts()
+        for feature in amounts:
+            if len(known := x[:, feature][~np.isnan(x[:, feature])]):
+                centre[feature], spread[feature] = known.mean(), known.std()
         filled = [each[rows] if (rows := each.any(1)).any() else each for each in vectors]
-        centres = [each.mean(axis=0, dtype=float) for each in filled]
-        spreads = [float(each.var(axis=0, dtype=float).sum() ** 0.5) for each in filled]
-        return cls(covariates, centres, [each if each > 1e-6 else 1.0 for each in spreads])
+        centres = [centre, *(each.mean(axis=0, dtype=float) for each in filled)]
+        spreads = [spread, *(each.var(axis=0, dtype=float).sum(keepdims=True) ** 0.5 for each in filled)]
+        return cls(centres, [np.where(each > 1e-6, each, 1.0) for each in spreads])
 
-    def x(self, frame: pd.DataFrame, vectors: Sequence[np.ndarray]) -> np.ndarray:
-        """An empty text or image gets the mean embedding, and a flag, as an empty number does."""
-        plain = self.covariates.x(frame) if self.covariates.inputs else np.zeros((len(frame), 1))
+    def x(self, x: np.ndarray, vectors: Sequence[np.ndarray]) -> np.ndarray:
+        """An empty number, text or image gets the mean, and has a flag."""
+        plain = (x - self.centres[0]) / self.spreads[0]
+        plain[np.isnan(plain)] = 0
         parts = [plain, *(~each.any(1, keepdims=True) for each in vectors)]
-        for each, centre, spread in zip(vectors, self.centres, self.spreads, strict=True):
+        for each, centre, spread in zip(vectors, self.centres[1:], self.spreads[1:], strict=True):
             centred = (each - centre) / spread * each.any(1, keepdims=True)
             parts.append(centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True) / _LONGEST, 1))
-        return np.hstack(parts)
+        return np.hstack(parts) if vectors else plain
 
-    def predict(self, frame: pd.DataFrame, vectors: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        x = self.x(frame, vectors)
+    def predict(self, x: np.ndarray, vectors: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        x = self.x(x, vectors)
         return {name: each(x) for name, each in self.learned.items()}

@@ -33,14 +33,14 @@ def run(attempt: sdk.Attempt[AteJob], journal: sdk.Journal) -> dict[str, Any]:
     result = method.effect(rows, roles, fitted.predictions)
 
     Effects(roles, method, fitted.folds, encoders, result["estimate"]).save(sdk.model_folder(attempt.folder))
-    sdk.save_table(artifacts, "rows.parquet", _each_row(job, method, rows, fitted))
+    sdk.save_table(artifacts, "rows.parquet", _each_row(job, method, frame.index, rows, fitted))
     artifacts.write_json("diagnostics.json", _diagnostics(method, roles, rows, fitted))
     learners = {name: each.name for name, each in fitted.folds[0].learned.items()}
     return result | {"estimator": job.estimator, "learners": learners, "baselines": baselines(job, roles, rows)}
 
 
 def baselines(job: AteJob, roles: Roles, rows: Rows) -> dict[str, Any]:
-    x = Fold.begin(roles, rows.frame, rows.vectors).x(rows.frame, rows.vectors)
+    x = Fold.begin(roles, rows.x, rows.vectors).x(rows.x, rows.vectors)
     if x.shape[1] > (most := len(x) // _ROWS_FOR_A_COLUMN):  # Least squares needs far more rows than columns.
         x = x @ np.linalg.svd(x, full_matrices=False)[2][:most].T
     groups, found = rows.groups if roles.group else None, {}
@@ -50,8 +50,8 @@ def baselines(job: AteJob, roles: Roles, rows: Rows) -> dict[str, Any]:
     return found
 
 
-def _each_row(job: AteJob, method: Method, rows: Rows, fitted: CrossFit) -> pd.DataFrame:
-    place = {name: rows.frame.index.get_level_values(level) for level, name in enumerate(("file", "line"))}
+def _each_row(job: AteJob, method: Method, places: Any, rows: Rows, fitted: CrossFit) -> pd.DataFrame:
+    place = {"file": pd.Categorical.from_codes(places.codes[0], places.levels[0]), "line": places.get_level_values(1)}
     tables = []
     for repeat, found in enumerate(fitted.predictions):
         score, weight = estimators.scores(method.estimator, rows.treated, rows.y, found, method.clip)

@@ -17,6 +17,8 @@ from raykiln.kinds.causal.learners import Learned
 if TYPE_CHECKING:
     from raykiln.kinds.causal.ate.encoders import Encoder
 
+_SCALING = ("centres", "spreads")
+
 
 @dataclass(frozen=True)
 class Method:
@@ -31,7 +33,7 @@ class Method:
             np.median([each["propensity"] for each in repeats], 0),
         )
         if roles.covariates.inputs:
-            holes = overlap.in_holes(roles.covariates.x(rows.frame), rows.treated, rows.groups)
+            holes = overlap.in_holes(np.nan_to_num(rows.x), rows.treated, rows.groups)
             propensity = np.where(holes, rows.treated, propensity)
         found: dict[str, Any] = dict.fromkeys(("estimate", "standard_error", "interval"))
         if self.estimator in (supported := overlap.supported(rows.treated, propensity, self.clip)):
@@ -58,12 +60,13 @@ class Effects(sdk.Model):
             return []
         from raykiln.kinds.causal.ate.encoders import embeddings  # It imports torch.
 
-        found = zip(embeddings(frame, self.roles, self.encoders, staged=False), self.folds[0].centres, strict=True)
+        found = zip(embeddings(frame, self.roles, self.encoders, staged=False), self.folds[0].centres[1:], strict=True)
         return [np.broadcast_to(each, (len(frame), len(centre))) for each, centre in found]  # All may be empty.
 
     def _predictions(self, batch: Any) -> dict[str, np.ndarray]:
         vectors = self.vectors(frame := sdk.as_table(batch))
-        found = [fold.predict(frame, vectors) for fold in self.folds]
+        x = self.roles.x(frame)
+        found = [fold.predict(x, vectors) for fold in self.folds]
         return {name: np.mean([each[name] for each in found], axis=0) for name in found[0]}
 
     def predict(self, batch: pd.DataFrame) -> pd.DataFrame:
@@ -88,11 +91,11 @@ class Effects(sdk.Model):
     def save(self, folder: sdk.Store) -> None:
         arrays, folds = dict[str, np.ndarray](), []
         for number, fold in enumerate(self.folds):
-            arrays |= {f"{number}/centres/{index}": each for index, each in enumerate(fold.centres)}
+            for name in _SCALING:
+                arrays |= {f"{number}/{name}/{index}": each for index, each in enumerate(getattr(fold, name))}
             for name, each in fold.learned.items():
                 arrays |= {f"{number}/{name}/{key}": array for key, array in each.arrays.items()}
-            learned = {name: [each.name, each.is_classifier, list(each.arrays)] for name, each in fold.learned.items()}
-            folds.append({"covariates": fold.covariates.model_dump(), "spreads": fold.spreads, "learned": learned})
+            folds.append({name: [one.name, one.is_classifier, list(one.arrays)] for name, one in fold.learned.items()})
         encoders = {medium: each.save(folder / medium) for medium, each in self.encoders.items()}
         values = {"roles": self.roles.model_dump(), "method": vars(self.method), "estimate": self.estimate}
         sdk.Saved(values | {"encoders": encoders, "folds": folds}, arrays).write(folder)
@@ -101,18 +104,19 @@ class Effects(sdk.Model):
     def load(cls, folder: sdk.Store) -> Self:
         saved, folds, encoders = sdk.Saved.read(folder), [], {}
         values, arrays = saved.values, saved.arrays
+        roles, method = Roles.model_validate(values["roles"]), Method(**values["method"])
+        parts = range(1 + len(roles.text) + len(roles.images))
         for number, fold in enumerate(values["folds"]):
             learned = {
                 name: Learned(learner, is_classifier, {key: arrays[f"{number}/{name}/{key}"] for key in keys})
-                for name, (learner, is_classifier, keys) in fold["learned"].items()
+                for name, (learner, is_classifier, keys) in fold.items()
             }
-            centres = [arrays[f"{number}/centres/{index}"] for index in range(len(fold["spreads"]))]
-            folds.append(Fold(sdk.Preprocessor.model_validate(fold["covariates"]), centres, fold["spreads"], learned))
+            centres, spreads = ([arrays[f"{number}/{name}/{index}"] for index in parts] for name in _SCALING)
+            folds.append(Fold(centres, spreads, learned))
         for medium, hub_id in values["encoders"].items():
             from raykiln.kinds.causal.ate.encoders import Encoder
 
             encoders[medium] = Encoder(hub_id or str(folder / medium), medium).loaded()
-        roles, method = Roles.model_validate(values["roles"]), Method(**values["method"])
         return cls(roles, method, folds, encoders, values["estimate"])
 
     def column_types(self) -> Mapping[str, Literal["number", "text"]]:

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 
 _MOST_CLIPPED, _FEWEST_SURPRISES = 0.05, 10
-_FEWEST_IN_A_HOLE, _LUCK, _ROWS_FOR_A_COLUMN = 60, 1e-10, 10
+_FEWEST_IN_A_HOLE, _LUCK, _ROWS_FOR_A_COLUMN = 75, 1e-10, 10
 
 
 def usual_clip(treated: np.ndarray) -> float:

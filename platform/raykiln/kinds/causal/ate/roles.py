@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,6 @@ from raykiln import sdk
 
 YES = ("1", "true", "yes", "y", "t", "treated", "treatment", "exposed")
 NO = ("0", "-1", "false", "no", "n", "f", "untreated", "control", "placebo", "unexposed")
-MOST_CATEGORIES = 500
 
 
 class Roles(BaseModel, frozen=True):
@@ -22,7 +22,7 @@ class Roles(BaseModel, frozen=True):
     outcomes: tuple[str, str] | None
     """The words for 0 and 1, unless it is numbers."""
     covariates: sdk.Preprocessor
-    """Of all the rows. No learner uses it: each fold fits its own."""
+    """It gives the features. Each fold then scales them, and fills their empty cells, by its own training rows."""
     text: list[str]
     images: list[str]
     group: str | None
@@ -34,6 +34,23 @@ class Roles(BaseModel, frozen=True):
         if self.outcomes:
             return 1.0 * _flags(frame, self.outcome, self.outcomes)
         return sdk.numbers(frame, [self.outcome])[:, 0]
+
+    def x(self, frame: pd.DataFrame) -> np.ndarray:
+        """With NaN for an empty number. Without covariates it is one column of zeros."""
+        x = self.covariates.x(frame) if self.covariates.inputs else np.zeros((len(frame), 1))
+        for column, first in self._numbers():
+            if column.marks_empty:
+                x[x[:, first + 1] == 1, first] = np.nan
+        return x
+
+    def amounts(self) -> list[int]:
+        """The features that are numbers or dates."""
+        return [first for _, first in self._numbers()]
+
+    def _numbers(self) -> list[tuple[Any, int]]:
+        columns = self.covariates.input_columns
+        firsts = np.cumsum([0, *(len(each.features) for each in columns)])
+        return [(each, int(first)) for each, first in zip(columns, firsts, strict=False) if each.type != "category"]
 
     def groups(self, frame: pd.DataFrame) -> np.ndarray:
         """Whole numbers from 0. Without a column of groups, each row is one."""

@@ -102,7 +102,9 @@ class AteJob(sdk.Job):
 
     @property
     def learners(self) -> list[str]:
-        return list(dict.fromkeys(get_args(Learner) if self.learner == "auto" else self.learner))
+        if self.learner != "auto":
+            return list(dict.fromkeys(self.learner))
+        return [each for each in get_args(Learner) if self.data.covariates or each not in ("splines", "lasso")]
 
     def local_files(self) -> dict[str, list[Path]]:
         """The images travel with the table that names them."""

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from raykiln import sdk
-from raykiln.kinds.causal.ate.roles import MOST_CATEGORIES, NO, YES, Roles, image_files
+from raykiln.kinds.causal.ate.roles import NO, YES, Roles, image_files
 from raykiln.kinds.causal.ate.settings import AteJob, StudyData
 
 FEWEST_IN_AN_ARM = 10
-_FEW_GROUPS, _MOST_UNADJUSTED = 30, 0.1
+_FEW_GROUPS, _MOST_CATEGORIES, _MOST_UNADJUSTED = 30, 500, 0.1
 
 
 class Study(NamedTuple):
@@ -40,7 +40,7 @@ def _covariates(frame: pd.DataFrame, data: StudyData) -> sdk.Preprocessor:
     """A predictor may leave a column out with a warning. Here that, or a part of it, would bias the estimate."""
     names = data.covariates or []
     covariates = sdk.Preprocessor.fit(
-        frame, names, (), data.categorical, data.missing, allow_none=True, most_categories=MOST_CATEGORIES
+        frame, names, (), data.categorical, data.missing, allow_none=True, most_categories=_MOST_CATEGORIES
     )
     read: dict[str, Any] = {each.name: each for each in covariates.input_columns}
     for name in (each for each in names if frame[each].nunique(dropna=False) > 1):
@@ -52,7 +52,7 @@ def _covariates(frame: pd.DataFrame, data: StudyData) -> sdk.Preprocessor:
         codes = column.codes(frame) if column else np.full(len(frame), -1)
         if (share := np.mean((codes < 0) | (np.bincount(codes + 1)[codes + 1] < 2))) > _MOST_UNADJUSTED:
             problem = f"{name!r} cannot be adjusted for in {share:.0%} of the rows, whose cells are no numbers, no "
-            problem += f"dates like 2024-01-31, and none of up to {MOST_CATEGORIES} categories that recur."
+            problem += f"dates like 2024-01-31, and none of up to {_MOST_CATEGORIES} categories that recur."
             advice = "If it is free text, move it to data.text. If it is an id, to data.group. Else merge its values."
             raise sdk.InputError.at("data.covariates", f"{problem} {advice}")
     return covariates
