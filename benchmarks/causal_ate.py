@@ -84,7 +84,7 @@ def estimates(folder: Path) -> None:
 
 
 def speed(folder: Path) -> None:
-    """From the file to the estimate, with 5 folds and 3 repeats. Ours is a whole run, with its model and its report."""
+    """From the file to the estimate, with 5 folds and 3 repeats. A whole run also writes its model and its report."""
     import doubleml
 
     def peer(named: dict, learner: str) -> None:
@@ -104,18 +104,24 @@ def speed(folder: Path) -> None:
         action(*arguments, **keys)
         return time.perf_counter() - began
 
+    def estimate_alone(job: dict) -> None:
+        loaded = load_job(job).job
+        frame, roles = preflight(loaded, 1, None).data
+        rows = Rows.of(frame, roles, [])
+        Method("aipw", 0.01, 0.95).effect(rows, roles, cross_fit(loaded, roles, rows).predictions)
+
+    def one_round(job: dict) -> tuple[float, float, float]:
+        return seconds(peer, job["data"], job["learner"]), seconds(estimate_alone, job), seconds(run, job)
+
     warnings.simplefilter("ignore")
     large = simulations.course(100_000, 0).assign(region=lambda each: each["region"].factorize()[0])
     for frame, columns in ((pd.read_csv(folder / "401k.csv"), PENSIONS), (large, simulations.COURSE)):
         for learner in ("linear", "boosting"):
             job = job_on(KIND, {"files": frame, **columns}, learner=learner)
-            rounds = [(seconds(run, job, seed=seed), seconds(peer, job["data"], learner)) for seed in (9, *SEEDS)]
-            ours, theirs = np.transpose(rounds[1:])  # The first round pays for the imports.
-            print(
-                f"{len(frame):,} rows, {learner}: {spread(ours)} s; DoubleML {spread(theirs)} s; ratio",
-                spread(ours / theirs),
-                flush=True,
-            )
+            rounds = [one_round(job | {"seed": seed}) for seed in (9, *SEEDS)]
+            theirs, alone, whole = np.transpose(rounds[1:])  # The first round pays for the imports.
+            ratios = f"the estimate {spread(alone / theirs)} of that, the whole run {spread(whole / theirs)}"
+            print(f"{len(frame):,} rows, {learner}: DoubleML {spread(theirs)} s, {ratios}", flush=True)
 
 
 if __name__ == "__main__":

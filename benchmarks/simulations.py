@@ -36,7 +36,7 @@ def firings(rows: int, seed: int) -> pd.DataFrame:
 
 
 def subscribers(rows: int, seed: int) -> pd.DataFrame:
-    """Customers, of whom about a quarter leave."""
+    """Customers, of whom about a sixth leave."""
     draw = np.random.default_rng(seed)
     months, fee, calls = draw.integers(1, 73, rows), draw.uniform(15, 110, rows).round(), draw.poisson(1.5, rows)
     plan = draw.choice(["monthly", "yearly"], rows, p=[0.6, 0.4])

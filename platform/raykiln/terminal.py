@@ -88,6 +88,8 @@ def show(value: Any) -> str:
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.5g}"
     if isinstance(value, dict):
         return ", ".join(f"{key} {show(item)}" for key, item in value.items())
+    if isinstance(value, list) and len(value) > 3 and isinstance(value[0], dict):
+        return f"{len(value):,} rows, listed in the run's JSON"
     if isinstance(value, list):
         return f"[{', '.join(map(show, value[:12]))}{', ...' * (len(value) > 12)}]"
     return "-" if value is None else str(value)

@@ -28,8 +28,9 @@ def with_network(job: EventsJob, logs: Logs, process: Process) -> tuple[Process,
     def task(log: Log) -> neural.Task:
         reading = process.reading(log)
         if job.residual.training == "apart":
-            return neural.Task(reading, np.zeros(len(log)), reading.is_read & log.is_real)
-        return neural.Task(reading, process.share * process.hawkes.terms(log)[0], log.is_real)
+            return neural.Task(reading, np.zeros(len(log)), np.zeros(len(log)), reading.is_read & log.is_real)
+        intensities, integrals = process.hawkes.terms(log)
+        return neural.Task(reading, process.share * intensities, process.share * integrals, log.is_real)
 
     fitted = neural.train(network, (task(logs.train), task(logs.held_out["val"])), job.steps, job.lr)
     return replace(process, network=fitted.model), fitted

@@ -147,7 +147,8 @@ class Task(NamedTuple):
 
     reading: Reading
     intensities: np.ndarray
-    """The rest of the model's, at each event."""
+    integrals: np.ndarray
+    """Those of the rest of the model."""
     counted: np.ndarray
     """Whether an event's intensity counts. Its gap's integral counts if it is scored."""
 
@@ -163,9 +164,10 @@ def train(network: Network, tasks: tuple[Task, Task], steps: int | str, lr: floa
     def loss(network: Network, chosen: Tensor, which: Tensor) -> Any:
         task = tasks[split := int(which[0])]
         events, intensities, integrals = task.reading.terms(network, chosen.cpu().numpy())
-        arrays = task.intensities, task.counted, task.reading.log.scored
-        others, counted, scored = (torch.tensor(each[events]).to(integrals) for each in arrays)
-        return (scored * (integrals - counted * (intensities + others).log())).sum() / (len(chosen) * sizes[split])
+        arrays = task.intensities, task.integrals, task.counted, task.reading.log.scored
+        others, more, counted, scored = (torch.tensor(each[events]).to(integrals) for each in arrays)
+        losses = integrals + more - counted * (intensities + others).log()
+        return (scored * losses).sum() / (len(chosen) * sizes[split])
 
     rows, val = ((each, np.full(len(each), split)) for split, each in enumerate(windows))
     batch = max(1, round(_EVENTS_IN_A_STEP / sizes[0]))

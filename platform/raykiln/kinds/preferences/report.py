@@ -13,12 +13,14 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
         own, same, best = (sdk.show(each["regret"]) for each in (result, unweighted, tuned))
         summary = f"The regret is {own}. Unit weights have {same} with the same beta, and {best} with the best one, "
         summary += f"{result['tuned_beta']:g}. The model and the ranking are those of the first problem."
+        if abs(result["regret"] - tuned["regret"]) < 2 * tuned["regret_standard_error"]:
+            summary += " The gap to the tuned baseline is within the noise."
     else:
         summary = f"{first['item']} leads, with a reward of {first['reward']:.2f} ± {first['standard_error']:.2f}. "
         summary += f"{second['item']} has {second['reward']:.2f} ± {second['standard_error']:.2f}. "
         summary += "Guessing has a log loss of 0.693."
         if result["log_loss"] == unweighted["log_loss"]:
-            summary += " All the weights are 1, so the baseline is the same fit. A higher `corruptions` changes that."
+            summary += " All the weights are 1, so the baseline is the same fit. More corruptions would lower some."
     ranks = [
         (rank, each["reward"], *(each["reward"] + side * each["standard_error"] for side in (-2, 2)))
         for rank, each in enumerate(found["ranking"], start=1)
@@ -49,7 +51,7 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
         warnings,
         assumptions=[
             "One reward explains all the judges, and the answers are independent. Else the errors are too small.",
-            "No more answers are false on purpose than `corruptions` says. A weight measures novelty, not dishonesty.",
+            "No more answers are false on purpose than corruptions says. A weight measures novelty, not dishonesty.",
             *["A logged file has no guarantee of regret, and its weights depend on the order of its rows."]
             * ("mean_weight" in result),
         ],

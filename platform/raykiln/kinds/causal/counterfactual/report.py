@@ -18,7 +18,7 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
     fit = "Each column's noises in validation rows. Where the model fits, they lie on the diagonal."
     return sdk.Report(
         f"The model takes {', '.join(found['names'])} in this order. When one is set, each later one keeps its rank "
-        "among rows with the same causes. `raykiln predict` with do.COLUMN=VALUE answers for your own rows.",
+        "among rows with the same causes. For your own rows, give raykiln predict do.COLUMN=VALUE.",
         [
             *([sdk.Table("What if", found["effects"], what_if)] if found["effects"] else []),
             sdk.Chart("The noises", lines, x="normal quantile", y="noise", caption=fit),

@@ -39,6 +39,7 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
         assumptions=[
             "New rows are drawn as the certifying rows were, each independently. The band says nothing of drift.",
             "The band holds at the listed preferences, not between them. It is void if you choose among runs by it.",
+            "The validation rows chose the networks and their epochs, so their score flatters those. Give data.test.",
         ],
     )
 
@@ -52,7 +53,7 @@ def _curve(subject: str, points: list[dict[str, Any]], risks: tuple[str, str], c
     rows = [
         {"preference": sdk.show(each["preference"])}
         | {risk: "{:.3g} ({:.3g} to {:.3g})".format(*each[risk]) for risk in risks}
-        | {"note": "another setting is better in both" if is_beaten(each) else None}
+        | {"note": "another setting beats it" if is_beaten(each) else None}
         for each in points
     ]
     unit = f"mean amount, each row's clipped at {clipped_at:.3g}" if clipped_at else "rate"

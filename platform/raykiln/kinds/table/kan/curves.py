@@ -7,16 +7,17 @@ import pandas as pd
 import torch
 
 from raykiln import sdk
+from raykiln.kinds.table.kan.kind import MOST_CURVES
 from raykiln.kinds.table.kan.layers import features
 
-_ROWS, _POINTS, _MOST_INPUTS, _EDGES = 128, 33, 100, 6
+_ROWS, _POINTS, _EDGES = 128, 33, 6
 
 
 def input_curves(model: sdk.TableModel, frame: pd.DataFrame) -> list[dict[str, Any]]:
     """For each input, the strongest first: its values, the mean outputs when it is set to each, and its edges."""
     preprocessor, sample = model.preprocessor, frame.sample(min(len(frame), _ROWS), random_state=0)
     x, everything, curves, first = preprocessor.x(sample), preprocessor.x(frame), [], 0
-    for column in preprocessor.input_columns[:_MOST_INPUTS]:
+    for column in preprocessor.input_columns[:MOST_CURVES]:
         own = slice(first, first := first + len(column.features))
         curve: dict[str, Any] = {"input": column.name, "type": column.type}
         if column.type == "category":

@@ -9,6 +9,7 @@ from raykiln import sdk
 from raykiln.kinds.table.settings import NetworksJob, Strengths
 
 _HERE = "raykiln.kinds.table.kan"
+MOST_CURVES = 100
 _Width = Annotated[int, Field(ge=1, le=4096)]
 
 

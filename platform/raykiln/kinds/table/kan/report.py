@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from raykiln import sdk
+from raykiln.kinds.table.kan.kind import MOST_CURVES
 
 _MOST_INPUTS, _MOST_OUTPUTS, _ACROSS = 24, 6, 4
 
@@ -17,11 +18,12 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
         if count
         else "No network clearly beat the linear model on the validation rows, so the model is the linear one."
     )
-    summary += f" Of the {len(curves)} inputs whose curves were taken, it responds most to {curves[0]['input']}."
+    if len(curves) < MOST_CURVES:
+        summary += f" It responds most to {curves[0]['input']}."
     if plain and plain < result["parameters"]:
         summary += " At this size MetaKAN saves nothing: a plain KAN has fewer parameters."
     if len(curves) > len(shown):
-        summary += f" The page shows {len(shown)} of them, and curves.json has all."
+        summary += f" The page shows {len(shown)} inputs, and curves.json has {len(curves)}."
     numeric = [each for each in shown if "edges" in each]
     return sdk.Report(
         summary,
