@@ -59,7 +59,7 @@ def coverage(folder: Path, *overrides: str) -> None:
             y = EFFECT * treated - c + draw.normal(size=ROWS)
             rows = Rows(np.zeros((ROWS, 1)), [vectors], treated, y, np.arange(ROWS))
             fitted = cross_fit(job.model_copy(update={"seed": number}), sample.roles, rows)
-            effect = Method(job.estimator, 0.01, job.confidence).effect(rows, sample.roles, fitted.predictions)
+            effect = Method.of(job, rows).effect(rows, sample.roles, fitted.predictions)
             low, high = effect["interval"] or (np.nan, np.nan)
             figures.append(
                 (low <= EFFECT <= high, effect["estimate"] or np.nan, y[treated].mean() - y[~treated].mean())
@@ -108,7 +108,7 @@ def speed(folder: Path) -> None:
         loaded = load_job(job).job
         frame, roles = preflight(loaded, 1, None).data
         rows = Rows.of(frame, roles, [])
-        Method("aipw", 0.01, 0.95).effect(rows, roles, cross_fit(loaded, roles, rows).predictions)
+        Method.of(loaded, rows).effect(rows, roles, cross_fit(loaded, roles, rows).predictions)
 
     def one_round(job: dict) -> tuple[float, float, float]:
         return seconds(peer, job["data"], job["learner"]), seconds(estimate_alone, job), seconds(run, job)

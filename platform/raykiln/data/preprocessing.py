@@ -3,6 +3,7 @@
 import collections
 import decimal
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -147,7 +148,10 @@ class Preprocessor(_Saved):
     @classmethod
     def of_classes(cls, name: str, found: Iterable[str]) -> Self:
         """With no inputs, for a kind that needs only a column's class indices, and predictions from probabilities."""
-        return cls(input_columns=(), target_columns=(Categories(name=name, categories=tuple(_sorted(set(found)))),))
+        column = Categories(name=name, categories=tuple(_sorted(set(found))))
+        return cls(
+            input_columns=(), target_columns=(column,), warnings=tuple(_spelling_doubts(name, column.categories))
+        )
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=1)
@@ -330,11 +334,17 @@ def _categories(name: str, found: list[str], is_categorical: bool, warnings: lis
         if example := column.amount():
             advice = "If they are amounts, write them as plain numbers."
             warnings.append(f"The cells of {name!r}, such as {example!r}, are taken as categories. {advice}")
-        spellings: dict[str, str] = {}
-        if second := next((each for each in found if spellings.setdefault(each.casefold(), each) != each), None):
-            both = f"{spellings[second.casefold()]!r} and {second!r}"
-            warnings.append(f"{name!r} has both {both}, which are told apart. If they are the same, use one spelling.")
+        warnings += _spelling_doubts(name, found)
     return column
+
+
+def _spelling_doubts(name: str, found: Iterable[str]) -> list[str]:
+    spellings: dict[str, str] = {}
+    for each in found:
+        if (first := spellings.setdefault(unicodedata.normalize("NFKC", each).casefold().rstrip("."), each)) != each:
+            problem = f"{name!r} has both {first!r} and {each!r}, which are told apart."
+            return [f"{problem} If they are the same, use one spelling."]
+    return []
 
 
 def _numbers_in(frame: pd.DataFrame, name: str) -> Floats | None:

@@ -117,6 +117,16 @@ def test_a_hole_in_a_small_table_is_no_overlap_and_a_rare_random_treatment_is(tm
     assert low < 0 < high
 
 
+def test_small_categories_with_one_arm_are_no_overlap_and_get_no_prediction(tmp_path):
+    draw = np.random.default_rng(0)
+    site = draw.integers(30, size=600)
+    frame = pd.DataFrame({"site": site, "t": (site < 8) | (draw.random(600) < 0.3), "y": draw.normal(size=600)})
+    data = {"files": frame, "treatment": "t", "outcome": "y", "covariates": "site", "categorical": "site"}
+    run = run_on(tmp_path, KIND, data, **QUICK)
+    assert run.result["supported_estimators"] == ["plr"]
+    assert raykiln.predict(run, pd.DataFrame({"site": [3, 20]}))["prediction"].isna().tolist() == [True, False]
+
+
 def test_a_confounder_with_hundreds_of_categories_is_removed(tmp_path):
     draw = np.random.default_rng(0)
     quality = draw.normal(size=150)[hospital := draw.integers(150, size=3000)]

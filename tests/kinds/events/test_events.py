@@ -94,6 +94,13 @@ def test_one_long_sequence_is_cut_by_time_and_keeps_its_history():
     assert (len(train), len(val), np.flatnonzero(val.scored).tolist()) == (80, 100, list(range(80, 100)))
 
 
+def test_a_few_sequences_that_are_watched_to_the_end_are_cut_at_one_time(tmp_path):
+    frame = pd.DataFrame({"sequence": [0] * 81 + [1] * 20, "time": [*range(81), *range(10, 30)]})
+    logs = preflight(load_job(job_on(tmp_path, "events", {"train": frame, "end": "log"})).job, 1, None).data
+    watched = [each.gaps[each.scored].sum() for each in (logs.train, logs.held_out["val"])]
+    assert watched == [60 + 50, 20 + 20] and logs.held_out["val"].counted.sum() == 20
+
+
 def test_poisson_has_the_known_score_on_the_earthquakes(test_data):
     files = {
         key: str(test_data / f"events/earthquake-{name}.csv")

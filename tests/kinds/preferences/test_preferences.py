@@ -68,6 +68,7 @@ def test_every_way_to_write_the_winner_gives_the_same_rewards(tmp_path):
         {"files": votes.assign(winner=np.where(left_won, "Model_A", "model_b"))},
         {"files": votes.assign(winner=winners).replace(letters)},
         {"files": votes.replace(letters).assign(winner=np.where(left_won, "A", "B"))},
+        {"files": votes.assign(winner=winners.where(votes.index % 2 == 0, votes["winner"]))},
         {"files": votes.assign(winner=np.where(left_won, 0, 1)), "left_wins": 0},
         {"files": votes.assign(winner=np.where(left_won, "H", "A")), "left_wins": "H", "tie": "D"},
         {"files": pd.DataFrame({"won": winners, "lost": losers}), "left": "won", "right": "lost", "winner": "none"},
@@ -75,6 +76,11 @@ def test_every_way_to_write_the_winner_gives_the_same_rewards(tmp_path):
     expected = list(rewards(run_on(tmp_path, KIND, {"files": votes})).values())
     for data in forms:
         assert list(rewards(run_on(tmp_path, KIND, data)).values()) == pytest.approx(expected)
+
+
+def test_a_flag_for_draws_beside_winners_and_losers_gives_ties(tmp_path):
+    data = {"files": VOTES.assign(winner=1 * (VOTES["winner"] == "tie")), "left_wins": 0, "tie": 1}
+    assert raykiln.check(job_on(tmp_path, KIND, data), deep=True).plan["ties"] == sum(VOTES["winner"] == "tie")
 
 
 def test_weights_blunt_false_answers_about_an_item_that_is_new(tmp_path):
@@ -110,6 +116,7 @@ def test_a_judge_goes_on_from_a_file_repeats_no_pair_too_often_and_its_shares_ar
     second = run_on(tmp_path, KIND, data | {"files": str(first.folder.artifacts.path("comparisons.jsonl"))}, **keys)
     whole = run_on(tmp_path, KIND, data, **keys)
     assert [each.result["questions"] for each in (first, second, whole)] == [12, 8, 20]
+    assert len(second.folder.artifacts.path("comparisons.jsonl").read_text().splitlines()) == 20
     assert rewards(second) == pytest.approx(rewards(whole)) and whole.result["best"] == "c"
 
 
@@ -149,3 +156,8 @@ def test_a_judge_that_fails_is_asked_no_finished_question_again(tmp_path):
 )
 def test_comparisons_that_cannot_be_read_are_refused(tmp_path, data, keys, words):
     assert words in refusal(tmp_path, KIND, data, **keys)
+
+
+def test_two_spellings_of_an_item_are_pointed_out(tmp_path):
+    job = job_on(tmp_path, KIND, {"files": with_cell(VOTES, 0, "left", "I1")})
+    assert "both 'I1' and 'i1'" in raykiln.check(job, deep=True).warnings[0]

@@ -105,6 +105,7 @@ def test_corrections_that_are_noise_are_left_out_and_one_that_helps_is_kept():
 def test_a_typo_is_far_out_and_a_heavy_tail_is_not():
     draw = np.random.default_rng(0)
     assert np.flatnonzero(far_out(np.r_[draw.normal(50, 10, 500), 5000, -9999])).tolist() == [500, 501]
+    assert far_out(np.r_[draw.normal(50, 10, 300), [99999] * 9]).sum() == 9
     assert not any(far_out(draw.lognormal(0, 2, 1000) * (draw.random(1000) < 0.2)).any() for _ in range(20))
 
 

@@ -20,7 +20,7 @@ def decayed_counts(log: Log, decay: float) -> np.ndarray:
     # Each row is the one before, faded, plus the event: a system with two diagonals, which LAPACK solves in one pass.
     faded = np.where(log.first, 0, np.exp(-decay * log.gaps))
     own = np.zeros((len(log), log.type_count), order="F")
-    own[np.arange(len(log)), log.types] = 1
+    own[np.arange(len(log)), log.types] = log.is_real
     return linalg.lapack.dtbtrs(np.stack([np.ones(len(log)), np.r_[-faded[1:], 0]]), own, uplo="L", overwrite_b=True)[0]
 
 

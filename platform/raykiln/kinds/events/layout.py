@@ -71,7 +71,7 @@ class Layout(BaseModel, frozen=True):
         if not self.watched_to_the_end:
             return log
         times = self.times(frame)
-        return log.with_silences((times.max() - times[rows[log.lasts]]) / self.ticks)
+        return log.with_marks(log.lasts + 1, log.times[log.lasts] + (times.max() - times[rows[log.lasts]]) / self.ticks)
 
     def later(self, times: np.ndarray, waits: np.ndarray) -> Any:
         """Each time after its wait, as a number or as a date in UTC."""

@@ -21,7 +21,7 @@ class Log:
     scored: np.ndarray
     """The others are history."""
     is_real: np.ndarray
-    """The others only mark the end of the silence after a sequence. Their gaps are scored, and they are not."""
+    """The others only mark the end of a silence. Their gaps are scored, and they set nothing off."""
     type_count: int
 
     @classmethod
@@ -41,12 +41,10 @@ class Log:
         """The kept events must be the start of their sequences."""
         return replace(self, **{name: getattr(self, name)[kept] for name in _ARRAYS})
 
-    def with_silences(self, lengths: np.ndarray) -> Self:
-        """With a mark so long after each sequence's last event."""
-        marks: dict[str, Any] = dict(
-            zip(_ARRAYS, (self.times[self.lasts] + lengths, 0, False, True, False), strict=True)
-        )
-        marks = {name: np.insert(getattr(self, name), self.lasts + 1, each) for name, each in marks.items()}
+    def with_marks(self, before: np.ndarray, times: np.ndarray) -> Self:
+        """With a mark at each of these times, in front of each of these places."""
+        marks: dict[str, Any] = dict(zip(_ARRAYS, (times, 0, False, True, False), strict=True))
+        marks = {name: np.insert(getattr(self, name), before, each) for name, each in marks.items()}
         return replace(self, **marks)
 
     def window(self, start: int, stop: int) -> Self:

@@ -70,7 +70,7 @@ class Reading:
 
     def __post_init__(self) -> None:
         log = self.log
-        self.read: np.ndarray = np.flatnonzero(flags := self.is_read | log.first)
+        self.read: np.ndarray = np.flatnonzero(flags := self.is_read & log.is_real | log.first)
         self.last_read = np.cumsum(flags) - 1
         """For each event, the last one up to it that is read, as a place in `read`."""
         places, begins = np.arange(len(self.read)), latest(log.first[self.read])

@@ -16,7 +16,7 @@ from raykiln.kinds.events.log import Log
 MOST_TYPES = 200
 _FEWEST_EVENTS, _FEWEST_GAPS, _ENOUGH_SEQUENCES = 20, 10, 10
 _MANY_TIES, _SHORT_SEQUENCE, _HUGE_GAP = 0.2, 10, 0.5
-_PACKED_DATES = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_PACKED_DATES = {6: "%Y%m", 8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 
 class Logs(NamedTuple):
@@ -68,6 +68,7 @@ def _read(data: EventData, paths: list[Path], warnings: list[str]) -> tuple[Layo
 
 def _doubts(layout: Layout, frame: pd.DataFrame) -> Iterator[str]:
     log, rows = layout.log(frame)
+    yield from layout.reader.warnings if layout.reader else ()
     if (tied := log.tied_share()) > _MANY_TIES:
         yield f"{tied:.0%} of the events have the time of the one before, and within a tie none can set off another."
     if (longest := log.gaps.max()) > _HUGE_GAP * log.gaps.sum() and len(log) > 5 * _FEWEST_EVENTS:
@@ -85,7 +86,14 @@ def split(log: Log, fraction: float) -> tuple[Log, Log]:
     if (lengths[log.first] > 1).sum() >= _ENOUGH_SEQUENCES and lengths.max() < len(log) / 2:
         held_out = sdk.hold_out(len(log), fraction, groups=log.starts, strata=lengths > 1)
         return log.part(~held_out), log.part(held_out)
-    late = log.tie_starts - log.starts >= (1 - fraction) * lengths
+    if log.is_real.all():
+        late = log.tie_starts - log.starts >= (1 - fraction) * lengths
+    else:  # They end together, and are cut together, so that training sees their silences up to the cut.
+        ends = log.times[log.lasts][np.cumsum(log.first) - 1]
+        cuts = ends - np.quantile((ends - log.times)[log.is_real], fraction)
+        late = (log.times > cuts) | ~log.is_real
+        crossing = np.flatnonzero(late & ~log.first & ~np.roll(late, 1))
+        log, late = log.with_marks(crossing, cuts[crossing]), np.insert(late, crossing, False)
     return log.part(~late), replace(log, scored=log.scored & late)
 
 

@@ -14,6 +14,7 @@ from raykiln.kinds.preferences import rcdb
 from raykiln.kinds.preferences.layout import as_winner
 from raykiln.kinds.preferences.model import scores
 from raykiln.kinds.preferences.ranking import Fit, conclude
+from raykiln.kinds.preferences.reading import History
 from raykiln.kinds.preferences.settings import PreferencesJob
 
 logger = logging.getLogger(__name__)
@@ -47,8 +48,11 @@ def _answer(path: str, answers: sdk.Store, question: tuple[int, list[str], list[
     return answers.read_json(file)
 
 
-def _write_history(answers: sdk.Store, artifacts: sdk.Store) -> None:
-    rows = pd.DataFrame(map(answers.read_json, sorted(answers.names())), columns=["left", "right", "winner"])
+def _write_history(history: History, answers: sdk.Store, artifacts: sdk.Store) -> None:
+    earlier = zip(*np.array(history.items.names, object)[history.pairs].T, history.outcomes.tolist(), strict=True)
+    rows = pd.DataFrame(
+        [*earlier, *map(answers.read_json, sorted(answers.names()))], columns=["left", "right", "winner"]
+    )
     sdk.save_table(artifacts, "comparisons.jsonl", rows.assign(winner=rows["winner"].map(as_winner)))
 
 
@@ -83,7 +87,7 @@ def run(attempt: sdk.Attempt[PreferencesJob], journal: sdk.Journal) -> dict[str,
             leads.append(learn(left, right, outcome))
             outcomes.append(outcome)
     finally:
-        _write_history(answers, attempt.folder.artifacts)
+        _write_history(history, answers, attempt.folder.artifacts)
     if not outcomes:
         raise sdk.InputError.at("repeats", f"is {job.repeats}, and data.files has every pair that often. Raise it.")
     own, unweighted = (scores(each, np.array(outcomes)) for each in np.transpose(leads))

@@ -31,8 +31,9 @@ class Layout(BaseModel, frozen=True):
         if data.left_wins and winner:
             left, counts = sdk.word(data.left_wins), pd.Series(sdk.words(frame, winner)).value_counts()
             others = counts.index.drop([left, *ties], errors="ignore")
-            if left in ("0", "1") and others.str.fullmatch(f"{_SHARE}|0|1").all():
-                others = pd.Index([str(1 - int(left))])
+            opposite = {"0": "1", "1": "0"}.get(left)
+            if opposite and others.str.fullmatch(f"{_SHARE}|{opposite}").all():
+                others = pd.Index([opposite if opposite not in ties else "right"])
             elif left not in counts or len(others) != 1:
                 problem = f"{winner!r} has the values {', '.join(counts.index[:6])}, and needs {left} and one other."
                 raise sdk.InputError.at("data.left_wins", f"{problem} If a third is a tie, name it in data.tie.")
@@ -47,8 +48,9 @@ class Layout(BaseModel, frozen=True):
         usual = [[*each, name.casefold()] for each, name in zip(_SIDES, columns, strict=True)]
         won = np.array([np.isin(words, each) for each in self.wins or usual])
         by_name = np.array([cells == sdk.labels(frame, name) for name in columns])
-        if not self.wins and by_name.any(0).sum() >= won.any(0).sum():  # For all rows, as an item may be called A or B.
-            won = by_name
+        if not self.wins:  # An item may be called A or B. Where a cell could be either, the commoner way holds.
+            usual_way, other_way = (by_name, won) if by_name.any(0).sum() >= won.any(0).sum() else (won, by_name)
+            won = np.where(usual_way.any(0), usual_way, other_way)
         found = np.where(won.any(0) | np.isin(words, self.ties), (1.0 + won[0] - won[1]) / 2, np.nan)
         # A bare fraction could be either item's share, until `wins` says which item 1 stands for.
         pattern = f"{_SHARE}$" if self.wins in (("0", "1"), ("1", "0")) else f"{_SHARE} left$"

@@ -93,4 +93,5 @@ def preflight(job: PreferencesJob, workers: int, cache: sdk.Store) -> sdk.Prepar
     history = History(items) if items and not data.files else _read_history(data, items)
     facts |= {"comparisons": len(history.pairs), "ties": int(np.sum(history.outcomes == 0.5))}
     warnings = items.reader.warnings if items and items.reader else ()
+    warnings += sdk.Preprocessor.of_classes(history.items.column if items else data.left, history.items.names).warnings
     return sdk.Prepared(sdk.Plan(facts | {"items": len(history.items.names)}, warnings), data=history)

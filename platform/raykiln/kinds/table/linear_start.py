@@ -84,20 +84,21 @@ def shares_of(corrections: Sequence[Tensor], losses: Callable[[Tensor], Tensor])
     for _ in range(_PICKS):
         picks = min(([*picks, each] for each in range(len(choices))), key=mean_loss)
     picks = min((picks[:count] for count in range(1, _PICKS + 1)), key=mean_loss)
-    helps = _clearly_lower(losses(torch.stack([choices[each] for each in picks]).mean(0)), losses(nothing))
-    return [helps * picks.count(each) / len(picks) for each in range(len(corrections))]
+    trust = _trust(losses(torch.stack([choices[each] for each in picks]).mean(0)), losses(nothing))
+    return [trust * picks.count(each) / len(picks) for each in range(len(corrections))]
 
 
-def _clearly_lower(losses: Tensor, others: Tensor) -> bool:
-    """The best of many tries gains a little on the validation rows by luck alone, so a small gain does not count.
+def _trust(losses: Tensor, others: Tensor) -> float:
+    """How much of a correction to keep, by its gain on the validation rows.
 
-    A large one does, even if a few rows hold most of it and so make its standard error large. The fewer the rows, the
-    more luck can give, and the higher both bars are.
+    The best of many tries gains a little by luck alone, and more where the rows are few. So a small gain counts for
+    nothing, and a doubtful one in part. A large one counts, even if a few rows hold most of it.
     """
     gains, luck = others - losses, 6 / len(losses) ** 0.5
     if losses.mean() < min(0.6, math.exp(-1.25 * luck)) * others.mean():
-        return True
-    return len(gains) > 1 and bool(gains.mean() > (2 + luck) * gains.std() / len(gains) ** 0.5)
+        return 1.0
+    errors = float(gains.mean() / gains.std()) * len(gains) ** 0.5 if len(gains) > 1 else 0.0
+    return 1 - (2 / errors) ** 2 if 2 + luck < errors else 0.0
 
 
 @torch.no_grad()

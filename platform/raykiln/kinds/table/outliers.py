@@ -20,7 +20,8 @@ def far_out(y: np.ndarray) -> np.ndarray:
         return found
     for column in y.reshape(len(y), -1).T:
         distances = np.abs(column - np.median(column))
-        largest = np.sort(distances)[-2 - max(1, int(_MOST_SHARE * len(y))) :]
+        # A code for an empty cell counts once, however often it comes.
+        largest = np.unique(distances[distances >= np.quantile(distances, 0.9)])[-3 - int(_MOST_SHARE * len(y)) :]
         if len(gaps := np.flatnonzero((np.diff(largest) > 2 * _GAP * largest[:-1]) & (largest[:-1] > 0))):
             found |= distances > largest[gaps[0]]
     return found
@@ -29,12 +30,17 @@ def far_out(y: np.ndarray) -> np.ndarray:
 def without_outliers(prepared: sdk.Prepared) -> sdk.Prepared:
     """They leave the training rows. Held-out ones are still scored."""
     data, warnings = prepared.data, list(prepared.plan.warnings)
+
+    def strays(split: Any) -> np.ndarray:
+        """By the amounts as they were written: a huge one would round all the standardised others to one value."""
+        return far_out(split.y if data.preprocessor.classes else sdk.numbers(split.frame, data.preprocessor.targets))
+
     for name, outcome in (("train", "are not trained on"), ("val", "are scored, but choose nothing")):
-        if (far := far_out((split := getattr(data, name)).y)).any():
+        if (far := strays(split := getattr(data, name))).any():
             first = "{}:{}".format(*split.frame.index[far.argmax()])
             problem = f"The target is far beyond all others in {far.sum()} of the rows, which {outcome}."
-            warnings.append(f"{problem} The first is {first}. If it is no mistake, predict its logarithm.")
-    if (far := far_out(data.train.y)).any():
+            warnings.append(f"{problem} The first is {first}. If it is a code, list it in data.missing.")
+    if (far := strays(data.train)).any():
         rows, old = data.train.frame[~far], data.preprocessor
         targets = sdk.Preprocessor.fit(rows, [], old.targets, (), old.missing, allow_none=True).target_columns
         new = old.model_copy(update={"target_columns": targets})

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from raykiln import sdk
-from raykiln.kinds.causal.ate import estimators, overlap
+from raykiln.kinds.causal.ate import estimators
 from raykiln.kinds.causal.ate.crossfit import CrossFit, cross_fit
 from raykiln.kinds.causal.ate.folds import Fold, Rows
 from raykiln.kinds.causal.ate.model import Effects, Method
@@ -28,8 +28,7 @@ def run(attempt: sdk.Attempt[AteJob], journal: sdk.Journal) -> dict[str, Any]:
         encoders = {medium: Encoder(location, medium) for medium, location in named.items() if getattr(roles, medium)}
         vectors = embeddings(frame, roles, encoders, staged=True)
     rows = Rows.of(frame, roles, vectors)
-    method = Method(job.estimator, overlap.usual_clip(rows.treated) if job.clip == "auto" else job.clip, job.confidence)
-    fitted = cross_fit(job, roles, rows)
+    method, fitted = Method.of(job, rows), cross_fit(job, roles, rows)
     result = method.effect(rows, roles, fitted.predictions)
 
     Effects(roles, method, fitted.folds, encoders, result["estimate"]).save(sdk.model_folder(attempt.folder))
@@ -61,7 +60,7 @@ def _each_row(job: AteJob, method: Method, places: Any, rows: Rows, fitted: Cros
 
 
 def _diagnostics(method: Method, roles: Roles, rows: Rows, fitted: CrossFit) -> dict[str, Any]:
-    propensity, steps = np.median([each["propensity"] for each in fitted.predictions], axis=0), {}
+    propensity, steps = method.propensity(rows.x, fitted.predictions), {}
     for arm, chosen in (("treated", rows.treated), ("untreated", ~rows.treated)):
         shares = np.histogram(propensity[chosen], _BINS)[0] / chosen.sum()
         steps[arm] = np.column_stack([_BINS.repeat(2)[1:-1], shares.repeat(2)]).tolist()

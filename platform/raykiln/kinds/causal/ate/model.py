@@ -11,6 +11,7 @@ from raykiln import sdk
 from raykiln.kinds.causal.ate import estimators, overlap
 from raykiln.kinds.causal.ate.folds import Fold, Rows
 from raykiln.kinds.causal.ate.roles import Roles
+from raykiln.kinds.causal.ate.settings import AteJob
 from raykiln.kinds.causal.ate.study import FEWEST_IN_AN_ARM, require_both_arms
 from raykiln.kinds.causal.learners import Learned
 
@@ -25,16 +26,20 @@ class Method:
     estimator: str
     clip: float
     confidence: float
+    holes: Sequence[overlap.Hole]
+
+    @classmethod
+    def of(cls, job: AteJob, rows: Rows) -> Self:
+        clip = overlap.usual_clip(rows.treated) if job.clip == "auto" else job.clip
+        return cls(job.estimator, clip, job.confidence, overlap.find_holes(rows.x, rows.treated, rows.groups))
+
+    def propensity(self, x: np.ndarray, repeats: Sequence[estimators.Predictions]) -> np.ndarray:
+        """The one that the overlap is judged by."""
+        return overlap.with_holes(np.median([each["propensity"] for each in repeats], axis=0), x, self.holes)
 
     def effect(self, rows: Rows, roles: Roles, repeats: Sequence[estimators.Predictions]) -> dict[str, Any]:
         """The estimate, or None in its place if the overlap does not support it."""
-        groups, propensity = (
-            rows.groups if roles.group else None,
-            np.median([each["propensity"] for each in repeats], 0),
-        )
-        if roles.covariates.inputs:
-            holes = overlap.in_holes(np.nan_to_num(rows.x), rows.treated, rows.groups)
-            propensity = np.where(holes, rows.treated, propensity)
+        groups, propensity = rows.groups if roles.group else None, self.propensity(rows.x, repeats)
         found: dict[str, Any] = dict.fromkeys(("estimate", "standard_error", "interval"))
         if self.estimator in (supported := overlap.supported(rows.treated, propensity, self.clip)):
             scores = (estimators.scores(self.estimator, rows.treated, rows.y, each, self.clip) for each in repeats)
@@ -73,6 +78,7 @@ class Effects(sdk.Model):
         """`prediction` is the effect for rows like this one. It is empty where one arm has no such rows."""
         found = self._predictions(batch)
         effect: Any = self.estimate if "outcome" in found else found["outcome_treated"] - found["outcome_untreated"]
+        found["propensity"] = self.method.propensity(self.roles.x(batch), [found])
         inside = overlap.in_overlap(found["propensity"], self.method.clip)
         return pd.DataFrame({"prediction": np.where(inside, np.array(effect, float), np.nan), **found})
 
@@ -104,7 +110,8 @@ class Effects(sdk.Model):
     def load(cls, folder: sdk.Store) -> Self:
         saved, folds, encoders = sdk.Saved.read(folder), [], {}
         values, arrays = saved.values, saved.arrays
-        roles, method = Roles.model_validate(values["roles"]), Method(**values["method"])
+        holes = [overlap.Hole(*each) for each in values["method"]["holes"]]
+        roles, method = Roles.model_validate(values["roles"]), Method(**values["method"] | {"holes": holes})
         parts = range(1 + len(roles.text) + len(roles.images))
         for number, fold in enumerate(values["folds"]):
             learned = {

@@ -39,7 +39,8 @@ class Variables(BaseModel, frozen=True):
         found = np.zeros(len(frame), bool)
         for name, (low, high) in self.ranges.items():
             values = sdk.numbers(frame, [name], allow_empty=True)[:, 0]
-            found |= ~np.isin(values, self.codes[name]) if name in self.codes else (values < low) | (values > high)
+            found |= (values < low) | (values > high)
+            found |= ~(np.isin(values, self.codes[name]) | np.isnan(values)) if name in self.codes else False
         for column in (each for each in self.reader.input_columns if each.type == "category"):
             found |= column.codes(frame) < 0
         return found

@@ -14,7 +14,7 @@ class Measurements(sdk.TableFiles):
     """A table with a row for each case."""
 
     order: Annotated[sdk.Columns, Field(min_length=1, max_length=100)]
-    """Columns, causes first: each may influence only those after it. Only the first may be categories."""
+    """Columns, causes first: each may influence only those after it. Only leading ones may be categories."""
     context: sdk.Columns = Field(default_factory=list)
     """Columns that come before all those, and do not influence each other. They may be categories."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2

@@ -30,7 +30,7 @@ def _require_fresh_test_rows(data: Any) -> None:
         for each in (data.train, data.val, data.test)
     )
     repeated, usual = test.isin(pd.concat([train, val])).mean(), val.isin(train).mean()
-    if repeated > (1 + usual) / 2 and usual < 0.5:
+    if repeated > 1.5 * usual + 0.05 + 3 * (usual / min(len(val), len(test))) ** 0.5 + 3 / min(len(val), len(test)):
         problem = f"{repeated:.0%} of its rows are training or validation rows too, so they can certify nothing."
         raise sdk.InputError.at("data.test", f"{problem} Give other rows, or remove it.")
 

@@ -1,7 +1,9 @@
 """Layers of a Kolmogorov-Arnold network, whose edges store their curves or have them generated from short codes."""
 
+import collections
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,9 +69,9 @@ class MetaLayer(Layer):
     def __init__(self, inputs: int, units: int, grid: int, code: int, *, silent: bool = False) -> None:
         super().__init__(inputs, grid)
         self.units_at_once = max(1, _EDGES_AT_ONCE // inputs)
-        self.codes = nn.Parameter(nn.init.xavier_normal_(torch.empty(units * inputs, code)).view(units, inputs, code))
+        self.codes = nn.Parameter(torch.randn(units, inputs, code) / 2)
         first, last = nn.Linear(code, _GENERATOR_WIDTH), nn.Linear(_GENERATOR_WIDTH, grid + 4)
-        for each, gain in ((first, 1), (last, 0 if silent else 1)):
+        for each, gain in ((first, 1), (last, 0 if silent else min(1, (8 / inputs) ** 0.5))):
             nn.init.xavier_normal_(each.weight, gain)
             nn.init.zeros_(each.bias)
         self.generator = nn.Sequential(first, nn.ReLU(), last)
@@ -105,6 +107,13 @@ class Kan(nn.Module):
 
     def roughness(self) -> Tensor:
         return torch.stack([each.roughness() for each in self.parts()]).sum()
+
+    def rates(self, lr: float) -> list[dict[str, Any]]:
+        """Parameter groups. A step of a generator moves every edge, and one of a code has far to go."""
+        scales, groups = {"codes": 10, "generator": 0.3, "weight": 1}, collections.defaultdict(list)
+        for name, each in self.named_parameters():
+            groups[lr * scales[name.split(".")[2]]].append(each)
+        return [{"params": each, "lr": rate} for rate, each in groups.items()]
 
     def centre_flags(self, x: Tensor) -> None:
         """Centre the features of the inputs that are only -1 or 1, so that rare categories do not act as biases."""

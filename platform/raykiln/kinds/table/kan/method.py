@@ -50,9 +50,9 @@ def train(job: KanJob, rows: Sequence[Tensor], val: Sequence[Tensor], item: tupl
         network = nn.Sequential(Centred(rows[0]), two_layers(features, 2 * job.hidden[0], outputs))
         options = {"lr": 2 * job.lr, "weight_decay": smoothing}
     else:
-        network = Kan([features, *job.hidden, outputs], job.grid, job.code if family == "own" else None)
-        network.centre_flags(rows[0])
-        options = {"weight_decay": 1e-4}
+        network = kan = Kan([features, *job.hidden, outputs], job.grid, job.code if family == "own" else None)
+        kan.centre_flags(rows[0])
+        options = {"optimizer": lambda _: torch.optim.AdamW(kan.rates(job.lr), weight_decay=1e-4)}
     jitter = min(_MOST_JITTER, _JITTER_BY_SMOOTHING * smoothing)
 
     def loss(network: nn.Module, x: Tensor, linear: Tensor, y: Tensor) -> Tensor:
