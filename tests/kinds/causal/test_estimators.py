@@ -12,7 +12,7 @@ from statsmodels.api import OLS, add_constant
 
 from raykiln.kinds.causal.ate import estimators, overlap
 from raykiln.kinds.causal.ate.folds import folds_of
-from raykiln.kinds.causal.learners import Learned, boosted_trees, learn, trees_of
+from raykiln.kinds.causal.learners import Learned, boosted_trees, learn, trees_of, undersmoothed
 from support.table_runs import run_on
 
 LALONDE = ["age", "educ", "black", "hisp", "marr", "nodegree", "re74", "re75"]
@@ -116,3 +116,15 @@ def test_the_lasso_finds_one_product_among_many_in_few_rows():
     truth = 3 * x[:, 0] * x[:, 1]
     found = learn("lasso", x[:200], truth[:200] + np.random.normal(size=200), np.arange(200))
     assert np.std(found(x[200:]) - truth[200:]) < 0.5
+
+
+def test_undersmoothing_restores_a_weak_slope_that_both_arms_share():
+    draw = np.random.default_rng(0)
+    x, arm = draw.normal(size=(1000, 100)) / 10, np.arange(1000) % 2
+    signal = 1.5 * x[:, 0] + 1.5 * x[:, 1]
+    y = signal + 5 * arm + draw.normal(size=1000)
+    parts = [(x[arm == each], y[arm == each]) for each in (0, 1)]
+    tuned = [learn("linear", *part, np.arange(500), 100) for part in parts]
+    (kept, _), (restored, treated) = ([each(x) for each in fits] for fits in (tuned, undersmoothed(tuned, parts)))
+    assert np.polyfit(signal, kept, 1)[0] < 0.5 and np.polyfit(signal, restored, 1)[0] == pytest.approx(1, abs=0.3)
+    assert np.mean(treated - restored) == pytest.approx(5, abs=0.2)

@@ -1,8 +1,8 @@
 """Regressions and classifiers from scikit-learn. A fitted one is a few plain arrays, which any later release reads."""
 
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,12 +30,13 @@ class Learned:
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """The expected target of each row: for a classifier, a probability."""
-        arrays, x = self.arrays, _features(x, self.arrays)
+        arrays = self.arrays
+        x, rest = _features(x, arrays), x @ arrays["rest"] if "rest" in arrays else 0
         if "roots" in arrays:
             x = _through_trees(x, arrays)
         for layer in range(sum(name.startswith("weight") for name in arrays)):
             x = (np.maximum(x, 0) if layer else x) @ arrays[f"weight{layer}"] + arrays[f"bias{layer}"]
-        found = x.ravel() * arrays["scale"] + arrays["shift"]
+        found = x.ravel() * arrays["scale"] + arrays["shift"] + rest
         return expit(found) if self.is_classifier else found
 
 
@@ -72,6 +73,29 @@ def learn(name: str, x: np.ndarray, y: np.ndarray, groups: np.ndarray, embedded:
         else:
             arrays |= _line(ridge().fit(x, y))
     return Learned(name, is_classifier, arrays)
+
+
+def undersmoothed(fits: Sequence[Learned], parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Learned]:
+    """Add one lightly penalised line through the residuals of regressions, each on its own rows (x, y).
+
+    The penalty that predicts best shrinks a weak signal in an embedding nearly to nothing, and what it loses stays in
+    an effect as bias. This line has up to one degree of freedom for four rows. Its noise widens the interval instead.
+    """
+    residuals = [y - fit(x) for fit, (x, y) in zip(fits, parts, strict=True)]
+    centred = np.vstack([x - x.mean(0) for x, _ in parts])
+    sizes, axes = np.linalg.eigh(centred.T @ centred)
+    penalties = np.logspace(-1, 5, 61)
+    freedom = (sizes[:, None] / (sizes[:, None] + penalties)).sum(0)
+    penalty = penalties[np.argmax(freedom <= len(centred) / 4)]
+    rest = axes @ (axes.T @ (centred.T @ np.concatenate(residuals)) / (sizes + penalty))
+    shifts = [
+        fit.arrays["shift"] + left.mean() - x.mean(0) @ rest
+        for fit, left, (x, _) in zip(fits, residuals, parts, strict=True)
+    ]
+    return [
+        replace(fit, arrays={**fit.arrays, "rest": rest, "shift": shift})
+        for fit, shift in zip(fits, shifts, strict=True)
+    ]
 
 
 def ridge() -> Any:

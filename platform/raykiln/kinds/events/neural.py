@@ -70,17 +70,17 @@ class Reading:
 
     def __post_init__(self) -> None:
         log = self.log
-        self.read: np.ndarray = np.flatnonzero(flags := self.is_read & log.is_real | log.first)
+        self.read = np.flatnonzero(flags := self.is_read & log.is_real | log.first)
         self.last_read = np.cumsum(flags) - 1
         """For each event, the last one up to it that is read, as a place in `read`."""
         places, begins = np.arange(len(self.read)), latest(log.first[self.read])
         self.own = np.r_[np.flatnonzero((places - begins) % _OWN == 0), len(places)]
         self.begins = np.maximum(self.own[:-1] - _WARM_UP, begins[self.own[:-1]])
-        self.gaps: np.ndarray = np.where(log.first[self.read], 0, np.diff(log.times[self.read], prepend=0))
+        self.gaps = np.where(log.first[self.read], 0, np.diff(log.times[self.read], prepend=0))
         self.has_past = ~log.first[log.tie_starts]
         self.seen = np.where(self.has_past, self.last_read[log.tie_starts - 1], self.last_read[log.starts])
         """For each event, the last one read at an earlier time."""
-        self.first_event = np.searchsorted(self.seen, self.own)
+        self.first_event: Any = np.searchsorted(self.seen, self.own)
 
     def __len__(self) -> int:
         return len(self.begins)
@@ -90,7 +90,7 @@ class Reading:
     ) -> tuple[Tensor, Tensor]:
         """c and b after the read events at `places`. `rows` says which of the windows each lies in."""
         begins, ends = self.begins[windows], self.own[windows + 1]
-        padded: Any = np.minimum(begins[:, None] + np.arange(length := (ends - begins).max()), ends[:, None] - 1)
+        padded = np.minimum(begins[:, None] + np.arange(length := (ends - begins).max()), ends[:, None] - 1)
         inputs = self.log.types[self.read[padded]], self.gaps[padded], rows * length + places - begins[rows]
         return network(*(torch.tensor(each).to(network.rates.device) for each in inputs))
 

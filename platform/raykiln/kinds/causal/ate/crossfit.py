@@ -11,7 +11,7 @@ from raykiln import sdk
 from raykiln.kinds.causal.ate.folds import Fold, Rows, in_row_order
 from raykiln.kinds.causal.ate.roles import Roles
 from raykiln.kinds.causal.ate.settings import AteJob
-from raykiln.kinds.causal.learners import learn
+from raykiln.kinds.causal.learners import learn, undersmoothed
 
 
 class Repeat(NamedTuple):
@@ -36,9 +36,16 @@ def _fit_fold(
     groups = rows.groups.compress(others)
     begun = Fold.begin(roles, *(inputs := rows.inputs(others)))
     x, embedded, learned = begun.x(*inputs), sum(each.shape[1] for each in rows.vectors), {}
+    parts = {}
     for name, learner in learners.items():
         y, shown = (each.compress(others) for each in rows.target(name))
-        learned[name] = learn(learner, x.compress(shown, 0), y.compress(shown), groups.compress(shown), embedded)
+        parts[name] = x.compress(shown, 0), y.compress(shown)
+        learned[name] = learn(learner, *parts[name], groups.compress(shown), embedded)
+    if embedded:
+        names = [name for name in learned if name != "propensity"]
+        learned |= zip(
+            names, undersmoothed([learned[each] for each in names], [parts[each] for each in names]), strict=True
+        )
     return (fitted := replace(begun, learned=learned)), fitted.predict(*rows.inputs(~others))
 
 
