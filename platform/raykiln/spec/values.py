@@ -181,7 +181,7 @@ Label = Annotated[Text, AfterValidator(_one_line), Field(max_length=200)]
 Duration = Annotated[str, BeforeValidator(as_text), AfterValidator(_duration)]
 Encoding = Annotated[str, AfterValidator(known_encoding)]
 Delimiter = Literal["auto", ",", ";", "\t", "|"]
-OneOrMany = BeforeValidator(as_list, json_schema_input_type=str | list[str])
+OneOrMany = BeforeValidator(as_list, json_schema_input_type=str | float | list[str | float])
 Labels = Annotated[list[Label], OneOrMany]
 Parameters = dict[Label, Annotated[JsonValue, BeforeValidator(_plain)]]
 FullPath = Annotated[str, Field(min_length=1), BeforeValidator(_absolute_text)]

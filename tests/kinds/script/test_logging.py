@@ -61,7 +61,7 @@ def test_metrics_reach_the_journal_the_progress_the_result_and_the_report(run):
     assert (done.progress.step, done.progress.total_steps, done.progress.shown["val/loss"]) == (10, 10, 0.25)
     page = done.folder.artifacts.read("report.html").decode()
     assert all(each in page for each in ("python train.py", "model.bin", "The last value of broken is not finite"))
-    assert not done.warnings()
+    assert done.warnings() == ["The last value of broken is not finite."]
 
 
 def test_an_objective_that_is_never_logged_is_said(run):

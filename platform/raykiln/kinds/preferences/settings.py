@@ -88,7 +88,9 @@ class PreferencesJob(sdk.Job):
     """Learn a reward from comparisons, and choose the next ones."""
 
     data: Comparisons | None = None
+    """Files of comparisons, or the items that a judge compares."""
     simulator: Simulator | None = None
+    """A simulated judge, in place of those. `{}` takes its defaults."""
     judge: sdk.ImportPath | None = None
     """Your function, as file.py:name, which is given two rows of data.items and answers left, right or tie."""
     corruptions: _Flips = 0
