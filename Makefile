@@ -17,7 +17,7 @@ setup: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt torch
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,causal,llm,mesh,mujoco]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,causal,image,llm,mesh,mujoco]'
 	touch $@
 
 # The tests' S3 server and its client, and Compose to read its file. Without micromamba the tests look on the PATH.

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from raykiln.data.settings import Column, Columns, PredictiveData, SplitFiles, TableFiles, TableFormat
-from raykiln.engines.gradient.settings import GradientJob
-from raykiln.engines.gradient.trainer import train_on_ray
+from raykiln.engines.gradient.settings import AdamSettings, EpochSettings, GradientJob, SmallTrainSettings
+from raykiln.engines.gradient.trainer import counted_in_steps, train_on_ray
 from raykiln.engines.rl.settings import RlJob
 from raykiln.errors import Diverged, InputError, Stopped, TrainingError, WorkerLost, require_extra, suggest
 from raykiln.plugins.interface import Kind, Objective, Plan, Prepared, Served, is_under
@@ -26,6 +26,7 @@ from raykiln.storage.store import Store
 from raykiln.terminal import show
 
 if TYPE_CHECKING:
+    from raykiln.data.arrays import read_arrays
     from raykiln.data.checking import column_names, table_files
     from raykiln.data.columns import (
         as_dates,
@@ -44,9 +45,11 @@ if TYPE_CHECKING:
     from raykiln.data.reading import read_chunks, read_table
     from raykiln.data.splits import Splits, hold_out, load_splits
     from raykiln.data.writing import save_table, write_table
+    from raykiln.engines.charts import png
     from raykiln.engines.devices import current_gpu
+    from raykiln.engines.gradient.process_groups import World
     from raykiln.engines.gradient.sharded import ShardedOptimizer
-    from raykiln.engines.gradient.task import Task
+    from raykiln.engines.gradient.task import Forward, Task
     from raykiln.engines.gradient.trained import load_trained, read_weights
     from raykiln.engines.rl.algorithm import built
     from raykiln.engines.tasks.fitting import Fitted, fit, worker_device
@@ -59,6 +62,7 @@ if TYPE_CHECKING:
     from raykiln.plugins.batches import row_by_row, values_in
     from raykiln.plugins.models import model_files, open_model
     from raykiln.plugins.network_model import NetworkModel
+    from raykiln.plugins.network_task import NetworkTask
     from raykiln.plugins.options import with_changes
     from raykiln.plugins.table_baselines import fit_baseline, table_baselines
     from raykiln.plugins.table_model import TableModel
@@ -74,6 +78,7 @@ __all__ = [  # noqa: RUF022
     # Work
     "on_workers", "map", "stage", "fit", "Fitted", "worker_device", "current_gpu", "random_stream",
     "GradientJob", "Task", "ShardedOptimizer", "train_on_ray", "load_trained", "read_weights",
+    "AdamSettings", "EpochSettings", "SmallTrainSettings", "counted_in_steps", "NetworkTask", "Forward", "World",
     "RlJob", "run_on_crew", "ParallelMap", "TaskLoop", "Saved", "read_model", "Stopwatch", "naming_step", "built",
     # Tables
     "TableJob", "table_kind", "table_examples", "TableModel", "table_baselines", "fit_baseline",
@@ -82,13 +87,13 @@ __all__ = [  # noqa: RUF022
     "Splits", "load_splits", "hold_out", "Preprocessor", "read_table", "read_chunks", "write_table", "save_table",
     "labels", "numbers", "word", "words",
     "as_dates", "as_numbers", "as_table", "origin", "refuse_cells", "require_columns",
-    # Images
-    "open_image", "as_rgb",
+    # Images and arrays
+    "open_image", "as_rgb", "read_arrays",
     # Models
     "Model", "NetworkModel", "FileModel", "Answer", "Served", "row_by_row", "values_in", "with_changes",
     "ModelRef", "is_ready", "is_hub_id", "open_model", "model_files",
     # The report
-    "Report", "Chart", "Excerpt", "Picture", "Table", "show",
+    "Report", "Chart", "Excerpt", "Picture", "Table", "png", "show",
 ]  # fmt: skip
 
 _HEAVY = {
@@ -104,6 +109,10 @@ _HEAVY = {
         "word",
         "words",
     ),
+    "raykiln.data.arrays": ("read_arrays",),
+    "raykiln.engines.charts": ("png",),
+    "raykiln.engines.gradient.process_groups": ("World",),
+    "raykiln.plugins.network_task": ("NetworkTask",),
     "raykiln.data.checking": ("column_names", "table_files"),
     "raykiln.data.images": ("as_rgb", "open_image"),
     "raykiln.plugins.network_model": ("NetworkModel",),
@@ -113,7 +122,7 @@ _HEAVY = {
     "raykiln.data.writing": ("save_table", "write_table"),
     "raykiln.engines.devices": ("current_gpu",),
     "raykiln.engines.gradient.sharded": ("ShardedOptimizer",),
-    "raykiln.engines.gradient.task": ("Task",),
+    "raykiln.engines.gradient.task": ("Forward", "Task"),
     "raykiln.engines.gradient.trained": ("load_trained", "read_weights"),
     "raykiln.engines.rl.algorithm": ("built",),
     "raykiln.engines.tasks.fitting": ("Fitted", "fit", "worker_device"),

@@ -26,8 +26,12 @@ class NetworkModel(Model):
     def build(self, *shape: Any, **named: Any) -> Any:
         """The untrained `nn.Module`."""
 
-    def save(self, folder: Store) -> None:
+    def describe(self, folder: Store) -> None:
+        """Write all that `load` needs but the weights."""
         folder.write_json(_SHAPE_FILE, self.shape)
+
+    def save(self, folder: Store) -> None:
+        self.describe(folder)
         # Copies, as safetensors refuses tied weights.
         weights = {name: each.cpu().contiguous().clone() for name, each in self.network.state_dict().items()}
         folder.write(WEIGHTS_FILE, safetensors.torch.save(weights))
@@ -40,6 +44,11 @@ class NetworkModel(Model):
         model.network.load_state_dict(safetensors.torch.load(folder.read(WEIGHTS_FILE)))
         model.network.eval()
         return model
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = next(self.network.parameters()).device
+        return device
 
     def use_gpu(self) -> None:
         if gpu := current_gpu():

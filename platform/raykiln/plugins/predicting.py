@@ -201,7 +201,7 @@ def _targets(model: FileModel, files: Sequence[Path], output: Path) -> list[Path
     root = os.path.commonpath([each.parent for each in paths])
     targets: dict[Path, Path] = {}
     for file, path in zip(files, paths, strict=True):
-        target = output / path.relative_to(root).with_suffix(model.WRITES[0])
+        target = output / path.relative_to(root).with_suffix(model.ending_for(file))
         if target in targets:
             raise InputError(f"{targets[target]} and {file} would both become {target}. Predict them in two calls.")
         targets[target] = file

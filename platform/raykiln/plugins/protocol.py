@@ -82,6 +82,10 @@ class FileModel(Model):
     def read(self, file: Path) -> Iterator[Any]:  # type: ignore[override]
         yield file
 
+    def ending_for(self, file: Path) -> str:
+        """That of this input's answer, where the user names none."""
+        return self.WRITES[0]
+
     def inputs_among(self, files: list[Path]) -> list[Path]:
         """Those of the named files that are inputs, and not parts of another."""
         return files

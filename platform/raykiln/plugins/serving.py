@@ -46,7 +46,8 @@ def _answer(model: FileModel, name: str, content: bytes, options: dict[str, Any]
     if not isinstance(content, bytes):
         raise InputError(f"The content of {name} is {type(content).__name__}. Give the file's bytes.")
     with tempfile.TemporaryDirectory(prefix="raykiln-serve-") as scratch:
-        source, target = Path(scratch, "input" + "".join(Path(name).suffixes)), Path(scratch, f"out{model.WRITES[0]}")
+        source = Path(scratch, "input" + "".join(Path(name).suffixes))
+        target = Path(scratch, f"out{model.ending_for(source)}")
         source.write_bytes(content)
         (answer := model.predict(source, **options)).save(target)
         return {"file": Path(name).stem + target.suffix, "content": target.read_bytes(), **answer.summary()}

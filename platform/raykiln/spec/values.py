@@ -108,16 +108,22 @@ def _absolute_text(value: Any) -> Any:
     return str(absolute_path(text)) if isinstance(text, str) and text else text
 
 
+def _example_or_same(value: Any) -> Any:
+    if not (isinstance(value, str) and value.startswith(EXAMPLE_PREFIX)):
+        return value
+    name, names = value.removeprefix(EXAMPLE_PREFIX), sorted(os.listdir(EXAMPLES))
+    if name not in names:
+        raise ValueError(f"there is no example {name!r}. {suggest(name, names)}")
+    return str(EXAMPLES / name)
+
+
 def absolute_pattern(value: Any) -> Any:
     """A glob pattern that means the same from any folder."""
     text = as_text(value)
     if not isinstance(text, str) or not text:
         return text
     if text.startswith(EXAMPLE_PREFIX):
-        name, names = text.removeprefix(EXAMPLE_PREFIX), sorted(os.listdir(EXAMPLES))
-        if name not in names:
-            raise ValueError(f"there is no example {name!r}. {suggest(name, names)}")
-        return glob.escape(str(EXAMPLES / name))
+        return glob.escape(_example_or_same(text))
     if "://" in text:
         raise ValueError(f"{text} is a URL. Download it to a folder that every node can read.")
     # The brackets in the name of a file or folder that exists are not wildcards.
@@ -185,7 +191,7 @@ OneOrMany = BeforeValidator(as_list, json_schema_input_type=str | float | list[s
 Labels = Annotated[list[Label], OneOrMany]
 Parameters = dict[Label, Annotated[JsonValue, BeforeValidator(_plain)]]
 FullPath = Annotated[str, Field(min_length=1), BeforeValidator(_absolute_text)]
-FilePath = Annotated[FullPath, NamesFiles.PATH]
+FilePath = Annotated[FullPath, BeforeValidator(_example_or_same), NamesFiles.PATH]
 Patterns = Annotated[
     list[Annotated[str, Field(min_length=1), BeforeValidator(absolute_pattern)]], OneOrMany, NamesFiles.PATTERN
 ]

@@ -90,7 +90,7 @@ def plain_losses(job, data):
                 loss += (outputs - targets).square().mean() / 2
             else:  # The second field is constant, and so is predicted exactly.
                 loss += ((outputs - targets)[:, 0] * schema.spread[6]).norm() / np.linalg.norm(rows[:, 6]) / 4
-        optimizer.param_groups[0]["lr"] = job.rate(step)
+        optimizer.param_groups[0]["lr"] = job.optimizer.rate(step, job.train.steps)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

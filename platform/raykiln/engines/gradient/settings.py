@@ -1,12 +1,13 @@
 """The `train` section, which is the same for every kind on this engine."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from raykiln.errors import InputError, nearest_multiples
 from raykiln.spec.job import Job
-from raykiln.spec.values import Auto, Count, Settings
+from raykiln.spec.values import Auto, Count, Positive, Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["auto", "fp32", "tf32", "bf16"]
@@ -52,6 +53,15 @@ class TrainSettings(Settings):
         return value
 
 
+class SmallTrainSettings(TrainSettings):
+    """Of a small network whose answers must be precise, which neither bf16 nor the compiler would repay."""
+
+    precision: Precision = "fp32"
+    """bf16 is autocast on fp32 weights, and auto picks it where it is fast. tf32 is fp32 with a GPU's TF32 products."""
+    compile: bool = False
+    """Use torch.compile."""
+
+
 class EpochSettings(TrainSettings):
     """Of a kind whose steps follow from the size of its data."""
 
@@ -80,6 +90,34 @@ class EpochSettings(TrainSettings):
 
     def length(self) -> dict[str, int]:
         return {"steps": self.steps} if self.steps else {"epochs": self.planned_epochs()}
+
+
+class AdamSettings(Settings):
+    """AdamW, with a linear warm-up and a cosine decay."""
+
+    name: Literal["adamw"] = "adamw"
+    """The optimiser."""
+    lr: Positive = 2e-3
+    """The peak rate."""
+    warmup_steps: Annotated[int, Field(ge=0)] | Auto = "auto"
+    """auto is a tenth of the steps."""
+    min_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.01
+    """The last step's rate, as a fraction of lr."""
+    betas: tuple[Beta, Beta] = (0.9, 0.99)
+    """Adam's decay rates."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    """Decoupled weight decay."""
+
+    def warmup(self, steps: int) -> int:
+        return round(0.1 * steps) if self.warmup_steps == "auto" else self.warmup_steps
+
+    def rate(self, step: int, steps: int) -> float:
+        if step <= (warmup := self.warmup(steps)):
+            return self.lr * step / warmup
+        done, floor = (step - warmup) / (steps - warmup), self.min_lr_fraction
+        return self.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2)
 
 
 class GradientJob(Job):

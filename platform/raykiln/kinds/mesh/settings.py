@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raykiln.engines.gradient.settings import Beta, GradientJob, TrainSettings
+from raykiln.engines.gradient.settings import AdamSettings, GradientJob, TrainSettings
 from raykiln.errors import InputError, nearest_multiples
 from raykiln.kinds.mesh.data.cases import DataSettings, files_to_stage
 from raykiln.kinds.mesh.model.shape import Shape
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 Axis = Literal["x", "y", "z", "-x", "-y", "-z"]
 
 _USUAL_PRESSURES = ("cp", "pressure_coefficient", "p", "pressure", "pmean", "pmeantrim")
-_WARMUP_FRACTION = 0.1
 _MOST_PARAMETERS = 2 * 10**10
 
 
@@ -79,25 +78,6 @@ class ModelSettings(Settings):
         return self.shape(schema.features, outputs, conditions, schema.dimensions)
 
 
-class OptimizerSettings(Settings):
-    """AdamW, with a linear warm-up and a cosine decay."""
-
-    name: Literal["adamw"] = "adamw"
-    """The optimiser."""
-    lr: Positive = 2e-3
-    """The peak rate."""
-    warmup_steps: Annotated[int, Field(ge=0)] | Auto = "auto"
-    """auto is a tenth of train.steps."""
-    min_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.01
-    """The last step's rate, as a fraction of lr."""
-    betas: tuple[Beta, Beta] = (0.9, 0.99)
-    """Adam's decay rates."""
-    eps: Positive = 1e-8
-    """Adam's epsilon."""
-    weight_decay: Annotated[float, Field(ge=0)] = 0.01
-    """Decoupled weight decay."""
-
-
 class MeshTrainSettings(TrainSettings):
     """How long to train, and how the work is spread."""
 
@@ -153,7 +133,7 @@ class TransolverJob(GradientJob):
 
     data: DataSettings
     model: ModelSettings = ModelSettings()
-    optimizer: OptimizerSettings = OptimizerSettings()
+    optimizer: AdamSettings = AdamSettings()
     train: MeshTrainSettings = MeshTrainSettings()
     forces: ForceSettings = ForceSettings()
 
@@ -172,7 +152,7 @@ class TransolverJob(GradientJob):
                 "stage 3 gathers the weights when a layer is called, and the tiles use them without such calls. "
                 "Use 0 to 2: the points fill the memory, not the weights.",
             )
-        if self.warmup_steps() >= self.train.steps:
+        if self.optimizer.warmup(self.train.steps) >= self.train.steps:
             raise InputError.at("optimizer.warmup_steps", f"must be below train.steps ({self.train.steps}). Lower it.")
         forces, data = self.forces, self.data
         pressure = forces.pressure_among(data.targets)
@@ -201,17 +181,6 @@ class TransolverJob(GradientJob):
         fitting = max(1, tile // math.ceil(largest_mesh / self.shards))
         most = fitting if self.train.micro_batch == "auto" else self.train.micro_batch
         return min(most, self.train.batch // (workers // self.shards))
-
-    def warmup_steps(self) -> int:
-        given = self.optimizer.warmup_steps
-        return round(_WARMUP_FRACTION * self.train.steps) if given == "auto" else given
-
-    def rate(self, step: int) -> float:
-        peak, floor, warmup = self.optimizer.lr, self.optimizer.min_lr_fraction, self.warmup_steps()
-        if step <= warmup:
-            return peak * step / warmup
-        done = (step - warmup) / (self.train.steps - warmup)
-        return peak * (floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2)
 
 
 def safe_names(names: Sequence[str]) -> list[str]:

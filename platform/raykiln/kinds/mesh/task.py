@@ -72,7 +72,7 @@ class TransolverTask:
         return torch.optim.AdamW(groups, betas=given.betas, eps=given.eps, weight_decay=given.weight_decay, fused=True)
 
     def rates(self, step: int) -> dict[str, float]:
-        return {"all": self._job.rate(step)}
+        return {"all": self._job.optimizer.rate(step, self._job.train.steps)}
 
     def _predict(self, forward: Forward, batch: Batch) -> Tensor:
         memory = {"tile": self._tile, "budget": self._budget, "recompute": self._job.train.activation_checkpointing}

@@ -1,0 +1,1 @@
+"""The kinds for images and volumes."""

@@ -1,0 +1,1 @@
+"""`image.field`: a continuous function that is fitted to one image."""

@@ -1,0 +1,1 @@
+"""`image.steerable`: classifiers and segmenters whose answers turn with their input."""

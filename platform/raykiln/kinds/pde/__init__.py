@@ -1,0 +1,1 @@
+"""`pde.multipdenet`: a coarse solver that learns to follow fine ones."""
