@@ -1,4 +1,4 @@
-"""Pictures and volumes whose truth is known, for the benchmarks and the tests. Running this writes the example files."""
+"""Pictures and volumes whose truth is known, for the benchmarks and the tests. Running this writes the examples."""
 
 import numpy as np
 from PIL import Image

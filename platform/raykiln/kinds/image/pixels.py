@@ -89,7 +89,7 @@ def write_pixels(path: Path, pixels: Pixels) -> None:
     """A .png takes 8 or 16 bits, and a .tif any type."""
     import imagecodecs
 
-    values = pixels.values if pixels.alpha is None else np.dstack(pixels)
+    values = pixels.values if pixels.alpha is None else np.dstack([pixels.values, pixels.alpha])
     if values.shape[-1] > 4 or (pixels.alpha is None and values.shape[-1] in (2, 4)):
         raise sdk.InputError(f"{values.shape[-1]} channels make no picture. Name an output that ends in .npy.")
     imagecodecs.imwrite(path, np.ascontiguousarray(values[..., 0] if values.shape[-1] == 1 else values))

@@ -57,7 +57,8 @@ class Grid:
 
         The stencil is even across its axis, and its weights add up to 0.
         """
-        along, *others = (angles := self.angles())[axis], *angles[:axis], *angles[axis + 1 :]
+        others = self.angles()
+        along = others.pop(axis)
         across = [np.ones_like(along), *(2 * np.cos(offset * each) for each in others for offset in (1, 2))]
         if order % 2:
             terms = [2j * np.sin(offset * along) * each for each in across for offset in (1, 2)]

@@ -1,4 +1,4 @@
-"""A `pde.multipdenet` run: the truth and the baselines, then the gradient loop, and then the best checkpoint's scores."""
+"""A `pde.multipdenet` run: the truth, then the gradient loop, and then the scores of the model and the baselines."""
 
 import math
 from dataclasses import asdict, dataclass, replace

@@ -53,7 +53,7 @@ class Simulator(sdk.NetworkModel, sdk.FileModel):
     WRITES = (".npz", ".npy", ".mat")
 
     def build(self, problem: Any, model: Any, scales: Any, ranges: Any, steps: int, layout: Any) -> MultiPDENet:
-        """`ranges` has each field's least and greatest training value, and `steps` is a validation roll-out's length."""
+        """`ranges` has each field's least and greatest training value, and `steps` a validation roll-out's length."""
         self.problem, self.layout, self.steps = Problem.model_validate(problem), FileLayout(**layout), steps
         self.ranges, self.at_once = np.array(ranges), max(1, _POINTS_AT_ONCE // self.problem.grid.size)
         return MultiPDENet(self.problem, scales, **Learned(**model).model_dump())

@@ -148,8 +148,8 @@ def _misfit(problem: Problem, stored: Stored) -> float:
         ],
         0,
     )
-    change = (np.fft.rfftn(after - before, None, grid.axes) / stored.dt)[..., waves < np.pi / 2]
-    return float(np.linalg.norm(change - rates[..., waves < np.pi / 2]) / max(np.linalg.norm(change), 1e-30))
+    change = (np.fft.rfftn(after - before, None, grid.axes) / (stored.dt or 1))[..., waves < np.pi / 2]
+    return float(np.linalg.norm(change - rates[..., waves < np.pi / 2]) / (np.linalg.norm(change) + 1e-30))
 
 
 def _with_files(job: PdeJob, data: Data, key: str) -> None:

@@ -59,7 +59,7 @@ class Problem(BaseModel):
         """Without the pressure. The user's own equation gets tensors here too, as it does in training."""
         xp: Any = np
         if self.function:
-            import torch as xp  # type: ignore[no-redef]
+            import torch as xp
         own = functools.cache(lambda axis, order: xp.asarray(symbols(axis, order)))
         d = Derivatives(xp, self.grid, own, [xp.asarray(each) for each in self.grid.coordinates()])
         return np.asarray(self.equation()(xp.asarray(states[None].astype(float)), d))

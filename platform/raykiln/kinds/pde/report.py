@@ -99,7 +99,8 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
         for arm, each in errors.items()
     }
     rolls = f"{found['count']} held-out roll-out{'s' * (found['count'] > 1)} to t = {found['horizon']:g}"
-    summary = f"On {rolls}, {OWN} {said[OWN]}. The best classical solver on the same {found['grid']} points, {best}, {said[best]}."
+    summary = f"On {rolls}, {OWN} {said[OWN]}. The best classical solver on the same {found['grid']} points"
+    summary += f" is {best}, which {said[best]}."
     summary += " So that one wins." * (errors[best] < errors[OWN])
     ending = "The mean of the roll-outs. A line ends where one of them blows up."
     parts: list[Any] = [

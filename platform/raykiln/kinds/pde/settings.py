@@ -1,6 +1,6 @@
 """The keys of `pde.multipdenet`."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -49,7 +49,7 @@ class Equation(sdk.Settings):
     """Your own, as in heat.py:rate. rate(u, d, **params) gives the rate of change of each field."""
     params: dict[Name, float] = Field(default_factory=dict)
     """Your function's coefficients."""
-    fields: Annotated[list[Name], sdk.OneOrMany, Field(min_length=1, max_length=16)] = ["u"]
+    fields: Annotated[list[Name], sdk.OneOrMany, Field(min_length=1, max_length=16)] = Field(default=["u"])
     """The names of your function's fields, in its order."""
     dimensions: Literal[1, 2] = 1
     """Of your function's space."""
@@ -132,7 +132,7 @@ class Trajectories(FileLayout):
 class Learned(sdk.Settings):
     """What is learned."""
 
-    parts: Annotated[list[Part], sdk.OneOrMany, Field(min_length=1)] = ["stencils", "correction", "micro", "macro"]
+    parts: Annotated[list[Part], sdk.OneOrMany, Field(min_length=1)] = Field(default=list(get_args(Part)))
     """Without the correction network, a step takes less than half the time."""
     width: Annotated[int, Field(ge=1, le=512)] = 16
     """Of the Fourier operators. The U-Net has twice as many channels."""

@@ -20,7 +20,7 @@ def _unresolved_share(states: np.ndarray, problem: Problem) -> float:
     """Of the fields' variation, what lies in the shortest waves that the solver keeps."""
     spectrum = abs(np.fft.rfftn(states - states.mean(problem.grid.axes, keepdims=True), None, problem.grid.axes))
     short = np.max(np.abs(problem.grid.angles()), axis=0) > 0.55 * np.pi
-    return float(np.linalg.norm(spectrum[..., short]) / max(np.linalg.norm(spectrum), 1e-30))
+    return float(np.linalg.norm(spectrum[..., short]) / (np.linalg.norm(spectrum) + 1e-30))
 
 
 def _generate(
@@ -52,6 +52,7 @@ def with_generated(job: PdeJob, data: Data) -> Data:
         found = sdk.stage(f"{split} trajectories", _generate, values, problem, split, count)
         splits[split] = [each for copies, _ in found for each in copies]
         unresolved = max(unresolved, *(share for _, share in found))
-    warning = f"{unresolved:.0%} of a generated state lies in its shortest waves, so it is not the true solution. Raise data.fine_grid."
+    warning = f"{unresolved:.0%} of a generated state lies in its shortest waves, so it is not the true solution."
+    warning += " Raise data.fine_grid."
     states = np.concatenate([each for split in splits.values() for each in split])
     return Data(stable(job, data.problem, states), splits, [warning] * (unresolved > _UNRESOLVED))

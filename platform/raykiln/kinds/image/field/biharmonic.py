@@ -9,9 +9,14 @@ from raykiln.kinds.image.field.samples import Samples
 _TILE, _RIM, _NEIGHBOURS = 256, 48, 64
 
 
-def biharmonic(samples: Samples, places: np.ndarray) -> np.ndarray:
+def smoothings(samples: Samples) -> tuple[float, ...]:
+    """Those worth trying. The least lets two samples share a place, and inpainting has none."""
+    return (0,) if samples.gridded else (1e-3, 1, 10, 100, 1000)
+
+
+def biharmonic(samples: Samples, places: np.ndarray, smoothing: float) -> np.ndarray:
     """Its values at these places."""
-    return _inpainted(samples)[tuple(places.T)] if samples.gridded else _spline(samples, places)
+    return _inpainted(samples)[tuple(places.T)] if samples.gridded else _spline(samples, places, smoothing)
 
 
 def _inpainted(samples: Samples) -> np.ndarray:
@@ -28,13 +33,11 @@ def _inpainted(samples: Samples) -> np.ndarray:
     return image
 
 
-def _spline(samples: Samples, places: np.ndarray) -> np.ndarray:
+def _spline(samples: Samples, places: np.ndarray, smoothing: float) -> np.ndarray:
     from scipy.interpolate import RBFInterpolator
 
-    # The smoothing lets two samples share a place.
+    given = samples.places, samples.values, _NEIGHBOURS, smoothing
     try:
-        return np.asarray(RBFInterpolator(samples.places, samples.values, _NEIGHBOURS, smoothing=1e-3)(places))
+        return np.asarray(RBFInterpolator(*given)(places))
     except np.linalg.LinAlgError:  # Along a ship's track, all the nearest points lie on one line.
-        return np.asarray(
-            RBFInterpolator(samples.places, samples.values, _NEIGHBOURS, 1e-3, "linear", degree=0)(places)
-        )
+        return np.asarray(RBFInterpolator(*given, "linear", degree=0)(places))

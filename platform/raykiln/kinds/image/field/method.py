@@ -9,6 +9,7 @@ import torch
 
 from raykiln import sdk
 from raykiln.kinds.image.field import trials
+from raykiln.kinds.image.field.biharmonic import biharmonic
 from raykiln.kinds.image.field.model import FittedField
 from raykiln.kinds.image.field.report import PICTURE_FILE, TRIALS_FILE, picture
 from raykiln.kinds.image.field.samples import Observed
@@ -70,8 +71,10 @@ def finish(attempt: sdk.Attempt[FieldJob], parallel_map: sdk.ParallelMap) -> dic
     data: Observed = attempt.data
     model = FittedField.load(sdk.model_folder(attempt.folder))
     model.network.to(sdk.worker_device())
-    attempt.folder.artifacts.write(PICTURE_FILE, sdk.png(picture(model, data)))
+    smoothing = attempt.folder.artifacts.read_json(TRIALS_FILE)["smoothing"]
+    attempt.folder.artifacts.write(PICTURE_FILE, sdk.png(picture(model, data, smoothing)))
     if data.test is None:
         return {}
-    own, theirs = data.scale.psnr(model.at(data.test.places), data.test.values), trials.biharmonic_test_psnr(data)
+    answers = model.at(data.test.places), data.scale.actual(biharmonic(data.samples, data.test.places, smoothing))
+    own, theirs = (data.scale.psnr(each, data.test.values) for each in answers)
     return {"test_psnr": own, "biharmonic": {"test_psnr": theirs}}

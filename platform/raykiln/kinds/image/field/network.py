@@ -5,6 +5,7 @@ Places are in pixels, as (row, column), and a pixel's centre has whole numbers.
 
 import itertools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -79,6 +80,7 @@ class Layers(nn.ModuleList):
         super().__init__(nn.Linear(*pair) for pair in itertools.pairwise(widths))
 
     def forward(self, x: Tensor) -> Tensor:
+        layer: Any
         for index, layer in enumerate(self):
             x = torch.addmm(layer.bias[:, None], layer.weight, x.relu_() if index else x)
         return x
@@ -95,7 +97,7 @@ def _around(values: Tensor) -> list[Tensor]:
 
 
 def roughness(field: Tensor) -> Tensor:
-    """How much [channel, row, column] varies along each direction near a pixel, as logarithms. It loses `RIM` a side."""
+    """The logarithm of how much the field varies along each direction near a pixel. It loses `RIM` a side."""
     around = _around(field)
     slopes = [(around[index] - around[index + 4]) / math.hypot(*each) for index, each in enumerate(DIRECTIONS)]
     squares = torch.stack(slopes).square().mean(1)
@@ -145,7 +147,7 @@ class Field(nn.Module):
     def __init__(self, size: tuple[int, int], channels: int, model: FieldSettings, kar: Kar) -> None:
         super().__init__()
         assert model.finest != "auto" and kar.weight != "auto"
-        self.size, self.weight, self.encoding = size, kar.weight, _encoding(size, model, model.finest)
+        self.size, self.weight, self.encoding = size, kar.weight, _encoding(size, channels, model, model.finest)
         self.polynomial = nn.Parameter(1e-3 * torch.randn(model.degree, 2, 1))
         width = (
             (128 if model.encoding == "fourier" else max(16, 2 * channels)) if model.width == "auto" else model.width
@@ -183,10 +185,11 @@ class Field(nn.Module):
         return loss / len(field)
 
 
-def _encoding(size: tuple[int, int], model: FieldSettings, finest: float) -> Grids | FourierFeatures:
+def _encoding(size: tuple[int, int], channels: int, model: FieldSettings, finest: float) -> Grids | FourierFeatures:
     if model.encoding == "fourier":
         return FourierFeatures(size, finest)
-    return Grids(size, finest, model.features, model.hash_rows if model.encoding == "hash" else math.inf)
+    features = max(2, channels) if model.features == "auto" else model.features
+    return Grids(size, finest, features, model.hash_rows if model.encoding == "hash" else math.inf)
 
 
 def _mirrored(start: int, stop: int, length: int, like: Tensor) -> Tensor:

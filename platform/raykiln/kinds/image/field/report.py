@@ -24,14 +24,14 @@ def _shown_part(samples: Samples) -> tuple[np.ndarray, Samples]:
     return corner, Samples((size[0], size[1]), places, samples.values).where(((places >= 0) & (places < size)).all(1))
 
 
-def picture(model: "FittedField", data: Observed) -> Any:
+def picture(model: "FittedField", data: Observed, smoothing: float) -> Any:
     from matplotlib.figure import Figure
 
     scale, gridded = data.scale, data.samples.gridded
     corner, part = _shown_part(data.samples) if gridded else (np.zeros(2), data.samples)
     lines = [np.arange(0, each, 1 if gridded else 1 + max(part.size) // 100) for each in part.size]
     places = np.stack(np.meshgrid(*lines, indexing="ij"), -1).reshape(-1, 2)
-    panels = {"image.field": model.at(places + corner), "biharmonic": scale.actual(biharmonic(part, places))}
+    panels = {"image.field": model.at(places + corner), "biharmonic": scale.actual(biharmonic(part, places, smoothing))}
     colour = scale.bounded and len(scale.mean) == 3
     given = scale.actual(part.values)[:, : 3 if colour else 1]
     style: dict[str, Any] = {

@@ -18,7 +18,7 @@ class FieldData(sdk.TableFormat):
     """An image or array of the same size. Non-zero is observed, and 0 is a hole."""
     points: sdk.FilePath | None = None
     """A table with a row for each sample, in place of an image."""
-    coordinates: Annotated[sdk.Columns, Field(min_length=2, max_length=2)] = ["x", "y"]
+    coordinates: Annotated[sdk.Columns, Field(min_length=2, max_length=2)] = Field(default=["x", "y"])
     """The table's two columns of positions."""
     values: sdk.Columns = Field(default_factory=list)
     """The table's columns to fit. The default is all the others."""
@@ -46,8 +46,8 @@ class FieldSettings(sdk.Settings):
     """What the network sees of a position, beside PEAK's polynomial."""
     finest: Annotated[float, Field(ge=1, le=1024)] | sdk.Auto = "auto"
     """The finest level's cell, in pixels. auto tries 1, 2 and 4."""
-    features: Annotated[int, Field(ge=1, le=16)] = 2
-    """Learned numbers at each point of a level's grid."""
+    features: Annotated[int, Field(ge=1, le=16)] | sdk.Auto = "auto"
+    """Learned numbers at each point of a level's grid. auto is one for each channel, and at least 2."""
     hash_rows: Annotated[int, Field(ge=16, le=2**24)] = 2**16
     """Of a level's table, with the hash encoding. A level with fewer points stays a grid."""
     degree: Annotated[int, Field(ge=0, le=8)] = 1
@@ -85,7 +85,7 @@ class FieldOptimizer(sdk.AdamSettings):
 class FieldTraining(sdk.SmallTrainSettings):
     """Every step takes the whole image, in bands of rows."""
 
-    steps: sdk.Count = 200
+    steps: sdk.Count = 150
     """Optimiser steps, of the final fit and of each trial fit."""
     batch: sdk.Count = 24
     """The bands that the workers share. More bands take less memory, and give the same answer."""

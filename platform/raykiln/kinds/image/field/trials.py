@@ -10,10 +10,10 @@ import torch
 from scipy import ndimage
 
 from raykiln import sdk
-from raykiln.kinds.image.field.biharmonic import biharmonic
+from raykiln.kinds.image.field.biharmonic import biharmonic, smoothings
 from raykiln.kinds.image.field.model import values_at
 from raykiln.kinds.image.field.network import Field
-from raykiln.kinds.image.field.samples import Observed, Samples
+from raykiln.kinds.image.field.samples import Samples
 from raykiln.kinds.image.field.settings import FieldJob, FieldSettings, Kar
 
 FINEST, WEIGHTS = (1.0, 2.0, 4.0), (0.1, 0.01, 1.0, 10.0)
@@ -110,10 +110,6 @@ def try_settings(attempt: sdk.Attempt[FieldJob], journal: sdk.Journal) -> dict[s
         score, [best_of(trials, arm.arm).but(weight=each) for arm in arms[:2] for each in others], name="λ"
     )
     trials += sdk.map(score, [best_of(trials, "field").but(arm="no_similarity", similarity=False)], name="similarity")
-    found = {"trials": trials, "biharmonic": psnr(biharmonic(fitted, scored.places)), "hole_width": width}
+    classical, smoothing = max((psnr(biharmonic(fitted, scored.places, each)), each) for each in smoothings(fitted))
+    found = {"trials": trials, "biharmonic": classical, "smoothing": smoothing, "hole_width": width}
     return found | {"held_back": len(scored.places), "whole": fitted.size == data.samples.size}
-
-
-def biharmonic_test_psnr(data: Observed) -> float:
-    assert data.test
-    return data.scale.psnr(data.scale.actual(biharmonic(data.samples, data.test.places)), data.test.values)

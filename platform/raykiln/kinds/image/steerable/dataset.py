@@ -42,7 +42,9 @@ class Split:
         return cls(np.stack(images), labels, extents, names)
 
     def where(self, chosen: np.ndarray) -> "Split":
-        lists = ([each[index] for index in np.flatnonzero(chosen)] for each in (self.labels, self.extents, self.names))
+        lists: Any = (
+            [each[index] for index in np.flatnonzero(chosen)] for each in (self.labels, self.extents, self.names)
+        )
         return Split(self.images[chosen], *lists)
 
     def indices(self, classes: Sequence[Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from raykiln.kinds.image.steerable.layers import along
 from raykiln.kinds.image.steerable.scans import Scan
 
 _FAR_BEYOND = 30
+_LUMINANCE = np.array([[0.299, 0.587, 0.114]], np.float32)
 OUTSIDE = -1
 """The label of a point of the frame that the scan does not reach."""
 
@@ -47,7 +48,7 @@ class Frame(sdk.Settings):
             rims.append(np.median(np.concatenate(sides, 1), 1))
             flat = values.reshape(channels, -1)
             moments.append([flat.mean(1, dtype=float), flat.var(1, dtype=float), abs(flat).max(1)])
-        background, (means, variances, peaks) = np.median(rims, 0), np.moveaxis(moments, 1, 0)
+        background, (means, variances, peaks) = np.median(rims, 0), np.stack(moments, 1)
         spread = np.sqrt((variances + (means - background) ** 2).mean(0))
         found = {"background": background.tolist(), "spread": np.where(spread > 0, spread, 1).tolist()}
         return blank.model_copy(update=found | {"largest": float(peaks.max())})
@@ -62,11 +63,7 @@ class Frame(sdk.Settings):
             sorts = ("an image", "volumes") if self.dimensions == 3 else ("a volume", "images")
             raise sdk.InputError(f"{scan.name} is {sorts[0]}, and the model takes {sorts[1]}. Leave it out.")
         if {len(values), self.channels} == {1, 3} and self.dimensions == 2:
-            values = (
-                values.repeat(3, 0)
-                if len(values) == 1
-                else np.tensordot(np.float32([[0.299, 0.587, 0.114]]), values, 1)
-            )
+            values = values.repeat(3, 0) if len(values) == 1 else np.tensordot(_LUMINANCE, values, 1)
         if len(values) != self.channels:
             raise sdk.InputError(
                 f"{scan.name} has {len(values)} channels, and the model takes {self.channels}. Give those."

@@ -27,11 +27,16 @@ def check(job: SteerableJob, workers: int) -> sdk.Plan:
 
 
 def baselines(job: SteerableJob) -> dict[str, dict[str, Any]]:
-    own = {key: job.values()[key] for key in ("data", "model", "optimizer", "train", "checkpoint")} | {"baselines": []}
-    plain = {"model": {"steerable": False}, "train": {"turns": True}, "optimizer": {"lr": _CNN_RATE * job.optimizer.lr}}
+    own = {key: job.values()[key] for key in ("data", "model", "optimizer", "train", "checkpoint")}
+    own["baselines"] = []
+    plain: dict[str, Any] = {
+        "model": {"steerable": False},
+        "train": {"turns": True},
+        "optimizer": {"lr": _CNN_RATE * job.optimizer.lr},
+    }
     changes = {"cnn_augmented": plain} | ({"no_attention": {"model": {"blocks": 0}}} if job.model.blocks else {})
     wanted = [name for name in job.baselines if name in changes and job.model.steerable]
-    return {name: own | {key: own[key] | each for key, each in changes[name].items()} for name in wanted}  # type: ignore[attr-defined]
+    return {name: own | {key: own[key] | each for key, each in changes[name].items()} for name in wanted}
 
 
 def redefines(job: SteerableJob, key: str, metric: str) -> str | None:

@@ -77,7 +77,7 @@ class Norm(nn.Module):
 
 
 class SampledRelu(nn.Module):
-    """A feature stands for a function of direction. This takes its ReLU in some directions, and keeps the low degrees."""
+    """A feature stands for a function of direction. This takes its ReLU in some directions, and maps back."""
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__()

@@ -76,9 +76,10 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
         f"{result[name]:.3f} {pose}"
         for name, pose in zip(names, ("as given", "after quarter turns", "at 45°"), strict=False)
     )
+    which = "test" if split == "test" else "validation"
     caption = "Of a volume, the slice with the most labels." if segments else "Wrong answers are red."
     return sdk.Report(
-        f"On the {'test' if split == 'test' else 'validation'} images, the {'Dice score' if segments else metric} is {poses}.",
+        f"On the {which} images, the {'Dice score' if segments else metric} is {poses}.",
         [sdk.Picture("Some answers", run.artifacts.read(PICTURE_FILE), caption), sdk.Table("Classes", rows)],
         assumptions=[
             "No class depends on which way is up. One that does, as 6 and 9 do, is told apart only by small details.",

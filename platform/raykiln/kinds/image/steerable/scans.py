@@ -38,16 +38,12 @@ def ending_of(file: Path) -> str | None:
 def open_nifti(file: Path) -> tuple[Any, bool]:
     """With whether its axes are left-handed. Such a volume is read mirrored, so that left stays left."""
     import nibabel
+    from nibabel.filebasedimages import ImageFileError
+    from nibabel.spatialimages import HeaderDataError
 
     try:
         volume: Any = nibabel.load(file)
-    except (
-        nibabel.filebasedimages.ImageFileError,
-        nibabel.spatialimages.HeaderDataError,
-        OSError,
-        EOFError,
-        zlib.error,
-    ) as error:
+    except (ImageFileError, HeaderDataError, OSError, EOFError, zlib.error) as error:
         raise _damaged(file, error) from None
     if not 3 <= len(volume.shape) <= 4 or volume.get_data_dtype().kind not in "biuf":
         found = f"{volume.get_data_dtype()} {list(volume.shape)}"

@@ -103,7 +103,7 @@ class SteerableJob(sdk.GradientJob):
     model: NetworkSettings = NetworkSettings()
     optimizer: SteerableOptimizer = SteerableOptimizer()
     train: SteerableTraining = SteerableTraining()
-    baselines: Annotated[list[Baseline], sdk.OneOrMany] = ["cnn_augmented", "no_attention"]
+    baselines: Annotated[list[Baseline], sdk.OneOrMany] = Field(default=["cnn_augmented", "no_attention"])
     """Each trains as a child run, on the same data and for as many steps."""
 
     def total_steps(self) -> int | None:  # type: ignore[override]

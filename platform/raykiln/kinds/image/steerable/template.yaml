@@ -8,6 +8,6 @@ data:
 model:
   blocks: 1                     # of attention, after the convolutions
 train:
-  epochs: 12
+  batch: 32
   turns: false                  # quarter turns are exact anyway; true helps at other angles
 baselines: [cnn_augmented, no_attention]
