@@ -38,5 +38,5 @@ def every_fifth(file: Path, target: str) -> dict:
 
 def by_arm(runs: list[raykiln.Run], metric: str) -> dict[str, list[float]]:
     """A metric of each run, and of each baseline."""
-    results = [{"this kind": each.result, **each.result["baselines"]} for each in runs]
+    results = [{"this kind": each.result, **each.result.get("baselines", {})} for each in runs]
     return {arm: [each[arm][metric] for each in results] for arm in results[0] if metric in results[0][arm]}

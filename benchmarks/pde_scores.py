@@ -1,6 +1,8 @@
 """MultiPDENet beside three classical solvers, with the defaults. Each seed has its own trajectories.
 
-python benchmarks/pde_scores.py RUNS PDE [EQUATION…], where RUNS takes the runs, and PDE has KdV.mat and burgers_shock.mat
+python benchmarks/pde_scores.py RUNS PDE [EQUATION…]
+
+The folder RUNS takes the runs, and PDE has KdV.mat and burgers_shock.mat.
 """
 
 import sys

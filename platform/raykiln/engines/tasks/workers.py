@@ -13,6 +13,7 @@ import pkgutil
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from raykiln.engines.gradient.settings import GradientJob
 from raykiln.engines.tasks.context import Lead, Work, apart, current_lead, items_store, seed_globals, working
 from raykiln.engines.tasks.digests import digest_of
 from raykiln.engines.tasks.items import Batch, Batches, Finished, MapTask, ThisProcess
@@ -61,6 +62,8 @@ def on_workers(
 
 def _with_journal(run: Any, arguments: Any, named: Any, attempt: Attempt[Job], parallel_map: ParallelMap) -> Any:
     with attempt.journal() as journal, _leading(attempt, parallel_map, journal) as (work, lead), apart(work):
+        if isinstance(attempt.job, GradientJob):  # A fault that tests its resume must wait for the loop.
+            journal.on_progress = None
         seed_globals(work)
         lead.advance(0, 1)
         result = run.__wrapped__(attempt, journal, *arguments, **named)

@@ -54,7 +54,10 @@ def read_pixels(file: Path, *, indices: bool = False) -> Pixels:
     size_of(file)
     try:
         with Image.open(file) as stored:
-            is_deep = len(stored.getbands()) > 1 and any(";16" in str(tile.args) for tile in stored.tile)
+            bits = getattr(stored, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, ())
+            is_deep = len(stored.getbands()) > 1 and (
+                16 in bits or any(";16B" in str(each.args) for each in stored.tile)
+            )
             values = _deep_colour(file, stored) if is_deep else _shallow(sdk.open_image(file), indices)
     except _DAMAGE as error:
         raise _damaged(file, error) from None

@@ -90,7 +90,8 @@ def stable(job: PdeJob, problem: Problem, states: np.ndarray) -> Problem:
         found = (
             f"{step:g} in {count} micro steps is unstable on {problem.grid} points, where each may take {longest:.3g}"
         )
-        shorter = "" if job.data.train else f"step={rounded_down(_MARGIN * count * longest):g}, or "
+        safe = rounded_down(_MARGIN * count * longest)
+        shorter = f"snapshots at most {safe:g} apart, a coarser grid, or " if job.data.train else f"step={safe:g}, or "
         raise sdk.InputError.at("step", f"{found}. Try {shorter}micro_steps={needed}.")
     return problem.but(micro_steps=count)
 

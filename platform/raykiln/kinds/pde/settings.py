@@ -174,7 +174,7 @@ class PdeJob(sdk.GradientJob):
     """The coarse solver's points along each axis."""
     step: sdk.Positive | sdk.Auto = "auto"
     """The time of one macro step. auto is that between the files' snapshots, or the equation's usual one."""
-    micro_steps: Annotated[int, Field(ge=1, le=1000)] | sdk.Auto = "auto"
+    micro_steps: sdk.Count | sdk.Auto = "auto"
     """RK4 steps in a macro step. auto is 4, or where step is auto too, as many as stability takes."""
     model: Learned = Learned()
     optimizer: PdeOptimizer = PdeOptimizer()

@@ -55,6 +55,9 @@ def run(attempt: sdk.Attempt[FieldJob]) -> dict[str, Any]:
     attempt.folder.artifacts.write_json(TRIALS_FILE, found | {"trials": rows})
 
     own = best.pop("field")
+    if attempt.checkpoint:  # A fork's trials take other steps, and might prefer a level that its weights lack.
+        finest = float(sdk.read_weights(attempt.folder)["finest"])
+        own = trials.best_of([each for each in found["trials"] if each.model.finest == finest], "field")
     chosen = attempt.job.model_copy(update={"model": own.model, "kar": own.kar})
     result = sdk.train_on_ray(f"{__name__}:FieldTask", replace(attempt, job=chosen))
     baselines = {"biharmonic": {"val_psnr": found["biharmonic"]}} | {

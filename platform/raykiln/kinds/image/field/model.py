@@ -74,6 +74,7 @@ class FittedField(sdk.NetworkModel, sdk.FileModel):
         self.size, self.scale, self._landmarks = (size[0], size[1]), Scale(**scale), landmarks
         field = Field(self.size, len(self.scale.mean), FieldSettings(**model), Kar(**kar))
         field.register_buffer("observed", torch.zeros(math.ceil(math.prod(size) / 8), dtype=torch.uint8))
+        field.register_buffer("finest", torch.tensor(model["finest"], dtype=torch.float64))
         return field
 
     def observed(self) -> np.ndarray:

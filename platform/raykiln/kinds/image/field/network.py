@@ -33,6 +33,9 @@ class Grids(nn.Module):
         self.levels = nn.ParameterList(torch.empty(features, *each).uniform_(-1e-4, 1e-4) for each in shapes)
         self.outputs = features * len(cells)
 
+    def first_shortcut(self, channels: int) -> Tensor:
+        return torch.eye(channels, len(self.levels[0])).repeat(1, len(self.levels))
+
     def forward(self, places: Tensor) -> Tensor:
         """From [point, 2] between -1 and 1, to [feature, point]."""
         across = places.flip(1)[None, None]
@@ -67,6 +70,9 @@ class FourierFeatures(nn.Module):
     def __init__(self, size: tuple[int, int], finest: float) -> None:
         super().__init__()
         self.register_buffer("frequencies", torch.randn(_FREQUENCIES, 2) * torch.tensor(size) / (4 * finest))
+
+    def first_shortcut(self, channels: int) -> Tensor:
+        return torch.zeros(channels, self.outputs)
 
     def forward(self, places: Tensor) -> Tensor:
         phases = self.frequencies @ places.T
@@ -153,6 +159,8 @@ class Field(nn.Module):
             (128 if model.encoding == "fourier" else max(16, 2 * channels)) if model.width == "auto" else model.width
         )
         self.layers = Layers(self.encoding.outputs + 2 * model.degree, width, width, channels)
+        # A straight path, by which a grid starts as a pyramid of the image. The network alone smears colours.
+        self.shortcut = nn.Parameter(self.encoding.first_shortcut(channels))
         self.kernel = Kernel(kar.similarity, kar.steering, kar.tension) if kar.weight else None
 
     def scaled(self, places: Tensor) -> Tensor:
@@ -162,8 +170,8 @@ class Field(nn.Module):
         """From [point, 2] to [channel, point]."""
         x = self.scaled(places)
         powers = [each * x.T ** (index + 1) for index, each in enumerate(self.polynomial)]
-        values: Tensor = self.layers(torch.cat([self.encoding(x), *powers]))
-        return values
+        features = self.encoding(x)
+        return torch.addmm(self.layers(torch.cat([features, *powers])), self.shortcut, features)
 
     def forward(self, top: int, bottom: int, places: Tensor, values: Tensor, total: int) -> Tensor:
         """What the rows from `top` to `bottom` add to the loss. They have these of the `total` samples.

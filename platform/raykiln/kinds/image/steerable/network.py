@@ -32,8 +32,8 @@ class Network(nn.Module):
             [self._layer(channels, widths[0], lifts=True), *(self._layer(*each) for each in pairs)]
         )
         blocks = (layers.Block(self.geometry, last, settings.heads) for _ in range(settings.blocks * self.steerable))
-        rounded = layers.Rounded() if self.steerable and not segments else nn.Identity()
-        self.middle = nn.Sequential(rounded, self._layer(last, last), rounded, *blocks)
+        self.rounded = layers.Rounded() if self.steerable and not segments else nn.Identity()
+        self.middle = nn.Sequential(self.rounded, self._layer(last, last), self.rounded, *blocks)
         self.up = nn.ModuleList(self._layer(wide, narrow) for narrow, wide in reversed(pairs)) if segments else None
         self.finish = self._layer(widths[0], widths[0]) if segments else None
         features = (widths[0] if segments else last) * (degree + 1 if self.steerable else 1)
@@ -64,7 +64,7 @@ class Network(nn.Module):
             maps.append(through(layer, self._halved(maps[-1])))
         x = through(self.middle, maps.pop())
         if self.up is None or self.finish is None:
-            return self.head(self._summary(self.middle[0](x)))
+            return self.head(self._summary(self.rounded(x)))
         for layer in self.up:
             x = layers.stretched(through(layer, x), maps[-1].shape[-dimensions:]) + maps.pop()
         x = through(self.finish, x)
