@@ -55,13 +55,19 @@ def _of_matlab(file: Path, most: int) -> dict[str, np.ndarray]:
     return {name: each for name, each in matlab.loadmat(file, variable_names=list(shapes)).items() if name in shapes}
 
 
-def _count(file: Path, stream: IO[bytes]) -> int:
+def array_header(stream: IO[bytes], source: object) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape of an array in NumPy's format, whether it is stored by columns, and its type."""
     old = np.lib.format.read_magic(stream) == (1, 0)
-    shape, _, sort = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+    shape, by_columns, sort = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
+        stream
+    )
     if sort.hasobject:
-        advice = "Save arrays of numbers or text, each of one shape."
-        raise InputError(f"{file} holds Python objects, which could run code. {advice}")
-    return math.prod(shape)
+        raise InputError(f"{source} holds Python objects, which could run code. Save arrays of numbers or text.")
+    return shape, by_columns, sort
+
+
+def _count(file: Path, stream: IO[bytes]) -> int:
+    return math.prod(array_header(stream, file)[0])
 
 
 def _require_at_most(file: Path, count: int, most: int) -> None:

@@ -13,6 +13,7 @@ from typing import IO, Any, Literal, TypeVar
 import numpy as np
 import pandas
 
+from raykiln.data.arrays import array_header
 from raykiln.data.columns import numbers, place, require_columns
 from raykiln.data.reading import read_chunks, read_table
 from raykiln.data.settings import TableFormat
@@ -47,11 +48,7 @@ class _Rows:
     """An array in NumPy's format, read from its start. NumPy itself maps no member of a .npz into memory."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        old = np.lib.format.read_magic(stream) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        self.shape, by_columns, self._type = header(stream)
-        if self._type.hasobject:
-            raise InputError("The file holds Python objects, which could run code. Save arrays of numbers or text.")
+        self.shape, by_columns, self._type = array_header(stream, "The file")
         self._stream, self.row_bytes = stream, self._type.itemsize * int(np.prod(self.shape[1:]))
         self._whole = self._take(self.shape[0], "F") if by_columns else None
 
