@@ -147,6 +147,7 @@ def test_holes_are_the_same_as_a_mask_of_any_sort_or_as_transparency(tmp_path):
         ({"mask_jpg": MASK}, r"mask\.jpg is compressed"),
         ({"image_npy": np.ones((3, 24, 32))}, r"image\.npy has image of float64 \[3, 24, 32\]"),
         ({"image_npy": np.ones(900)}, r"image\.npy has image of float64 \[900\]"),
+        ({"mask_png": MASK, "test_npy": PICTURE * 1.0}, r"test\.npy is far from"),
         ({"test_png": PICTURE}, r"test\.png has no value in any hole"),
     ],
 )
@@ -226,3 +227,20 @@ def test_scattered_samples_far_from_the_origin_are_joined(tmp_path, encoding):
     assert raykiln.evaluate(run, tmp_path / "test.csv")["psnr"] == pytest.approx(run.result["test_psnr"], abs=0.5)
     raykiln.predict(run, tmp_path / "test.csv", tmp_path / "out.csv")
     assert (pd.read_csv(tmp_path / "out.csv").eval("prediction - pressure").abs() < 0.4).all()
+
+
+def test_a_mask_that_marks_its_scratches_gets_a_warning_and_a_sparse_one_does_not(tmp_path):
+    def warnings(mask):
+        return raykiln.check(job_on(tmp_path, image_png=PICTURE, mask_npy=mask), deep=True).warnings
+
+    assert "invert a mask" in warnings(np.tile(np.arange(32) % 10 == 3, (24, 1)))[0]
+    assert not warnings(drawings.holes((24, 32), 0, 0.8))
+
+
+def test_a_tiff_of_floats_comes_back_in_its_own_units(tmp_path):
+    heights = np.where(MASK > 0, 1000 + PICTURE[..., 0].astype(np.float32), np.float32("nan"))
+    raykiln.predict(
+        raykiln.run(job_on(tmp_path, image_tif=heights), QUICK, local=True), tmp_path / "image.tif", tmp_path / "out"
+    )
+    filled = read_pixels(tmp_path / "out/image.tif").values[..., 0]
+    assert filled.dtype == np.float32 and (filled == heights)[MASK > 0].all() and (filled > 900).all()

@@ -41,9 +41,6 @@ def test_transparency_is_kept_apart_from_the_colours(tmp_path):
 @pytest.mark.parametrize("alpha", [None, DEEP[..., 0]], ids=["opaque", "alpha"])
 def test_sixteen_bits_survive_writing_and_reading(tmp_path, name, channels, alpha):
     write_pixels(tmp_path / name, Pixels(DEEP[..., :channels], alpha))
-    if (name, channels) == ("a.tif", 1) and alpha is not None:  # Pillow does not open it, and a TIFF reader does.
-        assert (tifffile.imread(tmp_path / name) == np.dstack([DEEP[..., 0], alpha])).all()
-        return
     found = read_pixels(tmp_path / name)
     assert (found.values == DEEP[..., :channels]).all() and np.array_equal(found.alpha, alpha)
 
@@ -90,3 +87,22 @@ def test_a_stack_of_pages_is_not_taken_for_its_first(tmp_path):
     tifffile.imwrite(tmp_path / "stack.tif", np.stack([INDICES] * 6))
     with pytest.raises(InputError, match="holds 6 images"):
         read_pixels(tmp_path / "stack.tif")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_tiff_is_turned_as_pillow_turns_a_png(tmp_path, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    Image.fromarray(RGB).save(tmp_path / "a.png", exif=exif)
+    tifffile.imwrite(tmp_path / "a.tif", RGB, extratags=[(274, "H", 1, orientation)])
+    assert np.array_equal(*(read_pixels(tmp_path / name).values for name in ("a.png", "a.tif")))
+
+
+@pytest.mark.parametrize("sort", ["u1", "u2", "i2", "f4", "f8"])
+@pytest.mark.parametrize("bands", [1, 2, 4, 5])
+def test_a_tiffs_bands_are_all_kept_and_its_mark_for_no_data_is_a_hole(tmp_path, sort, bands):
+    write_pixels(tmp_path / "a.tif", Pixels(values := np.dstack([INDICES] * bands).astype(sort)))
+    found = read_pixels(tmp_path / "a.tif")
+    assert found.alpha is None and found.values.dtype == sort and (found.values == values).all()
+    tifffile.imwrite(tmp_path / "b.tif", values[..., 0], compression="lzw", extratags=[(42113, "s", 0, "2")])
+    values, alpha = read_pixels(tmp_path / "b.tif")
+    assert ((np.isnan(values[..., 0]) if alpha is None else alpha == 0) == (INDICES == 2)).all()

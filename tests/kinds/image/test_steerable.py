@@ -68,7 +68,7 @@ def test_folders_and_arrays_of_any_depth_and_order_give_one_data_set(tmp_path):
         ({"images": np.ones((20, 144))}, r"has images of float64 \[20, 144\]"),
         ({"images": np.ones((20, 32, 32, 13))}, "Set data.dimensions"),
         ({"labels": np.arange(19)}, r"has 20 images, and labels of \[19\]"),
-        ({"labels": np.eye(20)}, r"has labels of \[20\]"),
+        ({"labels": np.eye(20)}, "as labels.argmax"),
         ({"labels": np.linspace(0, 1, 20)}, "not whole numbers"),
         ({"labels": np.zeros(20)}, "all the others have the class 0"),
         ({"images": STROKES["images"] * np.nan}, "image 0 has NaN"),
@@ -123,6 +123,10 @@ def test_a_classifier_of_upright_images_of_any_size_names_turned_ones(tmp_path):
     assert raykiln.evaluate(run, folder)["accuracy"] == accuracy
     named = raykiln.predict(run, folder)
     assert np.mean([f"/{row.prediction}/" in row.file for row in named.itertuples()]) == accuracy
+    assert [len(raykiln.predict(run, each)) for each in (odd[0, ..., None].repeat(3, -1), [odd[0], odd[1, 2:]])] == [
+        1,
+        2,
+    ]
     with pytest.raises(InputError, match="values up to 255"):
         raykiln.predict(run, odd.astype(float))
 
@@ -184,6 +188,47 @@ def test_a_nifti_volume_gets_the_same_labels_however_its_axes_are_stored(tmp_pat
     assert (other.affine == stored.affine).all() and len(np.unique(one.dataobj)) > 1
     assert (nibabel.as_closest_canonical(other).get_fdata() == one.get_fdata()).mean() > 0.99
 
+    wanted, mask = dataset(folder).splits["train"].labels, nibabel.load(folder / "labels/1.nii.gz")
+    nibabel.save(mask.as_reoriented([[0, -1], [1, -1], [2, 1]]), folder / "labels/1.nii.gz")
+    assert np.array_equal(dataset(folder).splits["train"].labels, wanted)
+    save(labels[3], folder / "labels/3", np.eye(4))
+    with pytest.raises(InputError, match=r"3\.nii\.gz lies elsewhere"):
+        dataset(folder)
+
     (cut := folder / "images/2.nii.gz").write_bytes(cut.read_bytes()[:-60])
     with pytest.raises(InputError, match=r"2\.nii\.gz cannot be read"):
         dataset(folder)
+
+
+@pytest.mark.parametrize(
+    "names", [("Images", "Masks"), ("image", "mask"), ("imagesTr", "labelsTr"), ("img/p1", "annotations/p1")]
+)
+def test_masks_are_found_under_their_usual_names(tmp_path, names):
+    images, labels = drawings.fibres(4, 0, side=8).values()
+    for name, arrays in zip(names, (images, labels), strict=True):
+        (tmp_path / "set" / name).mkdir(parents=True)
+        for index, each in enumerate(arrays):
+            save_png(each, tmp_path / "set" / name / str(index))
+    assert dataset(tmp_path / "set").classes == [0, 1, 2]
+
+
+def test_masks_are_never_taken_for_a_class_nor_numbered_by_different_palettes(tmp_path):
+    folder = to_segment(tmp_path / "set", *drawings.fibres(4, 0, side=8).values(), save_png)
+    (mask := Image.open(folder / "labels/2.png")).putpalette([255, 0, 0] * 3)
+    mask.save(folder / "labels/2.png")
+    with pytest.raises(InputError, match=r"2\.png give the number 0 different colours"):
+        dataset(folder)
+    (folder / "images").rename(folder / "raw")
+    with pytest.raises(InputError, match="The folder labels would be taken for a class"):
+        dataset(folder)
+
+
+def test_a_folder_inside_a_class_may_have_another_classs_name(tmp_path):
+    folder = by_class(tmp_path / "set", labels=["0/0", "0/1", "1/0", "1/1"] * 5)
+    splits = dataset(folder, val=str(folder)).splits
+    assert splits["val"].labels == splits["train"].labels == ["0"] * 10 + ["1"] * 10
+
+
+def test_eight_bits_are_refused_by_a_model_of_larger_numbers(tmp_path):
+    with pytest.raises(InputError, match="up to 1, and the training images reach 255"):
+        dataset(archive(tmp_path, images=1.0 * STROKES["images"]), test=str(by_class(tmp_path / "test")))

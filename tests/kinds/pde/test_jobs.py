@@ -88,7 +88,7 @@ def test_a_grid_that_does_not_divide_the_files_is_read_between_its_points():
         ({"u": U, "t": T}, {"data.dt": 0.1}, "every 0.05, and data.dt is 0.1"),
         ({"u": U, "t": T**2}, {}, "does not rise in equal steps"),
         ({"u": U[..., :-1], "t": T, "x": X}, {}, "axes are not clear"),
-        ({"u": np.ones((48, 48)), "t": X, "x": X}, {}, "list the axes as data.axes"),
+        ({"u": np.ones((48, 48)), "t": X, "x": X}, {}, "List them as in data.axes"),
         ({"u": np.ones((2, 2, 7, 48)), "t": T}, {}, "axes are not clear"),
         ({"a": U, "b": U, "t": T}, {}, "as data.arrays"),
         ({"u": U * np.nan, "t": T}, {}, "not finite"),
@@ -162,9 +162,33 @@ def test_your_own_equation_is_learned_and_travels_with_the_model(tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    ("body", "message"), [("d.y(u)", "no y in one dimension"), ("u, u", "2 rates for 1 fields"), ("v", "NameError")]
+    ("body", "message"),
+    [
+        ("d.y(u)", "no y in one dimension"),
+        ("u, u", "2 rates for 1 fields"),
+        ("v", "NameError"),
+        ("np.sin(u)", "torch.sin"),
+    ],
 )
 def test_a_mistake_in_your_own_equation_is_found_before_the_run(tmp_path, body, message):
-    (code := tmp_path / "wrong.py").write_text(f"def rate(u, d):\n    return {body}\n")
+    (code := tmp_path / "wrong.py").write_text(f"import numpy as np\ndef rate(u, d):\n    return {body}\n")
     with pytest.raises(InputError, match=f"equation.function.*{message}"):
         raykiln.check({"kind": "pde.multipdenet", "equation": {"function": f"{code}:rate"}}, deep=True)
+
+
+@pytest.mark.parametrize("arrays", [{"u": U[:, :1]}, {"u": U[:, :1], "t": T[:1]}, {"u": U[:, 0], "t": 0.0, "x": X}])
+def test_several_starts_stay_several(tmp_path, arrays):
+    stored = read_stored(saved(tmp_path / "starts.npz", **arrays), ["u"], 1, FileLayout(), None)
+    assert (stored.values[:, :, 0] == U[:, :1]).all() and not stored.guessed_axes
+
+
+def test_an_axis_that_is_only_taken_for_the_time_is_noted_and_a_field_may_be_called_t(tmp_path):
+    assert read_stored(saved(tmp_path / "a.npz", T=U[0]), ["T"], 1, FileLayout(), None).guessed_axes == ("time", "x")
+
+
+@pytest.mark.parametrize("indexing", ["ij", "xy"])
+def test_a_mesh_of_coordinates_says_which_axis_is_x(tmp_path, indexing):
+    x, y = np.meshgrid(X[:8], X[:8], indexing=indexing)
+    stored = read_stored(saved(tmp_path / "a.npz", u=[x + 2 * y] * 3, X=x, Y=y, dt=0.5), ["u"], 2, FileLayout(), None)
+    assert stored.values[0, 0, 0] == pytest.approx(X[:8, None] + 2 * X[:8])
+    assert (stored.dt, stored.length) == (0.5, pytest.approx((1 / 3, 1 / 3)))

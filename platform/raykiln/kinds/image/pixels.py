@@ -1,17 +1,23 @@
 """Read and write the pixels of image files, at their full depth."""
 
+import contextlib
+import math
+import struct
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile
 
 from raykiln import sdk
 
 MOST_PIXELS = 25_000_000
-ENDINGS = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm")
-_DAMAGE = (OSError, ValueError, SyntaxError, RuntimeError, EOFError)
+TIFF = (".tif", ".tiff")
+ENDINGS = (".png", ".jpg", ".jpeg", *TIFF, ".bmp", ".gif", ".webp", ".pgm", ".ppm")
+_DAMAGE = (OSError, ValueError, SyntaxError, RuntimeError, EOFError, IndexError, struct.error)
+_NO_DATA_TAG = 42113
 
 
 class Pixels(NamedTuple):
@@ -30,69 +36,104 @@ def as_floats(values: np.ndarray) -> np.ndarray:
     return np.divide(values, white_of(values) or 1, dtype=np.float32)
 
 
-def size_of(file: Path) -> tuple[int, int]:
-    """The rows and columns as they are stored, from the header alone."""
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    """A TIFF's page, or else Pillow's image, with only its header read. It must be within the limits."""
+    import tifffile
+
+    limit = f"and the limit is {MOST_PIXELS:,}. Shrink or crop it."
     try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(file) as image,
-        ):
-            (columns, rows), found = image.size, f"{image.width:,} x {image.height:,} pixels"
-            if (frames := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":  # A phone's JPEG has previews.
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning))
+            if file.suffix.lower() in TIFF:
+                pages: Any = stack.enter_context(tifffile.TiffFile(file)).pages
+                image, frames = pages[0], sum(not each.is_reduced for each in pages) * pages[0].imagedepth
+                size = image.imagewidth, image.imagelength * math.ceil(image.samplesperpixel / 16)
+            else:
+                image = stack.enter_context(Image.open(file))
+                size, frames = (
+                    image.size,
+                    1 if image.format == "MPO" else getattr(image, "n_frames", 1),
+                )  # A phone's has previews.
+            if math.prod(size) > MOST_PIXELS:
+                raise sdk.InputError(f"{file} has {size[0]:,} x {size[1]:,} pixels, {limit}")
+            if frames > 1:
                 raise sdk.InputError(f"{file} holds {frames} images. Save one alone, or a volume as .npy or NIfTI.")
+            yield image
     except Image.DecompressionBombError:
-        rows, columns, found = MOST_PIXELS, 2, "too many pixels"
+        raise sdk.InputError(f"{file} has too many pixels, {limit}") from None
     except _DAMAGE as error:
-        raise _damaged(file, error) from None
-    if rows * columns > MOST_PIXELS:
-        raise sdk.InputError(f"{file} has {found}, and the limit is {MOST_PIXELS:,}. Shrink or crop it.")
-    return rows, columns
+        raise sdk.InputError(f"{file} cannot be read as an image: {error}. Save it again, or leave it out.") from None
+
+
+def pixels_in(file: Path) -> int:
+    """From the header alone."""
+    with _opened(file) as image:
+        return int(math.prod(image.size) if isinstance(image, Image.Image) else image.imagewidth * image.imagelength)
 
 
 def read_pixels(file: Path, *, indices: bool = False) -> Pixels:
     """Turned as its EXIF says. A palette gives its colours, or with `indices` their numbers."""
-    size_of(file)
-    try:
-        with Image.open(file) as stored:
-            bits = getattr(stored, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, ())
-            is_deep = len(stored.getbands()) > 1 and (
-                16 in bits or any(";16B" in str(each.args) for each in stored.tile)
-            )
-            values = _deep_colour(file, stored) if is_deep else _shallow(sdk.open_image(file), indices)
-    except _DAMAGE as error:
-        raise _damaged(file, error) from None
+    with _opened(file) as image:
+        if isinstance(image, ImageFile.ImageFile):
+            if image.format == "PNG" and len(image.getbands()) > 1 and ";16" in str(image.tile[0].args):
+                import imagecodecs  # Pillow would keep only 8 of each channel's 16 bits.
+
+                return _apart(
+                    _upright(imagecodecs.png_decode(file.read_bytes()), image.getexif().get(ExifTags.Base.Orientation))
+                )
+        elif image.photometric.name in ("MINISBLACK", "RGB") and image.bitspersample >= 8:
+            return _of_bands(image)
+        return _apart(_of_pillow(sdk.open_image(file), indices))
+
+
+def _apart(values: np.ndarray) -> Pixels:
     return Pixels(values[..., :-1], values[..., -1]) if values.shape[-1] in (2, 4) else Pixels(values)
 
 
-def _shallow(image: Image.Image, indices: bool) -> np.ndarray:
-    if image.mode[0] in "IF" or (indices and image.mode == "P"):
-        values = np.asarray(image)
-        return np.atleast_3d(values.astype(values.dtype.newbyteorder("=")))
+def _of_pillow(image: Image.Image, indices: bool) -> np.ndarray:
+    if image.mode[0] == "I":  # Outside a TIFF, that is 16 bits.
+        return np.atleast_3d(np.asarray(image).astype(np.uint16))
+    if indices and image.mode == "P":
+        return np.atleast_3d(np.asarray(image))
     mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * image.has_transparency_data
     return np.atleast_3d(np.asarray(image.convert(mode)))
 
 
-def _deep_colour(file: Path, stored: Image.Image) -> np.ndarray:
-    """Pillow would keep only 8 of each channel's 16 bits."""
-    import imagecodecs
+def _of_bands(page: Any) -> Pixels:
+    """A TIFF may hold any number of bands, of any type. A further band is transparency only if the file says so."""
+    values = np.moveaxis(page.asarray(), 0, -1) if page.axes.startswith("S") else np.atleast_3d(page.asarray())
+    values, alpha = _upright(values, page.tags.valueof(ExifTags.Base.Orientation)), None
+    if page.extrasamples and page.extrasamples[-1]:
+        values, alpha = values[..., :-1], values[..., -1]
+    if (no_data := page.tags.valueof(_NO_DATA_TAG)) is None:
+        return Pixels(values, alpha)
+    known = (values != np.float64(no_data).astype(np.promote_types(values.dtype, np.float32))).any(-1)
+    if white := white_of(values):
+        return Pixels(values, np.where(known, white if alpha is None else alpha, 0).astype(values.dtype))
+    return Pixels(np.where(known[..., None], values, np.float32("nan")), alpha)
 
-    values, planes = imagecodecs.imread(file), []
-    for channel in values if len(values) <= 4 < values.shape[-1] else np.moveaxis(values, -1, 0):
-        plane = Image.fromarray(np.ascontiguousarray(channel))
-        plane.getexif()[ExifTags.Base.Orientation] = stored.getexif().get(ExifTags.Base.Orientation, 1)
-        planes.append(np.asarray(ImageOps.exif_transpose(plane)))
-    return np.stack(planes, -1)
 
-
-def _damaged(file: Path, error: Exception) -> Exception:
-    return sdk.InputError(f"{file} cannot be read as an image: {error}. Save it again, or leave it out.")
+def _upright(values: np.ndarray, orientation: int | None) -> np.ndarray:
+    values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
+    return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
 def write_pixels(path: Path, pixels: Pixels) -> None:
-    """A .png takes 8 or 16 bits, and a .tif any type."""
+    """A .png takes 8 or 16 bits in grey or colour, and a .tif any bands."""
     import imagecodecs
+    import tifffile
 
+    bands, has_alpha = pixels.values.shape[-1], pixels.alpha is not None
     values = pixels.values if pixels.alpha is None else np.dstack([pixels.values, pixels.alpha])
-    if values.shape[-1] > 4 or (pixels.alpha is None and values.shape[-1] in (2, 4)):
-        raise sdk.InputError(f"{values.shape[-1]} channels make no picture. Name an output that ends in .npy.")
-    imagecodecs.imwrite(path, np.ascontiguousarray(values[..., 0] if values.shape[-1] == 1 else values))
+    values = np.ascontiguousarray(values[..., 0] if values.shape[-1] == 1 else values)
+    if path.suffix in TIFF:
+        extra = [0] * (bands - 1) * (bands != 3) + [2] * has_alpha
+        layout = "contig" if values.ndim == 3 else None
+        tifffile.imwrite(
+            path, values, photometric="rgb" if bands == 3 else "minisblack", planarconfig=layout, extrasamples=extra
+        )
+    elif bands in (1, 3):
+        imagecodecs.imwrite(path, values)
+    else:
+        raise sdk.InputError(f"{bands} channels make no picture. Name an output that ends in .tif or .npy.")

@@ -26,6 +26,8 @@ class Stored:
     first_time: float
     length: tuple[float, ...] | None
     origin: tuple[float, ...] | None
+    guessed_axes: tuple[str, ...]
+    """Where nothing in the file says which axis is the time."""
 
     def every(self, step: float, key: str) -> int:
         """The snapshots in one step."""
@@ -68,19 +70,25 @@ def _described(arrays: Mapping[str, np.ndarray]) -> str:
     return ", ".join(f"{name} {list(each.shape)}" for name, each in arrays.items()) or "no array"
 
 
-def _coordinates(file: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    found = {}
+def _coordinates(file: Path, arrays: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], bool]:
+    """Each axis's values, from a line or a mesh of them. With whether such a mesh has y before x."""
+    found, y_first = {}, False
     for axis, names in _COORDINATES.items():
-        for name, each in arrays.items():
-            if name.lower() in names and each.dtype.kind in "iuf" and each.size == max(each.shape, default=0) > 1:
-                gaps = np.diff(line := each.ravel().astype(float))
-                rounding = 2 * np.spacing(abs(each).max()) if each.dtype.kind == "f" else 0
-                if not (gaps > 0).all() or abs(gaps - gaps.mean()).max() > CLOSE * gaps.mean() + rounding:
-                    raise sdk.InputError(
-                        f"{name} in {file} does not rise in equal steps. Resample the fields so that it does."
-                    )
-                found[axis] = line
-    return found
+        for name in (
+            name for name, each in arrays.items() if name.lower() in names and each.dtype.kind in "iuf" and each.size
+        ):
+            mesh = np.atleast_1d(arrays[name].squeeze())
+            varying = [index for index in range(mesh.ndim) if np.ptp(mesh, index).any()] or [0]
+            line = np.moveaxis(mesh, varying[0], 0).reshape(mesh.shape[varying[0]], -1)[:, 0].astype(float)
+            gaps, rounding = np.diff(line), 2 * np.spacing(abs(mesh).max()) if mesh.dtype.kind == "f" else 0
+            if len(varying) > 1 or (
+                gaps.size and (gaps.min() <= 0 or np.ptp(gaps) > 2 * (CLOSE * gaps.mean() + rounding))
+            ):
+                raise sdk.InputError(
+                    f"{name} in {file} does not rise in equal steps. Resample the fields so that it does."
+                )
+            found[axis], y_first = line, y_first or (axis == "y" and mesh.ndim > 1 and varying[0] < mesh.ndim - 1)
+    return {axis: line for axis, line in found.items() if len(line) > 1 or axis == "time"}, y_first
 
 
 def _chosen(
@@ -109,25 +117,32 @@ def _chosen(
     return [each.real for each in found.values()]  # MATLAB's ifft leaves an imaginary part of rounding errors.
 
 
-def _order_of(shape: tuple[int, ...], needed: list[str], lengths: Mapping[str, int]) -> tuple[str, ...] | None:
-    """The usual order, or else the only one that has these lengths."""
-    names = [
-        each for each in _ORDER if each in needed or each in ("time", "trajectory")[: max(0, len(shape) - len(needed))]
-    ]
+def _order_of(shape: tuple[int, ...], usual: list[str], lengths: Mapping[str, int]) -> tuple[str, ...]:
+    """The usual order, or else the only one that has these lengths. It is empty if there is none."""
     fitting = [
         order
-        for order in itertools.permutations(names)
+        for order in itertools.permutations(usual)
         if len(order) == len(shape)
         and all(lengths.get(name, size) == size for name, size in zip(order, shape, strict=True))
     ]
-    if "time" in lengths and lengths["time"] == lengths.get("x"):
-        return None
-    if tuple(names) in fitting:
-        return tuple(names)
-    unmeasured = [each for each in names if each not in lengths]
+    if tuple(usual) in fitting:
+        return tuple(usual)
+    unmeasured = [each for each in usual if each not in lengths]
     fitting = [order for order in fitting if [each for each in order if each in unmeasured] == unmeasured]
-    fitting = [order for order in fitting if "y" not in order or order.index("x") < order.index("y")] or fitting
-    return fitting[0] if len(fitting) == 1 else None
+    space = [each for each in usual if each in "xy"]
+    fitting = [order for order in fitting if [each for each in order if each in "xy"] == space] or fitting
+    return fitting[0] if len(fitting) == 1 else ()
+
+
+def _axes_of(shape: tuple[int, ...], needed: list[str], lengths: Mapping[str, int]) -> tuple[str, ...]:
+    """Of those longer than 1. An array that has all the usual axes may have one snapshot, or one trajectory."""
+    long = tuple(each for each in shape if each > 1)
+    if _order_of(shape, whole := ["trajectory", "time", *needed], lengths) == tuple(whole):
+        return tuple(name for name, size in zip(whole, shape, strict=True) if size > 1)
+    if len(long) == 2 and lengths.get("time", 0) == lengths.get("x"):
+        return ()
+    leading = ["trajectory"] if lengths.get("time") == 1 else ["trajectory", "time"]
+    return _order_of(long, leading[max(0, len(leading) + len(needed) - len(long)) :] + needed, lengths)
 
 
 def _repeats_its_start(values: np.ndarray, axis: int, line: np.ndarray | None, length: float | None) -> bool:
@@ -148,11 +163,17 @@ def read_stored(
 ) -> Stored:
     """`key` goes before the names of `layout`'s keys in messages."""
     arrays = sdk.read_arrays(file, MOST_VALUES)
-    lines, parts = _coordinates(file, arrays), _chosen(file, arrays, fields, layout.arrays, key)
+    parts = _chosen(file, arrays, fields, layout.arrays, key)
+    named = {*fields, *layout.arrays, *(arrays if len(arrays) == 1 else ())}
+    lines, y_first = _coordinates(file, {name: each for name, each in arrays.items() if name not in named})
     space, joined = ["x", "y"][:dimensions], len(parts) < len(fields)
-    needed, lengths = ["field"] * joined + space, {name: len(each) for name, each in lines.items()}
+    needed, lengths = (
+        ["field"] * joined + space[:: -1 if y_first else 1],
+        {name: len(each) for name, each in lines.items()},
+    )
+    order = tuple(layout.axes) or _axes_of(parts[0].shape, needed, lengths | {"field": len(fields)})
+    is_guess = not (layout.axes or "time" in lines) and "time" in order and parts[0].ndim < len(needed) + 2
     parts = parts if layout.axes else [each.squeeze() for each in parts]
-    order = tuple(layout.axes) or _order_of(parts[0].shape, needed, lengths | {"field": len(fields)}) or ()
     sizes, wanted = (
         dict(zip(order, parts[0].shape, strict=False)),
         lengths | {"field": len(fields) // len(parts), "y": 1},
@@ -163,7 +184,9 @@ def read_stored(
     )
     if not (fits and set(needed) <= set(order) and min(sizes[each] for each in space) >= 8 and parts[0].size):
         usual = ", ".join(["trajectory", "time", *needed])
-        advice = f"Save {' and '.join(fields)} as [{usual}], with 8 points or more, or list the axes as {key}axes."
+        advice = (
+            f"Each needs the length of its t, x or y, and space at least 8 points. List them as in {key}axes=[{usual}]."
+        )
         raise sdk.InputError(f"{file} has {_described(arrays)}, and its axes are not clear. {advice}")
     whole = (*order, *(each for each in _ORDER[: 3 + dimensions] if each not in order))
     moves = [whole.index(each) for each in _ORDER if each in whole]
@@ -177,7 +200,11 @@ def read_stored(
         if _repeats_its_start(values, 3 + axis, lines.get(name), length[axis] if length else None):
             values = np.delete(values, -1, 3 + axis)
 
-    gaps = {name: float(f"{(each[-1] - each[0]) / (len(each) - 1):.12g}") for name, each in lines.items()}
+    gaps = {
+        name: float(f"{(each[-1] - each[0]) / (len(each) - 1):.12g}") for name, each in lines.items() if len(each) > 1
+    }
+    if (dt := arrays.get("dt")) is not None and dt.size == 1 and dt.dtype.kind in "iuf" and dt.item() > 0:
+        gaps.setdefault("time", float(f"{dt.item():.7g}"))
     if layout.dt and not math.isclose(gaps.get("time", layout.dt), layout.dt, rel_tol=CLOSE):
         raise sdk.InputError(
             f"{file} has a snapshot every {gaps['time']:g}, and {key}dt is {layout.dt:g}. Remove that."
@@ -192,6 +219,7 @@ def read_stored(
         if has_space
         else None,
         tuple(float(lines[name][0]) for name in space) if has_space else None,
+        order if is_guess else (),
     )
 
 

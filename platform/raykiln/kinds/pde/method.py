@@ -13,7 +13,7 @@ from raykiln.kinds.pde.baselines import errors_along, rolled_out
 from raykiln.kinds.pde.model import Simulator
 from raykiln.kinds.pde.problem import Problem
 from raykiln.kinds.pde.scores import Errors, summed_up
-from raykiln.kinds.pde.settings import FileLayout, PdeJob
+from raykiln.kinds.pde.settings import PdeJob
 from raykiln.kinds.pde.truth import with_generated
 
 _VALIDATIONS, _POINTS_AT_ONCE = 5, 1 << 17
@@ -56,7 +56,7 @@ class PdeTask(sdk.NetworkTask):
             scales=scales,
             ranges=[extreme([extreme(each, axes) for each in self.train], 0).tolist() for extreme in (np.min, np.max)],
             steps=max(map(len, self.val)) - 1,
-            layout=job.data.model_dump(include=set(FileLayout.model_fields)),
+            layout=job.data.model_dump(include={"arrays", "axes"}),
         )
         at_once = _POINTS_AT_ONCE // (self.problem.grid.size * self.window)
         super().__init__(

@@ -1,5 +1,6 @@
 """A trained MultiPDENet, which rolls out from the starts in a file."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +14,13 @@ from torch import Tensor
 from raykiln import sdk
 from raykiln.kinds.pde.baselines import errors_along, rolled_out
 from raykiln.kinds.pde.files import MOST_VALUES, Stored, coarsened, read_stored, require_origin
+from raykiln.kinds.pde.plan import misfits
 from raykiln.kinds.pde.problem import Problem
 from raykiln.kinds.pde.scores import BLOW_UP, summed_up
 from raykiln.kinds.pde.settings import Axis, FileLayout, Learned
 from raykiln.kinds.pde.stepper import MultiPDENet
+
+logger = logging.getLogger(__name__)
 
 _POINTS_AT_ONCE = 1 << 16
 Names = Annotated[list[sdk.Text], sdk.OneOrMany] | None
@@ -108,6 +112,12 @@ class Simulator(sdk.NetworkModel, sdk.FileModel):
             beyond[:, 0].max() > 0.25
         )
         warnings += [f"{lost.sum()} of the {len(lost)} roll-outs blew up."] * bool(lost.any())
+        if stored.guessed_axes:
+            read_as = f"Its axes were taken for [{', '.join(stored.guessed_axes)}], so it gave one start"
+            warnings.append(
+                f"{read_as}. If they are not, list them, as in axes=[trajectory,{','.join('xy'[: starts.ndim - 2])}]."
+            )
+        warnings += misfits(problem, stored)
         begin, grid = stored.first_time + snapshot % count * (stored.dt or 0), problem.grid
         lines = {
             name: grid.line(axis) - grid.origin[axis] + each
@@ -131,5 +141,7 @@ class Simulator(sdk.NetworkModel, sdk.FileModel):
             truths = list(
                 coarsened(stored.values[:, :: stored.every(self.problem.step, "dt")], self.problem.grid.points)
             )
+            for warning in misfits(self.problem, stored):
+                logger.warning("%s", warning)
             errors += errors_along(rolled_out(self.roll_out, truths), truths, self.problem)
         return summed_up(errors)

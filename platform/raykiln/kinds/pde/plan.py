@@ -65,7 +65,12 @@ def _blaming_code(key: str) -> Iterator[None]:
     except sdk.InputError:
         raise
     except Exception as error:
-        raise sdk.InputError.at(key, f"raised {type(error).__name__}: {error}. Correct it.") from error
+        advice = (
+            "The fields are torch tensors, so write torch.sin and not numpy.sin."
+            if "numpy()" in str(error)
+            else "Correct it."
+        )
+        raise sdk.InputError.at(key, f"raised {type(error).__name__}: {str(error).rstrip('.')}. {advice}") from error
 
 
 def views(problem: Problem, fine: np.ndarray) -> list[np.ndarray]:
@@ -123,6 +128,14 @@ def _problem(job: PdeJob, first: Stored | None) -> Problem:
         grid=Grid(per_axis(job, "grid", job.grid, usual), length, (first and first.origin) or (0,) * len(length)),
         step=((first.dt if first else preset.step) or math.nan) if job.step == "auto" else job.step,
     )
+    if (
+        problem.name == "kolmogorov"
+        and problem.coefficients["forcing"]
+        and abs(math.remainder(length[1], math.pi / 2)) > 0.01
+    ):
+        raise sdk.InputError.at(
+            "equation.length", f"is {length[1]:g} along y, where sin 4y is not periodic. Give 6.28319."
+        )
     states = coarsened(first.values[0, :1], problem.grid.points) if first else start_of(job, problem, 0, 0)[None]
     with _blaming_code("equation.function"):
         rates = problem.rates_of(states, problem.grid.classical)
@@ -153,6 +166,13 @@ def _misfit(problem: Problem, stored: Stored) -> float:
     return float(np.linalg.norm(change - rates[..., waves < np.pi / 2]) / (np.linalg.norm(change) + 1e-30))
 
 
+def misfits(problem: Problem, stored: Stored) -> list[str]:
+    """A warning, if the file does not follow the equation."""
+    misfit = _misfit(problem, stored) if stored.dt and stored.values.shape[1] > 1 else 0
+    advice = "Check the coefficients, the length, the time between snapshots, and the order of the axes."
+    return [f"The equation misses the changes in {stored.file.name} by {misfit:.0%}. {advice}"] * (misfit > _MISFIT)
+
+
 def _with_files(job: PdeJob, data: Data, key: str) -> None:
     problem, grid, fine = data.problem, data.problem.grid, list[np.ndarray]()
     fixed = [not problem.is_uniform_along(axis) for axis in range(len(grid.points))]
@@ -161,9 +181,7 @@ def _with_files(job: PdeJob, data: Data, key: str) -> None:
             stored.require_domain(grid.length, grid.points)
             require_origin(stored, grid.origin, grid.length, fixed)
             fine = list(stored.values[:, :: stored.every(problem.step, "data.dt")])
-        if not index and (misfit := _misfit(problem, stored)) > _MISFIT:
-            advice = "Check the coefficients, the length, the time between snapshots, and the order of the axes."
-            data.warnings.append(f"The equation misses the changes in {stored.file.name} by {misfit:.0%}. {advice}")
+        data.warnings.extend([] if index else misfits(problem, stored))
         found = [np.stack(views(problem, each)) if key == "train" else coarsened(each, grid.points) for each in fine]
         data.splits.setdefault(key, []).extend(found)
 
@@ -206,14 +224,18 @@ def generated_sizes(job: PdeJob) -> tuple[dict[str, int], int]:
 def _plan(job: PdeJob, data: Data, workers: int) -> sdk.Plan:
     problem = data.problem
     facts = {"grid": str(problem.grid), "step": problem.step, "micro_steps": problem.micro_steps}
-    facts |= {f"{name}_trajectories": len(each) for name, each in data.splits.items()}
+    facts |= {
+        "train_views" if name == "train" else f"{name}_trajectories": len(each) for name, each in data.splits.items()
+    }
     if not job.data.train:
         counts, snapshots = generated_sizes(job)
         facts |= {"fine_grid": str(fine_problem(job, problem).grid), "snapshots": snapshots}
         facts |= {f"{name}_trajectories": each for name, each in counts.items()}
-        if _OFFSETS * counts["train"] * snapshots * len(problem.fields) * problem.grid.size > MOST_VALUES:
+        if (_OFFSETS * counts["train"] + counts.get("val", 0)) * snapshots * len(
+            problem.fields
+        ) * problem.grid.size > MOST_VALUES:
             raise sdk.InputError.at(
-                "data.trajectories", f"would hold over {MOST_VALUES:,} values. Lower it, or data.snapshots."
+                "data", f"would hold over {MOST_VALUES:,} values. Take fewer trajectories or snapshots."
             )
     return sdk.Plan(facts, tuple(data.warnings), job.model.width * problem.grid.size * job.train.batch // workers)
 

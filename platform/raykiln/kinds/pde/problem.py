@@ -56,13 +56,16 @@ class Problem(BaseModel):
         return rates
 
     def rates_of(self, states: np.ndarray, symbols: Symbols) -> np.ndarray:
-        """Without the pressure. The user's own equation gets tensors here too, as it does in training."""
+        """Without the pressure. The user's own equation gets tensors with gradients here too, as in training."""
         xp: Any = np
         if self.function:
             import torch as xp
         own = functools.cache(lambda axis, order: xp.asarray(symbols(axis, order)))
         d = Derivatives(xp, self.grid, own, [xp.asarray(each) for each in self.grid.coordinates()])
-        return np.asarray(self.equation()(xp.asarray(states[None].astype(float)), d))
+        copies = xp.asarray(states[None].astype(float))
+        return np.asarray(
+            self.equation()(copies.requires_grad_(), d).detach() if self.function else self.equation()(copies, d)
+        )
 
     def linearised(self, values: np.ndarray, symbols: Symbols) -> np.ndarray:
         """How each Fourier mode of a small disturbance changes, where the fields have these `values` everywhere.

@@ -12,7 +12,7 @@ _HERE = "raykiln.kinds.image.field"
 def check(job: FieldJob, workers: int) -> sdk.Plan:
     from raykiln.kinds.image.field.samples import check_files  # It imports NumPy.
 
-    sdk.require_extra("image.field", "image", "skimage", "imagecodecs")
+    sdk.require_extra("image.field", "image", "skimage", "imagecodecs", "tifffile")
     return sdk.Plan(check_files(job.data))
 
 

@@ -14,7 +14,7 @@ from raykiln import sdk
 from raykiln.kinds.image.field.network import Field
 from raykiln.kinds.image.field.samples import ARRAYS, Observed, Scale, known_in, points_in, read_grid, truth_in
 from raykiln.kinds.image.field.settings import FieldSettings, Kar
-from raykiln.kinds.image.pixels import ENDINGS, MOST_PIXELS, Pixels, white_of, write_pixels
+from raykiln.kinds.image.pixels import ENDINGS, MOST_PIXELS, TIFF, Pixels, white_of, write_pixels
 
 _POINTS_AT_ONCE, _LANDMARKS, _OTHER_IMAGE = 1 << 16, 256, 0.3
 _TABLES = (".csv", ".parquet")
@@ -57,7 +57,7 @@ class Filled:
 
 
 class FittedField(sdk.NetworkModel, sdk.FileModel):
-    WRITES = (".png", ".tif", ".npy", *_TABLES)
+    WRITES = (".png", *TIFF, ".npy", *_TABLES)
 
     @classmethod
     def of(cls, data: Observed, model: FieldSettings, kar: Kar) -> "FittedField":
@@ -93,7 +93,8 @@ class FittedField(sdk.NetworkModel, sdk.FileModel):
         return self.at(np.stack(np.meshgrid(*lines, indexing="ij"), -1).reshape(-1, 2)).reshape(*size, -1)
 
     def ending_for(self, file: Path) -> str:
-        return ".npy" if (ending := file.suffix.lower()) in ARRAYS else ".png" if ending in ENDINGS else ".csv"
+        endings = dict.fromkeys(ENDINGS, ".png") | dict.fromkeys(TIFF, ".tif") | dict.fromkeys(ARRAYS, ".npy")
+        return endings.get(file.suffix.lower(), ".csv")
 
     def predict(
         self,
@@ -105,6 +106,8 @@ class FittedField(sdk.NetworkModel, sdk.FileModel):
         table: sdk.TableFormat | None = None,
     ) -> Filled:
         """The image with its holes filled, or a table of positions with their values."""
+        if size and scale != 1:
+            raise sdk.InputError.at("scale", "and size both say how large to draw. Give one.")
         rows, columns = size or [max(1, round(scale * each)) for each in self.size]
         if rows * columns > MOST_PIXELS:
             found = f"makes {rows:,} x {columns:,} pixels, and the limit is {MOST_PIXELS:,}"
@@ -118,6 +121,8 @@ class FittedField(sdk.NetworkModel, sdk.FileModel):
         values, alpha = self.drawn((rows, columns)), None
         if white := white_of(given.values):
             values = (values * white).round().astype(given.values.dtype)
+        else:
+            values = values.astype(np.promote_types(given.values.dtype, np.float32))
         holes = ~(self.observed() & known_in(given))
         if not whole:
             values = np.where(holes[..., None], values, given.values)
@@ -160,7 +165,9 @@ class FittedField(sdk.NetworkModel, sdk.FileModel):
         return {"psnr": self.scale.psnr(self.at(places), truth), "points": len(places)}
 
     def _unseen(self, file: Path, table: sdk.TableFormat | None) -> tuple[np.ndarray, np.ndarray]:
-        if self.scale.names and self.ending_for(file) == ".csv":
+        if self.ending_for(file) == ".csv":
+            if not self.scale.names:
+                raise sdk.InputError(f"{file} is no image, and this field was fitted to one. Give the whole image.")
             positions, values = points_in(sdk.read_table(file, table, types={}), self.scale.columns, self.scale.names)
             return self.scale.places(positions), values
         values, known = self._own_image(file)

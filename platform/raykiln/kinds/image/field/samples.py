@@ -10,7 +10,7 @@ import numpy as np
 
 from raykiln import sdk
 from raykiln.kinds.image.field.settings import FieldData, FieldJob
-from raykiln.kinds.image.pixels import MOST_PIXELS, Pixels, as_floats, read_pixels, size_of, white_of
+from raykiln.kinds.image.pixels import MOST_PIXELS, Pixels, as_floats, pixels_in, read_pixels, white_of
 
 ARRAYS = (".npy", ".npz", ".mat")
 _MOST_CHANNELS, _FEWEST_POINTS, _LEAST_SIDE = 16, 20, 4
@@ -96,7 +96,9 @@ class Observed:
 
 def read_grid(file: Path) -> Pixels:
     if file.suffix.lower() not in ARRAYS:
-        return read_pixels(file)
+        if (bands := (pixels := read_pixels(file)).values.shape[2]) > _MOST_CHANNELS:
+            raise sdk.InputError(f"{file} has {bands} bands, and the limit is {_MOST_CHANNELS}. Save fewer.")
+        return pixels
     arrays = sdk.read_arrays(file, 4 * MOST_PIXELS)
     grids = [each for each in arrays.values() if each.dtype.kind in "biuf" and each.squeeze().ndim >= 2]
     found = ", ".join(f"{name} of {each.dtype} {list(each.shape)}" for name, each in arrays.items()) or "no array"
@@ -159,15 +161,22 @@ def _of_image(data: FieldData, file: Path, warnings: list[str]) -> Observed:
             observed &= _mask(Path(data.mask), file, size, warnings)
     places, values = np.argwhere(observed).astype(np.int32), values_of(Pixels(pixels.values[observed]))
     _require_enough(len(places), Path(data.mask or file), "data.mask" if data.mask else "data.image")
-    if data.mask and observed.mean() < 0.5 and observed[observed.any(1)][:, observed.any(0)].size < observed.size / 2:
+    # Samples that were taken at random lie apart, and holes that were drawn lie together.
+    if data.mask and 2 * (share := observed.mean()) < (observed[1:] & observed[:-1]).sum() / len(places):
         advice = "Non-zero is observed, so invert a mask that marks the holes."
-        warnings.append(f"{Path(data.mask).name} leaves only {observed.mean():.0%} observed, in one part. {advice}")
+        warnings.append(f"{Path(data.mask).name} leaves only {share:.0%} observed, in patches or lines. {advice}")
     scale, test = Scale.of(values, bool(white_of(pixels.values))), None
     if data.test:
         with sdk.blaming("data.test"):
             truth, known = truth_in(Path(data.test), pixels.values.shape, file)
             if not (hidden := known & ~observed).any():
                 raise sdk.InputError(f"{data.test} has no value in any hole. Give the whole image, or remove this key.")
+            if (
+                np.square(scale.standard(truth[known & observed]) - scale.standard(values)[known[observed]]).sum()
+                > values.size
+            ):
+                advice = "Give the same image, on the same scale: 8 and 16 bits count as 0 to 1."
+                raise sdk.InputError(f"{data.test} is far from {file} at the observed pixels. {advice}")
         test = Samples(size, np.argwhere(hidden).astype(np.int32), truth[hidden])
     return Observed(Samples(size, places, scale.standard(values)), scale, test)
 
@@ -176,7 +185,14 @@ def _of_table(data: FieldData, file: Path, warnings: list[str]) -> Observed:
     frame = sdk.read_table(
         file, data, columns=[*data.coordinates, *data.values] if data.values else None, key="data.points"
     )
-    names = data.values or [name for name in frame if name not in data.coordinates]
+    names = data.values or [name for name in frame if name not in data.coordinates and not name.startswith("Unnamed: ")]
+    for name in names:
+        if np.isnan(sdk.as_numbers(frame[name])[0]).all():
+            raise sdk.InputError.at("data.values", f"column {name!r} of {file} has no number. List the columns to fit.")
+    if len(names) > 1 and not data.values:
+        warnings.append(
+            f"All of {', '.join(names)} are fitted, and share the score. Set data.values to choose among them."
+        )
     if not 0 < len(names) <= _MOST_CHANNELS:
         raise sdk.InputError.at(
             "data.values", f"{file} has {len(names)} columns of values. Name 1 to {_MOST_CHANNELS}."
@@ -228,7 +244,7 @@ def check_files(data: FieldData) -> dict[str, int]:
             [file] = sdk.match_files([glob.escape(path)], f"data.{key}")
             if data.image and file.suffix.lower() not in ARRAYS:
                 with sdk.blaming(f"data.{key}"):
-                    facts["pixels"] = math.prod(size_of(file))
+                    facts["pixels"] = pixels_in(file)
     return facts
 
 
@@ -240,5 +256,6 @@ def preflight(job: FieldJob, workers: int, cache: sdk.Store) -> sdk.Prepared:
         else _of_table(data, Path(data.points or ""), warnings)
     )
     (rows, columns), (count, channels) = found.samples.size, found.samples.values.shape
-    facts = {"rows": rows, "columns": columns, "channels": channels, "observed_points": count}
+    facts: dict[str, Any] = {"rows": rows, "columns": columns, "channels": channels, "observed_points": count}
+    facts |= {"values": ", ".join(found.scale.names)} if data.points else {}
     return sdk.Prepared(sdk.Plan(facts, tuple(warnings), tensor_elements=16 * rows * columns // workers), data=found)

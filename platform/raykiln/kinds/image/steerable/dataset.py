@@ -10,7 +10,7 @@ import numpy as np
 
 from raykiln import sdk
 from raykiln.kinds.image.steerable.frame import Frame
-from raykiln.kinds.image.steerable.labelled import Entry, Labelled, class_under, entries_of, known_class
+from raykiln.kinds.image.steerable.labelled import LABEL_FOLDER, Entry, Labelled, class_under, entries_of, known_class
 from raykiln.kinds.image.steerable.scans import MOST_VALUES
 from raykiln.kinds.image.steerable.settings import SteerableJob
 
@@ -30,8 +30,12 @@ class Split:
 
     @classmethod
     def of(cls, found: Iterable[Labelled], frame: Frame, segments: bool) -> "Split":
-        rows = []
-        for scan, label in found:
+        rows, looks = [], dict[int, tuple[bytes, str]]()
+        for scan, label, colours in found:
+            for number, colour in colours:
+                if (first := looks.setdefault(number, (colour, scan.name)))[0] != colour:
+                    found_in = f"The masks of {first[1]} and {scan.name} give the number {number} different colours"
+                    raise sdk.InputError(f"{found_in}. Save all the masks with one palette, or in grey.")
             if isinstance(label, np.ndarray) != segments:
                 wanted = "a label for each pixel" if segments else "one class for each image"
                 raise sdk.InputError(f"{scan.name} lacks what this model needs: {wanted}. Label all alike.")
@@ -75,7 +79,7 @@ class Dataset:
 def _entries(job: SteerableJob, key: str, classes: Sequence[Any] = (), dimensions: int | None = None) -> list[Entry]:
     patterns, dimensions = getattr(job.data, key), dimensions if job.data.dimensions == "auto" else job.data.dimensions
     files = {file: pattern for pattern in patterns for file in sdk.match_files([pattern], f"data.{key}")}
-    class_of = functools.partial(known_class, classes) if classes else lambda file: class_under(files[file], file)
+    class_of = known_class(classes, files) if classes else lambda file: class_under(files[file], file)
     if not (entries := [entry for file in files for entry in entries_of(file, dimensions, class_of)]):
         raise sdk.InputError(f"{patterns[0]} has only labels. Name the folder that holds both images and labels.")
     return entries
@@ -102,6 +106,12 @@ def _classes(train: Split, segments: bool) -> list[Any]:
     if len(found) < 2:
         advice = "Name a folder with a folder for each class, or with images and labels to segment."
         raise sdk.InputError(f"{train.names[0]} and all the others have the class {found.pop()}. {advice}")
+    # One class may well be "mask", beside "no mask".
+    if len(found) == 2 and (
+        names := [each for each in map(str, found) if LABEL_FOLDER.fullmatch(each) and each != "mask"]
+    ):
+        advice = "To segment, put the images into images/ and their masks into labels/, under the same names."
+        raise sdk.InputError(f"The folder {names[0]} would be taken for a class. {advice} To classify, rename it.")
     if segments and len(found) > _MOST_SEGMENTS:
         advice = "Number the classes, and not the objects, and save the labels without smoothing."
         raise sdk.InputError(f"The labels have {len(found):,} values, and the limit is {_MOST_SEGMENTS}. {advice}")

@@ -1,5 +1,6 @@
 """Bring a scan of any size into the network's square or cube, and the answer back. Both commute with quarter turns."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from raykiln import sdk
-from raykiln.kinds.image.pixels import as_floats
+from raykiln.kinds.image.pixels import as_floats, white_of
 from raykiln.kinds.image.steerable.layers import along
 from raykiln.kinds.image.steerable.scans import Scan
+
+logger = logging.getLogger(__name__)
 
 _FAR_BEYOND = 30
 _LUMINANCE = np.array([[0.299, 0.587, 0.114]], np.float32)
@@ -70,9 +73,12 @@ class Frame(sdk.Settings):
             )
         if not np.isfinite(values).all():
             raise sdk.InputError(f"{scan.name} has NaN or an infinity. Put the background's value there.")
-        if self.largest and (peak := abs(values).max()) > _FAR_BEYOND * self.largest:
-            found = f"{scan.name} has values up to {peak:g}, and the training images reach {self.largest:.3g}"
-            raise sdk.InputError(f"{found}. Give it on their scale: uint8 and uint16 count as 0 to 1.")
+        peak, is_scaled = abs(values).max(), bool(white_of(scan.values))
+        found = f"{scan.name} has values up to {peak:.3g}, and the training images reach {self.largest:.3g}"
+        if (self.largest and peak > _FAR_BEYOND * self.largest) or (is_scaled and self.largest > _FAR_BEYOND):
+            raise sdk.InputError(f"{found}. Give it on their scale: outside NIfTI, uint8 and uint16 count as 0 to 1.")
+        if 0 < peak < self.largest / _FAR_BEYOND:
+            logger.warning("%s. Check that it is on their scale.", found)
         return values
 
     def inward(self, scan: Scan) -> Tensor:

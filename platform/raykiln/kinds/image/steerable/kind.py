@@ -14,7 +14,7 @@ _CNN_RATE = 0.3
 def check(job: SteerableJob, workers: int) -> sdk.Plan:
     from raykiln.kinds.image.steerable.labelled import check_folders  # It imports NumPy.
 
-    sdk.require_extra("image.steerable", "image", "e3nn", "nibabel", "imagecodecs")
+    sdk.require_extra("image.steerable", "image", "e3nn", "nibabel", "imagecodecs", "tifffile")
     if job.data.size != "auto":
         job.model.levels_for(job.data.size, 2 if job.data.dimensions == "auto" else job.data.dimensions)
     found = {

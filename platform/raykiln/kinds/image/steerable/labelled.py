@@ -3,6 +3,7 @@
 import functools
 import glob
 import os
+import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raykiln import sdk
+from raykiln.kinds.image.pixels import ENDINGS, read_pixels
 from raykiln.kinds.image.steerable.scans import MOST_VALUES, Scan, array_in, ending_of, read_scan, stacked
 
-_LABEL_FOLDERS = {"images": ("labels", "masks"), "imagesTr": ("labelsTr",), "imagesTs": ("labelsTs",)}
+_IMAGE_FOLDER = re.compile(r"(?:image|img)s?(tr|ts)?", re.IGNORECASE)
+LABEL_FOLDER = re.compile(r"(?:label|mask|annotation|segmentation)s?(tr|ts)?", re.IGNORECASE)
 _SPLITS = {"train", "training", "val", "valid", "validation", "test"}
 
 
@@ -20,24 +23,33 @@ class Labelled(NamedTuple):
     scan: Scan
     label: Any
     """A class, or for a segmenter an array of them."""
+    colours: tuple[tuple[int, bytes], ...] = ()
+    """Of a mask in an image file: how each of its numbers looks."""
 
 
 Entry = Callable[[], Labelled]
 
 
+def _twin(file: Path, own: re.Pattern[str], other: re.Pattern[str]) -> Path | None:
+    """The folder like the file's, with one name of the `other` sort in place of its `own`."""
+    for folder in (file := file.absolute()).parents:
+        if named := own.fullmatch(folder.name):
+            beside = (
+                each
+                for each in sorted(folder.parent.iterdir())
+                if (match := other.fullmatch(each.name)) and match[1] == named[1]
+            )
+            if found := next(filter(Path.is_dir, (each / file.parent.relative_to(folder) for each in beside)), None):
+                return found
+    return None
+
+
 def holds_labels(file: Path) -> bool:
-    return any(
-        file.parent.name in names and file.parent.with_name(each).is_dir() for each, names in _LABEL_FOLDERS.items()
-    )
+    return _twin(file, LABEL_FOLDER, _IMAGE_FOLDER) is not None
 
 
 def _stem(file: Path) -> str:
     return file.name[: -len(ending_of(file) or "") or None]
-
-
-def label_folder(file: Path) -> Path | None:
-    folders = (file.parent.with_name(each) for each in _LABEL_FOLDERS.get(file.parent.name, ()))
-    return next(filter(Path.is_dir, folders), None)
 
 
 def _with_mask(file: Path, folder: Path, dimensions: int | None) -> Labelled:
@@ -49,10 +61,18 @@ def _with_mask(file: Path, folder: Path, dimensions: int | None) -> Labelled:
     if ending_of(masks[0]) in (".jpg", ".jpeg"):
         raise sdk.InputError(f"{masks[0]} is a JPEG, which has blurred its labels. Save them as a PNG.")
     scan = read_scan(file, dimensions)
-    values = read_scan(masks[0], scan.values.ndim - 1, labels=True).values
+    values = read_scan(masks[0], scan.values.ndim - 1, labels_of=file).values
     if (values != values[:1]).any():
         raise sdk.InputError(f"{masks[0]} is in colour. Save a number for each class, in grey or with a palette.")
-    return Labelled(scan, _as_mask(values[0], scan, masks[0]))
+    mask, colours = _as_mask(values[0], scan, masks[0]), {}
+    if ending_of(masks[0]) in ENDINGS:
+        shown = read_pixels(masks[0]).values.reshape(mask.size, -1)
+        numbers, places = np.unique(mask, return_index=True)
+        colours = {
+            int(number): np.resize(each, 3).astype(float).tobytes()
+            for number, each in zip(numbers, shown[places], strict=True)
+        }
+    return Labelled(scan, mask, tuple(colours.items()))
 
 
 def _as_mask(values: np.ndarray, scan: Scan, source: object) -> np.ndarray:
@@ -71,6 +91,10 @@ def _of_archive(file: Path, dimensions: int | None) -> list[Entry]:
     if labels.shape[:1] != images.shape[:1]:
         raise sdk.InputError(
             f"{file} has {len(images):,} images, and labels of {list(labels.shape)}. Give one for each."
+        )
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        raise sdk.InputError(
+            f"{file} has labels of {list(labels.shape)}. Give one class for each image, as labels.argmax(1)."
         )
     if labels.size > len(labels):
         masks = labels.reshape(len(labels), *(each for each in labels.shape[1:] if each > 1))
@@ -93,15 +117,23 @@ def entries_of(file: Path, dimensions: int | None, class_of: Callable[[Path], An
         return _of_archive(file, dimensions)
     if ending_of(file) is None or holds_labels(file):
         return []
-    if folder := label_folder(file):
+    if folder := _twin(file, _IMAGE_FOLDER, LABEL_FOLDER):
         return [functools.partial(_with_mask, file, folder, dimensions)]
     return [functools.partial(_in_class, file, class_of(file), dimensions)]
 
 
-def known_class(classes: Collection[Any], file: Path) -> Any:
-    """By the nearest folder above the file that is named after one."""
-    by_name = {str(each): each for each in classes}
-    return next((by_name[each.name] for each in file.absolute().parents if each.name in by_name), file.parent.name)
+def known_class(classes: Collection[Any], files: Collection[Path]) -> Callable[[Path], Any]:
+    """A file's class is a folder of that name: the first below all the `files`, or else the nearest above."""
+    by_name, root = (
+        {str(each): each for each in classes},
+        Path(os.path.commonpath([each.absolute().parent for each in files])),
+    )
+
+    def class_of(file: Path) -> Any:
+        names = *file.absolute().parent.relative_to(root).parts, *reversed(root.parts)
+        return next((by_name[each] for each in names if each in by_name), file.parent.name)
+
+    return class_of
 
 
 def class_under(pattern: str, file: Path) -> str:

@@ -1,6 +1,5 @@
 """A trained classifier, which answers in rows, and a trained segmenter, which makes a file of each file."""
 
-import functools
 import gzip
 import logging
 import math
@@ -24,7 +23,7 @@ from raykiln.kinds.image.steerable.settings import NetworkSettings
 
 logger = logging.getLogger(__name__)
 
-_POINTS_AT_ONCE, _TURNED_SAMPLES = 1 << 16, 8
+_POINTS_AT_ONCE, _SCANS_AT_ONCE, _TURNED_SAMPLES = 1 << 16, 256, 8
 
 
 class Steerable(sdk.NetworkModel):
@@ -95,7 +94,7 @@ class Steerable(sdk.NetworkModel):
         return max(float((each - upright).norm() / upright.norm()) for each in others)
 
     def evaluate(self, files: Sequence[Path]) -> dict[str, float]:
-        class_of = functools.partial(known_class, self.classes)
+        class_of = known_class(self.classes, files)
         found = (entry() for file in files for entry in entries_of(file, self.frame.dimensions, class_of))
         split = Split.of(found, self.frame, self.segments)
         return self.scores(split)[0] | {"equivariance_error": self.equivariance_error(split)}
@@ -105,20 +104,26 @@ class Steerable(sdk.NetworkModel):
 
 
 class Classifier(Steerable):
-    BATCH_ROWS = 256
+    BATCH_ROWS = None  # One image is an array too, and gets one row.
 
     def read(self, file: Path) -> Iterator[list[scans.Scan]]:  # type: ignore[override]
         if scans.ending_of(file) is None:
             logger.warning("%s is no image, and is left out.", file)
             return
         found = scans.scans_in(file, self.frame.dimensions, self.frame.channels)
-        yield from (found[first : first + self.BATCH_ROWS] for first in range(0, len(found), self.BATCH_ROWS))
+        yield from (found[first : first + _SCANS_AT_ONCE] for first in range(0, len(found), _SCANS_AT_ONCE))
 
     def predict(self, batch: Any) -> dict[str, Any]:
-        """`batch` is an array of images, or a dict with one under `images`."""
-        if not (isinstance(batch, list) and isinstance(batch[0], scans.Scan)):
-            images = scans.array_in(batch, "images", "The input") if isinstance(batch, Mapping) else np.asarray(batch)
-            batch = scans.stacked("The input", images, self.frame.dimensions)
+        """`batch` is one image, an array or a list of images, or a dict with such an array under `images`."""
+        form = self.frame.dimensions, self.frame.channels
+        if isinstance(batch, Mapping):
+            batch = scans.stacked("The input", scans.array_in(batch, "images", "The input"), form[0])
+        elif not (isinstance(batch, list) and batch):
+            batch = scans.one_or_many("The input", np.asarray(batch), *form)
+        elif not isinstance(batch[0], scans.Scan):
+            batch = [
+                scans.stacked(f"Input {index}", np.asarray(each)[None], form[0])[0] for index, each in enumerate(batch)
+            ]
         chances = self.logits(self.framed(batch)).softmax(1).numpy()
         columns = {f"probability_{name}": each for name, each in zip(self.classes, chances.T, strict=True)}
         return {"prediction": [self.classes[each] for each in chances.argmax(1)]} | columns

@@ -57,9 +57,17 @@ def _damaged(file: Path, error: Exception) -> Exception:
     return sdk.InputError(f"{file} cannot be read as a NIfTI volume: {str(error).splitlines()[0]}. Save it again.")
 
 
-def _of_nifti(file: Path) -> Scan:
+def _of_nifti(file: Path, image: Path | None) -> Scan:
+    from nibabel import orientations
+
     volume, mirrored = open_nifti(file)
     try:
+        if image and ending_of(image) in NIFTI:
+            other, mirrored = open_nifti(image)
+            axes = (orientations.io_orientation(each.affine) for each in (volume, other))
+            volume = volume.as_reoriented(orientations.ornt_transform(*axes))
+            if not np.allclose(volume.affine, other.affine, atol=0.1 * min(other.header.get_zooms()[:3])):
+                raise sdk.InputError(f"{file} lies elsewhere in space than {image}. Save it with the image's affine.")
         values = volume.get_fdata(dtype=np.float32).reshape(*volume.shape[:3], -1)
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise _damaged(file, error) from None
@@ -67,16 +75,16 @@ def _of_nifti(file: Path) -> Scan:
     return Scan(str(file), np.moveaxis(values[::-1] if mirrored else values, -1, 0), spacing)
 
 
-def read_scan(file: Path, dimensions: int | None, *, labels: bool = False) -> Scan:
-    """The one in an image, NIfTI or .npy file."""
+def read_scan(file: Path, dimensions: int | None, *, labels_of: Path | None = None) -> Scan:
+    """The one in an image, NIfTI or .npy file. `labels_of` is the image whose mask it is."""
     if (ending := ending_of(file)) in NIFTI:
-        return _of_nifti(file)
+        return _of_nifti(file, labels_of)
     if ending == ".npy":
         return stacked(str(file), sdk.read_arrays(file, _MOST_VOXELS)[file.stem][None], dimensions)[0]._replace(
             name=str(file)
         )
-    values, alpha = read_pixels(file, indices=labels)
-    if alpha is not None and not labels:  # On grey, both dark and light drawings show.
+    values, alpha = read_pixels(file, indices=bool(labels_of))
+    if alpha is not None and not labels_of:  # On grey, both dark and light drawings show.
         values = 0.5 + (as_floats(values) - 0.5) * as_floats(alpha)[..., None]
     return Scan(str(file), np.moveaxis(values, -1, 0))
 
@@ -115,5 +123,6 @@ def scans_in(file: Path, dimensions: int, channels: int) -> list[Scan]:
 
 
 def one_or_many(source: str, array: np.ndarray, dimensions: int, channels: int) -> list[Scan]:
-    has_channels = array.ndim == dimensions + 1 and (array.shape[-1] == channels or array.shape[0] == channels > 1)
+    likely = (1, 3) if dimensions == 2 and channels in (1, 3) else (channels,)
+    has_channels = array.ndim == dimensions + 1 and (array.shape[-1] in likely or array.shape[0] == channels > 1)
     return stacked(source, array[None] if has_channels or array.ndim == dimensions else array, dimensions)
