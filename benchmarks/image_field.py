@@ -2,7 +2,7 @@
 
 python benchmarks/image_field.py IMAGES [small|photographs|memory]
 
-IMAGES has camera_128.png with mask_128_half.png and mask_128_blocks.png, and camera.png, chelsea.png and gravel.png.
+IMAGES has camera_128.png with mask_128_half.png and mask_128_blocks.png, and chelsea.png and gravel.png.
 """
 
 import multiprocessing
@@ -39,7 +39,7 @@ def small(images: Path, scratch: Path) -> None:
 
 def photographs(images: Path, scratch: Path) -> None:
     """Each seed has its own mask, which hides half of the pixels."""
-    for name in ("chelsea", "gravel", "camera"):
+    for name in ("chelsea", "gravel"):
         image, runs = images / f"{name}.png", []
         for seed in SEEDS:
             Image.fromarray(drawings.holes(Image.open(image).size[::-1], seed, 0.5)).save(mask := scratch / "mask.png")

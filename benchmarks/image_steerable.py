@@ -1,8 +1,8 @@
 """Accuracy in poses that training never saw, beside the baselines, and the time of a default run on Ray.
 
-python benchmarks/image_steerable.py IMAGES [digits|longer_cnn|rods|cells|fibres]
+python benchmarks/image_steerable.py IMAGES [digits|longer_cnn|rods|fibres]
 
-IMAGES has digits_{train,test}.npz and blood_cells_{train,test}.npz.
+IMAGES has digits_{train,test}.npz.
 """
 
 import sys
@@ -54,11 +54,6 @@ def rods(images: Path, scratch: Path) -> None:
     show("rods", [run(JOBS / "image/rods.yaml", seed=seed, **{"data.test": str(test)}, **ONE_THREAD) for seed in SEEDS])
 
 
-def cells(images: Path, scratch: Path) -> None:
-    changes = {"train.epochs": 6, "baselines": "cnn_augmented"} | ONE_THREAD
-    show("cells", [run(job_on(images, "blood_cells"), seed=seed, **changes) for seed in SEEDS])
-
-
 def fibres(images: Path, scratch: Path) -> None:
     """Segmentation in 3D."""
     for seed, (key, count) in enumerate({"train": 60, "test": 30}.items()):
@@ -69,6 +64,6 @@ def fibres(images: Path, scratch: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for part in (digits, longer_cnn, rods, cells, fibres):
+        for part in (digits, longer_cnn, rods, fibres):
             if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
                 part(Path(sys.argv[1]), Path(folder))
