@@ -201,3 +201,9 @@ def test_one_blow_up_outweighs_any_error_of_the_other_roll_outs():
     assert (lost.correlation_time, far.correlation_time) == (pytest.approx(0.12), 0)
     assert summed_up([near] * 1000 + [lost])["blow_ups"] == 1
     assert summed_up([near] * 1000 + [lost])["rel_l2"] > summed_up([far] * 1001)["rel_l2"] == pytest.approx(9)
+
+
+def test_the_waves_that_dealiasing_leaves_out_never_grow():
+    problem = problem_of("gray-scott", (9, 9), 5, diffusion_v=0)
+    start = torch.tensor(0.5 + 1e-3 * np.cos(2 * np.pi * 4 * problem.grid.coordinates()[0])).expand(1, 2, 9, 9)
+    assert np.ptp(spectral_states(problem, start, 2, 20)[-1], axis=(1, 2)).max() < 2.1e-3

@@ -72,10 +72,11 @@ def save(
         key: {arm: _by_time(each, key, problem.step) for arm, each in errors.items()}
         for key in ("by_time", "correlations")
     }
-    whole = {"truth": [each[1:] for each in truths]} | {
+    whole = {
         arm: [states for states, own in zip(predicted[arm], each, strict=True) if not own.blew_up]
         for arm, each in errors.items()
     }
+    whole["truth"] = [each[1:] for each in truths]  # Last, so that an arm has one colour in all the charts.
     flows = {
         arm: energy_spectrum(np.concatenate(each)) for arm, each in whole.items() if each and problem.incompressible
     }

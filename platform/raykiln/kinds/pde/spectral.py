@@ -26,11 +26,13 @@ class Spectral:
         complex_type = torch.promote_types(start.dtype, torch.complex64)
         mean = start.mean((0, *grid.axes)).numpy()
         linear = np.einsum("ii...->i...", self.problem.linearised(mean, grid.exact))
+        self._kept = torch.tensor(kept := np.max(np.abs(grid.angles()), axis=0) < 2 / 3 * np.pi - 1e-9)
+        # The shortest waves get no nonlinear term, so nothing would end their growth.
+        linear = np.where(kept, linear, np.minimum(linear.real, 0) + 1j * linear.imag)
         # The pressure takes its part of the rest, so all of a flow's fields need one factor.
         self._linear = torch.tensor(linear.mean(0) if problem.incompressible else linear, dtype=complex_type)
         self._symbols = functools.cache(lambda axis, order: torch.tensor(grid.exact(axis, order), dtype=complex_type))
         self._points = [torch.tensor(each, dtype=start.dtype) for each in grid.coordinates()]
-        self._kept = torch.tensor(np.max(np.abs(grid.angles()), axis=0) < 2 / 3 * np.pi - 1e-9)
         self._directions = torch.tensor(grid.directions(), dtype=start.dtype)
         self.start = self._projected(torch.fft.rfftn(start, dim=grid.axes))
 
