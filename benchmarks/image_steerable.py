@@ -44,7 +44,7 @@ def digits(images: Path, scratch: Path) -> None:
 
 def longer_cnn(images: Path, scratch: Path) -> None:
     """With three times the steps it takes as long as the steerable network."""
-    changes = {"model.steerable": False, "train.turns": True, "optimizer.lr": 3e-3, "train.epochs": 18}
+    changes = {"model.steerable": False, "train.turns": True, "optimizer.lr": 1e-3, "train.epochs": 18}
     show("longer CNN", [run(job_on(images, "digits"), seed=seed, **changes, **ONE_THREAD) for seed in SEEDS])
 
 

@@ -46,18 +46,23 @@ class Geometry:
     def harmonics(self, offsets: Tensor) -> Tensor:
         return torch.cat([self.harmonic(each, offsets) for each in range(self.degree + 1)], -1)
 
-    def couplings(self, out: int, into: int, offsets: Tensor) -> list[Tensor]:
-        """The equivariant maps from degree `into` to degree `out`, as [..., component out, component in]."""
+    def couplings(self, out: int, into: int, offsets: Tensor, highest: int) -> list[Tensor]:
+        """The equivariant maps from degree `into` to degree `out`, as [..., component out, component in].
+
+        They vary with the direction no faster than a harmonic of the degree `highest`.
+        """
         if self.dimensions == 3:
             from e3nn import o3
 
-            between = range(abs(out - into), out + into + 1)
+            between = range(abs(out - into), min(out + into, highest) + 1)
             return [
                 torch.einsum(
                     "oij,...j->...oi", o3.wigner_3j(out, into, each, offsets.dtype), self.harmonic(each, offsets)
                 )
                 for each in between
             ]
+        if abs(out - into) > highest:
+            return []
         # A product with w·exp(i(k - l)θ), for a real and for an imaginary w.
         angle = (out - into) * torch.atan2(offsets[..., 1], offsets[..., 0])
         real, imaginary = (each * (offsets.any(-1) | (out == into)) for each in (angle.cos(), angle.sin()))
@@ -83,15 +88,14 @@ def filters(geometry: Geometry, out: int, into: int, size: int) -> Tensor:
     for one, other, radius in itertools.product(range(out + 1), range(into + 1), range(size // 2 + 1)):
         width = _RING_WIDTH if radius < size // 2 else _OUTER_RING_WIDTH
         ring = torch.exp(-((offsets.norm(dim=-1) - radius) ** 2) / (2 * width**2))
-        for coupling in geometry.couplings(one, other, offsets):
-            # The innermost ring is too small to show a direction.
-            centre = coupling[(size // 2,) * geometry.dimensions]
-            if coupling.norm() > 1e-9 and (radius or centre.norm() > 1e-9):
+        # A ring has too few points for faster harmonics, which would tell the grid's axes from its diagonals.
+        for coupling in geometry.couplings(one, other, offsets, 2 * radius):
+            if coupling.norm() > 1e-9:
                 part = (coupling * ring[..., None, None]).movedim((-2, -1), (0, 1))
                 found.append(whole := offsets.new_zeros(starts[out + 1], starts[into + 1], *ring.shape))
                 whole[starts[one] : starts[one + 1], starts[other] : starts[other + 1]] = part / part.norm()
     stacked = torch.stack(found)
-    return stacked / stacked.square().sum((0, *range(2, stacked.ndim)), keepdim=True).sqrt()
+    return stacked / stacked.square().sum((0, *range(2, stacked.ndim)), keepdim=True).sqrt().clamp(min=1e-9)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from raykiln import sdk
 from raykiln.kinds.image.steerable.settings import SteerableJob
 
 _HERE = "raykiln.kinds.image.steerable"
-_CNN_RATE = 0.3
+_CNN_RATE = 0.1
 """An ordinary CNN does best at this share of the steerable network's learning rate."""
 
 

@@ -65,11 +65,13 @@ class SteerableTask(sdk.NetworkTask):
         return losses(forward(x, train.activation_checkpointing).float(), y, train.label_smoothing).mean()
 
     def evaluate(self, forward: sdk.Forward) -> dict[str, float]:
+        """With the training loss's smoothing. Without it, an early and overconfident checkpoint would be the best."""
+
         def scored(part: range) -> list[Any]:
             x, y = self._batch("val", list(part))
             logits = forward(x).float()
             counts = (each.reshape(len(y), -1).sum(1) for each in (logits.argmax(1) == y, y != OUTSIDE))
-            return list(zip(*(each.tolist() for each in (losses(logits, y, 0), *counts)), strict=True))
+            return list(zip(*(each.tolist() for each in (losses(logits, y, self.job.train.label_smoothing), *counts)), strict=True))
 
         loss, right, inside = np.mean(self.shared_out(len(self.sets["val"][0]), self.micro_batch, scored), 0).tolist()
         return {"val/loss": loss, "val/accuracy": right / inside}
