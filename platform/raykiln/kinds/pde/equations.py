@@ -68,6 +68,7 @@ class Preset:
     fine_grid: int
     step: float | None = None
     snapshots: int = 51
+    trajectories: int = 32
     start: Literal["waves", "squares", "eddies"] = "waves"
     settling: int = 0
     """Steps that a generated trajectory takes before its first snapshot."""
@@ -94,14 +95,14 @@ PRESETS = {
     "gray-scott": Preset(
         rate=gray_scott,
         coefficients={"diffusion_u": 2e-5, "diffusion_v": 5e-6, "feed": 0.04, "kill": 0.06},
-        fields=("u", "v"), dimensions=2, grid=32, fine_grid=128, step=15, start="squares",
+        fields=("u", "v"), dimensions=2, grid=32, fine_grid=128, step=15, trajectories=8, start="squares",
     ),
     "kolmogorov": Preset(
         rate=kolmogorov,
         coefficients={"reynolds": 200.0, "drag": 0.1, "forcing": 1.0, "form": "skew"},
         fields=("u", "v"), dimensions=2, length=2 * math.pi, grid=32, fine_grid=128, step=0.125, snapshots=81,
-        start="eddies", settling=40, incompressible=True,
+        trajectories=8, start="eddies", settling=40, incompressible=True,
     ),
 }  # fmt: skip
-OWN = {1: Preset(grid=64, fine_grid=256), 2: Preset(dimensions=2, grid=32, fine_grid=128)}
+OWN = {1: Preset(grid=64, fine_grid=256), 2: Preset(dimensions=2, grid=32, fine_grid=128, trajectories=8)}
 """For the user's own equation, by its dimensions."""

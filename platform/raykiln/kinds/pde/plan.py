@@ -216,7 +216,7 @@ def settled(job: PdeJob) -> Data:
 
 def generated_sizes(job: PdeJob) -> tuple[dict[str, int], int]:
     """The trajectories of each split, and the snapshots of each."""
-    counts = {"train": job.by_dimensions(job.data.trajectories, 32, 8)}
+    counts = {"train": job.equation.preset.trajectories if job.data.trajectories == "auto" else job.data.trajectories}
     counts |= {} if job.data.val else {"val": job.by_dimensions(job.data.val_trajectories, 8, 4)}
     return counts, job.equation.preset.snapshots if job.data.snapshots == "auto" else job.data.snapshots
 

@@ -108,7 +108,7 @@ class Trajectories(FileLayout):
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of the training trajectories that is held out. Of a single one, it is the end."""
     trajectories: Annotated[int, Field(ge=1, le=100_000)] | sdk.Auto = "auto"
-    """Generated for training. auto is 32 in one dimension, and 8 in two."""
+    """Generated for training. auto is 32, or 8 where they are costly."""
     val_trajectories: Annotated[int, Field(ge=1, le=10_000)] | sdk.Auto = "auto"
     """Generated for validation. auto is 8 in one dimension, and 4 in two."""
     snapshots: Annotated[int, Field(ge=2, le=100_000)] | sdk.Auto = "auto"

@@ -71,7 +71,12 @@ class SteerableTask(sdk.NetworkTask):
             x, y = self._batch("val", list(part))
             logits = forward(x).float()
             counts = (each.reshape(len(y), -1).sum(1) for each in (logits.argmax(1) == y, y != OUTSIDE))
-            return list(zip(*(each.tolist() for each in (losses(logits, y, self.job.train.label_smoothing), *counts)), strict=True))
+            return list(
+                zip(
+                    *(each.tolist() for each in (losses(logits, y, self.job.train.label_smoothing), *counts)),
+                    strict=True,
+                )
+            )
 
         loss, right, inside = np.mean(self.shared_out(len(self.sets["val"][0]), self.micro_batch, scored), 0).tolist()
         return {"val/loss": loss, "val/accuracy": right / inside}
