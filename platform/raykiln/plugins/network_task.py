@@ -9,6 +9,7 @@ import torch
 
 from raykiln.engines.gradient.order import shuffled_indices
 from raykiln.engines.gradient.process_groups import World
+from raykiln.engines.gradient.settings import AdamSettings
 from raykiln.engines.gradient.task import Forward
 from raykiln.plugins.network_model import NetworkModel
 from raykiln.runs.attempt import Attempt
@@ -28,6 +29,7 @@ class NetworkTask(abc.ABC):
         """`micro_batch` and `eval_every` are what `auto` stands for."""
         self.job, self.world, self.trained, train = attempt.job, world, model, attempt.job.train
         self.model: torch.nn.Module = model.network
+        self._adam: AdamSettings = attempt.job.optimizer
         self.micro_batch: int = max(1, micro_batch) if train.micro_batch == "auto" else train.micro_batch
         self.eval_every: int = max(1, eval_every) if train.eval_every == "auto" else train.eval_every
 
@@ -58,11 +60,10 @@ class NetworkTask(abc.ABC):
         return [each for part in self.world.gather_objects(found) for each in part]
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        given, groups = self.job.optimizer, [{"name": "all", "params": list(self.model.parameters())}]
-        return torch.optim.AdamW(groups, betas=given.betas, eps=given.eps, weight_decay=given.weight_decay, fused=True)
+        return self._adam.build(self.model.parameters())
 
     def rates(self, step: int) -> dict[str, float]:
-        return {"all": self.job.optimizer.rate(step, self.job.train.steps)}
+        return {"all": self._adam.rate(step, self.job.train.steps)}
 
     def describe_model(self, folder: Store) -> None:
         self.trained.describe(folder)

@@ -152,8 +152,7 @@ class TransolverJob(GradientJob):
                 "stage 3 gathers the weights when a layer is called, and the tiles use them without such calls. "
                 "Use 0 to 2: the points fill the memory, not the weights.",
             )
-        if self.optimizer.warmup(self.train.steps) >= self.train.steps:
-            raise InputError.at("optimizer.warmup_steps", f"must be below train.steps ({self.train.steps}). Lower it.")
+        self.optimizer.require_warmup_within(self.train.steps)
         forces, data = self.forces, self.data
         pressure = forces.pressure_among(data.targets)
         if pressure is None and forces != ForceSettings():

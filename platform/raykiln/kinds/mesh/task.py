@@ -68,8 +68,7 @@ class TransolverTask:
         self.eval_every = usual if train.eval_every == "auto" else train.eval_every
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        given, groups = self._job.optimizer, [{"name": "all", "params": list(self.model.parameters())}]
-        return torch.optim.AdamW(groups, betas=given.betas, eps=given.eps, weight_decay=given.weight_decay, fused=True)
+        return self._job.optimizer.build(self.model.parameters())
 
     def rates(self, step: int) -> dict[str, float]:
         return {"all": self._job.optimizer.rate(step, self._job.train.steps)}

@@ -12,6 +12,7 @@ _HERE = "raykiln.kinds.pde"
 def check(job: PdeJob, workers: int) -> sdk.Plan:
     from raykiln.kinds.pde.plan import quick_plan  # It imports NumPy.
 
+    job.optimizer.require_warmup_within(job.train.steps)
     return quick_plan(job, workers)
 
 

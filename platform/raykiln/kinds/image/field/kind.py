@@ -13,6 +13,7 @@ def check(job: FieldJob, workers: int) -> sdk.Plan:
     from raykiln.kinds.image.field.samples import check_files  # It imports NumPy.
 
     sdk.require_extra("image.field", "image", "skimage", "imagecodecs", "tifffile")
+    job.optimizer.require_warmup_within(job.train.steps)
     return sdk.Plan(check_files(job.data))
 
 

@@ -70,14 +70,13 @@ class Trial:
 
 def fitted_field(job: FieldJob, trial: Trial, samples: Samples) -> Field:
     torch.manual_seed(job.seed)  # All trials start alike.
-    field, given = Field(samples.size, samples.values.shape[1], trial.model, trial.kar), job.optimizer
     return sdk.fit(
-        field,
+        Field(samples.size, samples.values.shape[1], trial.model, trial.kar),
         (samples.places[None], samples.values[None]),
         None,
         loss=lambda field, places, values: field(0, samples.size[0], places[0], values[0], values.shape[1]),
         steps=job.train.steps,
-        optimizer=lambda each: torch.optim.AdamW(each, given.lr, given.betas, given.eps, given.weight_decay),
+        optimizer=job.optimizer.build,
         cosine=True,
         clip=job.train.clip,
     ).model

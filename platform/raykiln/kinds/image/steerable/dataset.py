@@ -143,5 +143,6 @@ def preflight(job: SteerableJob, workers: int, cache: sdk.Store) -> sdk.Prepared
     facts |= {"task": "segment" if segments else "classify", "size": " x ".join([str(frame.size)] * frame.dimensions)}
     facts |= {"channels": frame.channels, "classes": len(classes), "levels": levels}
     facts["steps"] = job.train.steps_over(facts["train_images"])
+    job.optimizer.require_warmup_within(facts["steps"])
     elements = 5 * width * math.prod(splits["train"].images.shape[2:]) * job.train.batch // workers
     return sdk.Prepared(sdk.Plan(facts, tuple(warnings), elements), data=Dataset(frame, classes, segments, splits))
