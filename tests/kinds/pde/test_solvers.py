@@ -165,7 +165,7 @@ def test_the_forcing_balances_viscosity_and_drag_in_the_laminar_flow():
     _, y = (problem := problem_of("kolmogorov", reynolds=4)).grid.coordinates()
     laminar = np.stack([np.sin(4 * y) / (16 / 4 + 0.1), 0 * y])
     assert spectral_states(problem, torch.tensor(laminar)[None], 2, 16)[-1] == pytest.approx(laminar, abs=1e-6)
-    assert [problem.is_uniform_along(axis) for axis in (0, 1)] == [True, False]
+    assert problem.uniform_axes() == [True, False]
 
 
 def test_gray_scott_keeps_its_empty_state():

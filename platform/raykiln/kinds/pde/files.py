@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from raykiln import sdk
+from raykiln.kinds.pde.problem import Problem
 from raykiln.kinds.pde.settings import FileLayout
 
 MOST_VALUES = 1 << 29
@@ -40,7 +41,8 @@ class Stored:
             raise sdk.InputError(f"{self.file} ends before one step of {step:g}. Give longer trajectories.")
         return count
 
-    def require_domain(self, length: Sequence[float], points: Sequence[int]) -> None:
+    def require_domain(self, problem: Problem) -> None:
+        length, points, origin = problem.grid.length, problem.grid.points, problem.grid.origin
         if self.length and not np.allclose(self.length, length, rtol=CLOSE):
             sizes = [" x ".join(f"{side:g}" for side in each) for each in (self.length, length)]
             raise sdk.InputError(
@@ -49,6 +51,10 @@ class Stored:
         if (np.array(own := self.values.shape[3:]) < points).any():
             advice = "Check the order of its axes, or train on a coarser grid."
             raise sdk.InputError(f"{self.file} has {list(own)} points, and the grid has {list(points)}. {advice}")
+        for axis, (name, start) in enumerate(zip("xy", self.origin or (), strict=False)):
+            if abs(start - origin[axis]) > CLOSE * length[axis] and not problem.uniform_axes()[axis]:
+                found = f"{name} starts at {start:g} in {self.file}, and at {origin[axis]:g} in training"
+                raise sdk.InputError(f"{found}. The equation depends on {name}, so shift the fields to start there.")
 
 
 def coarsened(values: np.ndarray, points: Sequence[int], offsets: Sequence[int] = (0, 0)) -> np.ndarray:
@@ -153,6 +159,23 @@ def _repeats_its_start(values: np.ndarray, axis: int, line: np.ndarray | None, l
     return bool(abs(last - first).max() < CLOSE * abs(second - first).max())
 
 
+def _arranged(parts: Sequence[np.ndarray], order: Sequence[str], dimensions: int) -> np.ndarray:
+    """One array of [trajectory, time, field, space], from those that have their axes in this `order`."""
+    whole = (*order, *(each for each in _ORDER[: 3 + dimensions] if each not in order))
+    moves = [whole.index(each) for each in _ORDER if each in whole]
+    padded = (each.reshape(each.shape + (1,) * (len(whole) - each.ndim)) for each in parts)
+    values = np.concatenate([each.transpose(moves) for each in padded], 2)
+    return values.reshape(values.shape[: 3 + dimensions]).astype(np.promote_types(values.dtype, np.float32), copy=False)
+
+
+def _gaps(arrays: Mapping[str, np.ndarray], lines: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """Between an axis's points, where the file says it."""
+    gaps = {name: float(f"{np.ptp(each) / (len(each) - 1):.12g}") for name, each in lines.items() if len(each) > 1}
+    if (dt := arrays.get("dt")) is not None and dt.size == 1 and dt.dtype.kind in "iuf" and dt.item() > 0:
+        gaps.setdefault("time", float(f"{dt.item():.7g}"))
+    return gaps
+
+
 def read_stored(
     file: Path,
     fields: Sequence[str],
@@ -160,72 +183,38 @@ def read_stored(
     layout: FileLayout,
     length: Sequence[float] | None,
     key: str = "",
+    arrays: Mapping[str, np.ndarray] | None = None,
 ) -> Stored:
-    """`key` goes before the names of `layout`'s keys in messages."""
-    arrays = sdk.read_arrays(file, MOST_VALUES)
+    """`key` goes before the names of `layout`'s keys in messages. `arrays` are the file's, if they are read already."""
+    arrays = sdk.read_arrays(file, MOST_VALUES) if arrays is None else arrays
     parts = _chosen(file, arrays, fields, layout.arrays, key)
     named = {*fields, *layout.arrays, *(arrays if len(arrays) == 1 else ())}
     lines, y_first = _coordinates(file, {name: each for name, each in arrays.items() if name not in named})
-    space, joined = ["x", "y"][:dimensions], len(parts) < len(fields)
-    needed, lengths = (
-        ["field"] * joined + space[:: -1 if y_first else 1],
-        {name: len(each) for name, each in lines.items()},
-    )
+    space, lengths = ["x", "y"][:dimensions], {name: len(each) for name, each in lines.items()}
+    needed = ["field"] * (len(parts) < len(fields)) + space[:: -1 if y_first else 1]
     order = tuple(layout.axes) or _axes_of(parts[0].shape, needed, lengths | {"field": len(fields)})
     is_guess = not (layout.axes or "time" in lines) and "time" in order and parts[0].ndim < len(needed) + 2
     parts = parts if layout.axes else [each.squeeze() for each in parts]
-    sizes, wanted = (
-        dict(zip(order, parts[0].shape, strict=False)),
-        lengths | {"field": len(fields) // len(parts), "y": 1},
-    )
+
+    sizes = dict(zip(order, parts[0].shape, strict=False))
+    wanted = lengths | {"field": len(fields) // len(parts), "y": 1}
     wanted |= {each: lengths.get(each, sizes.get(each, 0)) for each in space}
-    fits = len(sizes) == len(order) == parts[0].ndim and all(
-        wanted.get(name, size) == size for name, size in sizes.items()
-    )
+    fits = len(sizes) == len(order) == parts[0].ndim and sizes.items() <= (sizes | wanted).items()
     if not (fits and set(needed) <= set(order) and min(sizes[each] for each in space) >= 8 and parts[0].size):
-        usual = ", ".join(["trajectory", "time", *needed])
-        advice = (
-            f"Each needs the length of its t, x or y, and space at least 8 points. List them as in {key}axes=[{usual}]."
-        )
+        advice = "Each needs the length of its t, x or y, and space at least 8 points."
+        advice += f" List them as in {key}axes=[{', '.join(['trajectory', 'time', *needed])}]."
         raise sdk.InputError(f"{file} has {_described(arrays)}, and its axes are not clear. {advice}")
-    whole = (*order, *(each for each in _ORDER[: 3 + dimensions] if each not in order))
-    moves = [whole.index(each) for each in _ORDER if each in whole]
-    values = np.concatenate(
-        [each.reshape(each.shape + (1,) * (len(whole) - each.ndim)).transpose(moves) for each in parts], 2
-    )
-    values = values.reshape(values.shape[: 3 + dimensions]).astype(
-        np.promote_types(values.dtype, np.float32), copy=False
-    )
+    values = _arranged(parts, order, dimensions)
     for axis, name in enumerate(space):
         if _repeats_its_start(values, 3 + axis, lines.get(name), length[axis] if length else None):
             values = np.delete(values, -1, 3 + axis)
 
-    gaps = {
-        name: float(f"{(each[-1] - each[0]) / (len(each) - 1):.12g}") for name, each in lines.items() if len(each) > 1
-    }
-    if (dt := arrays.get("dt")) is not None and dt.size == 1 and dt.dtype.kind in "iuf" and dt.item() > 0:
-        gaps.setdefault("time", float(f"{dt.item():.7g}"))
-    if layout.dt and not math.isclose(gaps.get("time", layout.dt), layout.dt, rel_tol=CLOSE):
-        raise sdk.InputError(
-            f"{file} has a snapshot every {gaps['time']:g}, and {key}dt is {layout.dt:g}. Remove that."
-        )
-    has_space = set(space) <= set(lines)
-    return Stored(
-        file,
-        values,
-        gaps.get("time", layout.dt),
-        float(lines["time"][0]) if "time" in lines else 0.0,
-        tuple(float(f"{gaps[name] * size:.10g}") for name, size in zip(space, values.shape[3:], strict=True))
-        if has_space
-        else None,
-        tuple(float(lines[name][0]) for name in space) if has_space else None,
-        order if is_guess else (),
-    )
-
-
-def require_origin(stored: Stored, origin: Sequence[float], length: Sequence[float], fixed: Sequence[bool]) -> None:
-    """Along the `fixed` axes the equation depends on the position."""
-    for name, own, wanted, side, matters in zip("xy", stored.origin or (), origin, length, fixed, strict=False):
-        if matters and abs(own - wanted) > CLOSE * side:
-            found = f"{name} starts at {own:g} in {stored.file}, and at {wanted:g} in training"
-            raise sdk.InputError(f"{found}. The equation depends on {name}, so shift the fields to start there.")
+    dt = (gaps := _gaps(arrays, lines)).get("time", layout.dt)
+    if dt and layout.dt and not math.isclose(dt, layout.dt, rel_tol=CLOSE):
+        raise sdk.InputError(f"{file} has a snapshot every {dt:g}, and {key}dt is {layout.dt:g}. Remove that.")
+    sides = origin = None
+    if set(space) <= set(lines):
+        sides = tuple(float(f"{gaps[name] * size:.10g}") for name, size in zip(space, values.shape[3:], strict=True))
+        origin = tuple(float(lines[name][0]) for name in space)
+    first_time = float(lines["time"][0]) if "time" in lines else 0.0
+    return Stored(file, values, dt, first_time, sides, origin, order if is_guess else ())

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from raykiln import sdk
 from raykiln.kinds.pde.baselines import errors_along, rolled_out
-from raykiln.kinds.pde.files import MOST_VALUES, Stored, coarsened, read_stored, require_origin
+from raykiln.kinds.pde.files import MOST_VALUES, Stored, coarsened, read_stored
 from raykiln.kinds.pde.plan import misfits
 from raykiln.kinds.pde.problem import Problem
 from raykiln.kinds.pde.scores import BLOW_UP, summed_up
@@ -70,18 +70,16 @@ class Simulator(sdk.NetworkModel, sdk.FileModel):
     def _read(self, file: Path, **given: Any) -> Stored:
         """A file that is laid out like the training files needs no keys. Nor does one that explains itself."""
         problem, grid, own = self.problem, self.problem.grid, {key: each for key, each in given.items() if each}
+        arrays = sdk.read_arrays(file, MOST_VALUES)
 
         def read(layout: FileLayout) -> Stored:
-            return read_stored(file, problem.fields, len(grid.points), layout, grid.length)
+            return read_stored(file, problem.fields, len(grid.points), layout, grid.length, arrays=arrays)
 
         try:
             stored = read(self.layout.model_copy(update=own))
         except sdk.InputError:
             stored = read(FileLayout(**own))
-        stored.require_domain(grid.length, grid.points)
-        require_origin(
-            stored, grid.origin, grid.length, [not problem.is_uniform_along(each) for each in range(len(grid.points))]
-        )
+        stored.require_domain(problem)
         return stored
 
     def predict(

@@ -11,7 +11,7 @@ import numpy as np
 
 from raykiln import sdk
 from raykiln.kinds.pde.derivatives import Grid, without_divergence
-from raykiln.kinds.pde.files import MOST_VALUES, Stored, coarsened, read_stored, require_origin
+from raykiln.kinds.pde.files import MOST_VALUES, Stored, coarsened, read_stored
 from raykiln.kinds.pde.problem import Problem
 from raykiln.kinds.pde.settings import PdeJob
 from raykiln.kinds.pde.stability import longest_micro_step, rounded_down
@@ -73,15 +73,11 @@ def _blaming_code(key: str) -> Iterator[None]:
         raise sdk.InputError.at(key, f"raised {type(error).__name__}: {str(error).rstrip('.')}. {advice}") from error
 
 
-def views(problem: Problem, fine: np.ndarray) -> list[np.ndarray]:
-    """Coarse copies of one trajectory. Each starts at another fine point, and so is new to the model."""
-    points = problem.grid.points
-    strides = [
-        size // count * problem.is_uniform_along(axis)
-        for axis, (size, count) in enumerate(zip(fine.shape[2:], points, strict=True))
-    ]
-    offsets = dict.fromkeys(tuple(each * index // _OFFSETS for each in strides) for index in range(_OFFSETS))
-    return [coarsened(fine, points, each) for each in offsets]
+def view_offsets(problem: Problem, fine_points: Sequence[int]) -> list[tuple[int, ...]]:
+    """The fine points at which a trajectory's coarse copies start. Each copy is new to the model."""
+    axes = zip(fine_points, problem.grid.points, problem.uniform_axes(), strict=True)
+    strides = [fine // coarse if is_uniform else 0 for fine, coarse, is_uniform in axes]
+    return list(dict.fromkeys(tuple(each * index // _OFFSETS for each in strides) for index in range(_OFFSETS)))
 
 
 def stable(job: PdeJob, problem: Problem, states: np.ndarray) -> Problem:
@@ -101,13 +97,17 @@ def stable(job: PdeJob, problem: Problem, states: np.ndarray) -> Problem:
     return problem.but(micro_steps=count)
 
 
-def _read(job: PdeJob, key: str, length: Sequence[float] | None) -> Iterator[Stored]:
+def _files(job: PdeJob) -> list[tuple[str, Path]]:
+    """Each with its split. Those to train on come first."""
+    splits = ("train", "val", "test")
+    return [(split, file) for split in splits for file in sdk.match_files(getattr(job.data, split), f"data.{split}")]
+
+
+def _read(job: PdeJob, split: str, file: Path, length: Sequence[float] | None) -> Stored:
     equation = job.equation
     fields = equation.preset.fields if equation.name else equation.fields
-    for file in sdk.match_files(getattr(job.data, key), f"data.{key}"):
-        with sdk.blaming(f"data.{key}"):
-            stored = read_stored(file, fields, equation.preset.dimensions, job.data, length, "data.")
-        yield stored
+    with sdk.blaming(f"data.{split}"):
+        return read_stored(file, fields, equation.preset.dimensions, job.data, length, "data.")
 
 
 def _problem(job: PdeJob, first: Stored | None) -> Problem:
@@ -128,11 +128,8 @@ def _problem(job: PdeJob, first: Stored | None) -> Problem:
         grid=Grid(per_axis(job, "grid", job.grid, usual), length, (first and first.origin) or (0,) * len(length)),
         step=((first.dt if first else preset.step) or math.nan) if job.step == "auto" else job.step,
     )
-    if (
-        problem.name == "kolmogorov"
-        and problem.coefficients["forcing"]
-        and abs(math.remainder(length[1], math.pi / 2)) > 0.01
-    ):
+    is_forced = problem.name == "kolmogorov" and problem.coefficients["forcing"]
+    if is_forced and abs(math.remainder(length[1], math.pi / 2)) > 0.01:
         raise sdk.InputError.at(
             "equation.length", f"is {length[1]:g} along y, where sin 4y is not periodic. Give 6.28319."
         )
@@ -155,15 +152,10 @@ def _misfit(problem: Problem, stored: Stored) -> float:
     before, after = (stored.values[0, times + each].astype(float) for each in (0, 1))
     rates = np.fft.rfftn(fine.rates_of(before, grid.exact) + fine.rates_of(after, grid.exact), None, grid.axes) / 2
     rates = without_divergence(rates, grid.directions()) if problem.incompressible else rates
-    waves = np.max(
-        [
-            abs(angle) * size / count
-            for angle, size, count in zip(grid.angles(), grid.points, problem.grid.points, strict=True)
-        ],
-        0,
-    )
-    change = (np.fft.rfftn(after - before, None, grid.axes) / (stored.dt or 1))[..., waves < np.pi / 2]
-    return float(np.linalg.norm(change - rates[..., waves < np.pi / 2]) / (np.linalg.norm(change) + 1e-30))
+    axes = zip(grid.angles(), grid.points, problem.grid.points, strict=True)
+    long = np.max([abs(angle) * size / count for angle, size, count in axes], 0) < np.pi / 2
+    change = (np.fft.rfftn(after - before, None, grid.axes) / (stored.dt or 1))[..., long]
+    return float(np.linalg.norm(change - rates[..., long]) / (np.linalg.norm(change) + 1e-30))
 
 
 def misfits(problem: Problem, stored: Stored) -> list[str]:
@@ -173,17 +165,20 @@ def misfits(problem: Problem, stored: Stored) -> list[str]:
     return [f"The equation misses the changes in {stored.file.name} by {misfit:.0%}. {advice}"] * (misfit > _MISFIT)
 
 
-def _with_files(job: PdeJob, data: Data, key: str) -> None:
-    problem, grid, fine = data.problem, data.problem.grid, list[np.ndarray]()
-    fixed = [not problem.is_uniform_along(axis) for axis in range(len(grid.points))]
-    for index, stored in enumerate(_read(job, key, grid.length)):
-        with sdk.blaming(f"data.{key}"):
-            stored.require_domain(grid.length, grid.points)
-            require_origin(stored, grid.origin, grid.length, fixed)
-            fine = list(stored.values[:, :: stored.every(problem.step, "data.dt")])
-        data.warnings.extend([] if index else misfits(problem, stored))
-        found = [np.stack(views(problem, each)) if key == "train" else coarsened(each, grid.points) for each in fine]
-        data.splits.setdefault(key, []).extend(found)
+def _add(data: Data, split: str, stored: Stored) -> None:
+    """A training trajectory is added as a stack of its views."""
+    problem, points = data.problem, data.problem.grid.points
+    with sdk.blaming(f"data.{split}"):
+        stored.require_domain(problem)
+        fine = stored.values[:, :: stored.every(problem.step, "data.dt")]
+    if split not in data.splits:
+        data.warnings.extend(misfits(problem, stored))
+    if split == "train":
+        offsets = view_offsets(problem, fine.shape[3:])
+        coarse = [np.stack([coarsened(trajectory, points, each) for each in offsets]) for trajectory in fine]
+    else:
+        coarse = [coarsened(trajectory, points) for trajectory in fine]
+    data.splits.setdefault(split, []).extend(coarse)
 
 
 def _held_out(job: PdeJob, data: Data) -> None:
@@ -203,10 +198,13 @@ def _held_out(job: PdeJob, data: Data) -> None:
 
 def settled(job: PdeJob) -> Data:
     given = None if job.equation.length == "auto" else (job.equation.length * 2)[: job.equation.preset.dimensions]
-    first = next(_read(job, "train", given)) if job.data.train else None
+    files = _files(job)
+    first = _read(job, *files.pop(0), given) if job.data.train else None
     data = Data(_problem(job, first))
-    for key in filter(lambda key: getattr(job.data, key), ("train", "val", "test")):
-        _with_files(job, data, key)
+    if first:
+        _add(data, "train", first)
+    for split, file in files:
+        _add(data, split, _read(job, split, file, data.problem.grid.length))
     if first:
         _held_out(job, data)
     starts = [] if first else [np.stack([start_of(job, data.problem, 0, each) for each in range(8)])]
@@ -231,9 +229,8 @@ def _plan(job: PdeJob, data: Data, workers: int) -> sdk.Plan:
         counts, snapshots = generated_sizes(job)
         facts |= {"fine_grid": str(fine_problem(job, problem).grid), "snapshots": snapshots}
         facts |= {f"{name}_trajectories": each for name, each in counts.items()}
-        if (_OFFSETS * counts["train"] + counts.get("val", 0)) * snapshots * len(
-            problem.fields
-        ) * problem.grid.size > MOST_VALUES:
+        copies = _OFFSETS * counts["train"] + counts.get("val", 0)
+        if copies * snapshots * len(problem.fields) * problem.grid.size > MOST_VALUES:
             raise sdk.InputError.at(
                 "data", f"would hold over {MOST_VALUES:,} values. Take fewer trajectories or snapshots."
             )
@@ -242,9 +239,7 @@ def _plan(job: PdeJob, data: Data, workers: int) -> sdk.Plan:
 
 def quick_plan(job: PdeJob, workers: int) -> sdk.Plan:
     """The user's own code and large files wait for the preflight."""
-    files: list[Path] = [
-        each for key in ("train", "val", "test") for each in sdk.match_files(getattr(job.data, key), f"data.{key}")
-    ]
+    files = [file for _, file in _files(job)]
     if job.import_paths() or sum(each.stat().st_size for each in files) > _QUICK_BYTES:
         return sdk.Plan({"files": len(files)} if files else {})
     return _plan(job, settled(job), workers)

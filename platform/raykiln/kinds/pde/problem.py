@@ -80,8 +80,15 @@ class Problem(BaseModel):
         )
         return np.fft.rfftn((up - down) / (2 * size), None, grid.axes).swapaxes(0, 1)
 
-    def is_uniform_along(self, axis: int) -> bool:
-        """Whether the equation is the same everywhere along it, which a forcing may prevent."""
+    def uniform_axes(self) -> list[bool]:
+        """For each axis, whether the equation is the same everywhere along it, which a forcing may prevent."""
         state = 1 + np.random.default_rng(0).random((1, len(self.fields), *self.grid.points)) / 10
-        here, moved = (self.rates_of(np.roll(state, shift, 2 + axis), lambda *_: np.zeros(1)) for shift in (0, 1))
-        return np.allclose(np.roll(here, 1, 2 + axis), moved, rtol=1e-9, atol=1e-12, equal_nan=True)
+
+        def rates(state: np.ndarray) -> np.ndarray:
+            return self.rates_of(state, lambda *_: np.zeros(1))
+
+        here = rates(state)
+        return [
+            np.allclose(np.roll(here, 1, axis), rates(np.roll(state, 1, axis)), rtol=1e-9, atol=1e-12, equal_nan=True)
+            for axis in self.grid.axes
+        ]

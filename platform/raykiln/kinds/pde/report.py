@@ -40,20 +40,15 @@ def picture(problem: Problem, arms: Mapping[str, np.ndarray]) -> Any:
     for column, (arm, states) in zip(panels.T, shown.items(), strict=True):
         column[0].set_title(arm)
         if flat:
-            extent = (
-                grid.origin[0],
-                grid.origin[0] + grid.length[0],
-                problem.step / 2,
-                (len(truth) + 0.5) * problem.step,
-            )
+            left, last = grid.origin[0], problem.step * (len(truth) + 0.5)
+            extent = left, left + grid.length[0], problem.step / 2, last
             image = column[0].imshow(states, aspect="auto", extent=extent, interpolation="nearest", **style)
             column[0].set_xlabel("x")
         for axes, time in () if flat else zip(column, times, strict=True):
             image = axes.imshow(states[time - 1].T, interpolation="nearest", **style)
             axes.set(xticks=[], yticks=[])
-    for axes, label in zip(
-        panels[:, 0], ["t"] if flat else [f"t = {each * problem.step:.3g}" for each in times], strict=True
-    ):
+    labels = ["t"] if flat else [f"t = {each * problem.step:.3g}" for each in times]
+    for axes, label in zip(panels[:, 0], labels, strict=True):
         axes.set_ylabel(label)
     figure.colorbar(image, ax=panels, label=name, shrink=0.7)
     return figure

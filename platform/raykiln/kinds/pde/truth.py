@@ -7,7 +7,7 @@ import torch
 
 from raykiln import sdk
 from raykiln.kinds.pde.files import coarsened
-from raykiln.kinds.pde.plan import Data, fine_problem, generated_sizes, stable, start_of, views
+from raykiln.kinds.pde.plan import Data, fine_problem, generated_sizes, stable, start_of, view_offsets
 from raykiln.kinds.pde.problem import Problem
 from raykiln.kinds.pde.settings import PdeJob
 from raykiln.kinds.pde.spectral import Spectral
@@ -28,6 +28,7 @@ def _generate(
 ) -> list[tuple[list[np.ndarray], float]]:
     job = PdeJob.model_validate(values)
     fine, settling, snapshots = fine_problem(job, problem), job.equation.preset.settling, generated_sizes(job)[1]
+    offsets = view_offsets(problem, fine.grid.points) if split == "train" else [(0, 0)]
 
     def trajectory(index: int) -> tuple[list[np.ndarray], float]:
         start = torch.tensor(start_of(job, fine, int(split == "val"), index))[None]
@@ -38,7 +39,7 @@ def _generate(
                 raise sdk.InputError.at(
                     "equation", f"blows up on {fine.grid} points, from the generated start. {advice}"
                 )
-            found.append(views(problem, snapshot) if split == "train" else [coarsened(snapshot, problem.grid.points)])
+            found.append([coarsened(snapshot, problem.grid.points, each) for each in offsets])
             unresolved = max(unresolved, _unresolved_share(snapshot, fine))
         return [np.concatenate(each) for each in zip(*found, strict=True)], unresolved
 
