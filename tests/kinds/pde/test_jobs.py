@@ -140,6 +140,12 @@ def test_a_model_rolls_out_from_any_snapshot_and_reads_its_own_output(tmp_path):
     assert (whole["t"], whole["x"]) == (pytest.approx(1 + T), pytest.approx(X[::4] - 1))
     assert (rest["u"], rest["t"]) == (pytest.approx(whole["u"][:, 4:], abs=1e-6), pytest.approx(1 + T[4:]))
 
+    np.save(starts := tmp_path / "starts.npy", U[:, 0])
+    with pytest.raises(InputError, match=r"starts.npy .* 3 starts, or one trajectory .* axes=\[trajectory,x\]"):
+        raykiln.predict(run, starts, tmp_path / "three.npz")
+    raykiln.predict(run, starts, tmp_path / "three.npz", axes=["trajectory", "x"])
+    assert np.load(tmp_path / "three.npz")["u"] == pytest.approx(whole["u"], abs=1e-6)
+
     np.save(tmp_path / "wild.npy", 1000 * U[0, 0])
     assert raykiln.predict(run, tmp_path / "wild.npy", tmp_path / "wild.npz")["files"][0]["blow_ups"] == 1
     assert raykiln.evaluate(run, saved(tmp_path / "mixed.npz", u=U * [[[1]], [[1000]], [[1]]], t=T))["blow_ups"] == 1

@@ -93,6 +93,11 @@ class Simulator(sdk.NetworkModel, sdk.FileModel):
     ) -> RollOut:
         """From one snapshot of each trajectory in the file. -1 is the last."""
         stored, problem, steps = self._read(file, arrays=arrays, axes=axes), self.problem, steps or self.steps
+        if stored.guessed_axes and not snapshot:
+            time = ",".join(stored.guessed_axes)
+            advice = f"Give axes=[{time.replace('time', 'trajectory')}] for the first, or axes=[{time}] for the second."
+            found = f"{stored.values.shape[1]} starts, or one trajectory of as many snapshots"
+            raise sdk.InputError(f"{file} has no array t, so it may hold {found}. {advice}")
         if not -(count := stored.values.shape[1]) <= snapshot < count:
             raise sdk.InputError.at("snapshot", f"is {snapshot}, and {file} has {count}. Give 0 to {count - 1}, or -1.")
         starts = coarsened(stored.values[:, snapshot], problem.grid.points)
@@ -110,11 +115,6 @@ class Simulator(sdk.NetworkModel, sdk.FileModel):
             beyond[:, 0].max() > 0.25
         )
         warnings += [f"{lost.sum()} of the {len(lost)} roll-outs blew up."] * bool(lost.any())
-        if stored.guessed_axes:
-            read_as = f"Its axes were taken for [{', '.join(stored.guessed_axes)}], so it gave one start"
-            warnings.append(
-                f"{read_as}. If they are not, list them, as in axes=[trajectory,{','.join('xy'[: starts.ndim - 2])}]."
-            )
         warnings += misfits(problem, stored)
         begin, grid = stored.first_time + snapshot % count * (stored.dt or 0), problem.grid
         lines = {
