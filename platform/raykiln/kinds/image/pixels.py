@@ -51,10 +51,8 @@ def _opened(file: Path) -> Iterator[Any]:
                 size = image.imagewidth, image.imagelength * math.ceil(image.samplesperpixel / 16)
             else:
                 image = stack.enter_context(Image.open(file))
-                size, frames = (
-                    image.size,
-                    1 if image.format == "MPO" else getattr(image, "n_frames", 1),
-                )  # A phone's has previews.
+                # A phone's photograph has previews as further frames.
+                size, frames = image.size, 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
             if math.prod(size) > MOST_PIXELS:
                 raise sdk.InputError(f"{file} has {size[0]:,} x {size[1]:,} pixels, {limit}")
             if frames > 1:

@@ -116,8 +116,8 @@ class FittedField(sdk.NetworkModel, sdk.FileModel):
             return self._answered(
                 sdk.read_table(file, table, types=dict.fromkeys(self.scale.columns, "number")), (rows, columns)
             )
-        self._own_image(file)
-        given, whole = read_grid(file), smooth or (rows, columns) != self.size
+        self._own_image(file, given := read_grid(file))
+        whole = smooth or (rows, columns) != self.size
         values, alpha = self.drawn((rows, columns)), None
         if white := white_of(given.values):
             values = (values * white).round().astype(given.values.dtype)
@@ -132,10 +132,8 @@ class FittedField(sdk.NetworkModel, sdk.FileModel):
 
     def _answered(self, frame: Any, size: tuple[int, int]) -> Filled:
         places = self.scale.places(sdk.numbers(frame, self.scale.columns))
-        values, edge = (
-            self.at(inside := places.clip(-0.5, np.subtract(self.size, 0.5))),
-            (inside != places).any(1).sum(),
-        )
+        inside = places.clip(-0.5, np.subtract(self.size, 0.5))
+        values, edge = self.at(inside), (inside != places).any(1).sum()
         names = [f"prediction_{name}" for name in self.scale.names or range(values.shape[1])]
         answers = dict(zip(names if len(names) > 1 else ["prediction"], values.T, strict=True))
         frame = frame.rename(columns={name: f"input_{name}" for name in answers}).assign(**answers)
@@ -144,11 +142,12 @@ class FittedField(sdk.NetworkModel, sdk.FileModel):
         upright = slice(None, None, -1 if self.scale.names else 1)
         return Filled(lambda: Pixels(self.drawn(size)[upright]), self.scale, {"rows": len(frame)}, frame, warnings)
 
-    def _own_image(self, file: Path) -> tuple[np.ndarray, np.ndarray]:
+    def _own_image(self, file: Path, pixels: Pixels) -> tuple[np.ndarray, np.ndarray]:
         if self.scale.names:
             advice = f"Give a table with the columns {' and '.join(self.scale.columns)}."
             raise sdk.InputError(f"{file} is an image, and this field was fitted to scattered samples. {advice}")
-        values, known = truth_in(file, (*self.size, len(self.scale.mean)), "the image that the field was fitted to")
+        shape = *self.size, len(self.scale.mean)
+        values, known = truth_in(file, pixels, shape, "the image that the field was fitted to")
         places, expected = map(np.array, self._landmarks)
         errors = (self.scale.standard(values[tuple(places.T)]) - expected)[known[tuple(places.T)]]
         if not errors.size or np.sqrt(np.mean(errors**2)) > _OTHER_IMAGE:
@@ -170,5 +169,5 @@ class FittedField(sdk.NetworkModel, sdk.FileModel):
                 raise sdk.InputError(f"{file} is no image, and this field was fitted to one. Give the whole image.")
             positions, values = points_in(sdk.read_table(file, table, types={}), self.scale.columns, self.scale.names)
             return self.scale.places(positions), values
-        values, known = self._own_image(file)
+        values, known = self._own_image(file, read_grid(file))
         return np.argwhere(hidden := known & ~self.observed()), values[hidden]

@@ -187,9 +187,8 @@ class Field(nn.Module):
             found = field.flatten(1).index_select(1, (places[:, 0] - top + RIM) * len(lines[1]) + places[:, 1] + RIM)
         loss = (found - values.T).square().sum() / total
         if self.kernel is not None:
-            loss = loss + self.weight * self.kernel.penalty(field, self.scaled(lattice).movedim(-1, 0)) / math.prod(
-                self.size
-            )
+            penalty = self.kernel.penalty(field, self.scaled(lattice).movedim(-1, 0))
+            loss = loss + self.weight * penalty / math.prod(self.size)
         return loss / len(field)
 
 

@@ -138,9 +138,9 @@ def _mask(file: Path, image: Path, shape: tuple[int, ...], warnings: list[str]) 
     return np.asarray(levels > 0)
 
 
-def truth_in(file: Path, shape: tuple[int, ...], whose: object) -> tuple[np.ndarray, np.ndarray]:
+def truth_in(file: Path, pixels: Pixels, shape: tuple[int, ...], whose: object) -> tuple[np.ndarray, np.ndarray]:
     """Its values, and where they are known."""
-    require_size(file, (pixels := read_grid(file)).values.shape, shape, whose)
+    require_size(file, pixels.values.shape, shape, whose)
     values = values_of(pixels)
     if values.shape[2] == 3 and shape[2] == 1 and (values == values[..., :1]).all():
         values = values[..., :1]
@@ -168,13 +168,11 @@ def _of_image(data: FieldData, file: Path, warnings: list[str]) -> Observed:
     scale, test = Scale.of(values, bool(white_of(pixels.values))), None
     if data.test:
         with sdk.blaming("data.test"):
-            truth, known = truth_in(Path(data.test), pixels.values.shape, file)
+            truth, known = truth_in(whole := Path(data.test), read_grid(whole), pixels.values.shape, file)
             if not (hidden := known & ~observed).any():
                 raise sdk.InputError(f"{data.test} has no value in any hole. Give the whole image, or remove this key.")
-            if (
-                np.square(scale.standard(truth[known & observed]) - scale.standard(values)[known[observed]]).sum()
-                > values.size
-            ):
+            differences = scale.standard(truth[known & observed]) - scale.standard(values)[known[observed]]
+            if np.square(differences).sum() > values.size:
                 advice = "Give the same image, on the same scale: 8 and 16 bits count as 0 to 1."
                 raise sdk.InputError(f"{data.test} is far from {file} at the observed pixels. {advice}")
         test = Samples(size, np.argwhere(hidden).astype(np.int32), truth[hidden])

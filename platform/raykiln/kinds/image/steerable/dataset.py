@@ -80,7 +80,7 @@ def _entries(job: SteerableJob, key: str, classes: Sequence[Any] = (), dimension
     patterns, dimensions = getattr(job.data, key), dimensions if job.data.dimensions == "auto" else job.data.dimensions
     files = {file: pattern for pattern in patterns for file in sdk.match_files([pattern], f"data.{key}")}
     class_of = known_class(classes, files) if classes else lambda file: class_under(files[file], file)
-    if not (entries := [entry for file in files for entry in entries_of(file, dimensions, class_of)]):
+    if not (entries := list(entries_of(files, dimensions, class_of))):
         raise sdk.InputError(f"{patterns[0]} has only labels. Name the folder that holds both images and labels.")
     return entries
 

@@ -1,10 +1,11 @@
 """Find the scans of a data set and their labels. It reads a file only when its scan is asked for."""
 
+import collections
 import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,10 +53,14 @@ def _stem(file: Path) -> str:
     return file.name[: -len(ending_of(file) or "") or None]
 
 
-def _with_mask(file: Path, folder: Path, dimensions: int | None) -> Labelled:
-    masks = [
-        each for each in folder.glob(f"{glob.escape(_stem(file))}.*") if ending_of(each) and _stem(each) == _stem(file)
-    ]
+def _by_stem(folder: Path) -> dict[str, list[Path]]:
+    found = collections.defaultdict(list)
+    for each in filter(ending_of, folder.iterdir()):
+        found[_stem(each)].append(each)
+    return found
+
+
+def _with_mask(file: Path, folder: Path, masks: Sequence[Path], dimensions: int | None) -> Labelled:
     if len(masks) != 1:
         raise sdk.InputError(f"{file} has {len(masks)} files of its name in {folder}. Give it one, with its labels.")
     if ending_of(masks[0]) in (".jpg", ".jpeg"):
@@ -112,22 +117,23 @@ def _in_class(file: Path, name: Any, dimensions: int | None) -> Labelled:
     return Labelled(read_scan(file, dimensions), name)
 
 
-def entries_of(file: Path, dimensions: int | None, class_of: Callable[[Path], Any]) -> list[Entry]:
-    if ending_of(file) == ".npz":
-        return _of_archive(file, dimensions)
-    if ending_of(file) is None or holds_labels(file):
-        return []
-    if folder := _twin(file, _IMAGE_FOLDER, LABEL_FOLDER):
-        return [functools.partial(_with_mask, file, folder, dimensions)]
-    return [functools.partial(_in_class, file, class_of(file), dimensions)]
+def entries_of(files: Iterable[Path], dimensions: int | None, class_of: Callable[[Path], Any]) -> Iterator[Entry]:
+    masks_in = functools.cache(_by_stem)
+    for file in files:
+        if ending_of(file) == ".npz":
+            yield from _of_archive(file, dimensions)
+        elif ending_of(file) is None or holds_labels(file):
+            continue
+        elif folder := _twin(file, _IMAGE_FOLDER, LABEL_FOLDER):
+            yield functools.partial(_with_mask, file, folder, masks_in(folder)[_stem(file)], dimensions)
+        else:
+            yield functools.partial(_in_class, file, class_of(file), dimensions)
 
 
 def known_class(classes: Collection[Any], files: Collection[Path]) -> Callable[[Path], Any]:
     """A file's class is a folder of that name: the first below all the `files`, or else the nearest above."""
-    by_name, root = (
-        {str(each): each for each in classes},
-        Path(os.path.commonpath([each.absolute().parent for each in files])),
-    )
+    by_name = {str(each): each for each in classes}
+    root = Path(os.path.commonpath([each.absolute().parent for each in files]))
 
     def class_of(file: Path) -> Any:
         names = *file.absolute().parent.relative_to(root).parts, *reversed(root.parts)
@@ -150,9 +156,8 @@ def check_folders(patterns: Sequence[str], key: str) -> tuple[int, list[str]]:
         advice = "Give images such as .png and .jpg, volumes in .nii or .nii.gz, or arrays in .npy or .npz."
         raise sdk.InputError.at(key, f"{files[0]} is no image. {advice}")
     held = {folder for each in scans for folder in each.parents}
-    for root in (
-        Path(each) for pattern in patterns if "*" not in pattern for each in glob.glob(pattern) if os.path.isdir(each)
-    ):
+    named = (Path(each) for pattern in patterns if "*" not in pattern for each in glob.glob(pattern))
+    for root in filter(Path.is_dir, named):
         folders = sorted(each for each in root.iterdir() if each.is_dir() and not each.name.startswith((".", "__")))
         if key == "data.train" and (empty := [each for each in folders if each not in held]):
             raise sdk.InputError.at(key, f"{empty[0]} holds no image. Add some, or remove the folder.")

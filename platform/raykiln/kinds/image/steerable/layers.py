@@ -108,10 +108,8 @@ class Attention(nn.Module):
     def __init__(self, geometry: Geometry, channels: int, heads: int) -> None:
         super().__init__()
         self.geometry, self.heads = geometry, heads
-        self.project, self.mix = (
-            Convolution(geometry, channels, 3 * channels, 1),
-            Convolution(geometry, channels, channels, 1),
-        )
+        self.project = Convolution(geometry, channels, 3 * channels, 1)
+        self.mix = Convolution(geometry, channels, channels, 1)
         self.position = nn.Parameter(torch.randn(2, geometry.degree + 1, heads, channels // heads))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -122,9 +120,8 @@ class Attention(nn.Module):
         for_keys, for_values = torch.einsum("dm,kdhc->khmc", membership, self.position)[:, :, None]
         scores = q.flatten(3) @ k.flatten(3).mT + torch.einsum("bhim,ijm->bhij", (q * for_keys).sum(-1), offsets)
         weights = (scores / math.sqrt(q[0, 0, 0].numel())).softmax(-1)
-        out = (weights @ v.flatten(3)).view(v.shape) + torch.einsum("bhij,ijm->bhim", weights, offsets)[
-            ..., None
-        ] * for_values
+        mean_offsets = torch.einsum("bhij,ijm->bhim", weights, offsets)
+        out = (weights @ v.flatten(3)).view(v.shape) + mean_offsets[..., None] * for_values
         mixed: Tensor = self.mix(out.permute(0, 3, 1, 4, 2).reshape(x.shape))
         return mixed
 

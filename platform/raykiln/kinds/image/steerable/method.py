@@ -45,10 +45,8 @@ class SteerableTask(sdk.NetworkTask):
         self.sets = {name: (each.images, each.targets(data.classes, data.frame)) for name, each in splits.items()}
 
     def _batch(self, name: str, chosen: Any) -> tuple[Tensor, Tensor]:
-        images, targets = self.sets[name]
-        return torch.tensor(images[chosen]).to(self.world.device), torch.tensor(targets[chosen]).long().to(
-            self.world.device
-        )
+        images, targets = (torch.tensor(each[chosen]).to(self.world.device) for each in self.sets[name])
+        return images, targets.long()
 
     def loss(self, forward: sdk.Forward, step: int, rows: range) -> Tensor:
         (x, y), train = self._batch("train", self.drawn(step, rows, len(self.sets["train"][0]))), self.job.train
@@ -57,11 +55,8 @@ class SteerableTask(sdk.NetworkTask):
                 [turns.any_turn(sdk.random_stream(self.job.seed, step, row), x.ndim - 2) for row in rows]
             )
             x = turns.turned(x, matrices)
-            y = (
-                turns.turned((y - OUTSIDE)[:, None].to(x), matrices, "nearest")[:, 0].long() + OUTSIDE
-                if y.ndim > 1
-                else y
-            )
+            if y.ndim > 1:
+                y = turns.turned((y - OUTSIDE)[:, None].to(x), matrices, "nearest")[:, 0].long() + OUTSIDE
         return losses(forward(x, train.activation_checkpointing).float(), y, train.label_smoothing).mean()
 
     def evaluate(self, forward: sdk.Forward) -> dict[str, float]:
@@ -71,12 +66,8 @@ class SteerableTask(sdk.NetworkTask):
             x, y = self._batch("val", list(part))
             logits = forward(x).float()
             counts = (each.reshape(len(y), -1).sum(1) for each in (logits.argmax(1) == y, y != OUTSIDE))
-            return list(
-                zip(
-                    *(each.tolist() for each in (losses(logits, y, self.job.train.label_smoothing), *counts)),
-                    strict=True,
-                )
-            )
+            columns = losses(logits, y, self.job.train.label_smoothing), *counts
+            return list(zip(*(each.tolist() for each in columns), strict=True))
 
         loss, right, inside = np.mean(self.shared_out(len(self.sets["val"][0]), self.micro_batch, scored), 0).tolist()
         return {"val/loss": loss, "val/accuracy": right / inside}

@@ -54,9 +54,8 @@ class Steerable(sdk.NetworkModel):
         """Each sample's number and logits. They take the quarter turns in turn, and in 3D the axes of the 45° turn."""
         dimensions, x = self.frame.dimensions, torch.tensor(split.images)
         oblique = [turns.in_a_plane(math.pi / 4, dimensions, axis) for axis in range(2 * dimensions - 3)]
-        matrices = {"": [np.eye(dimensions)], "rotated_": turns.quarter_turns(dimensions)[1:], "oblique_": oblique}[
-            pose
-        ]
+        poses = {"": [np.eye(dimensions)], "rotated_": turns.quarter_turns(dimensions)[1:], "oblique_": oblique}
+        matrices = poses[pose]
         for first, matrix in enumerate(matrices[: len(x)]):
             for part in torch.arange(first, len(x), len(matrices)).split(self.at_once):
                 if pose == "oblique_":
@@ -65,9 +64,9 @@ class Steerable(sdk.NetworkModel):
                     found = self.turned_logits(x[part], matrix)
                 yield from zip(part.tolist(), found, strict=True)
 
-    def confusion(self, split: Split, pose: str) -> np.ndarray:
+    def confusion(self, split: Split, truth: Sequence[Any], pose: str) -> np.ndarray:
         """Counts of images or of pixels, as [true class, predicted class]."""
-        truth, counts = split.indices(self.classes), np.zeros(len(self.classes) ** 2, int)
+        counts = np.zeros(len(self.classes) ** 2, int)
         for index, logits in self.by_pose(split, pose):
             found = (
                 self.frame.best_outward(logits, truth[index].shape, split.extents[index])
@@ -80,7 +79,8 @@ class Steerable(sdk.NetworkModel):
     def scores(self, split: Split) -> tuple[dict[str, float], np.ndarray]:
         """With the confusion of the upright images."""
         poses = ("", "rotated_") if self.segments else ("", "rotated_", "oblique_")
-        confusions = {pose: self.confusion(split, pose) for pose in poses}
+        truth = split.indices(self.classes)
+        confusions = {pose: self.confusion(split, truth, pose) for pose in poses}
         found = {f"{pose}accuracy": float(each.trace() / each.sum()) for pose, each in confusions.items()}
         for pose, each in confusions.items() if self.segments else ():
             overlaps, sizes = each.diagonal()[1:], (each.sum(0) + each.sum(1))[1:]
@@ -95,7 +95,7 @@ class Steerable(sdk.NetworkModel):
 
     def evaluate(self, files: Sequence[Path]) -> dict[str, float]:
         class_of = known_class(self.classes, files)
-        found = (entry() for file in files for entry in entries_of(file, self.frame.dimensions, class_of))
+        found = (entry() for entry in entries_of(files, self.frame.dimensions, class_of))
         split = Split.of(found, self.frame, self.segments)
         return self.scores(split)[0] | {"equivariance_error": self.equivariance_error(split)}
 
@@ -165,9 +165,8 @@ class Segmenter(Steerable, sdk.FileModel):
     WRITES = (".png", ".npy", ".nii", ".gz")
 
     def ending_for(self, file: Path) -> str:
-        return {".npy": ".npy", ".npz": ".npy", ".nii": ".nii", ".nii.gz": ".gz"}.get(
-            scans.ending_of(file) or "", ".png"
-        )
+        endings = {".npy": ".npy", ".npz": ".npy", ".nii": ".nii", ".nii.gz": ".gz"}
+        return endings.get(scans.ending_of(file) or "", ".png")
 
     def inputs_among(self, files: list[Path]) -> list[Path]:
         if not (found := [each for each in files if scans.ending_of(each) and not holds_labels(each)]):
@@ -177,10 +176,7 @@ class Segmenter(Steerable, sdk.FileModel):
     def predict(self, file: Path) -> Segmented:
         values, found = np.array(self.classes, np.min_scalar_type(max(self.classes))), []
         for scan in scans.scans_in(file, self.frame.dimensions, self.frame.channels):
-            found.append(
-                values[
-                    self.frame.best_outward(self.logits(self.framed([scan]))[0], scan.values.shape[1:], scan.extent())
-                ]
-            )
+            logits = self.logits(self.framed([scan]))[0]
+            found.append(values[self.frame.best_outward(logits, scan.values.shape[1:], scan.extent())])
         mirrored = scans.ending_of(file) in scans.NIFTI and scans.open_nifti(file)[1]
         return Segmented(file, np.stack(found)[:, ::-1] if mirrored else np.stack(found))

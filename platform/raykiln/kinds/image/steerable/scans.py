@@ -80,9 +80,8 @@ def read_scan(file: Path, dimensions: int | None, *, labels_of: Path | None = No
     if (ending := ending_of(file)) in NIFTI:
         return _of_nifti(file, labels_of)
     if ending == ".npy":
-        return stacked(str(file), sdk.read_arrays(file, _MOST_VOXELS)[file.stem][None], dimensions)[0]._replace(
-            name=str(file)
-        )
+        [scan] = stacked(str(file), sdk.read_arrays(file, _MOST_VOXELS)[file.stem][None], dimensions)
+        return scan._replace(name=str(file))
     values, alpha = read_pixels(file, indices=bool(labels_of))
     if alpha is not None and not labels_of:  # On grey, both dark and light drawings show.
         values = 0.5 + (as_floats(values) - 0.5) * as_floats(alpha)[..., None]
