@@ -45,6 +45,16 @@ def test_sixteen_bits_survive_writing_and_reading(tmp_path, name, channels, alph
     assert (found.values == DEEP[..., :channels]).all() and np.array_equal(found.alpha, alpha)
 
 
+@pytest.mark.parametrize(("white", "sort"), [(65535, ">u2"), (4095, ">u2"), (255, "u1"), (100, "u1")])
+def test_a_ppm_keeps_its_depth_and_a_cut_one_is_named(tmp_path, white, sort):
+    whole = b"P6\n# raw\n7 5\n%d\n" % white + (values := DEEP % (white + 1.0)).astype(sort).tobytes()
+    (file := tmp_path / "a.ppm").write_bytes(whole)
+    assert as_floats(read_pixels(file).values) == pytest.approx(values / white, abs=1e-5)
+    file.write_bytes(whole[:-9])
+    with pytest.raises(InputError, match=r"a\.ppm cannot be read"):
+        read_pixels(file)
+
+
 def test_a_picture_is_the_same_at_either_depth():
     assert as_floats(RGB) == pytest.approx(as_floats(257 * RGB.astype(np.uint16)))
 

@@ -77,9 +77,10 @@ def read_pixels(file: Path, *, indices: bool = False) -> Pixels:
             if image.format == "PNG" and len(image.getbands()) > 1 and ";16" in str(image.tile[0].args):
                 import imagecodecs  # Pillow would keep only 8 of each channel's 16 bits.
 
-                return _apart(
-                    _upright(imagecodecs.png_decode(file.read_bytes()), image.getexif().get(ExifTags.Base.Orientation))
-                )
+                orientation = image.getexif().get(ExifTags.Base.Orientation)
+                return _apart(_upright(imagecodecs.png_decode(file.read_bytes()), orientation))
+            if image.format == "PPM" and image.tile[0].codec_name == "ppm" and len(image.getbands()) == 3:
+                return _of_ppm(file, image)
         elif image.photometric.name in ("MINISBLACK", "RGB") and image.bitspersample >= 8:
             return _of_bands(image)
         return _apart(_of_pillow(sdk.open_image(file), indices))
@@ -96,6 +97,13 @@ def _of_pillow(image: Image.Image, indices: bool) -> np.ndarray:
         return np.atleast_3d(np.asarray(image))
     mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * image.has_transparency_data
     return np.atleast_3d(np.asarray(image.convert(mode)))
+
+
+def _of_ppm(file: Path, image: Any) -> Pixels:
+    """One whose white is not 255, as a raw photograph's converter writes it. Pillow would round it to 8 bits."""
+    white, count = image.tile[0].args[-1], 3 * math.prod(image.size)
+    values = np.fromfile(file, ">u2" if white > 255 else "u1", count, offset=image.tile[0].offset)
+    return Pixels(np.rint(values.reshape(image.height, image.width, 3) * (65535 / white)).astype(np.uint16))
 
 
 def _of_bands(page: Any) -> Pixels:
