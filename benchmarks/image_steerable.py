@@ -1,8 +1,8 @@
 """Accuracy in poses that training never saw, beside the baselines, and the time of a default run on Ray.
 
-python benchmarks/image_steerable.py IMAGES [digits|longer_cnn|rods|fibres]
+python benchmarks/image_steerable.py IMAGES [digits|longer_cnn|cells|furniture|rods|fibres]
 
-IMAGES has digits_{train,test}.npz.
+IMAGES has {digits,blood_cells,modelnet10}_{train,test}.npz.
 """
 
 import sys
@@ -43,9 +43,19 @@ def digits(images: Path, scratch: Path) -> None:
 
 
 def longer_cnn(images: Path, scratch: Path) -> None:
-    """With three times the steps it takes as long as the steerable network."""
+    """An ordinary CNN's step is over twice as quick, so it gets three times the steps."""
     changes = {"model.steerable": False, "train.turns": True, "optimizer.lr": 1e-3, "train.epochs": 18}
     show("longer CNN", [run(job_on(images, "digits"), seed=seed, **changes, **ONE_THREAD) for seed in SEEDS])
+
+
+def cells(images: Path, scratch: Path) -> None:
+    """Photographs in colour."""
+    show("cells", [run(job_on(images, "blood_cells"), seed=seed) for seed in SEEDS])
+
+
+def furniture(images: Path, scratch: Path) -> None:
+    """Volumes of real things, all upright."""
+    show("furniture", [run(job_on(images, "modelnet10"), seed=seed) for seed in SEEDS])
 
 
 def rods(images: Path, scratch: Path) -> None:
@@ -64,6 +74,6 @@ def fibres(images: Path, scratch: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for part in (digits, longer_cnn, rods, fibres):
+        for part in (digits, longer_cnn, cells, furniture, rods, fibres):
             if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
                 part(Path(sys.argv[1]), Path(folder))

@@ -156,6 +156,11 @@ def test_a_file_that_does_not_fit_is_named(tmp_path, files, message):
         observed_in(job_on(tmp_path, **{"image_png": PICTURE} | files))
 
 
+def test_a_warm_up_that_outlasts_the_run_is_refused(tmp_path):
+    with pytest.raises(InputError, match="warmup_steps: is 3, and the run has 3 steps"):
+        raykiln.check(job_on(tmp_path, image_png=PICTURE, mask_png=MASK), QUICK | {"optimizer.warmup_steps": 3})
+
+
 @pytest.fixture(scope="module")
 def fitted(tmp_path_factory):
     deep = 200 * PICTURE.astype(np.uint16) + 7

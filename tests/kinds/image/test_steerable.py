@@ -106,6 +106,12 @@ def test_too_many_positions_for_attention_are_refused_at_once(tmp_path):
         raykiln.check(job_on(archive(tmp_path), size=128), {"model.levels": 1})
 
 
+def test_a_warm_up_that_outlasts_the_epochs_is_refused(tmp_path):
+    changes = {"train.epochs": 2, "train.batch": 18, "optimizer.warmup_steps": 50}
+    with pytest.raises(InputError, match="warmup_steps: is 50, and the run has 2 steps"):
+        raykiln.check(job_on(archive(tmp_path)), changes, deep=True)
+
+
 def test_a_classifier_of_upright_images_of_any_size_names_turned_ones(tmp_path):
     train, test = (drawings.shapes(count, seed, side=14) for count, seed in ((100, 0), (20, 1)))
     cropped = [each[index % 2 :, index % 3 :] for index, each in enumerate(train["images"])]

@@ -124,6 +124,11 @@ def test_without_a_step_a_finer_grid_gets_the_micro_steps_that_it_needs():
     assert raykiln.check(job).plan["micro_steps"] > 12
 
 
+def test_a_warm_up_that_outlasts_the_run_is_refused():
+    with pytest.raises(InputError, match="warmup_steps: is 2, and the run has 2 steps"):
+        raykiln.check({"kind": "pde.multipdenet", "equation": {"name": "kdv"}}, TINY | {"optimizer.warmup_steps": 2})
+
+
 def test_another_equations_coefficient_is_refused():
     with pytest.raises(InputError, match="kdv has dispersion"):
         raykiln.check({"kind": "pde.multipdenet", "equation": {"name": "kdv", "viscosity": 1}})
