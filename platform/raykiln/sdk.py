@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from raykiln.data.settings import Column, Columns, PredictiveData, SplitFiles, TableFiles, TableFormat
-from raykiln.engines.gradient.settings import AdamSettings, EpochSettings, GradientJob, SmallTrainSettings
+from raykiln.engines.gradient.settings import AdamSettings, EpochSettings, GradientJob, Precision, SmallTrainSettings
 from raykiln.engines.gradient.trainer import counted_in_steps, train_on_ray
 from raykiln.engines.rl.settings import RlJob
 from raykiln.errors import Diverged, InputError, Stopped, TrainingError, WorkerLost, require_extra, suggest
@@ -77,7 +77,7 @@ __all__ = [  # noqa: RUF022
     "Diverged", "InputError", "Stopped", "TrainingError", "WorkerLost", "blaming", "suggest", "require_extra",
     # Work
     "on_workers", "map", "stage", "fit", "Fitted", "worker_device", "current_gpu", "random_stream",
-    "GradientJob", "Task", "ShardedOptimizer", "train_on_ray", "load_trained", "read_weights",
+    "GradientJob", "Precision", "Task", "ShardedOptimizer", "train_on_ray", "load_trained", "read_weights",
     "AdamSettings", "EpochSettings", "SmallTrainSettings", "counted_in_steps", "NetworkTask", "Forward", "World",
     "RlJob", "run_on_crew", "ParallelMap", "TaskLoop", "Saved", "read_model", "Stopwatch", "naming_step", "built",
     # Tables

@@ -106,6 +106,11 @@ def test_too_many_positions_for_attention_are_refused_at_once(tmp_path):
         raykiln.check(job_on(archive(tmp_path), size=128), {"model.levels": 1})
 
 
+def test_training_is_in_fp32_and_not_compiled_on_any_machine(tmp_path):
+    train = load_job(job_on(archive(tmp_path))).job.train
+    assert (train.precision, train.compile) == ("fp32", False)
+
+
 def test_a_warm_up_that_outlasts_the_epochs_is_refused(tmp_path):
     changes = {"train.epochs": 2, "train.batch": 18, "optimizer.warmup_steps": 50}
     with pytest.raises(InputError, match="warmup_steps: is 50, and the run has 2 steps"):

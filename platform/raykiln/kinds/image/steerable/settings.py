@@ -76,13 +76,17 @@ class SteerableOptimizer(sdk.AdamSettings):
     """The peak rate."""
 
 
-class SteerableTraining(sdk.EpochSettings, sdk.SmallTrainSettings):
+class SteerableTraining(sdk.EpochSettings):
     """How long to train, and how the work is spread."""
 
     epochs: Annotated[sdk.Count, Field(le=10**9)] | None = None
     """Passes over the training set. With neither this nor steps, there are 6, or as many as make 600 steps."""
     batch: sdk.Count = 32
     """Images in a step, over all workers. The workers must be able to share it evenly."""
+    precision: sdk.Precision = "fp32"
+    """bf16 is autocast on fp32 weights, and auto picks it where it is fast. The final scores are always in fp32."""
+    compile: bool = False
+    """Use torch.compile."""
     turns: bool = False
     """Turn each training image by a random angle."""
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.1
