@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from raykiln.data.writing import save_table, write_table
     from raykiln.engines.charts import png
     from raykiln.engines.devices import current_gpu
+    from raykiln.engines.gradient.adamw import adamw
     from raykiln.engines.gradient.process_groups import World
     from raykiln.engines.gradient.sharded import ShardedOptimizer
     from raykiln.engines.gradient.task import Forward, Task
@@ -77,7 +78,7 @@ __all__ = [  # noqa: RUF022
     "Diverged", "InputError", "Stopped", "TrainingError", "WorkerLost", "blaming", "suggest", "require_extra",
     # Work
     "on_workers", "map", "stage", "fit", "Fitted", "worker_device", "current_gpu", "random_stream",
-    "GradientJob", "Precision", "Task", "ShardedOptimizer", "train_on_ray", "load_trained", "read_weights",
+    "GradientJob", "Precision", "adamw", "Task", "ShardedOptimizer", "train_on_ray", "load_trained", "read_weights",
     "AdamSettings", "EpochSettings", "SmallTrainSettings", "counted_in_steps", "NetworkTask", "Forward", "World",
     "RlJob", "run_on_crew", "ParallelMap", "TaskLoop", "Saved", "read_model", "Stopwatch", "naming_step", "built",
     # Tables
@@ -111,6 +112,7 @@ _HEAVY = {
     ),
     "raykiln.data.arrays": ("read_arrays",),
     "raykiln.engines.charts": ("png",),
+    "raykiln.engines.gradient.adamw": ("adamw",),
     "raykiln.engines.gradient.process_groups": ("World",),
     "raykiln.plugins.network_task": ("NetworkTask",),
     "raykiln.data.checking": ("column_names", "table_files"),

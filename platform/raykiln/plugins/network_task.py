@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from raykiln.engines.gradient.adamw import adamw
 from raykiln.engines.gradient.order import shuffled_indices
 from raykiln.engines.gradient.process_groups import World
 from raykiln.engines.gradient.settings import AdamSettings
@@ -60,7 +61,7 @@ class NetworkTask(abc.ABC):
         return [each for part in self.world.gather_objects(found) for each in part]
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        return self._adam.build(self.model.parameters())
+        return adamw(self._adam, self.model.parameters())
 
     def rates(self, step: int) -> dict[str, float]:
         return {"all": self._adam.rate(step, self.job.train.steps)}

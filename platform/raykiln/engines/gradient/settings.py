@@ -1,17 +1,13 @@
 """The `train` section, which is the same for every kind on this engine."""
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from raykiln.errors import InputError, nearest_multiples
 from raykiln.spec.job import Job
 from raykiln.spec.values import Auto, Count, Positive, Settings
-
-if TYPE_CHECKING:
-    import torch
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["auto", "fp32", "tf32", "bf16"]
@@ -113,13 +109,6 @@ class AdamSettings(Settings):
     """Adam's epsilon."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     """Decoupled weight decay."""
-
-    def build(self, parameters: Iterable["torch.Tensor"]) -> "torch.optim.Optimizer":
-        """With one group, whose name is `all`."""
-        import torch
-
-        groups = [{"name": "all", "params": list(parameters)}]
-        return torch.optim.AdamW(groups, self.lr, self.betas, self.eps, self.weight_decay, fused=True)
 
     def warmup(self, steps: int) -> int:
         return round(0.1 * steps) if self.warmup_steps == "auto" else self.warmup_steps

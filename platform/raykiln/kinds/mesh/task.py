@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raykiln.engines.gradient.adamw import adamw
 from raykiln.engines.gradient.hardware import keep_freed_memory, memory_bytes
 from raykiln.engines.gradient.order import shuffled_indices
 from raykiln.engines.gradient.process_groups import World
@@ -68,7 +69,7 @@ class TransolverTask:
         self.eval_every = usual if train.eval_every == "auto" else train.eval_every
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        return self._job.optimizer.build(self.model.parameters())
+        return adamw(self._job.optimizer, self.model.parameters())
 
     def rates(self, step: int) -> dict[str, float]:
         return {"all": self._job.optimizer.rate(step, self._job.train.steps)}

@@ -76,7 +76,7 @@ def fitted_field(job: FieldJob, trial: Trial, samples: Samples) -> Field:
         None,
         loss=lambda field, places, values: field(0, samples.size[0], places[0], values[0], values.shape[1]),
         steps=job.train.steps,
-        optimizer=job.optimizer.build,
+        optimizer=lambda parameters: sdk.adamw(job.optimizer, parameters),
         cosine=True,
         clip=job.train.clip,
     ).model
