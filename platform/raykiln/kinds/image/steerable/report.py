@@ -83,7 +83,7 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
         [sdk.Picture("Some answers", run.artifacts.read(PICTURE_FILE), caption), sdk.Table("Classes", rows)],
         assumptions=[
             "No class depends on which way is up. One that does, as 6 and 9 do, is told apart only by small details.",
-            "Only quarter turns are exact. Other angles resample the image, and are measured at 45°.",
+            "Only quarter turns are exact. Other angles resample the image, which can change an answer.",
         ],
         better={name: "max" for name in result if name.endswith(("accuracy", "dice"))},
         headlines=[*names, "equivariance_error"],
