@@ -16,7 +16,7 @@ from raykiln.errors import InputError
 from raykiln.kinds.image.field import biharmonic, trials
 from raykiln.kinds.image.field.network import RIM, Field, Grids, Kernel
 from raykiln.kinds.image.field.samples import Samples, preflight
-from raykiln.kinds.image.field.settings import FieldSettings, Kar
+from raykiln.kinds.image.field.settings import FieldOptimizer, FieldSettings, Kar
 from raykiln.kinds.image.pixels import Pixels, read_pixels, write_pixels
 
 PICTURE, MASK = drawings.still_life(32)[4:28], drawings.holes((24, 32), 0, 0.5)
@@ -77,6 +77,20 @@ def test_without_the_regulariser_it_trains_exactly_as_the_plain_network():
     places, values = torch.tensor(np.argwhere(MASK)), torch.tensor(PICTURE[MASK > 0] / 255)
     plain = trained(lambda field: (field.at(places.double()).T - values).square().mean())
     assert torch.allclose(trained(lambda field: field(0, 24, places, values, len(values))), plain, rtol=0, atol=1e-10)
+
+
+def test_the_similarity_stays_put_while_the_field_is_flat_and_learns_once_it_is_not():
+    torch.manual_seed(0)
+    field = Field((24, 32), 3, FieldSettings(finest=1), Kar(weight=0.1))
+    optimizer, moves = trials.optimizer_of(field, FieldOptimizer()), []
+    places, values = torch.tensor(np.argwhere(MASK)), torch.tensor(PICTURE[MASK > 0] / 64 - 2).float()
+    for _ in range(20):
+        before = torch.nn.utils.parameters_to_vector(field.kernel.parameters())
+        optimizer.zero_grad()
+        field(0, 24, places, values, len(values)).backward()
+        optimizer.step()
+        moves.append((torch.nn.utils.parameters_to_vector(field.kernel.parameters()) - before).abs().max().item())
+    assert moves[0] < 1e-4 and moves[-1] > 5e-3
 
 
 def test_a_hash_table_interpolates_its_corners_rows():

@@ -44,6 +44,9 @@ class FieldTask(sdk.NetworkTask):
         )
         return part * self.job.train.batch / len(rows)
 
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        return trials.optimizer_of(self.model, self.job.optimizer)
+
 
 def run(attempt: sdk.Attempt[FieldJob]) -> dict[str, Any]:
     found = trials.try_settings(attempt)

@@ -77,7 +77,7 @@ class FieldOptimizer(sdk.AdamSettings):
     warmup_steps: Annotated[int, Field(ge=0)] | sdk.Auto = 0
     """auto is a tenth of the steps."""
     eps: sdk.Positive = 1e-15
-    """Adam's epsilon. One pixel's gradient is tiny."""
+    """Adam's epsilon. One pixel's gradient is tiny. The similarity network takes at least 1e-8."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     """Decoupled weight decay."""
 

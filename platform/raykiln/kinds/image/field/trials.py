@@ -14,10 +14,11 @@ from raykiln.kinds.image.field.biharmonic import biharmonic, smoothings
 from raykiln.kinds.image.field.model import values_at
 from raykiln.kinds.image.field.network import Field
 from raykiln.kinds.image.field.samples import Samples
-from raykiln.kinds.image.field.settings import FieldJob, FieldSettings, Kar
+from raykiln.kinds.image.field.settings import FieldJob, FieldOptimizer, FieldSettings, Kar
 
 FINEST, WEIGHTS = (1.0, 2.0, 4.0), (0.1, 0.01, 1.0, 10.0)
 _SIDE, _WINDOW, _SEAM = 160, 32, 2
+_KERNEL_EPS = 1e-8
 
 
 def hole_width(samples: Samples) -> int:
@@ -68,15 +69,26 @@ class Trial:
         return Trial(arm or self.arm, model, self.kar.model_copy(update=kar))
 
 
+def optimizer_of(field: torch.nn.Module, settings: FieldOptimizer) -> torch.optim.Optimizer:
+    """The kernel gets the usual epsilon. A pixel's would make full steps of the rounding in its first gradients."""
+    named = dict(field.named_parameters())
+    kernel = [named.pop(name) for name in list(named) if name.startswith("kernel.")]
+    optimizer = sdk.adamw(settings, named.values())
+    if kernel:
+        optimizer.add_param_group({"name": "all", "params": kernel, "eps": max(settings.eps, _KERNEL_EPS)})
+    return optimizer
+
+
 def fitted_field(job: FieldJob, trial: Trial, samples: Samples) -> Field:
     torch.manual_seed(job.seed)  # All trials start alike.
+    field = Field(samples.size, samples.values.shape[1], trial.model, trial.kar)
     return sdk.fit(
-        Field(samples.size, samples.values.shape[1], trial.model, trial.kar),
+        field,
         (samples.places[None], samples.values[None]),
         None,
         loss=lambda field, places, values: field(0, samples.size[0], places[0], values[0], values.shape[1]),
         steps=job.train.steps,
-        optimizer=lambda parameters: sdk.adamw(job.optimizer, parameters),
+        optimizer=lambda _: optimizer_of(field, job.optimizer),
         cosine=True,
         clip=job.train.clip,
     ).model
