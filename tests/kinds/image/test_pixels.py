@@ -55,6 +55,18 @@ def test_a_ppm_keeps_its_depth_and_a_cut_one_is_named(tmp_path, white, sort):
         read_pixels(file)
 
 
+@pytest.mark.parametrize("white", [65535, 4095, 255, 100])
+def test_a_ppm_of_plain_text_keeps_its_depth_and_a_damaged_one_is_named(tmp_path, white):
+    header, values = f"P3\n7 5\n{white}\n", DEEP.astype(int) % (white + 1)
+    rows = [" ".join(map(str, row.ravel())) + " # row 1\r\n" for row in values]
+    (file := tmp_path / "a.ppm").write_text(header + "".join(rows))
+    assert as_floats(read_pixels(file).values) == pytest.approx(values / white, abs=1e-5)
+    for last in ("", f"{white + 1} " * 21, "-1 " * 21, "red " * 21):
+        file.write_text(header + "".join(rows[:-1]) + last)
+        with pytest.raises(InputError, match=r"a\.ppm cannot be read"):
+            read_pixels(file)
+
+
 def test_a_picture_is_the_same_at_either_depth():
     assert as_floats(RGB) == pytest.approx(as_floats(257 * RGB.astype(np.uint16)))
 

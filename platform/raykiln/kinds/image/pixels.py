@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import struct
 import warnings
 from collections.abc import Iterator
@@ -79,7 +80,7 @@ def read_pixels(file: Path, *, indices: bool = False) -> Pixels:
 
                 orientation = image.getexif().get(ExifTags.Base.Orientation)
                 return _apart(_upright(imagecodecs.png_decode(file.read_bytes()), orientation))
-            if image.format == "PPM" and image.tile[0].codec_name == "ppm" and len(image.getbands()) == 3:
+            if image.format == "PPM" and image.mode == "RGB" and image.tile[0].args not in ("RGB", ("RGB", 255)):
                 return _of_ppm(file, image)
         elif image.photometric.name in ("MINISBLACK", "RGB") and image.bitspersample >= 8:
             return _of_bands(image)
@@ -101,8 +102,13 @@ def _of_pillow(image: Image.Image, indices: bool) -> np.ndarray:
 
 def _of_ppm(file: Path, image: Any) -> Pixels:
     """One whose white is not 255, as a raw photograph's converter writes it. Pillow would round it to 8 bits."""
-    white, count = image.tile[0].args[-1], 3 * math.prod(image.size)
-    values = np.fromfile(file, ">u2" if white > 255 else "u1", count, offset=image.tile[0].offset)
+    codec, _, offset, (_, white) = image.tile[0]
+    if codec == "ppm_plain":
+        values = np.fromstring(re.sub(rb"#[^\r\n]*", b"", file.read_bytes()[offset:]), np.int64, sep=" ")
+    else:
+        values = np.fromfile(file, ">u2" if white > 255 else "u1", 3 * math.prod(image.size), offset=offset)
+    if ((values < 0) | (values > white)).any():
+        raise ValueError(f"it has a value outside 0 to {white}")
     return Pixels(np.rint(values.reshape(image.height, image.width, 3) * (65535 / white)).astype(np.uint16))
 
 
