@@ -1,0 +1,1 @@
+"""`robot.imitate`: one expert or a few recordings become many demonstrations, and those a policy."""

@@ -1,0 +1,98 @@
+"""Before the long work: the scene compiles, the factors fit it, and the expert succeeds in it."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from raykiln import sdk
+from raykiln.kinds.robot.imitate.episodes import MOST_TRIES, Collector, Purpose, demonstrate, draw
+from raykiln.kinds.robot.imitate.experts import expert_of
+from raykiln.kinds.robot.imitate.ranges import edges_of
+from raykiln.kinds.robot.imitate.recordings import files_of, read_recordings
+from raykiln.kinds.robot.imitate.retargeting import HandPath, Replay, path_of
+from raykiln.kinds.robot.imitate.scene import Scene
+from raykiln.kinds.robot.imitate.settings import FACTORS, ImitateJob, Recordings
+
+
+def _checked_scene(job: ImitateJob) -> Scene:
+    scene = Scene.read(job.scene)
+    for name, (low, high) in job.limits.items():
+        if not low <= (value := scene.nominal[name]) <= high:
+            problem = f"is [{low:g}, {high:g}], and the scene's own {name} is {value:g} ({FACTORS[name][0]})."
+            raise sdk.InputError.at(f"factors.{name}", f"{problem} Ranges grow from there, so give limits around it.")
+    if not edges_of(job.limits, scene.nominal):
+        raise sdk.InputError.at("factors", "leave no room around the scene's own values. Widen their limits.")
+    if (miss := scene.nominal_start.miss) <= job.scene.tolerance:
+        problem = f"is {job.scene.tolerance:g} m, and the object starts {miss:.3g} m from the goal."
+        raise sdk.InputError.at("scene.tolerance", f"{problem} Lower it, or move the goal.")
+    if any("size" in each for each in (job.limits, *job.shifts.values())):
+        scene.build(scene.nominal | {"size": 1.1 * scene.nominal["size"]})
+    return scene
+
+
+def _why_it_fails(collector: Collector, seed: int) -> str | None:
+    """None once it succeeds in the nominal scene."""
+    misses, settings = [], collector.scene.settings
+    episodes = [draw({}, seed, Purpose.CHECK, index) for index in range(2 * MOST_TRIES)]
+    for episode in episodes:
+        if (tried := demonstrate(collector.scene, collector.expert, collector.noise, episode)).succeeded:
+            return None
+        misses.append(tried.miss)
+    problem = f"succeeds in none of {len(episodes)} episodes of the nominal scene"
+    if collector.noise and any(map(replace(collector, noise=0).succeeds, episodes[:MOST_TRIES])):
+        return f"{problem}, but does without noise. Lower demonstrations.noise ({collector.noise:g})."
+    if min(misses) <= settings.tolerance:
+        return f"{problem}, as the simulation blows up. Lower the file's timestep, or its actuators' gains."
+    ending = f"After scene.steps ({settings.steps}) the object is at best {min(misses):.3g} m from the goal"
+    return f"{problem}. {ending}, and scene.tolerance is {settings.tolerance:g}. Correct it, or raise one of those."
+
+
+def _paths(recordings: Recordings, scene: Scene) -> Iterator[HandPath]:
+    for recording in read_recordings(recordings, scene.actions):
+        path = path_of(recording, scene)
+        way = float(np.linalg.norm(np.diff(path.poses[:, :3], axis=0), axis=1).sum())
+        if way > 2 * (reach := scene.settings.steps * scene.period * scene.settings.speed):
+            problem = f"In {path.name} the hand goes {way:,.3g} m, and in an episode it can go {reach:.3g} m."
+            raise sdk.InputError.at("recordings", f"{problem} Check the units, or raise scene.steps.")
+        yield path
+
+
+def check_inputs(job: ImitateJob) -> sdk.Plan:
+    """The quick check, which plays no episode."""
+    scene = _checked_scene(job)
+    if job.recordings:
+        files_of(job.recordings)
+    return sdk.Plan(_facts(job, scene))
+
+
+def _facts(job: ImitateJob, scene: Scene) -> dict[str, Any]:
+    facts = {"actions": list(scene.actions), "seconds_per_action": scene.period, "frame": scene.adapted.frame}
+    return facts | {"nominal": {name: scene.nominal[name] for name in job.limits}}
+
+
+def preflight(job: ImitateJob, workers: int, cache: sdk.Store) -> sdk.Prepared:
+    scene, noise, warnings = _checked_scene(job), job.demonstrations.noise, []
+    facts = _facts(job, scene)
+    parts = {f"the scene's {name}": hashlib.sha256(content).hexdigest() for name, content in scene.files.items()}
+    if job.recordings:
+        paths = list(_paths(job.recordings, scene))
+        faults = [_why_it_fails(Collector(scene, Replay(scene, [each]), noise), job.seed) for each in paths]
+        if all(faults):
+            raise sdk.InputError.at("recordings", f"the replay of {paths[0].name} {faults[0]}")
+        if failed := [path.name for path, fault in zip(paths, faults, strict=True) if fault]:
+            warnings.append(f"These recordings never succeed when replayed, and are left out: {'; '.join(failed)}.")
+        usable = [path for path, fault in zip(paths, faults, strict=True) if not fault]
+        collector, facts["recordings"] = Collector(scene, Replay(scene, usable), noise), len(usable)
+        for index, path in enumerate(paths):
+            content = np.hstack([*path.placement, path.poses.ravel(), path.closed, path.carried])
+            parts[f"recording {index + 1}, {path.name}"] = hashlib.sha256(content.tobytes()).hexdigest()
+    else:
+        assert job.expert
+        collector = Collector(scene, expert_of(job.expert, scene), noise)
+        if fault := _why_it_fails(collector, job.seed):
+            raise sdk.InputError.at("expert", fault)
+    fingerprint = hashlib.sha256("".join(parts.values()).encode()).hexdigest()
+    return sdk.Prepared(sdk.Plan(facts, tuple(warnings)), fingerprint, collector, parts)
