@@ -1,5 +1,6 @@
 """Small robust-rl jobs, and a user's own environment."""
 
+import itertools
 import json
 
 import gymnasium
@@ -68,3 +69,37 @@ class HiddenTank(Tank):
     def step(self, action):
         self.memory["steps"] += 1
         return super().step(action * (self.memory["steps"] % 2))
+
+
+class Drifting(Tank):
+    """Its leak grows with every episode of every tank, which no seed undoes."""
+
+    episodes = itertools.count()
+
+    def reset(self, **options):
+        self._leak = 0.1 + 1e-4 * next(self.episodes)
+        return super().reset(**options)
+
+
+class Insurance(gymnasium.Env):
+    """Action 0 earns 1 - risk², and action 1 a safe 0.45."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, risk=0.0):
+        self._risk = risk
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32([0]), {}
+
+    def step(self, action):
+        return np.float32([0]), 0.45 if action else 1 - self._risk**2, False, False, {}
+
+
+class Quitting(Insurance):
+    """Each step costs 1, and action 1 ends the episode for nothing."""
+
+    def step(self, action):
+        return np.float32([0]), action - 1, bool(action), False, {}

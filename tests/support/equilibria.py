@@ -22,7 +22,7 @@ def iterate(job, stopwatch=None, state=None, placement=None):
     if job.trains_a_network():
         from raykiln.kinds.psro.oracles.learned import learned_oracle
 
-        opened = learned_oracle(job, placement or Placement(1), stopwatch)
+        opened = learned_oracle(job, plans is not None, placement or Placement(1), stopwatch)
     else:
         opened = contextlib.nullcontext(ExactOracle(plans))
     with opened as oracle:

@@ -6,6 +6,7 @@ from open_spiel.python import policy as spiel_policy
 from open_spiel.python.algorithms import exploitability
 
 import raykiln
+from raykiln.engines.rl.network import draw
 from raykiln.errors import InputError, TrainingError
 from raykiln.kinds.psro.games import harvest
 from raykiln.kinds.psro.games.catalogue import is_symmetric, load_game
@@ -53,8 +54,31 @@ def test_bargaining_is_symmetric_through_its_random_first_mover():
 
 
 @pytest.mark.parametrize(
+    ("params", "random_seats"), [({"discount": 0.9}, True), ({"max_turns": 3, "max_num_instances": 7}, False)]
+)
+def test_bargaining_on_arrays_shows_allows_and_pays_what_openspiel_does(params, random_seats):
+    game = load_game(GameSettings(name="bargaining", params=params, random_seats=random_seats))
+    talks = game.start(200, random := np.random.default_rng(0))
+    states, openers = [game.spiel.new_initial_state().child(deal) for deal in talks.deals], talks.openers
+    while turn := talks.turn():
+        assert turn.episodes.tolist() == [index for index, state in enumerate(states) if not state.is_terminal()]
+        actions = draw(turn.views.masks * np.r_[np.ones(120), 4], random)
+        for row, episode in enumerate(turn.episodes):
+            role = states[episode].current_player()
+            expected = game.decision(states[episode], role, role ^ openers[episode], keys=False)
+            assert np.array_equal(turn.views.observations[row], expected.observation)
+            assert (turn.seats[row], turn.views.masks[row].nonzero()[0].tolist()) == (expected.seat, expected.legal)
+            states[episode].apply_action(actions[row])
+        talks.play(actions)
+    paid = [state.returns()[:: 1 - 2 * opener] for state, opener in zip(states, openers, strict=True)]
+    assert all(state.is_terminal() for state in states) and talks.returns == pytest.approx(np.array(paid))
+    assert 0 < talks.returns.any(axis=1).mean() < 1
+
+
+@pytest.mark.parametrize(
     "game",
     [
+        {"name": "bargaining", "params": {"prob_end": 0.3}},
         {"name": "leduc_poker"},
         {"name": "harvest", "params": {"map": "dense", "steps": 80}},
         {"name": "laser_tag", "params": {"horizon": 20}},

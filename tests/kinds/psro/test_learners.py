@@ -24,6 +24,13 @@ def test_the_kl_is_forward_and_ignores_illegal_actions():
     assert forward_kl(torch.tensor([[0.9, 0.1, 0]]), masked(logits, masks)).item() == pytest.approx(expected, rel=1e-5)
 
 
+def test_our_distribution_gives_ppo_what_torchs_does():
+    logits = masked(torch.tensor([[0.0, 1.0, 50.0], [2.0, -1.0, 0.5]]), torch.tensor([[True, True, False], [True] * 3]))
+    ours, theirs, actions = ppo.Choice.from_logits(logits), torch.distributions.Categorical(logits=logits), [1, 2]
+    assert torch.allclose(ours.entropy(), theirs.entropy())
+    assert torch.allclose(ours.logp(torch.tensor(actions)), theirs.log_prob(torch.tensor(actions)))
+
+
 def test_cloning_gives_the_buffers_frequencies():
     torch.manual_seed(0)
     actions, zeros = np.array([0, 0, 0, 1]), np.zeros(4)

@@ -8,7 +8,9 @@ import pytest
 from open_spiel.python import policy as spiel_policy
 from open_spiel.python.algorithms import exploitability
 
+import raykiln
 from raykiln.engines.rl.network import Network
+from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS
 from raykiln.engines.tasks.saved import Saved
 from raykiln.errors import InputError
 from raykiln.kinds.psro import trained
@@ -16,8 +18,10 @@ from raykiln.kinds.psro.exploration import Buffer, best_of, score
 from raykiln.kinds.psro.games.catalogue import load_game
 from raykiln.kinds.psro.games.tree import walk
 from raykiln.kinds.psro.loop import ExactOracle, Psro
-from raykiln.kinds.psro.payoffs import Plans
+from raykiln.kinds.psro.payoffs import Plans, Simulator
 from raykiln.kinds.psro.play import Neural, Uniform, record
+from raykiln.kinds.psro.regret import bound, verdict
+from raykiln.kinds.psro.report import report
 from raykiln.kinds.psro.state import State
 from raykiln.runs.trained import model_folder
 from raykiln.storage.store import Store
@@ -83,9 +87,9 @@ def test_the_bound_from_fresh_responses_meets_the_truth_when_they_are_best_ones(
     plans, calls = Plans(walk(load_game(job.game))), []
 
     class Counted(ExactOracle):
-        def respond(self, state, seat, beta):
-            calls.append((state.iteration, seat))
-            return super().respond(state, seat, beta)
+        def respond(self, state, seat, beta, start, budget=1):
+            calls.append((state.iteration, seat, isinstance(start, Uniform), budget))
+            return super().respond(state, seat, beta, start)
 
     psro = Psro(job, Counted(plans), None)
     state = psro.next(psro.next(psro.first()))
@@ -93,7 +97,56 @@ def test_the_bound_from_fresh_responses_meets_the_truth_when_they_are_best_ones(
     truth, measures = exploitability.nash_conv(population.game.spiel, population), state.measures
     assert measures["nash_conv_lower_bound"] == pytest.approx(truth, abs=4 * measures["nash_conv_standard_error"])
     assert "nash_conv" not in measures and measures["nash_conv_standard_error"] < 0.05
-    assert len(calls) == len(set(calls)) == 6
+    assert len(calls) == len(set(calls))
+    # Each goes on from the newest member. The last bound also starts afresh, and both get four times the budget.
+    assert [call[2:] for call in calls if call[1] == 0] == [(True, 1), (False, 1), (True, 4), (False, 4)]
+
+
+def test_the_bound_plays_a_hesitant_response_greedily_and_rescores_a_lucky_table():
+    job = psro_job(game={"payoffs": {"row": [[1, 1], [0, 0]], "column": [[1, 0], [1, 0]]}})
+    hesitant = Neural(Network(((np.zeros((1, 2), np.float32), np.float32([0.01, 0])),)))
+    lucky = np.full((2, 1, 1), 0.9)
+    state = State(((Uniform(),),), lucky, 0 * lucky, np.ones((1, 1)), np.ones((1, 2, 1)))
+    found = bound(state, [[hesitant]], Simulator(job.game, IN_THIS_PROCESS), 4000, (0,))
+    assert found.values == pytest.approx([0.5, 0.5], abs=2 * found.welfare_error)
+    assert found.best == pytest.approx([1, 1], abs=2 * found.regret_error) and found.regret_error < 0.02
+
+
+@pytest.mark.parametrize(
+    ("least", "most", "value", "small", "large"),
+    [(0, 9, 6, 0.5, 0.7), (-1, 1, 0, 0.01, 0.03), (1000, 1001, 1000.5, 0.09, 0.11), (0, 130, 10, 1.2, 1.4)],
+    ids=["a share of the welfare", "zero-sum", "shifted", "a poor equilibrium"],
+)
+def test_a_regret_is_small_beside_the_welfare_wherever_the_games_zero_lies(least, most, value, small, large):
+    payoffs, values = np.tile([[least, most]], (2, 1, 1)), {"value/0": value, "value/1": value}
+    assert verdict(payoffs, values | {"nash_conv": small}) == "near an equilibrium"
+    assert "learned responses" in verdict(payoffs, values | {"nash_conv_lower_bound": small})
+    assert verdict(payoffs, values | {"nash_conv_lower_bound": large}) == "not an equilibrium"
+
+
+@pytest.mark.parametrize(("iterations", "said"), [(1, "not an equilibrium"), (15, "near an equilibrium")])
+def test_the_result_the_report_and_eval_say_whether_it_is_an_equilibrium(iterations, said, tmp_path):
+    job = {"kind": "psro", "game": {"name": "kuhn_poker"}, "oracle": EXACT, "iterations": iterations}
+    run = raykiln.run(job, local=True, storage=tmp_path)
+    assert run.result["welfare_is"] == raykiln.load_model(run).evaluate()["welfare_is"] == said
+    assert ("not an equilibrium" in report(run.folder, run.result).summary) == (iterations == 1)
+
+
+@pytest.mark.parametrize("oracle", ["ppo", "sac"])
+def test_in_a_large_game_a_response_goes_on_from_the_newest_member_also_after_a_resume(oracle, tmp_path):
+    small = {"name": oracle, "steps": 200, "batch": 200, "minibatch": 100, "hidden": [8], "lr": 1e-4}
+    values = {"game": {"name": "bargaining"}, "iterations": 2, "payoffs": {"episodes": 20}}
+    values["regret"] = {"episodes": 20, "budget": 1}
+
+    def moved(state):
+        one, other = (member.network.layers[0][0] for member in state.population(0)[1:])
+        return np.abs(one - other).max()
+
+    states = list(iterate(job := psro_job(oracle=small, **values)))
+    assert 0 < moved(states[-1]) < 0.01 < moved(last(psro_job(oracle=small | {"start": "fresh"}, **values)))
+    states[1].saved(job.game).write(Store(tmp_path))
+    again = list(iterate(job, state=State.restore(Saved.read(Store(tmp_path)))))[-1]
+    assert again.measures == states[-1].measures and moved(again) == moved(states[-1])
 
 
 @pytest.mark.parametrize(

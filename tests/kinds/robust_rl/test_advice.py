@@ -135,3 +135,21 @@ def test_a_registered_controller_names_the_wrong_row(tmp_path):
     problem, learned = planned(job)
     with pytest.raises(InputError, match=r"Row 2: The state is 3\. Give one whole number from 0 to 2"):
         serve(Controller(job, problem, learned.policy)).predict(np.array([0, 1, 3]))
+
+
+@pytest.mark.parametrize(
+    ("env", "advice"),
+    [
+        ({"id": "support.controlling:Quitting"}, "raise env.failure_penalty well above 1."),
+        ({"id": "support.controlling:Quitting", "failure_penalty": 0.5}, "raise env.failure_penalty well above 1."),
+        ({"id": "support.controlling:Quitting", "failure_penalty": 1.5}, None),
+        ({"id": "support.controlling:Quitting", "failure_penalty": -1}, None),
+        ({"id": "CartPole-v1", "failure_penalty": 1}, None),
+        ({"id": "Hopper-v5"}, "raise env.failure_penalty"),
+        ({"id": "Hopper-v5", "failure_penalty": 200}, None),
+    ],
+)
+def test_the_deep_check_says_where_ending_an_episode_pays_better_than_going_on(env, advice):
+    pytest.importorskip("mujoco") if env["id"].startswith("Hopper") else None
+    warnings = preflight(robust_job(env=env, **PPO), 1, None).plan.warnings
+    assert [advice in each for each in warnings if "pays better than going on" in each] == [True] * bool(advice)

@@ -8,7 +8,7 @@ import pytest
 
 import raykiln
 from raykiln.errors import InputError
-from raykiln.kinds.robust_rl.envs.continuing import GymSystem, TrainingEnv
+from raykiln.kinds.robust_rl.envs.continuing import GymSystem
 from raykiln.kinds.robust_rl.envs.files import read_mdp
 from raykiln.kinds.robust_rl.envs.settings import EnvSettings
 from raykiln.kinds.robust_rl.plan import preflight
@@ -85,12 +85,28 @@ def test_a_wrong_job_is_refused(values, message):
     assert message in str(error.value)
 
 
-def test_a_failure_is_a_penalised_restart_and_only_the_time_limit_truncates():
-    env = TrainingEnv(GymSystem(EnvSettings(id="CartPole-v1", failure_penalty=9)), 600, 0, 1, twice=False)
-    env.reset(seed=0)
-    seen, rewards, terminated, truncated, _ = zip(*(env.step(1) for _ in range(600)), strict=True)
-    assert set(rewards) == {1, -8} and not any(terminated) and truncated == (False,) * 599 + (True,)
-    assert np.abs(seen[rewards.index(-8)]).max() <= 0.05
+def test_a_failure_is_a_penalised_restart():
+    system = GymSystem(EnvSettings(id="CartPole-v1", failure_penalty=9))
+    system.restart(np.random.default_rng(0))
+    seen, rewards = zip(*(system.step(1) for _ in range(600)), strict=True)
+    assert set(rewards) == {1, -8} and np.abs(seen[rewards.index(-8)]).max() <= 0.05
+
+
+@pytest.mark.parametrize(
+    ("name", "delay", "given", "felt"),
+    [
+        ("CartPole-v1", 2, [0, 1, 1, 0, 0], [0, 0, 0, 1, 1]),
+        ("Pendulum-v1", 1.25, [[0.4], [-0.4], [5], [0], [0]], [[0.4], [0.4], [-0.2], [0.65], [0.25]]),
+    ],
+)
+def test_a_delay_holds_back_the_actions_and_blends_two_for_part_of_a_step(name, delay, given, felt):
+    late, prompt = GymSystem(EnvSettings(id=name), {"delay": delay}), GymSystem(EnvSettings(id=name))
+    for seed in (0, 1):
+        for system in (late, prompt):
+            system.restart(np.random.default_rng(seed))
+        for action, expected in zip(given, felt, strict=True):
+            assert late.peek(action) == pytest.approx(seen := prompt.step(expected)[0])
+            assert late.step(action)[0] == pytest.approx(seen)
 
 
 @pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1", "FrozenLake-v1", "Hopper-v5"])

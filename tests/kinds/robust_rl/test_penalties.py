@@ -75,14 +75,14 @@ def test_ppo_never_samples_a_forbidden_action_and_keeps_the_other_rewards_apart(
 
     from raykiln.engines.rl.algorithm import module_of
     from raykiln.kinds.robust_rl.plan import preflight
-    from raykiln.kinds.robust_rl.ppo.config import Task, TaskEnv, configure
+    from raykiln.kinds.robust_rl.ppo.learner import configure
+    from raykiln.kinds.robust_rl.ppo.task import Task
 
     env = mdp_file(tmp_path, with_penalty(penalty))
     job = robust_job(env=env, uncertainty={"set": "contamination"}, learner={"name": "ppo"})
     task = Task.of(job, preflight(job, 1, None).data[0].model, None)
-    env, config = TaskEnv({"task": task}), configure(task, 0.9, 0, 1)
-    config.environment(observation_space=env.observation_space, action_space=env.action_space)
-    learner = config.build_learner(spaces={DEFAULT_MODULE_ID: (env.observation_space, env.action_space)})
+    config = configure(task)
+    learner = config.build_learner(spaces={DEFAULT_MODULE_ID: (config.observation_space, config.action_space)})
     chances = module_of(learner).forward_exploration({"obs": torch.eye(3)})["action_dist_inputs"].softmax(dim=1)
     assert (chances > 0).tolist() == [[True, False], [True, True], [False, True]]
     assert task.scales.reward_range == 9

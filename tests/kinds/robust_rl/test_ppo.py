@@ -1,79 +1,128 @@
-"""The robust target inside RLlib's own learner pipeline."""
+"""The robust target, and the samples that it is computed on."""
 
-import copy
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
+import raykiln
 from raykiln.engines.rl.algorithm import module_of
+from raykiln.engines.rl.network import Network
+from raykiln.engines.tasks.saved import Saved
 from raykiln.kinds.robust_rl.plan import preflight
-from raykiln.kinds.robust_rl.ppo.config import Task, TaskEnv, configure
+from raykiln.kinds.robust_rl.ppo.learner import configure, robust_targets
+from raykiln.kinds.robust_rl.ppo.nature import Nature
+from raykiln.kinds.robust_rl.ppo.runner import SystemRunner
+from raykiln.kinds.robust_rl.ppo.task import Task
 from support.controlling import MDP_B, mdp_file, robust_job
 
 STATES = np.eye(3, dtype=np.float32)
+ONE_TWO_THREE = SimpleNamespace(values=lambda seen, places: seen @ np.float32([1, 2, 3]))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 
-def build(tmp_path, name, radius, gae_lambda=0, learner_class=None, device="cpu"):
+def task_of(**values):
+    job = robust_job(**values)
+    problem, scales = preflight(job, 1, None).data
+    return Task.of(job, problem.model, scales)
+
+
+def finite_task(tmp_path, name, radius, gae_lambda=0):
+    """Its rewards are learned from as they are."""
     learner = {"name": "ppo", "gae_lambda": gae_lambda}
-    job = robust_job(env=mdp_file(tmp_path, MDP_B), uncertainty={"set": name, "radius": radius}, learner=learner)
-    task = Task.of(job, preflight(job, 1, None).data[0].model, None)
-    config, env = configure(task, 0.9, 0, 1), TaskEnv({"task": task})
-    config.environment(observation_space=env.observation_space, action_space=env.action_space)
-    config.learners(
-        num_gpus_per_learner=int(device == "cuda"), **({"learner_class": learner_class} if learner_class else {})
-    )
-    torch.manual_seed(0)
-    return config.build_learner(spaces={DEFAULT_MODULE_ID: (env.observation_space, env.action_space)})
+    task = task_of(env=mdp_file(tmp_path, MDP_B), uncertainty={"set": name, "radius": radius}, learner=learner)
+    return replace(task, scales=replace(task.scales, reward_mean=0, reward_range=0.2))
 
 
-def episode(observations, **ending):
-    outputs = {"action_logp": [-0.7, -0.7], "action_dist_inputs": [np.zeros(2, np.float32)] * 2}
-    values = {
-        "observations": list(observations),
-        "actions": [0, 1],
-        "rewards": [1.0, 1.0],
-        "extra_model_outputs": outputs,
+def steps_through(*paths):
+    return {
+        "seen": np.concatenate([path[:-1] for path in paths]),
+        "then": np.concatenate([path[1:] for path in paths]),
+        "rewards": np.ones(2 * len(paths)),
+        "cut": np.tile([False, True], len(paths)),
+        "places": np.zeros((2 * len(paths), 0)),
     }
-    return SingleAgentEpisode(**values, len_lookback_buffer=0, **ending).to_numpy()
 
 
-def targets(learner, episodes):
-    """With the values 1, 2 and 3 for the three states."""
-    module_of(learner).values = lambda seen: seen[:, :3] @ torch.tensor([1.0, 2, 3], device=seen.device)
-    batch = learner._learner_connector(rl_module=learner.module, batch={}, episodes=episodes, shared_data={})[
-        DEFAULT_MODULE_ID
-    ]
-    return batch["value_targets"][batch["loss_mask"].bool()].tolist()
+def test_contamination_moves_a_share_of_each_successor_to_the_worst_state(tmp_path):
+    steps = steps_through(STATES, STATES)
+    plain = robust_targets(finite_task(tmp_path, "contamination", 0, 0.5), steps, ONE_TWO_THREE, 0.9)
+    assert plain[1] == pytest.approx([3.565, 3.7] * 2) and plain[2] == 2
+    robust = robust_targets(finite_task(tmp_path, "contamination", 0.2), steps, ONE_TWO_THREE, 0.9)
+    assert robust[1] == pytest.approx([2.62, 3.34] * 2)
+
+
+def test_double_sampling_leans_to_the_worse_draw(tmp_path):
+    task, steps = finite_task(tmp_path, "double-sampling", 0.25), steps_through(STATES) | {"other": STATES[[2, 0]]}
+    expected = [1 + 0.5 * (2.5 - 0.25 * 1), 1 + 0.5 * (2 - 0.25 * 2)]
+    assert robust_targets(task, steps, ONE_TWO_THREE, 0.5)[1] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_contamination_bootstraps_on_truncation_and_not_on_termination(tmp_path, device):
-    both = [episode(STATES, truncated=True), episode(STATES, terminated=True)]
-    plain = targets(build(tmp_path, "contamination", 0, 0.5, device=device), copy.deepcopy(both))
-    assert plain == pytest.approx([3.565, 3.7, 2.35, 1.0])
-    assert targets(build(tmp_path, "contamination", 0.2, device=device), both) == pytest.approx([2.62, 3.34, 2.62, 1.0])
-
-
-def test_double_sampling_leans_to_the_worse_draw_which_the_policy_cannot_see(tmp_path):
-    learner, pairs = build(tmp_path, "double-sampling", 0.25), np.c_[STATES, STATES[[0, 2, 0]]]
-    learner.set_discount(0.5)
-    expected = [1 + 0.5 * (2.5 - 0.25 * 1), 1 + 0.5 * (2 - 0.25 * 2)]
-    assert targets(learner, [episode(pairs, truncated=True)]) == pytest.approx(expected)
-    seen = torch.tensor(np.c_[STATES[[0, 0]], STATES[[1, 2]]])
-    assert torch.equal(*module_of(learner).forward_inference({"obs": seen})["action_dist_inputs"])
-
-
 @pytest.mark.parametrize(("name", "radius"), [("contamination", 0), ("double-sampling", 0), ("contamination", 0.2)])
-def test_radius_0_and_only_that_equals_stock_ppo(tmp_path, name, radius):
-    weights = []
-    for learner_class in (None, PPOTorchLearner):
-        learner = build(tmp_path, name, radius, 0.5, learner_class)
-        for _ in range(3):
-            learner.update(episodes=[episode(STATES, truncated=True), episode(STATES[::-1], truncated=True)])
-        weights.append(torch.cat([each.flatten() for each in module_of(learner).parameters()]))
-    assert torch.equal(*weights) == (radius == 0)
+def test_radius_0_and_only_that_gives_the_targets_of_rllibs_own_pipeline(tmp_path, name, radius, device):
+    task, paths = finite_task(tmp_path, name, radius, 0.5), (STATES, STATES[::-1])
+    config = configure(task).training(gamma=0.9, lambda_=0.5).learners(num_gpus_per_learner=int(device == "cuda"))
+    learner = config.build_learner(spaces={DEFAULT_MODULE_ID: (config.observation_space, config.action_space)})
+    module = module_of(learner)
+    torch.nn.init.normal_(module.critic[-1].weight, generator=torch.Generator(device).manual_seed(0))
+    ours = robust_targets(task, steps_through(*paths), module, 0.9)[1]
+
+    module.compute_values = lambda batch, **_: module.critic(batch["obs"]).squeeze(-1)
+    played = {"actions": [0, 1], "rewards": [1.0, 1.0], "truncated": True, "len_lookback_buffer": 0}
+    episodes = [SingleAgentEpisode(observations=list(path), **played).to_numpy() for path in paths]
+    batch = learner._learner_connector(rl_module=learner.module, batch={}, episodes=episodes, shared_data={})
+    theirs = batch[DEFAULT_MODULE_ID]["value_targets"][batch[DEFAULT_MODULE_ID]["loss_mask"].bool()].tolist()
+    assert (ours == pytest.approx(theirs, abs=1e-4)) == (radius == 0)
+
+
+SYSTEMS = {
+    "ranges": {
+        "env": {"id": "Hopper-v5", "failure_penalty": 50, "action_noise": 0.1, "episode_steps": 30},
+        "uncertainty": {"set": "parameters", "ranges": {"mass": [0.5, 2], "delay": [0, 2]}},
+    },
+    "two draws": {
+        "env": {"id": "CartPole-v1", "failure_penalty": 5, "action_noise": 0.2},
+        "uncertainty": {"set": "double-sampling"},
+    },
+    "finite": {"env": {"name": "garnet"}, "uncertainty": {"set": "contamination"}},
+}
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+def test_the_samples_are_the_same_on_any_number_of_runners_and_after_a_restore(name):
+    pytest.importorskip("mujoco") if name == "ranges" else None
+    task, random = task_of(**SYSTEMS[name], learner={"name": "ppo", "envs": 5}), np.random.default_rng(0)
+    config, nature = configure(task), Nature(0.1, random.random((9, len(task.job.training_ranges))), np.arange(9))
+    sizes = [*config.observation_space.shape, 64, getattr(config.action_space, "n", 3)]
+    layers = [(random.normal(size=sizes[i : i + 2]).astype("f"), np.zeros(sizes[i + 1], "f")) for i in (0, 1)]
+
+    def sample(count, steps, states=({},) * 5, runners=None):
+        if not runners:
+            runners = [SystemRunner(config=config, worker_index=1 + index, num_workers=count) for index in range(count)]
+            assert all(all(runner.begin(task, nature, steps.start, states)) for runner in runners)
+        request = {"policy": Network(tuple(layers)), "spread": np.full(3, 0.5), "nature": nature, "steps": steps}
+        shares = [runner.sample(**request) for runner in runners]
+        return [shares[index % count][index // count][0] for index in range(5)], runners
+
+    first, [alone] = sample(1, range(40))
+    np.testing.assert_equal(sample(2, range(40))[0], first)
+    np.testing.assert_equal(sample(7, range(40))[0], first)
+    assert not np.array_equal(first[0]["seen"], first[1]["seen"])
+    states = alone.states()
+    np.testing.assert_equal(sample(3, range(40, 80), states)[0], sample(1, range(40, 80), runners=[alone])[0])
+
+
+def test_a_simulator_that_its_seed_does_not_determine_is_named_before_the_run_and_at_a_resume(tmp_path):
+    learner = {"name": "ppo", "steps": 200, "batch": 100, "minibatch": 100, "envs": 2}
+    job = {"kind": "robust-rl", "uncertainty": {"set": "contamination"}, "learner": learner, "evaluation": {"steps": 9}}
+    job["env"] = {"id": "support.controlling:Drifting"}
+    assert any("different episodes" in each for each in preflight(robust_job(**job), 1, None).plan.warnings)
+    first = raykiln.run(job, local=True, storage=tmp_path)
+    assert "env.1.actions" in Saved.read(first.folder.checkpoints.newest_whole().store).arrays
+    second = raykiln.run(job, {"learner.steps": 300}, local=True, storage=tmp_path, from_run=first)
+    assert "did not repeat its episodes" in second.logs()

@@ -115,6 +115,13 @@ class Perceptron(torch.nn.Sequential):
             layer.weight.copy_(torch.nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
             layer.bias.zero_()
 
+    @torch.no_grad()
+    def thaw(self, network: Network) -> None:
+        """Take the weights of a frozen copy."""
+        for layer, (weight, bias) in zip(self._linear(), network.layers, strict=True):
+            layer.weight.copy_(torch.tensor(weight.T))
+            layer.bias.copy_(torch.tensor(bias))
+
     def frozen(self, rate_key: str) -> Network:
         """A copy that later training leaves alone. `rate_key` is the setting to blame if it is not finite."""
         layers = [(layer.weight.T, layer.bias) for layer in self._linear()]

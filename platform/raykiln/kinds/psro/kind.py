@@ -16,7 +16,7 @@ def _redefines(job: PsroJob, key: str, metric: str) -> str | None:
     if is_under(key, "game") and key != "game.symmetric":
         return "the game"
     # Where regret is not exact, it is what a fresh response and the noisy table reveal: the weakest oracle finds least.
-    if metric == "nash_conv" and is_under(key, "oracle", "regret.episodes", "payoffs.episodes"):
+    if metric == "nash_conv" and is_under(key, "oracle", "regret.episodes", "regret.budget", "payoffs.episodes"):
         from raykiln.kinds.psro.plan import has_exact_regret
 
         return None if has_exact_regret(job) else "how much regret can be found in a game too large to walk"

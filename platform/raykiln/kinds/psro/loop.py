@@ -9,8 +9,9 @@ from raykiln.engines.tasks.loop import Stopwatch
 from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS, ParallelMap
 from raykiln.kinds.psro.exploration import Buffer, best_of
 from raykiln.kinds.psro.games.catalogue import is_symmetric
-from raykiln.kinds.psro.payoffs import Plans, Simulator, best_known, exact_values, simulated_values
+from raykiln.kinds.psro.payoffs import Plans, Simulator, exact_values, simulated_values
 from raykiln.kinds.psro.play import Policy, Tabular, Uniform
+from raykiln.kinds.psro.regret import Bound, bound
 from raykiln.kinds.psro.settings import PsroJob
 from raykiln.kinds.psro.solvers import CORRELATED, solve
 from raykiln.kinds.psro.state import Populations, State
@@ -23,8 +24,11 @@ _TREMBLE = 1e-9
 
 
 class Oracle(Protocol):
-    def respond(self, state: State, seat: int, beta: float) -> Response:
-        """A response to the other seat's mixture, which depends on nothing but the arguments and the job."""
+    def respond(self, state: State, seat: int, beta: float, start: Policy, budget: int = 1) -> Response:
+        """A response to the other seat's mixture, which depends on nothing but the arguments and the job.
+
+        It learns from `start` on, for `budget` times the job's steps.
+        """
 
 
 class Psro:
@@ -40,6 +44,7 @@ class Psro:
         self._job, self._oracle, self._plans = job, oracle, plans
         self._simulator, self._stopwatch = Simulator(job.game, parallel_map), stopwatch or Stopwatch()
         self._fresh: dict[int, list[Response]] = {}
+        self._warm = job.starts_warm(is_small=plans is not None)
 
     def first(self) -> State:
         """Iteration 0: everyone plays at random."""
@@ -58,7 +63,10 @@ class Psro:
         # The plain responses that bound one iteration's regret are those that the next would train.
         if beta == 0 and state.iteration in self._fresh:
             return self._fresh[state.iteration]
-        responses = [self._oracle.respond(state, seat, beta) for seat in range(len(state.populations))]
+        responses = [
+            self._oracle.respond(state, seat, beta, members[-1] if self._warm else Uniform())
+            for seat, members in enumerate(state.populations)
+        ]
         if beta == 0:
             self._fresh = {state.iteration: responses}
         return responses
@@ -95,16 +103,12 @@ class Psro:
         job, best, measures = self._job, None, {}
         if self._plans:
             values, best = exact_values(state, self._plans)
+        elif state.iteration % job.regret.every == 0 or state.iteration == job.iterations:
+            found = self._bound(state)
+            values, best = found.values, found.best
+            measures = {"welfare_standard_error": found.welfare_error, "nash_conv_standard_error": found.regret_error}
         else:
             values, measures["welfare_standard_error"] = simulated_values(state)
-            if state.iteration % job.regret.every == 0 or state.iteration == job.iterations:
-                fresh, key = (
-                    [policy for policy, _ in self._respond(state, 0)],
-                    (job.seed, REGRET_STREAM, state.iteration),
-                )
-                with self._stopwatch.timing("payoffs"):
-                    best, error = best_known(state, fresh, self._simulator, job.regret.episodes, key)
-                measures["nash_conv_standard_error"] = float(np.hypot(error, measures["welfare_standard_error"]))
         measures |= {"welfare": float(values.sum()), "value/0": float(values[0]), "value/1": float(values[1])}
         together = (state.joint * state.payoffs).sum(axis=(1, 2))
         if job.solver in CORRELATED:
@@ -116,6 +120,20 @@ class Psro:
                 measures[f"cce_gap{label}"] = float(np.maximum(best - together, 0).sum())
         return measures
 
+    def _bound(self, state: State) -> Bound:
+        job = self._job
+        if state.iteration < job.iterations:
+            responses = [[policy] for policy, _ in self._respond(state, 0)]
+        else:
+            # A warm start finds small gains beside the mixture, and fresh weights find other ways to play.
+            responses = [
+                [self._oracle.respond(state, seat, 0, start, job.regret.budget)[0] for start in (Uniform(), own[-1])]
+                for seat, own in enumerate(state.populations)
+            ]
+        with self._stopwatch.timing("payoffs"):
+            key = job.seed, REGRET_STREAM, state.iteration
+            return bound(state, responses, self._simulator, job.regret.episodes, key)
+
 
 class ExactOracle:
     """The best response, from the game tree."""
@@ -124,7 +142,7 @@ class ExactOracle:
         self._plans = plans
         self._numbers = [{key: index for index, key in enumerate(side.views.keys)} for side in plans.tree.sides]
 
-    def respond(self, state: State, seat: int, beta: float) -> Response:
+    def respond(self, state: State, seat: int, beta: float, start: Policy, budget: int = 1) -> Response:
         # Where the mixture never goes, every action ties. A trace of random play picks a sound one there.
         mixture = state.mixture(1 - seat) + _TREMBLE * (np.arange(state.iteration + 1) == 0)
         tree, other = self._plans.tree, self._plans.mixed(1 - seat, state.population(1 - seat), mixture)

@@ -11,7 +11,7 @@ import numpy as np
 from raykiln.engines.rl.network import ILLEGAL_LOGIT, Network, draw, softmax
 from raykiln.errors import InputError, TrainingError
 from raykiln.kinds.psro.games.interface import Game, Turn, Views
-from raykiln.kinds.psro.games.spiel import explaining
+from raykiln.kinds.psro.games.loading import explaining
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,17 @@ class Tabular:
         return (chosen[:, None] == np.arange(views.masks.shape[1])).astype(np.float64)
 
 
-Policy = Uniform | Neural | Tabular
+@dataclass(frozen=True)
+class Greedy:
+    """Always the likeliest action. It is tried as a deviation, and never joins a population."""
+
+    policy: "Policy"
+
+    def probabilities(self, views: Views) -> np.ndarray:
+        return self.policy.probabilities(views).argmax(axis=1)[:, None] == np.arange(views.masks.shape[1])
+
+
+Policy = Uniform | Neural | Tabular | Greedy
 
 
 @dataclass(frozen=True)
@@ -106,7 +116,7 @@ def _play(
     random: np.random.Generator,
     turns: list[tuple[np.ndarray, ...]] | None,
 ) -> np.ndarray:
-    matches = game.start(len(lineups), random, keys=any(isinstance(each, Tabular) for each in policies))
+    matches = game.start(len(lineups), random, keys=any(map(_reads_keys, policies)))
     while turn := matches.turn():
         movers, probabilities = lineups[turn.episodes, turn.seats], np.empty(turn.views.masks.shape)
         for mover in set(movers.tolist()):
@@ -123,6 +133,10 @@ def _play(
     if not np.isfinite(matches.returns).all():
         raise TrainingError(f"{game.title} paid a reward that is not finite. Correct the game.")
     return matches.returns
+
+
+def _reads_keys(policy: Policy) -> bool:
+    return _reads_keys(policy.policy) if isinstance(policy, Greedy) else isinstance(policy, Tabular)
 
 
 def _require_legal(game: Game, turn: Turn, actions: np.ndarray) -> None:

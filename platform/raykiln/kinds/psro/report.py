@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from raykiln.kinds.psro.regret import NOT_AN_EQUILIBRIUM
 from raykiln.sdk import Report, RunFolder, Table, read_model
 
 _LEAST_WEIGHT, _ROUNDING = 1e-6, 1e-12
@@ -23,13 +24,17 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
     unseen = "No better response exists than those that the oracle learned. A weak oracle hides regret."
     first, second = result["values"]
     zero_sum = abs(result["welfare"]) <= _ROUNDING * max(1, abs(first))
+    missed = result.get("welfare_is") == NOT_AN_EQUILIBRIUM
+    advice = "Add iterations, or where responses are learned, raise oracle.steps or lower oracle.entropy."
     return Report(
-        f"The players expect {first:.4g} and {second:.4g}. By changing their own play, they could together gain "
+        f"The players expect {first:.4g} and {second:.4g}{f', which is {NOT_AN_EQUILIBRIUM}' * missed}. "
+        "By changing their own play, they could together gain "
         f"{'' if exact else 'at least '}{result['nash_conv']:.4g}. At an equilibrium that is 0.",
         [
             *[Table("Each action's probability", actions)] * bool(actions),
             Table("The final mixtures", policies, "Policies without weight are left out."),
         ],
+        warnings=[f"This is {NOT_AN_EQUILIBRIUM}, so players would not keep to this welfare. {advice}"] * missed,
         assumptions=[
             *[unseen] * (not exact),
             "Both players keep to this solution. A game may have other equilibria, with other welfare.",

@@ -10,6 +10,7 @@ from raykiln.kinds.psro.games.catalogue import SelfContained, load_game
 from raykiln.kinds.psro.games.screening import require_playable
 from raykiln.kinds.psro.games.settings import GameSettings
 from raykiln.kinds.psro.payoffs import Plans, exact_values
+from raykiln.kinds.psro.regret import verdict
 from raykiln.kinds.psro.state import State
 from raykiln.plugins.options import with_changes
 from raykiln.spec.values import Settings
@@ -43,7 +44,11 @@ def exact_scores(state: State, plans: Plans) -> dict[str, Any]:
             raise InputError.at("game", "forbids a move that the population makes. Keep the legal moves as they were.")
     values, best = exact_values(state, plans)
     regret = float(np.maximum(best - values, 0).sum())
-    return {"nash_conv": regret, "welfare": float(values.sum()), "values": values.tolist()}
+    # The table is filled again, as a variant of the game may pay on another scale.
+    rows, columns = (np.array(plans.of(seat, state.population(seat))) for seat in (0, 1))
+    payoffs = np.stack([rows @ plans.tree.gains(0, columns.T), plans.tree.gains(1, rows.T).T @ columns.T])
+    said = verdict(payoffs, {"nash_conv": regret, "value/0": values[0], "value/1": values[1]})
+    return {"nash_conv": regret, "welfare": float(values.sum()), "welfare_is": said, "values": values.tolist()}
 
 
 def simulated_scores(returns: np.ndarray) -> dict[str, Any]:

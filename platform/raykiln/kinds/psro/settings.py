@@ -37,6 +37,8 @@ class OracleSettings(Settings):
     """ppo and sac learn with RLlib. exact walks the game tree, so it needs a small game."""
     steps: Annotated[int, Field(ge=1, le=10**11)] = 40_000
     """The learner's decisions for one response. Episodes are never cut, so it may take a few more."""
+    start: Literal["auto", "fresh", "newest"] = "auto"
+    """A response's first weights: fresh ones, or the newest member's. auto takes fresh ones only in a small game."""
     batch: Decisions = 1000
     """Decisions sampled between two rounds of learning."""
     minibatch: Decisions = 500
@@ -44,7 +46,7 @@ class OracleSettings(Settings):
     epochs: Annotated[int, Field(ge=1, le=10**4)] = 2
     """How often a decision is trained on; for sac, on average."""
     lr: Positive = 3e-3
-    """Adam's learning rate; for sac, the actor's."""
+    """Adam's learning rate; for sac, the actor's. Where responses go on from the newest, ppo's falls to a tenth."""
     hidden: Widths = [64, 64]  # noqa: RUF012
     """The widths of the networks' hidden layers."""
     discount: Fraction = 1.0
@@ -87,7 +89,9 @@ class RegretSettings(Settings):
     every: Count = 1
     """Iterations between bounds. The last has one. Each costs a further response while exploration is on."""
     episodes: Episodes = 2000
-    """Episodes that score each fresh response."""
+    """Episodes that score the mixtures, and each deviation from them."""
+    budget: Annotated[int, Field(ge=1, le=1000)] = 4
+    """The responses of the last bound learn for this many times oracle.steps."""
 
 
 class ExplorationSettings(Settings):
@@ -155,6 +159,10 @@ class PsroJob(RlJob):
     def local_files(self) -> dict[str, list[Path]]:
         """Not the paths among an environment's arguments, which every worker would need."""
         return {text: files for text, files in super().local_files().items() if text == self.game.file}
+
+    def starts_warm(self, is_small: bool) -> bool:
+        """Whether a response goes on from the newest member's weights."""
+        return not is_small if self.oracle.start == "auto" else self.oracle.start == "newest"
 
     def beta(self, iteration: int) -> float:
         """The KL term's weight. The first response has nothing to imitate yet."""

@@ -23,6 +23,7 @@ from raykiln.kinds.psro.games.tree import NoTree, walk
 from raykiln.kinds.psro.games.zoo import ZooGame, action_mask
 from raykiln.kinds.psro.payoffs import Plans, Simulator
 from raykiln.kinds.psro.play import Tabular
+from raykiln.kinds.psro.regret import verdict
 from raykiln.kinds.psro.scoring import changed_game, exact_scores, simulated_scores
 from raykiln.kinds.psro.state import State
 from raykiln.plugins.protocol import Model
@@ -82,7 +83,10 @@ class Population(Model):
         try:
             return exact_scores(self.state, Plans(walk(population.game)))
         except NoTree:
-            return simulated_scores(population.play(episodes, seed))
+            scores = simulated_scores(population.play(episodes, seed))
+        if game or "nash_conv_lower_bound" not in self.state.measures:
+            return scores | {"welfare_is": "not tested for an equilibrium"}
+        return scores | {"welfare_is": verdict(self.state.payoffs, self.state.measures)}
 
     def save(self, folder: Store) -> None:
         self.state.saved(self.settings).write(folder)

@@ -11,6 +11,7 @@ from typing import Any
 from raykiln.kinds.psro.loop import ExactOracle, Oracle, Psro
 from raykiln.kinds.psro.payoffs import Plans
 from raykiln.kinds.psro.plan import ReadGame
+from raykiln.kinds.psro.regret import verdict
 from raykiln.kinds.psro.settings import PsroJob
 from raykiln.kinds.psro.state import State
 from raykiln.kinds.psro.trained import Population
@@ -70,7 +71,7 @@ def _oracle(
         return contextlib.nullcontext(ExactOracle(plans))
     from raykiln.kinds.psro.oracles.learned import learned_oracle
 
-    return learned_oracle(attempt.job, attempt.placement, stopwatch, between_batches)
+    return learned_oracle(attempt.job, plans is not None, attempt.placement, stopwatch, between_batches)
 
 
 def _log(journal: Journal, job: PsroJob, state: State, times: dict[str, float], seconds: float) -> Progress:
@@ -96,6 +97,7 @@ def _result(job: PsroJob, state: State) -> dict[str, Any]:
         "nash_conv": measures["nash_conv" if exact else "nash_conv_lower_bound"],
         "nash_conv_is": "exact" if exact else "a lower bound",
         "welfare": measures["welfare"],
+        "welfare_is": verdict(state.payoffs, measures),
         "values": [measures["value/0"], measures["value/1"]],
     }
     extras = ("nash_conv_standard_error", "welfare_standard_error", "joint_welfare", "cce_gap", "cce_gap_lower_bound")

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from raykiln.engines.rl.network import Network
 from raykiln.engines.tasks.parallel_map import ParallelMap, random_stream
-from raykiln.kinds.robust_rl.envs.continuing import GymSystem
+from raykiln.kinds.robust_rl.envs.continuing import GymSystem, greedy
+from raykiln.kinds.robust_rl.envs.simulators import nominal_value
 from raykiln.kinds.robust_rl.problem import Problem, load_mdp, uncertainty_set
+from raykiln.kinds.robust_rl.ranges import is_inside
 from raykiln.kinds.robust_rl.settings import RobustJob
 from raykiln.kinds.robust_rl.tabular.iteration import solve_policy
 
@@ -35,6 +36,14 @@ def evaluate(job: RobustJob, problem: Problem, policy: Policy, parallel_map: Par
     result: dict[str, Any] = {}
     if problem.model:
         result = {"robust_gain": scores[1]["gain"], "robust_gain_is": "exact"}
+    elif job.uncertainty.ranges:
+        if inside := [score["gain"] for score in scores if score["inside"]]:
+            result = {
+                "robust_gain": min(inside),
+                "robust_gain_is": "the worst of the simulated points inside the ranges",
+            }
+        if outside := [point["gain"] for point in curve if not point["inside"]]:
+            result["outside_gain"] = min(outside)
     elif perturbed:
         least = min(score["gain"] for score in scores)
         result = {"robust_gain": least, "robust_gain_is": "the worst of the simulated points"}
@@ -61,10 +70,6 @@ def _score(shared: tuple[RobustJob, Problem, Policy], point: Mapping[str, float]
     return {"gain": solution.least_gain} | ({} if solution.exact else {"gain_at_most": solution.most_gain})
 
 
-def greedy(outputs: np.ndarray, action_space: Any) -> np.ndarray:
-    return outputs.argmax(axis=-1) if isinstance(action_space, spaces.Discrete) else outputs
-
-
 def _roll_out(job: RobustJob, network: Network, point: Mapping[str, float]) -> dict[str, float]:
     """Every point gets the same random numbers, so that the differences between points are less noisy."""
     settings = job.evaluation
@@ -77,8 +82,10 @@ def _roll_out(job: RobustJob, network: Network, point: Mapping[str, float]) -> d
             seen[index], reward = systems[index].step(action)
             totals[index] += reward * (step >= 0)
         checksum = zlib.crc32(np.concatenate([*seen, totals]).tobytes(), checksum)
-    gains = totals / settings.steps
+    gains, ranges, core = totals / settings.steps, job.uncertainty.ranges, systems[0].env.unwrapped
+    nominal = {name: nominal_value(job.env, core, name) for name in (*point, *ranges) if ranges}
     return {
+        **({"inside": is_inside(point, ranges, nominal)} if ranges else {}),
         "gain": float(gains.mean()),
         "standard_error": float(gains.std(ddof=1) / len(gains) ** 0.5),
         "failures_per_step": sum(system.failures for system in systems) / (len(systems) * settings.steps),

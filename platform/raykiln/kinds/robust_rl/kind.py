@@ -16,6 +16,8 @@ def _redefines(job: RobustJob, key: str, metric: str) -> str | None:
     if is_under(key, *(f"env.{name}" for name in ("mdp", "name", "id", "params", "failure_penalty", "action_noise"))):
         return "the system that is scored"
     if metric == "train/reward_per_step":
+        if job.uncertainty.ranges and is_under(key, "uncertainty", "learner.robust"):
+            return "the simulators that are trained on"
         return "how often the system is restarted" if key == "env.episode_steps" else None
     if is_under(key, "evaluation.episodes", "evaluation.steps", "evaluation.burn_in"):
         return "the rollouts that are scored"
@@ -24,8 +26,10 @@ def _redefines(job: RobustJob, key: str, metric: str) -> str | None:
     if metric == "robust_gain" and not job.env.id:
         against = ["uncertainty"]
     else:
-        # On a simulator the set only guides the training. A finite model's grid may have radii of it.
+        # On a simulator a radius only guides the training. A finite model's grid may have radii of it.
         against, perturb = ["evaluation.perturb"], job.evaluation.perturb
+        if job.uncertainty.ranges and (metric == "robust_gain" or not perturb):
+            against += ["uncertainty.set", "uncertainty.ranges"]
         if not job.env.id and (not perturb or "radius" in perturb):
             against += ["uncertainty.set", "uncertainty.cost"] if perturb else ["uncertainty"]
     return "the dynamics whose worst is taken" if is_under(key, *against) else None
@@ -45,7 +49,7 @@ ROBUST_RL = Kind(
     redefines=_redefines,
     check=_check,
     preflight="raykiln.kinds.robust_rl.plan:preflight",
-    children=lambda job: {"baseline": job.as_baseline()} if job.baseline else {},
+    children=RobustJob.baselines,
     workers_read_files=False,
     packages=("torch", "gymnasium", "scipy"),
     run="raykiln.kinds.robust_rl.training:run",

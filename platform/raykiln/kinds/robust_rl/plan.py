@@ -50,11 +50,13 @@ def check(job: RobustJob) -> Plan:
 def preflight(job: RobustJob, workers: int, cache: Store) -> Prepared:
     plan = _outline(job)
     if job.env.id:
-        from raykiln.kinds.robust_rl.envs.probe import probe, tie_warnings
+        from raykiln.kinds.robust_rl.envs.endings import ending_warnings
+        from raykiln.kinds.robust_rl.envs.probe import probe, seeding_warnings, tie_warnings
 
         scales = probe(job)
         _require_room(job, size := len(scales.observation_mean))
-        plan = _with(plan, {"observation_size": size, **_reduction_facts(job, scales.reward_range)}, tie_warnings(job))
+        warnings = [*tie_warnings(job), *ending_warnings(job.env, scales), *seeding_warnings(job.env)]
+        plan = _with(plan, {"observation_size": size, **_reduction_facts(job, scales.reward_range)}, warnings)
         return Prepared(plan, str(size), (Problem(), scales), {"the size of the environment's observations": str(size)})
     problem, digest = _problem(job), hashlib.sha256()
     assert problem.model is not None
@@ -66,11 +68,12 @@ def preflight(job: RobustJob, workers: int, cache: Store) -> Prepared:
 
 def _outline(job: RobustJob) -> Plan:
     """What the settings alone tell."""
-    env = job.env
+    env, ranges = job.env, job.uncertainty.ranges
+    extent = ", ".join(f"{name} from {low:g} to {high:g}" for name, (low, high) in ranges.items())
     (_require_known if env.id else check_grid)(job)
     facts: dict[str, Any] = {
         "env": env.id or env.name or env.mdp,
-        "uncertainty": f"{job.uncertainty.set}, radius {job.uncertainty.radius:g}",
+        "uncertainty": extent or f"{job.uncertainty.set}, radius {job.uncertainty.radius:g}",
         "learner": job.learner.name + ", not robust" * (not job.learner.robust),
         "perturbations": len(job.grid()),
     }

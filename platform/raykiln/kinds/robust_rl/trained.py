@@ -14,8 +14,8 @@ from raykiln.engines.tasks.parallel_map import IN_THIS_PROCESS
 from raykiln.engines.tasks.saved import Saved, read_model
 from raykiln.errors import InputError
 from raykiln.kinds.robust_rl.conditions import under
-from raykiln.kinds.robust_rl.envs.continuing import GymSystem
-from raykiln.kinds.robust_rl.evaluation import Policy, evaluate, greedy
+from raykiln.kinds.robust_rl.envs.continuing import GymSystem, greedy
+from raykiln.kinds.robust_rl.evaluation import Policy, evaluate
 from raykiln.kinds.robust_rl.observations import flattened, require_flat, require_state
 from raykiln.kinds.robust_rl.problem import Problem
 from raykiln.kinds.robust_rl.settings import RobustJob

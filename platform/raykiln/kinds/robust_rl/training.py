@@ -11,7 +11,8 @@ import numpy as np
 from raykiln.kinds.robust_rl.evaluation import evaluate
 from raykiln.kinds.robust_rl.planning import plan_policy
 from raykiln.kinds.robust_rl.problem import Learned, Problem, uncertainty_set
-from raykiln.kinds.robust_rl.report import BASELINE, CURVE_FILE
+from raykiln.kinds.robust_rl.ranges import Ranges
+from raykiln.kinds.robust_rl.report import BASELINES, CURVE_FILE
 from raykiln.kinds.robust_rl.settings import MOST_SAMPLES, RobustJob
 from raykiln.kinds.robust_rl.tabular.iteration import Iterate, Unsettled, solve_average
 from raykiln.kinds.robust_rl.trained import Controller
@@ -46,17 +47,18 @@ def train(attempt: Attempt[RobustJob], parallel_map: ParallelMap) -> dict[str, A
         if reason := why_missed(job, result, learned.enough_samples):
             result["epsilon_missed"] = reason
             logger.warning("The run missed its epsilon: %s", reason)
-        curves = {"robust" if job.training_radius else "not robust": curve}
-        if baseline := attempt.children.get("baseline"):
-            record, curves["baseline"] = baseline.record(), baseline.artifacts.read_json(CURVE_FILE)
+        curves, baselines = {"": curve}, {}
+        for child, folder in attempt.children.items():
+            record, curves[f"{child}_"] = folder.record(), folder.artifacts.read_json(CURVE_FILE)
             gains = {
                 name: value for name, value in (record.result or {}).items() if name in scores and name.endswith("gain")
             }
-            result |= {"baseline_run": record.id} | {f"baseline_{name}": value for name, value in gains.items()}
-            result["baselines"] = {BASELINE: gains}
+            result |= {f"{child}_run": record.id} | {f"{child}_{name}": value for name, value in gains.items()}
+            baselines[BASELINES[child]] = gains
+        result |= {"baselines": baselines} if baselines else {}
         journal.log(learned.step, {name: value for name, value in result.items() if name.endswith("gain")})
         if curve:
-            _log_curves(journal, learned.step, curves)
+            _log_curves(journal, learned.step, curves, job.uncertainty.ranges)
     if isinstance(learned.policy, np.ndarray) and len(learned.policy) <= _LISTED_STATES:
         result["policy"] = learned.policy.tolist()
     return result
@@ -107,20 +109,20 @@ def _shortfall(job: RobustJob, problem: Problem, learned: Learned, scores: dict[
     return {"best_gain": best.least_gain, "loss": loss if loss > _ROUNDING * abs(gain) else 0.0}
 
 
-def _log_curves(journal: Journal, step: int, curves: dict[str, list[dict[str, Any]]]) -> None:
+def _log_curves(journal: Journal, step: int, curves: dict[str, list[dict[str, Any]]], ranges: Ranges) -> None:
+    """`curves` go by the prefix of their metrics."""
     from raykiln.kinds.robust_rl.pictures import draw_curves
 
     # MLflow's steps are whole numbers, so these go by the grid's index. The parameters are logged beside them.
     for index, point in enumerate(next(iter(curves.values()))):
-        gains = {
-            f"perturbed/{'baseline_' * (label == 'baseline')}gain": each[index]["gain"]
-            for label, each in curves.items()
-        }
+        gains = {f"perturbed/{prefix}gain": each[index]["gain"] for prefix, each in curves.items()}
+        gains |= {"perturbed/inside": float(point["inside"])} if "inside" in point else {}
         names = {
             "".join(each if each.isalnum() else "_" for each in name): value for name, value in point["at"].items()
         }
         journal.log(index, gains | {f"perturbed/at/{name}": value for name, value in names.items()})
-    journal.log_picture(step, "perturbations", draw_curves(curves))
+    labelled = {BASELINES.get(prefix[:-1], "this run"): curve for prefix, curve in curves.items()}
+    journal.log_picture(step, "perturbations", draw_curves(labelled, ranges))
 
 
 def why_missed(job: RobustJob, result: Mapping[str, Any], enough_samples: int | None) -> str | None:

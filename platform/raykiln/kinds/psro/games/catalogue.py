@@ -7,11 +7,13 @@ import numpy as np
 import webencodings
 
 from raykiln.errors import InputError
+from raykiln.kinds.psro.games.bargaining import Bargaining
 from raykiln.kinds.psro.games.gambit import load_gambit
 from raykiln.kinds.psro.games.harvest import Harvest
 from raykiln.kinds.psro.games.interface import Game
+from raykiln.kinds.psro.games.loading import load_named, load_with_file
 from raykiln.kinds.psro.games.settings import GAMBIT_GAMES, GameSettings
-from raykiln.kinds.psro.games.spiel import SpielGame, load_named, load_with_file
+from raykiln.kinds.psro.games.spiel import SpielGame
 from raykiln.kinds.psro.games.table import TableGame
 from raykiln.spec.files import RELATIVE_PATHS
 
@@ -35,13 +37,14 @@ def _build(text: str) -> Game:
     name, random_seats = settings.name or "", settings.random_seats
     if name == "harvest":
         return Harvest(settings.params)
-    random_seats = name.partition("(")[0] == "bargaining" if random_seats == "auto" else random_seats
+    bargains = name.partition("(")[0] == "bargaining"
+    make, random_seats = Bargaining if bargains else SpielGame, bargains if random_seats == "auto" else random_seats
     if not (settings.file and settings.file_parameter and settings.content is not None):
-        return SpielGame(load_named(name, settings.params), random_seats)
+        return make(load_named(name, settings.params), random_seats)
     if name in GAMBIT_GAMES:
         return SpielGame(load_gambit(settings.content, settings.file), random_seats, Path(settings.file).name)
     spiel = load_with_file(name, settings.params, settings.file_parameter, settings.content)
-    return SpielGame(spiel, random_seats, f"{name} on {Path(settings.file).name}")
+    return make(spiel, random_seats, f"{name} on {Path(settings.file).name}")
 
 
 def is_symmetric(settings: GameSettings) -> bool:

@@ -29,13 +29,17 @@ class Match(Protocol):
 def views_of(game: Game, decisions: Sequence[Decision], keys: bool) -> Views:
     shape = len(decisions), game.observation_size
     observations = np.array([decision.observation for decision in decisions], dtype=np.float32).reshape(shape)
-    masks = np.zeros((len(decisions), game.actions), dtype=bool)
-    counts = [len(decision.legal) for decision in decisions]
+    masks = masks_of(game, [decision.legal for decision in decisions])
+    return Views(observations, masks, [decision.key for decision in decisions] if keys else ())
+
+
+def masks_of(game: Game, legal: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
+    masks, counts = np.zeros((len(legal), game.actions), dtype=bool), list(map(len, legal))
     if 0 in counts:
         raise TrainingError(f"{game.title} gave a player a turn with no legal action. Correct its action mask.")
-    legal = np.fromiter(itertools.chain.from_iterable(each.legal for each in decisions), np.int64, sum(counts))
-    masks[np.repeat(np.arange(len(decisions)), counts), legal] = True
-    return Views(observations, masks, [decision.key for decision in decisions] if keys else ())
+    actions = np.fromiter(itertools.chain.from_iterable(legal), np.int64, sum(counts))
+    masks[np.repeat(np.arange(len(legal)), counts), actions] = True
+    return masks
 
 
 class Lockstep:

@@ -18,8 +18,9 @@ import pyspiel
 from raykiln.errors import InputError, TrainingError
 from raykiln.kinds.psro.games.catalogue import SelfContained, load_game, self_contained
 from raykiln.kinds.psro.games.interface import MOST_MOVES
+from raykiln.kinds.psro.games.loading import reason_of, unplayable
 from raykiln.kinds.psro.games.settings import GAMBIT_GAMES, GameSettings
-from raykiln.kinds.psro.games.spiel import SpielGame, reason_of, unplayable
+from raykiln.kinds.psro.games.spiel import SpielGame
 
 _MOST_MIB = 512
 _MOST_CPU_SECONDS = 5

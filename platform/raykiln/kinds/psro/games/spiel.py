@@ -1,28 +1,20 @@
-"""OpenSpiel's two-player games: loaded from a name and parameters, with its errors in the user's terms."""
+"""OpenSpiel's two-player games, and their episodes side by side."""
 
 import bisect
-import contextlib
-import importlib
 import itertools
-import re
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyspiel
 from open_spiel.python.observation import make_observation
 
-from raykiln.errors import InputError, TrainingError, suggest
-from raykiln.kinds.psro.games.interface import Game, Matches
-from raykiln.kinds.psro.games.lockstep import Decision, Lockstep
+from raykiln.kinds.psro.games.interface import Game, Matches, Turn, Views
+from raykiln.kinds.psro.games.lockstep import Decision, masks_of
 from raykiln.kinds.psro.games.table import asymmetry_of
 
 _MOST_TABLE_ACTIONS = 200
-_KINDS_OF_VALUE = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_ASSERTION = re.compile(r"\S*\.(cc|h):\d+.*", re.DOTALL)
-"""A failed check is worded as a place in OpenSpiel's source and a C++ expression."""
-_LARGEST_WHOLE = 2**31 - 1
+_CHANCE, _TERMINAL = int(pyspiel.PlayerId.CHANCE), int(pyspiel.PlayerId.TERMINAL)
 
 
 class SpielGame(Game):
@@ -36,6 +28,7 @@ class SpielGame(Game):
         self.title = (title or f"{spiel}".removesuffix("()")) + " with random seats" * random_seats
         self.actions = self.spiel.num_distinct_actions()
         self.one_shot = kind.information == pyspiel.GameType.Information.ONE_SHOT
+        self.in_turns = kind.dynamics == pyspiel.GameType.Dynamics.SEQUENTIAL
         self.has_keys = kind.provides_information_state_string
         self._observer: Any = None
         if kind.short_name == "efg_game":
@@ -55,7 +48,7 @@ class SpielGame(Game):
         self.repeatable = not own_chance or bool(self._seed_keys)
         # Some games deal one of a thousand set-ups first, and listing those costs more than the episode.
         root = self.spiel.new_initial_state()
-        self._first_deal = _odds(root) if root.is_chance_node() else None
+        self.first_deal = _odds(root) if root.is_chance_node() else None
 
     def _tables(self) -> np.ndarray:
         root = self.spiel.new_initial_state()
@@ -78,13 +71,19 @@ class SpielGame(Game):
         return f"{role}:{name}" if self.random_seats else name
 
     def decision(self, state: Any, role: int, seat: int, keys: bool) -> Decision:
-        observation = np.zeros(self.observation_size, dtype=np.float32)
-        if self.observation_size:
-            self._observer.set_from(state, role)
-            observation[: len(self._observer.tensor)] = self._observer.tensor
-            if self.random_seats:
-                observation[role - 2] = 1
+        [observation] = self.observations([state], [role])
         return Decision(seat, observation, state.legal_actions(role), self.key(state, role) if keys else "")
+
+    def observations(self, states: Sequence[Any], roles: Sequence[int]) -> np.ndarray:
+        seen = np.zeros((len(states), self.observation_size), dtype=np.float32)
+        if self.observation_size:
+            observe, tensor = self._observer.set_from, self._observer.tensor
+            for row, state, role in zip(seen[:, : len(tensor)], states, roles, strict=True):
+                observe(state, role)
+                row[:] = tensor
+            if self.random_seats:
+                seen[np.arange(len(states)), np.subtract(roles, 2)] = 1
+        return seen
 
     def apply(self, state: Any, roles: Sequence[int], actions: Sequence[int]) -> None:
         if state.is_simultaneous_node():
@@ -98,8 +97,7 @@ class SpielGame(Game):
         if self._seed_keys:  # The game draws from a generator of its own, which only loading it can seed.
             seeds = dict.fromkeys(self._seed_keys, int(random.integers(2**31)))
             spiel = pyspiel.load_game(spiel.get_type().short_name, spiel.get_parameters() | seeds)
-        states = [spiel.new_initial_state() for _ in range(count)]
-        return Lockstep(self, [_Match(self, state, self._first_deal, random, keys) for state in states], keys)
+        return _Episodes(self, [spiel.new_initial_state() for _ in range(count)], random, keys)
 
 
 class _StateObserver:
@@ -120,112 +118,55 @@ def _odds(state: Any) -> _Odds:
     return outcomes, list(itertools.accumulate(probabilities))
 
 
-class _Match:
-    def __init__(
-        self, game: SpielGame, state: Any, first_deal: _Odds | None, random: np.random.Generator, keys: bool
-    ) -> None:
-        self._game, self._random, self._keys = game, random, keys
-        self._swap = int(game.random_seats and random.random() < 0.5)
-        self._state = state
-        if first_deal:
-            self._deal(first_deal)
-        self._go_to_next_decision()
+class _Episodes:
+    """OpenSpiel's states side by side. A move costs less there than a Python call does, so the loops are kept flat."""
 
-    def _deal(self, odds: _Odds) -> None:
-        outcomes, totals = odds
-        self._state.apply_action(outcomes[bisect.bisect(totals, self._random.random() * totals[-1])])
+    def __init__(self, game: SpielGame, states: list[Any], random: np.random.Generator, keys: bool) -> None:
+        self._game, self._states, self._random, self._keys = game, states, random, keys
+        self._swaps = random.integers(1 + game.random_seats, size=len(states))
+        self.returns = np.zeros((len(states), 2))
+        if game.first_deal:
+            outcomes, totals = game.first_deal
+            for state, index in zip(
+                states, np.searchsorted(totals, random.random(len(states)) * totals[-1], "right"), strict=True
+            ):
+                state.apply_action(outcomes[index])
+        self._advance(list(range(len(states))))
 
-    def _go_to_next_decision(self) -> None:
-        while self._state.is_chance_node():
-            self._deal(_odds(self._state))
-        self._roles = self._game.roles_to_move(self._state)
+    def _advance(self, going: list[int]) -> None:
+        """Play chance's moves, and note whose decisions are due."""
+        self._episodes: list[int] = []
+        self._roles: list[int] = []
+        returns: list[float] = []
+        for episode in going:
+            state = self._states[episode]
+            while (role := state.current_player()) == _CHANCE:
+                outcomes, totals = _odds(state)
+                state.apply_action(outcomes[bisect.bisect(totals, self._random.random() * totals[-1])])
+            returns.extend(state.returns())
+            if role != _TERMINAL:
+                roles = [role] if role >= 0 else self._game.roles_to_move(state)
+                self._episodes += [episode] * len(roles)
+                self._roles += roles
+        by_role = np.reshape(returns, (-1, 2))
+        self.returns[going] = np.where(self._swaps[going, None], by_role[:, ::-1], by_role)
 
-    def decisions(self) -> list[Decision]:
-        return [self._game.decision(self._state, role, role ^ self._swap, self._keys) for role in self._roles]
+    def turn(self) -> Turn | None:
+        if not self._episodes:
+            return None
+        game, episodes, states = self._game, np.array(self._episodes), [self._states[each] for each in self._episodes]
+        legal = [state.legal_actions(role) for state, role in zip(states, self._roles, strict=True)]
+        keys = list(map(game.key, states, self._roles)) if self._keys else ()
+        views = Views(game.observations(states, self._roles), masks_of(game, legal), keys)
+        return Turn(episodes, self._swaps[episodes] ^ self._roles, views)
 
-    def play(self, actions: list[int]) -> None:
-        self._game.apply(self._state, self._roles, actions)
-        self._go_to_next_decision()
-
-    def returns(self) -> Sequence[float]:
-        return self._state.returns()[:: -1 if self._swap else 1]
-
-
-def load_named(text: str, params: Mapping[str, Any]) -> Any:
-    name = text.partition("(")[0]
-    if name not in pyspiel.registered_names():
-        importlib.import_module("open_spiel.python.games")  # Those written in Python register on import.
-    kinds = {kind.short_name: kind for kind in pyspiel.registered_games()}
-    if name not in kinds:
-        pairs = [each for each, kind in kinds.items() if kind.min_num_players <= 2 <= kind.max_num_players]
-        raise InputError.at("game.name", f"there is no game {name!r}. {suggest(name, sorted([*pairs, 'harvest']))}")
-    try:
-        written = pyspiel.game_parameters_from_string(text)
-        del written["name"]
-        game = pyspiel.load_game(name, written | _typed(params, kinds[name].parameter_specification, name))
-    except (RuntimeError, TypeError, IndexError, ValueError) as error:
-        raise unplayable(text, params, reason_of(error)) from None
-    if (players := game.num_players()) != 2 or game.get_type().dynamics == pyspiel.GameType.Dynamics.MEAN_FIELD:
-        can = kinds[name].min_num_players <= 2 <= kinds[name].max_num_players and players != 2
-        advice = "Set its number of players to 2 in game.params." if can else "Choose another game."
-        key = "game.params" if params else "game.name"
-        raise InputError.at(key, f"{game} has {players} player{'s' * (players != 1)}, and psro takes two. {advice}")
-    return game
-
-
-def load_with_file(text: str, params: Mapping[str, Any], parameter: str, content: str) -> Any:
-    """OpenSpiel takes only a path, which it reads at once."""
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-        file.write(content)
-        file.flush()
-        try:
-            return load_named(text, {**params, parameter: file.name})
-        except InputError as error:
-            problem = error.problems[0]
-            raise InputError.at(problem.key, problem.message.replace(file.name, params[parameter])) from None
-
-
-def reason_of(error: Exception) -> str:
-    """What OpenSpiel says in words, if anything."""
-    said = _ASSERTION.sub("", str(error)) if isinstance(error, pyspiel.SpielError) else ""
-    return " ".join(said.split())[:300].rstrip(".") or "a value is outside what the game allows"
-
-
-def unplayable(text: str, params: Mapping[str, Any], reason: str) -> InputError:
-    name = text.partition("(")[0]
-    kinds = [kind for kind in pyspiel.registered_games() if kind.short_name == name]
-    defaults = kinds[0].parameter_specification if kinds else {}
-    given = ", ".join(f"{key}={str(value)[:200]}" for key, value in params.items())
-    usual = ", ".join(f"{key}={value}" for key, value in defaults.items() if key in params or f"{key}=" in text)
-    advice = f"Try values nearer its defaults: {usual}." if usual else "Check game.params, or choose another game."
-    return InputError.at(
-        "game.params" if params else "game.name",
-        f"OpenSpiel cannot play {text}{f' with {given}' if given else ''}: {reason}. {advice}",
-    )
-
-
-@contextlib.contextmanager
-def explaining(title: str) -> Iterator[None]:
-    """For the rare move that fails in a game whose first episodes did not."""
-    try:
-        yield
-    except pyspiel.SpielError as error:
-        advice = "Change game.params, or choose another game."
-        raise TrainingError(f"OpenSpiel failed in an episode of {title}: {reason_of(error)}. {advice}") from None
-
-
-def _typed(params: Mapping[str, Any], defaults: Mapping[str, Any], game: str) -> dict[str, Any]:
-    typed = {}
-    for name, value in params.items():
-        if name not in defaults:
-            advice = suggest(name, sorted(defaults)) if defaults else "It takes none."
-            raise InputError.at(f"game.params.{name}", f"{game} has no such parameter. {advice}")
-        wanted = type(defaults[name])
-        if type(value) is int and abs(value) > _LARGEST_WHOLE:
-            raise InputError.at(f"game.params.{name}", f"OpenSpiel takes up to {_LARGEST_WHOLE:,}. Lower it.")
-        typed[name] = float(value) if wanted is float and type(value) is int else value
-        if wanted is int and type(value) is float and value.is_integer() and abs(value) <= _LARGEST_WHOLE:
-            typed[name] = int(value)
-        if wanted in _KINDS_OF_VALUE and type(typed[name]) is not wanted:
-            raise InputError.at(f"game.params.{name}", f"expected {_KINDS_OF_VALUE[wanted]}, got {value!r}.")
-    return typed
+    def play(self, actions: np.ndarray) -> None:
+        if self._game.in_turns:
+            for episode, action in zip(self._episodes, actions.tolist(), strict=True):
+                self._states[episode].apply_action(action)
+        else:
+            rows = zip(self._episodes, self._roles, actions.tolist(), strict=True)
+            for episode, moves in itertools.groupby(rows, lambda row: row[0]):
+                _, roles, chosen = zip(*moves, strict=True)
+                self._game.apply(self._states[episode], roles, chosen)
+        self._advance(list(dict.fromkeys(self._episodes)))

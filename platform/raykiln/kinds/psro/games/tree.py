@@ -15,8 +15,9 @@ import numpy as np
 import pyspiel
 
 from raykiln.kinds.psro.games.interface import Game, Views
+from raykiln.kinds.psro.games.loading import explaining
 from raykiln.kinds.psro.games.lockstep import Decision, views_of
-from raykiln.kinds.psro.games.spiel import SpielGame, explaining
+from raykiln.kinds.psro.games.spiel import SpielGame
 from raykiln.kinds.psro.games.table import TableGame
 
 MOST_HISTORIES = 1_000_000

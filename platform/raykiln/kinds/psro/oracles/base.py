@@ -9,9 +9,9 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
-from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from raykiln.engines.rl.algorithm import Perceptron, learner_of, module_of
+from raykiln.engines.rl.arrays import gather, on_runners
 from raykiln.engines.rl.network import ILLEGAL_LOGIT
 from raykiln.engines.tasks.loop import Stopwatch
 from raykiln.kinds.psro.exploration import Buffer, best_of
@@ -59,13 +59,14 @@ class Lesson:
     guide: Policy | None
     beta: float
     key: tuple[int, ...]
+    start: Policy
+    """The actor begins with its weights, if it is a network."""
+    lr_fall: float
+    """The share of ppo's rate that is gone by the end."""
 
 
 class Responder:
     """Mixed into an RLlib Algorithm. Each `train()` samples one batch and learns from it."""
-
-    env_runner_group: Any
-    learner_group: Any
 
     def begin(self, lesson: Lesson, stopwatch: Stopwatch) -> None:
         """Forget the last response: its weights, its optimiser's moments and its opponents."""
@@ -74,10 +75,12 @@ class Responder:
         self._steps_per_episode, self._round = lesson.steps_per_episode, 0
         self.learner = learner_of(self)
         module_of(self.learner).restart()
+        if isinstance(lesson.start, Neural):
+            module_of(self.learner).actor.thaw(lesson.start.network)
         for _, optimiser in self.learner.get_optimizers_for_module(DEFAULT_MODULE_ID):
             optimiser.state.clear()
         self.learner.beta, opposition = lesson.beta, lesson.opposition
-        self._on_runners(lambda runner: setattr(runner, "opposition", opposition))
+        on_runners(self, lambda runner: setattr(runner, "opposition", opposition))
 
     def policy(self) -> Neural:
         return Neural(module_of(self.learner).actor.frozen("oracle.lr"))
@@ -106,21 +109,12 @@ class Responder:
             columns[GUIDE] = self.lesson.guide.probabilities(steps.views()).astype(np.float32)
         return columns
 
-    def update(self, columns: dict[str, np.ndarray], **options: Any) -> None:
-        batch = SampleBatch({name: torch.as_tensor(each, device=self.learner.device) for name, each in columns.items()})
-        self.learner_group.update(batch=MultiAgentBatch({DEFAULT_MODULE_ID: batch}, len(batch)), **options)
-
-    def _on_runners(self, call: Any) -> list[Any]:
-        group = self.env_runner_group
-        return group.foreach_env_runner(call, local_env_runner=not group.num_remote_env_runners(), healthy_only=False)
-
     def _sample(self) -> Steps:
         lesson, policy = self.lesson, self.policy()
         episodes = math.ceil(lesson.settings.batch / self._steps_per_episode)
         count = math.ceil(episodes / load_game(lesson.opposition.game).chunk)
         chunks = [(len(range(index, episodes, count)), (*lesson.key, self._round, index)) for index in range(count)]
-        shares = self._on_runners(lambda runner: runner.sample(learner=policy, chunks=chunks))
-        played = [shares[index % len(shares)][index // len(shares)] for index in range(count)]
+        played = gather(self, lambda runner: runner.sample(learner=policy, chunks=chunks))
         if exploration := lesson.opposition.exploration:
             self.best_episodes = best_of([self.best_episodes, *(best for _, best in played)], exploration.episodes)
         steps = Steps.join([steps for steps, _ in played])

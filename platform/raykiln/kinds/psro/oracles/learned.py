@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 
 from raykiln.engines.rl.algorithm import Perceptron, built
+from raykiln.engines.rl.arrays import use_runner
 from raykiln.engines.tasks.loop import Stopwatch
 from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.psro.games.catalogue import load_game
@@ -23,19 +24,23 @@ from raykiln.kinds.psro.state import State
 from raykiln.spec.placement import Placement
 
 _LEAST_WEIGHT = 1e-9
+_LR_FALL = 0.9
 _CLONING_BATCH = 256
 _CLONING_RATE = 3e-3
 
 
 class LearnedOracle:
-    def __init__(self, job: PsroJob, algorithm: Any, stopwatch: Stopwatch, between_batches: Callable[[], None]) -> None:
+    def __init__(
+        self, job: PsroJob, is_small: bool, algorithm: Any, stopwatch: Stopwatch, between_batches: Callable[[], None]
+    ) -> None:
+        self._lr_fall = _LR_FALL * job.starts_warm(is_small)
         self._job, self._algorithm, self._stopwatch, self._between_batches = job, algorithm, stopwatch, between_batches
         returns, decisions = random_play(job)
         self._steps_per_episode = max(decisions, 0.25)
         sizes = [float(each.std()) or float(np.abs(each).max()) or 1.0 for each in returns.T]
         self._scales = [1 / size if job.oracle.reward_scale == "auto" else job.oracle.reward_scale for size in sizes]
 
-    def respond(self, state: State, seat: int, beta: float) -> Response:
+    def respond(self, state: State, seat: int, beta: float, start: Policy, budget: int = 1) -> Response:
         job, algorithm = self._job, self._algorithm
         key = (job.seed, RESPONSE_STREAM, state.iteration, seat)
         torch.manual_seed(int(random_stream(*key).integers(2**63)))
@@ -49,9 +54,12 @@ class LearnedOracle:
             job.exploration,
         )
         guide = self._guide(state, seat) if beta else None
-        lesson = Lesson(opposition, job.oracle, self._scales[seat], self._steps_per_episode, guide, beta, key)
+        settings = job.oracle.model_copy(update={"steps": job.oracle.steps * budget})
+        lesson = Lesson(
+            opposition, settings, self._scales[seat], self._steps_per_episode, guide, beta, key, start, self._lr_fall
+        )
         algorithm.begin(lesson, self._stopwatch)
-        while algorithm.steps_done < job.oracle.steps:
+        while algorithm.steps_done < settings.steps:
             self._between_batches()
             algorithm.train()
         return algorithm.policy(), algorithm.best_episodes
@@ -71,15 +79,16 @@ class LearnedOracle:
 
 @contextlib.contextmanager
 def learned_oracle(
-    job: PsroJob, placement: Placement, stopwatch: Stopwatch, between_batches: Callable[[], None] = lambda: None
+    job: PsroJob,
+    is_small: bool,
+    placement: Placement,
+    stopwatch: Stopwatch,
+    between_batches: Callable[[], None] = lambda: None,
 ) -> Iterator[LearnedOracle]:
     game, config = load_game(job.game), (ppo if job.oracle.name == "ppo" else sac).configure(job.oracle)
-    seen = spaces.Box(-np.inf, np.inf, (game.observation_size,), np.float32)
-    config.environment(observation_space=seen, action_space=spaces.Discrete(game.actions))
-    # The runners keep no weights or connector states, so there are none to pass around.
-    config.env_runners(env_runner_cls=MatchRunner, merge_env_runner_states=False, broadcast_env_runner_states=False)
+    use_runner(config, MatchRunner, game.observation_size, spaces.Discrete(game.actions))
     with built(config, placement) as algorithm:
-        yield LearnedOracle(job, algorithm, stopwatch, between_batches)
+        yield LearnedOracle(job, is_small, algorithm, stopwatch, between_batches)
 
 
 def clone(steps: Steps, hidden: Sequence[int], gradient_steps: int) -> Neural:

@@ -1,5 +1,6 @@
 """Responses by RLlib's PPO."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,38 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
 from raykiln.engines.rl.algorithm import FiniteLosses, module_of
+from raykiln.engines.rl.arrays import ppo_config, ppo_update, set_rate, tensors
 from raykiln.engines.tasks.parallel_map import random_stream
-from raykiln.kinds.psro.oracles.base import GUIDE, MASK, MaskedModule, Responder, forward_kl
+from raykiln.kinds.psro.oracles.base import GUIDE, MaskedModule, Responder, forward_kl
 from raykiln.kinds.psro.play import Steps
 from raykiln.kinds.psro.settings import OracleSettings
+
+
+class Choice:
+    """What PPO's loss asks of a distribution. torch's own takes a logsumexp, which masked logits slow down."""
+
+    def __init__(self, logits: torch.Tensor) -> None:
+        self._logits = logits
+
+    @classmethod
+    def from_logits(cls, logits: torch.Tensor) -> "Choice":
+        return cls(logits)
+
+    @functools.cached_property
+    def _logs(self) -> torch.Tensor:
+        return self._logits.log_softmax(dim=-1)
+
+    def logp(self, actions: torch.Tensor) -> torch.Tensor:
+        return self._logs.gather(-1, actions[:, None]).squeeze(-1)
+
+    def entropy(self) -> torch.Tensor:
+        return -(self._logits.softmax(dim=-1) * self._logs).sum(dim=-1)
 
 
 class ActorCritic(MaskedModule, ValueFunctionAPI):  # type: ignore[misc]
     def setup(self) -> None:
         super().setup()
+        self.action_dist_cls = Choice
         self.critic = self.perceptron(1, last_gain=0.1)
 
     def compute_values(self, batch: dict[str, Any], embeddings: Any = None) -> torch.Tensor:
@@ -39,39 +63,18 @@ class PpoResponder(Responder, PPO):  # type: ignore[misc]
     def learn(self, steps: Steps) -> None:
         settings, module, columns = self.lesson.settings, module_of(self.learner), self.columns(steps)
         with torch.no_grad():
-            seen = {name: torch.as_tensor(columns[name], device=self.learner.device) for name in (Columns.OBS, MASK)}
-            logits = module.forward_exploration(seen)[Columns.ACTION_DIST_INPUTS].log_softmax(dim=-1).numpy(force=True)
-            values = module.compute_values(seen).numpy(force=True)
+            values = module.compute_values(tensors(self, columns)).numpy(force=True)
         ends = steps.last.astype(np.float32)
         targets = compute_value_targets(
             values, columns[Columns.REWARDS], ends, 0 * ends, settings.discount, settings.gae_lambda
         )
-        advantages = targets - values
-        columns |= {
-            Columns.ACTION_DIST_INPUTS: logits,
-            Columns.ACTION_LOGP: logits[np.arange(len(steps)), steps.actions],
-            Columns.VALUE_TARGETS: targets,
-            Columns.ADVANTAGES: (advantages - advantages.mean()) / max(1e-4, advantages.std()),
-        }
-        # RLlib would shuffle with NumPy's global generator, which a resume does not restore, so the order is set here.
+        # A falling rate leaves less noise in the weights, which the next response would go on from.
+        set_rate(self.learner, settings.lr * (1 - self.lesson.lr_fall * min(1, self.steps_done / settings.steps)))
         random = random_stream(*self.lesson.key, self.steps_done)
-        order = np.concatenate([random.permutation(len(steps)) for _ in range(settings.epochs)])
-        size = len(steps) // max(1, round(len(steps) / settings.minibatch))
-        self.update(
-            {name: each[order] for name, each in columns.items()},
-            minibatch_size=size,
-            num_total_minibatches=len(order) // size,
-        )
+        ppo_update(self, columns, values, targets, settings.epochs, settings.minibatch, random)
 
 
 def configure(settings: OracleSettings) -> PPOConfig:
-    config = PPOConfig(algo_class=PpoResponder).learners(learner_class=GuidedPpoLearner)
-    config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config={"hidden": settings.hidden}))
-    return config.training(
-        lr=settings.lr,
-        clip_param=settings.clip,
-        entropy_coeff=settings.entropy,
-        use_kl_loss=False,
-        kl_coeff=0.0,
-        vf_clip_param=float("inf"),  # It clamps the squared error, so a large miss would give no gradient.
-    )
+    config = ppo_config(PpoResponder, settings.lr, settings.clip, settings.entropy)
+    config.learners(learner_class=GuidedPpoLearner)
+    return config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config={"hidden": settings.hidden}))

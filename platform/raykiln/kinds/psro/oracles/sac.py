@@ -15,6 +15,7 @@ from ray.rllib.core.rl_module.apis import QNetAPI, TargetNetworkAPI
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from raykiln.engines.rl.algorithm import FiniteLosses
+from raykiln.engines.rl.arrays import update
 from raykiln.engines.tasks.loop import Stopwatch
 from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.psro.oracles.base import GUIDE, MASK, Lesson, MaskedModule, Responder, forward_kl, masked
@@ -109,7 +110,7 @@ class SacResponder(Responder, SAC):  # type: ignore[misc]
         random = random_stream(*self.lesson.key, self.steps_done)
         for _ in range(max(1, round(settings.epochs * len(steps) / settings.minibatch))):
             rows = random.integers(min(self._stored, settings.replay), size=settings.minibatch)
-            self.update({name: column[rows] for name, column in self._replay.items()})
+            update(self, {name: column[rows] for name, column in self._replay.items()})
 
 
 def configure(settings: OracleSettings) -> SACConfig:

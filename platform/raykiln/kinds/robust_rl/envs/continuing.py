@@ -1,9 +1,10 @@
-"""Environments that never terminate, with flat observations. A time limit truncates, so the critic bootstraps."""
+"""Systems that never terminate, with flat observations."""
 
+import math
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -29,6 +30,9 @@ class System:
     def peek(self, action: Any) -> np.ndarray:
         """An independent draw of the next observation, which leaves the system where it is."""
         raise NotImplementedError
+
+    def close(self) -> None:
+        """Free what a simulator holds."""
 
 
 class FiniteSystem(System):
@@ -65,7 +69,7 @@ class GymSystem(System):
     """An episode's end becomes a move to a start state, with the penalty if it terminated."""
 
     def __init__(self, settings: EnvSettings, changes: Mapping[str, float] | None = None) -> None:
-        self._settings, self.env = settings, make_simulator(settings, changes)
+        self._settings, (self.env, self._delay) = settings, make_simulator(settings, changes)
         self.observation_size, own = spaces.flatdim(self.env.observation_space), self.env.action_space
         if isinstance(own, spaces.Discrete):
             self.action_space = spaces.Discrete(int(own.n))
@@ -73,6 +77,9 @@ class GymSystem(System):
             self.action_space = spaces.Box(-1, 1, (own.low.size,), np.float32)
         else:
             raise InputError.at("env.id", f"its actions are {own}. Wrap them into a Discrete or a bounded Box.")
+
+    def close(self) -> None:
+        self.env.close()
 
     def flat(self, observation: Any) -> np.ndarray:
         seen = np.array(spaces.flatten(self.env.observation_space, observation), dtype=np.float32)
@@ -84,24 +91,36 @@ class GymSystem(System):
         own = self.env.action_space
         if isinstance(own, spaces.Discrete):
             return int(own.start) + int(action)
-        share = (np.clip(action, -1, 1).reshape(own.shape) + 1) / 2
+        share = (_clipped(action).reshape(own.shape) + 1) / 2
         return (own.low + share * (own.high - own.low)).astype(own.dtype)
 
+    def _late(self, action: Any) -> Any:
+        """The action of `delay` steps ago. An episode's first one stands in for those before it."""
+        given = [*self._given, action]
+        if isinstance(self.action_space, spaces.Discrete):
+            return given[max(0, len(self._given) - round(self._delay))]
+        steps, share = divmod(self._delay, 1)  # For that share of the step, the action before still holds.
+        newer, older = (_clipped(given[max(0, len(self._given) - int(steps) - more)]) for more in (0, 1))
+        return (1 - share) * newer + share * older
+
     def _noisy(self, action: Any) -> Any:
+        action = self._late(action) if self._delay else action
         if not (noise := self._settings.action_noise):
             return self.own_action(action)
         if isinstance(self.action_space, spaces.Discrete):
             return self.own_action(
                 self._random.integers(int(self.action_space.n)) if self._random.random() < noise else action
             )
-        return self.own_action(np.clip(action, -1, 1) + self._random.uniform(-noise, noise, np.shape(action)))
+        return self.own_action(_clipped(action) + self._random.uniform(-noise, noise, np.shape(action)))
 
     def restart(self, random: np.random.Generator) -> np.ndarray:
         self._random, self._start = random, self.flat(self.env.reset(seed=int(random.integers(2**31)))[0])
+        self._given: deque[Any] = deque(maxlen=math.ceil(self._delay))
         return self._start
 
     def step(self, action: Any) -> tuple[np.ndarray, float]:
         observation, reward, terminated, truncated, _ = self.env.step(self._noisy(action))
+        self._given.append(action)
         if not np.isfinite(reward):
             raise TrainingError(f"{self._settings.id} paid a reward of {reward}. Correct it.")
         self.failures += bool(terminated)
@@ -116,25 +135,9 @@ class GymSystem(System):
         return seen
 
 
-class TrainingEnv(gymnasium.Env[np.ndarray, Any]):
-    """With `twice`, an observation's second half is another draw of the same step, for the critic's target."""
+def _clipped(action: Any) -> np.ndarray:
+    return np.minimum(np.maximum(action, -1), 1)  # On a few numbers, np.clip takes three times as long.
 
-    def __init__(
-        self, system: System, episode_steps: int, reward_origin: float, reward_unit: float, twice: bool
-    ) -> None:
-        self._system, self._limit, self._twice = system, episode_steps, twice
-        self._origin, self._unit = reward_origin, reward_unit
-        self.observation_space = spaces.Box(-np.inf, np.inf, (system.observation_size * (1 + twice),), np.float32)
-        self.action_space = system.action_space
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        super().reset(seed=seed)
-        self._steps = 0
-        return np.tile(self._system.restart(self.np_random), 1 + self._twice), {}
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        other = self._system.peek(action) if self._twice else None
-        seen, reward = self._system.step(action)
-        self._steps += 1
-        seen = seen if other is None else np.concatenate([seen, other])
-        return seen, (reward - self._origin) / self._unit, False, self._steps >= self._limit, {}
+def greedy(outputs: np.ndarray, action_space: Any) -> np.ndarray:
+    return outputs.argmax(axis=-1) if isinstance(action_space, spaces.Discrete) else outputs

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.errors import InputError, TrainingError
 from raykiln.kinds.robust_rl.envs.continuing import GymSystem
 from raykiln.kinds.robust_rl.envs.settings import EnvSettings
-from raykiln.kinds.robust_rl.envs.simulators import bookmark
+from raykiln.kinds.robust_rl.envs.simulators import PERTURB, bookmark, nominal_value
 from raykiln.kinds.robust_rl.settings import RobustJob
 
 _STEPS, _RESTART_EVERY = 2000, 200
@@ -25,15 +26,47 @@ class Scales:
     reward_range: float
     observation_mean: np.ndarray
     observation_spread: np.ndarray
+    whole: tuple[str, ...] = ()
+    """The parameters with a range that take whole numbers only."""
 
 
 def probe(job: RobustJob) -> Scales:
-    system = GymSystem(job.env)
-    for name, values in job.evaluation.perturb.items():
-        for value in {min(values), max(values)}:
-            GymSystem(job.env, {name: value})
-    with _blaming_the_environment():
-        return _scales(system, job.env, twice=job.uncertainty.set == "double-sampling" and job.uncertainty.radius > 0)
+    system, ranges, grid = GymSystem(job.env), job.uncertainty.ranges, job.grid()
+    for name, ends in ranges.items():
+        try:
+            _try_ends(job.env, name, ends)
+        except InputError as error:
+            problem = error.problems[0]
+            message = problem.message if problem.key.startswith(PERTURB) else f"at an end of it, {problem.message}"
+            raise InputError.at(f"uncertainty.ranges.{name}", message) from None
+    for name in grid[0] if grid else ():
+        _try_ends(job.env, name, [point[name] for point in grid])
+    whole = [
+        name
+        for name, (low, high) in ranges.items()
+        if type(nominal_value(job.env, system.env.unwrapped, name)) is int and low % 1 == high % 1 == 0
+    ]
+    with blaming_the_environment():
+        scales = _scales(system, job.env, twice=job.uncertainty.set == "double-sampling" and job.uncertainty.radius > 0)
+    return replace(scales, whole=tuple(whole))
+
+
+def _try_ends(env: EnvSettings, name: str, values: Sequence[float]) -> None:
+    for value in {min(values), max(values)}:
+        GymSystem(env, {name: value}).close()
+
+
+def seeding_warnings(env: EnvSettings) -> list[str]:
+    """One of the two systems has played before, so what an environment keeps across its resets shows too."""
+    used, plays = GymSystem(env), []
+    with blaming_the_environment():
+        for system in (used, used, GymSystem(env)):
+            actions = itertools.islice(_random_actions(system, 0), _RESTART_EVERY)
+            plays.append([np.append(*system.step(action)) for action in actions])
+    if all(np.array_equal(plays[0], other) for other in plays[1:]):
+        return []
+    advice = "Draw its random numbers from self.np_random, and keep nothing across a reset."
+    return [f"One seed and the same actions gave {env.id} different episodes, so a resume leaves the curve. {advice}"]
 
 
 def tie_warnings(job: RobustJob) -> list[str]:
@@ -57,7 +90,7 @@ def tie_warnings(job: RobustJob) -> list[str]:
 
 
 @contextlib.contextmanager
-def _blaming_the_environment() -> Iterator[None]:
+def blaming_the_environment() -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -80,7 +113,7 @@ def _random_actions(system: GymSystem, seed: int) -> Iterator[Any]:
 def _compare_two_plays(env: EnvSettings) -> tuple[bool, float | None, bool]:
     """Whether their rewards differ, the reward if there is only one, and whether an episode ended."""
     one, other, rewards = GymSystem(env), GymSystem(env), set()
-    with _blaming_the_environment():
+    with blaming_the_environment():
         for action, other_action in zip(_random_actions(one, 0), _random_actions(other, 1), strict=True):
             rewards.add(reward := one.step(action)[1])
             if reward != other.step(other_action)[1]:

@@ -1,6 +1,7 @@
 """Make a Gymnasium environment, with its physics changed if asked, and rewind it."""
 
 import copy
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -21,21 +22,21 @@ _MUJOCO = {
     "damping": ("dof_damping", "joint", True),
     "stiffness": ("jnt_stiffness", "joint", False),
 }
+PERTURB, DELAY = "evaluation.perturb", "delay"
+_LONGEST_DELAY = 1000
 _PLAIN = (int, float, str, type(None), tuple, list, np.ndarray, np.generic)
 
 
-def make_simulator(settings: EnvSettings, changes: Mapping[str, float] | None = None) -> Any:
-    """A change goes to the constructor if that takes it, and else to MuJoCo's model or to an attribute."""
+def make_simulator(settings: EnvSettings, changes: Mapping[str, float] | None = None) -> tuple[Any, float]:
+    """The environment, and the steps by which its actions are to be delayed.
+
+    A change goes to the constructor if that takes it, and else to MuJoCo's model or to an attribute.
+    """
     name, changes = settings.id or "", dict(changes or {})
     try:
-        if settings.is_import_path:
-            make = constructor = import_named(name, "env.id")
-        else:
-            constructor = _constructor(name)
-
-            def make(**params: Any) -> Any:
-                return gymnasium.make(name, max_episode_steps=-1, disable_env_checker=True, **params)
-
+        make = constructor = _constructor(settings)
+        if not settings.is_import_path:
+            make = functools.partial(gymnasium.make, name, max_episode_steps=-1, disable_env_checker=True)
         taken = {*settings.params, *(inspect.signature(constructor).parameters if changes else ())}
         env = make(**settings.params | {key: changes.pop(key) for key in list(changes) if key in taken})
     except InputError:
@@ -52,13 +53,36 @@ def make_simulator(settings: EnvSettings, changes: Mapping[str, float] | None = 
         if isinstance(layer, gymnasium.wrappers.TimeLimit):
             layer._max_episode_steps = sys.maxsize
         layer = layer.env
+    delay = 0 if DELAY in _numbers(env.unwrapped) else changes.pop(DELAY, 0)
+    if not 0 <= delay <= _LONGEST_DELAY:
+        raise InputError.at(
+            f"{PERTURB}.{DELAY}", f"{delay:g} is not a possible delay. Give 0 to {_LONGEST_DELAY:,} steps."
+        )
     for key, value in changes.items():
         _change(env.unwrapped, key, value, name)
-    return env
+    return env, delay
 
 
-def _constructor(name: str) -> Any:
-    module, _, registered = name.rpartition(":")
+def nominal_value(settings: EnvSettings, core: Any, key: str) -> float | None:
+    """What a parameter is when nothing changes it, if that is one number. It is an int only if the parameter is."""
+    registered = {} if settings.is_import_path else gymnasium.spec((settings.id or "").rpartition(":")[2]).kwargs
+    defaults = {name: each.default for name, each in inspect.signature(_constructor(settings)).parameters.items()}
+    values = {DELAY: 0.0} | _numbers(core)
+    if _is_mujoco(core) and (quantity := _MUJOCO.get(key.partition(":")[0])):
+        values[key] = 1.0 if quantity[-1] else None
+    value = (values | defaults | registered | settings.params).get(key)
+    return value if isinstance(value, int | float) else None
+
+
+def _numbers(core: Any) -> dict[str, Any]:
+    held = vars(type(core)) | vars(core)
+    return {name: value for name, value in held.items() if type(value) in (int, float) and not name.startswith("_")}
+
+
+def _constructor(settings: EnvSettings) -> Any:
+    if settings.is_import_path:
+        return import_named(settings.id or "", "env.id")
+    module, _, registered = (settings.id or "").rpartition(":")
     if module:
         __import__(module)
     entry = gymnasium.spec(registered).entry_point
@@ -74,15 +98,10 @@ def _change(core: Any, key: str, value: float, name: str) -> None:
     if _is_mujoco(core) and quantity in _MUJOCO:
         _change_mujoco(core, quantity, part, value)
         return
-    numbers = [
-        each
-        for each, held in (vars(type(core)) | vars(core)).items()
-        if type(held) in (int, float) and not each.startswith("_")
-    ]
-    if key not in numbers:
-        choices = [*numbers, *(_MUJOCO if _is_mujoco(core) else ())]
-        advice = suggest(key, choices) if choices else "Give its constructor such an argument."
-        raise InputError.at(f"evaluation.perturb.{key}", f"{name} has no such parameter. {advice}")
+    if key not in (numbers := _numbers(core)):
+        choices = [*numbers, *(_MUJOCO if _is_mujoco(core) else ()), DELAY]
+        advice = suggest(key, choices) + " Or give its constructor such an argument." * (len(choices) == 1)
+        raise InputError.at(f"{PERTURB}.{key}", f"{name} has no such parameter. {advice}")
     setattr(core, key, int(value) if type(getattr(core, key)) is int and value % 1 == 0 else value)
     if type(core).__name__ == "CartPoleEnv" and key in ("masspole", "masscart", "length"):
         core.total_mass, core.polemass_length = core.masspole + core.masscart, core.masspole * core.length
@@ -92,7 +111,7 @@ def _change_mujoco(core: Any, quantity: str, part: str, value: float) -> None:
     import mujoco
 
     model, (array, rows_are, scales) = core.model, _MUJOCO[quantity]
-    key = f"evaluation.perturb.{quantity}{':' * bool(part)}{part}"
+    key = f"{PERTURB}.{quantity}{':' * bool(part)}{part}"
     if value < 0 or (value == 0 and quantity == "mass"):
         raise InputError.at(key, f"{value:g} is not a possible {quantity}. Give a larger value.")
     count = {"body": model.nbody, "geom": model.ngeom, "joint": model.njnt}[rows_are]

@@ -1,0 +1,58 @@
+"""The set of a simulator's parameters: a range for each. A place in the set has a number from 0 to 1 for each."""
+
+import itertools
+import math
+import random
+from collections.abc import Collection, Mapping, Sequence
+
+Ranges = Mapping[str, tuple[float, float]]
+
+_MOST_POINTS = 64
+"""Of a default grid, inside the ranges and again outside."""
+_BEYOND = 0.25
+
+
+def value_at(share: float, low: float, high: float) -> float:
+    """A positive range is spread by ratios, so that [0.25, 4] has as much below 1 as above."""
+    return low ** (1 - share) * high**share if low > 0 else low + share * (high - low)
+
+
+def point_at(place: Sequence[float], ranges: Ranges, whole: Collection[str] = ()) -> dict[str, float]:
+    values = {name: value_at(share, *ends) for share, (name, ends) in zip(place, ranges.items(), strict=True)}
+    return {name: round(value) if name in whole else value for name, value in values.items()}
+
+
+def is_inside(point: Mapping[str, float], ranges: Ranges, nominal: Mapping[str, float | None]) -> bool:
+    """A parameter that has no range is inside only at its nominal value. Where that is None, it is not one number."""
+    for name in {*point, *ranges}:
+        value = point.get(name, usual := nominal[name])
+        if value is not None and not (
+            ranges[name][0] <= value <= ranges[name][1] if name in ranges else value == usual
+        ):
+            return False
+    return True
+
+
+def default_grid(ranges: Ranges) -> list[dict[str, float]]:
+    """Points across the ranges, their ends among them, and points that lie a quarter of a range beyond."""
+    count = {1: 5, 2: 3}.get(len(ranges), 2)
+    inside, anywhere = [], []
+    for low, high in ranges.values():
+        between = [_round(share / (count - 1), low, high) for share in range(1, count - 1)]
+        inside.append(sorted({low, *between, high}))
+        beyond = [_round(share, low, high) for share in (-_BEYOND, 1 + _BEYOND) if share > 0 or low != 0]
+        anywhere.append(sorted({*inside[-1], *beyond}))
+    return [dict(zip(ranges, point, strict=True)) for point in sorted({*_some(inside), *_some(anywhere)})]
+
+
+def _round(share: float, low: float, high: float) -> float:
+    """Between whole ends it is whole too, as the parameter may be a count."""
+    value = value_at(share, low, high)
+    return round(value) if low % 1 == high % 1 == 0 and value > 1 else float(f"{value:.3g}")
+
+
+def _some(values: Sequence[Sequence[float]]) -> list[tuple[float, ...]]:
+    if math.prod(map(len, values)) <= _MOST_POINTS:
+        return list(itertools.product(*values))
+    chooser = random.Random(0)
+    return [tuple(chooser.choice(each) for each in values) for _ in range(_MOST_POINTS)]
