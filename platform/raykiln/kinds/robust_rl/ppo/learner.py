@@ -42,7 +42,7 @@ class ActorCritic(TorchRLModule, ValueFunctionAPI):  # type: ignore[misc]
         self.register_buffer("spread", torch.tensor(config["spread"], dtype=torch.float32))
         self.actor = Perceptron(size, config["hidden"], outputs, last_gain=0.01)
         self.critic = Perceptron(size + config["parameters"], config["hidden"], 1, last_gain=0.01)
-        self.log_spread = 0.0 if discrete else torch.nn.Parameter(torch.full((outputs,), _FIRST_LOG_SPREAD))
+        self.log_spread = None if discrete else torch.nn.Parameter(torch.full((outputs,), _FIRST_LOG_SPREAD))
         forbidden = torch.zeros(size if config["forbidden"] else 0, outputs, dtype=torch.bool)
         forbidden[torch.tensor(config["forbidden"], dtype=torch.long).view(-1, 2).unbind(1)] = True
         self.register_buffer("forbidden", forbidden, persistent=False)
