@@ -111,6 +111,11 @@ def test_the_verdicts_say_plainly_where_a_baseline_wins():
     ]
 
 
+def test_a_score_by_parts_gets_no_verdict():
+    result = {"success": {"a": 1}, "val_success": 1, "baselines": {"first": {"success": {"a": 0}, "val_success": 0}}}
+    assert [outcome for outcome, _ in verdicts(compare(result, {"val_success": "max"}))] == ["won"]
+
+
 @pytest.mark.parametrize("log", [False, True])
 def test_a_point_is_drawn_at_the_tick_of_its_value(log):
     values = [1, 10, 100, 1000] if log else [0, 10, 20, 30]

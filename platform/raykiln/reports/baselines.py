@@ -69,6 +69,7 @@ def compare(result: Mapping[str, Any], better: Mapping[str, str], references: Co
             {name: scores[metric] for name, scores in baselines.items() if metric in scores and name not in references},
         )
         for metric in dict.fromkeys(metric for scores in baselines.values() for metric in scores)
+        if not isinstance(result.get(metric), Mapping)  # A score by parts has no winner. The kind's report shows it.
     ]
 
 
