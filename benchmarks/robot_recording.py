@@ -18,7 +18,7 @@ RATE = 50
 
 
 def record(seed: int = 0) -> pd.DataFrame:
-    scene = Scene.read(SceneSettings.model_validate({"name": "grasp", "rate": RATE}))
+    scene = Scene.read(SceneSettings(name="grasp", rate=RATE))
     simulation, random = Simulation(scene, {"x": 0.04, "y": -0.03, "yaw": 0.3}, seed), np.random.default_rng(seed)
     first = simulation.truth
     block, goal = (np.append(each, first.object_yaw) for each in (first.object, first.goal))

@@ -3,7 +3,8 @@
 kind: robot.imitate
 resources:
   workers: [1, 2]
-scene: grasp
+scene:
+  name: grasp
 expert: scripted
 factors:
   mass: [0.02, 3]

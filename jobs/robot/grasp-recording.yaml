@@ -2,8 +2,10 @@
 kind: robot.imitate
 resources:
   workers: [1, 2]
-scene: grasp
-recordings: example:grasp.csv
+scene:
+  name: grasp
+recordings:
+  files: example:grasp.csv
 factors:
   x: [-0.15, 0.15]
   y: [-0.15, 0.15]

@@ -12,6 +12,7 @@ NOT_APPLICABLE = {
     "script": ("check_model", "check_export", "check_predict", "check_evaluate", "check_serve", "check_gpu"),
     "llm.long-context": ("check_other_seed",),
     "preferences": ("check_gpu",),
+    "robot.imitate": ("check_gpu",),
 }
 
 

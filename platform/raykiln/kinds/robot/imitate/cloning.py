@@ -15,6 +15,9 @@ from raykiln.kinds.robot.imitate.settings import Cloning
 
 _LEAST_SPREAD = 0.1
 """Of a feature, when it is standardised. A resting body's trembling must not become a large input."""
+_SWITCH_WEIGHT = 10
+"""Of a step at which an action jumps by over half its range. A gripper closes once in an episode, and otherwise stays
+as it is, so a policy that only copied its opening would be nearly right and never close it."""
 
 
 def samples(view: View, demonstrations: Sequence[Demonstration]) -> tuple[np.ndarray, np.ndarray]:
@@ -25,18 +28,24 @@ def samples(view: View, demonstrations: Sequence[Demonstration]) -> tuple[np.nda
     return np.array([view.features(each) for each in seen]), np.array(targets)
 
 
+def _weights(actions: np.ndarray) -> np.ndarray:
+    jumps = np.abs(np.diff(actions, axis=0, prepend=actions[:1])).max(axis=1, keepdims=True)
+    return np.where(jumps > 1, _SWITCH_WEIGHT, 1.0)
+
+
 def clone(view: View, demonstrations: Sequence[Demonstration], train: Cloning) -> tuple[Policy, float]:
-    """And its mean absolute error on the demonstrations."""
+    """And its loss, the weighted mean of the absolute errors."""
     x, y = samples(view, demonstrations)
+    weight = np.concatenate([_weights(each.actions) for each in demonstrations])
     # A feature that never varied is ignored: its untrained weights would only add noise under a shift.
     mean, scale = x.mean(axis=0), (np.ptp(x, axis=0) > 1e-9) / np.maximum(x.std(axis=0), _LEAST_SPREAD)
     linear = [nn.Linear(*sizes) for sizes in itertools.pairwise([x.shape[1], *train.hidden, y.shape[1]])]
     network = nn.Sequential(*[part for layer in linear for part in (layer, nn.ReLU())][:-1])
     fitted = sdk.fit(
         network,
-        ((x - mean) * scale, y),
+        ((x - mean) * scale, y, weight / weight.mean()),
         None,
-        loss=lambda model, x, y: nn.functional.l1_loss(model(x), y),
+        loss=lambda model, x, y, weight: (weight * (model(x) - y).abs()).mean(),
         optimizer=lambda parameters: torch.optim.Adam(parameters, train.lr, fused=True),
         steps=train.steps,
         batch=train.batch,

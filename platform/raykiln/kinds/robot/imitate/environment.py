@@ -11,11 +11,11 @@ from raykiln import sdk
 from raykiln.kinds.robot.imitate.episodes import draw
 from raykiln.kinds.robot.imitate.frames import turned
 from raykiln.kinds.robot.imitate.scene import Scene, Simulation
-from raykiln.kinds.robot.imitate.settings import SceneSettings, Shift
+from raykiln.kinds.robot.imitate.settings import AnyScene, Shift
 
 
 class _Params(sdk.Settings):
-    scene: SceneSettings
+    scene: AnyScene
     factors: Shift = Field(default_factory=dict)
 
 

@@ -30,7 +30,7 @@ def parts_of(file: Path) -> list[Path]:
     if not file.is_file():
         raise sdk.InputError.at("scene.file", f"there is no file {file}. Give an MJCF file, or push or grasp.")
     if file.suffix != ".xml":
-        raise sdk.InputError.at("scene.file", f"{file} is no MJCF file. Give one that ends in .xml.")
+        raise sdk.InputError.at("scene.file", f"{file} must be MJCF, with the ending .xml in small letters. Rename it.")
     with _reading(file):
         named = {Path(os.path.abspath(each)) for each in mujoco.mju_getXMLDependencies(str(file))}
     parts = [file, *sorted(each for each in named - {file} if each.is_file())]

@@ -1,7 +1,6 @@
 """Before the long work: the scene compiles, the factors fit it, and the expert succeeds in it."""
 
 import hashlib
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +10,10 @@ from raykiln import sdk
 from raykiln.kinds.robot.imitate.episodes import MOST_TRIES, Collector, Purpose, demonstrate, draw
 from raykiln.kinds.robot.imitate.experts import expert_of
 from raykiln.kinds.robot.imitate.ranges import edges_of
-from raykiln.kinds.robot.imitate.recordings import files_of, read_recordings
+from raykiln.kinds.robot.imitate.recordings import Recording, files_of, read_recordings
 from raykiln.kinds.robot.imitate.retargeting import HandPath, Replay, path_of
 from raykiln.kinds.robot.imitate.scene import Scene
-from raykiln.kinds.robot.imitate.settings import FACTORS, ImitateJob, Recordings
+from raykiln.kinds.robot.imitate.settings import FACTORS, ImitateJob
 
 
 def _checked_scene(job: ImitateJob) -> Scene:
@@ -28,7 +27,7 @@ def _checked_scene(job: ImitateJob) -> Scene:
     if (miss := scene.nominal_start.miss) <= job.scene.tolerance:
         problem = f"is {job.scene.tolerance:g} m, and the object starts {miss:.3g} m from the goal."
         raise sdk.InputError.at("scene.tolerance", f"{problem} Lower it, or move the goal.")
-    if any("size" in each for each in (job.limits, *job.shifts.values())):
+    if "size" in job.limits or any("size" in each for each in job.shifts.values()):
         scene.build(scene.nominal | {"size": 1.1 * scene.nominal["size"]})
     return scene
 
@@ -50,14 +49,31 @@ def _why_it_fails(collector: Collector, seed: int) -> str | None:
     return f"{problem}. {ending}, and scene.tolerance is {settings.tolerance:g}. Correct it, or raise one of those."
 
 
-def _paths(recordings: Recordings, scene: Scene) -> Iterator[HandPath]:
-    for recording in read_recordings(recordings, scene.actions):
-        path = path_of(recording, scene)
-        way = float(np.linalg.norm(np.diff(path.poses[:, :3], axis=0), axis=1).sum())
-        if way > 2 * (reach := scene.settings.steps * scene.period * scene.settings.speed):
-            problem = f"In {path.name} the hand goes {way:,.3g} m, and in an episode it can go {reach:.3g} m."
-            raise sdk.InputError.at("recordings", f"{problem} Check the units, or raise scene.steps.")
-        yield path
+def _path(recording: Recording, scene: Scene) -> HandPath:
+    path = path_of(recording, scene)
+    way = float(np.linalg.norm(np.diff(path.poses[:, :3], axis=0), axis=1).sum())
+    if way > 2 * (reach := scene.settings.steps * scene.period * scene.settings.speed):
+        problem = f"In {path.name} the hand goes {sdk.show(way)} m, and in an episode it can go {sdk.show(reach)} m."
+        raise sdk.InputError.at("recordings", f"{problem} Check the units, or raise scene.steps.")
+    return path
+
+
+def _replay(recordings: list[Recording], scene: Scene, job: ImitateJob) -> tuple[Replay, list[str]]:
+    """Of the recordings that succeed; and the warnings."""
+    paths, warnings = [_path(each, scene) for each in recordings], []
+    if unplaced := [each.name for each in recordings if "object_x" not in each.columns]:
+        problem = f"{unplaced[0]} has no column object_x, so its object is taken to lie as in the scene's file."
+        warnings.append(f"{problem} If it was recorded, name it in recordings.columns.")
+    collectors = (Collector(scene, Replay(scene, [each]), job.demonstrations.noise) for each in paths)
+    faults = [_why_it_fails(each, job.seed) for each in collectors]
+    if all(faults):
+        raise sdk.InputError.at("recordings", " ".join([f"the replay of {paths[0].name} {faults[0]}", *warnings]))
+    if failed := [path.name for path, fault in zip(paths, faults, strict=True) if fault]:
+        names = "; ".join(failed[:5]) + "; …" * (len(failed) > 5)
+        warnings.append(
+            f"{len(failed)} of the {len(paths)} recordings fail in every replay, and are left out: {names}."
+        )
+    return Replay(scene, [path for path, fault in zip(paths, faults, strict=True) if not fault]), warnings
 
 
 def check_inputs(job: ImitateJob) -> sdk.Plan:
@@ -65,6 +81,8 @@ def check_inputs(job: ImitateJob) -> sdk.Plan:
     scene = _checked_scene(job)
     if job.recordings:
         files_of(job.recordings)
+    elif job.expert and job.expert.scripted:
+        expert_of(job.expert, scene)
     return sdk.Plan(_facts(job, scene))
 
 
@@ -74,25 +92,19 @@ def _facts(job: ImitateJob, scene: Scene) -> dict[str, Any]:
 
 
 def preflight(job: ImitateJob, workers: int, cache: sdk.Store) -> sdk.Prepared:
-    scene, noise, warnings = _checked_scene(job), job.demonstrations.noise, []
-    facts = _facts(job, scene)
-    parts = {f"the scene's {name}": hashlib.sha256(content).hexdigest() for name, content in scene.files.items()}
-    if job.recordings:
-        paths = list(_paths(job.recordings, scene))
-        faults = [_why_it_fails(Collector(scene, Replay(scene, [each]), noise), job.seed) for each in paths]
-        if all(faults):
-            raise sdk.InputError.at("recordings", f"the replay of {paths[0].name} {faults[0]}")
-        if failed := [path.name for path, fault in zip(paths, faults, strict=True) if fault]:
-            warnings.append(f"These recordings never succeed when replayed, and are left out: {'; '.join(failed)}.")
-        usable = [path for path, fault in zip(paths, faults, strict=True) if not fault]
-        collector, facts["recordings"] = Collector(scene, Replay(scene, usable), noise), len(usable)
-        for index, path in enumerate(paths):
-            content = np.hstack([*path.placement, path.poses.ravel(), path.closed, path.carried])
-            parts[f"recording {index + 1}, {path.name}"] = hashlib.sha256(content.tobytes()).hexdigest()
-    else:
-        assert job.expert
+    scene, noise, warnings = _checked_scene(job), job.demonstrations.noise, list[str]()
+    facts, contents = _facts(job, scene), {f"the scene's {name}": each for name, each in scene.files.items()}
+    if job.expert:
         collector = Collector(scene, expert_of(job.expert, scene), noise)
         if fault := _why_it_fails(collector, job.seed):
             raise sdk.InputError.at("expert", fault)
+    else:
+        assert job.recordings
+        recordings = read_recordings(job.recordings, scene.actions)
+        replay, warnings = _replay(recordings, scene, job)
+        collector, facts["recordings"] = Collector(scene, replay, noise), len(replay.paths)
+        for number, each in enumerate(recordings, 1):
+            contents[f"recording {number}, {each.name}"] = np.hstack(list(each.columns.values())).tobytes()
+    parts = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
     fingerprint = hashlib.sha256("".join(parts.values()).encode()).hexdigest()
     return sdk.Prepared(sdk.Plan(facts, tuple(warnings)), fingerprint, collector, parts)

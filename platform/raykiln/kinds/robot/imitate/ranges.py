@@ -39,7 +39,7 @@ def moved(
     ends = {name: list(each) for name, each in ranges.items()}
     for (name, side), share in success.items():
         outward = (1 if side else -1) * adr.step * (limits[name][1] - limits[name][0])
-        value = ends[name][side] + outward * ((share >= adr.widen) - (share <= adr.narrow))
+        value = ends[name][side] + outward * (1 if share >= adr.widen else -1 if share <= adr.narrow else 0)
         least, most = sorted([nominal[name], limits[name][side]])
         ends[name][side] = min(most, max(least, round(value, 12)))  # Ten steps of 0.1 must reach 1.
     return {name: (low, high) for name, (low, high) in ends.items()}

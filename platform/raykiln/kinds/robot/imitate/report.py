@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 from raykiln import sdk
@@ -11,6 +12,7 @@ from raykiln.kinds.robot.imitate.settings import FACTORS, NOMINAL, as_range
 EVALUATION_FILE = "evaluation.json"
 OWN = "this run"
 _LOW_YIELD = 0.5
+_SIDES = "inside", "outside"
 
 
 def outside(shift: Mapping[str, Any], ranges: Mapping[str, Any], nominal: Mapping[str, float]) -> list[str]:
@@ -21,7 +23,7 @@ def outside(shift: Mapping[str, Any], ranges: Mapping[str, Any], nominal: Mappin
 
 
 def _with_interval(share: float, count: int) -> str:
-    return "{:.2f} ({:.2f} to {:.2f})".format(share, *interval(share, count))
+    return "{:.2f} [{:.2f},\u00a0{:.2f}]".format(share, *interval(share, count))
 
 
 def _span(value: Any) -> str:
@@ -57,7 +59,8 @@ def _ranges_figure(found: Mapping[str, Any]) -> Any:
     figure = Figure(figsize=(max(5, 2.4 * columns), 2.3 * rows), layout="constrained")
     for index, (name, ends) in enumerate(limits.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
-        axes.fill_between(rounds, *zip(*(each[name] for each in found["ranges"]), strict=True), alpha=0.6)
+        lows, highs = zip(*(each[name] for each in found["ranges"]), strict=True)
+        axes.fill_between(rounds, lows, highs, alpha=0.6)
         axes.hlines(ends, 0, rounds[-1], color="0.3", linestyles="dashed", linewidth=1)
         axes.set(title=f"{name} ({FACTORS[name][0]})", xlabel="round")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -98,46 +101,47 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
     arms = {OWN: result, **result["baselines"], "expert": found["expert"]}
     beyond = {name: outside(shift, result["ranges"], found["nominal"]) for name, shift in shifts.items()}
 
-    parts: list[Any] = [
-        sdk.Picture(
-            "Success on each shift",
-            _success_figure(arms, beyond, count),
-            f"With Wilson's 95% intervals. All arms play the same {count} episodes, none of which was trained on. "
-            "The expert sees the true state, and has the noise of its demonstrations.",
-        )
+    sides = {side: [name for name in shifts if bool(beyond[name]) == (side == "outside")] for side in _SIDES}
+    rows = [
+        {"shift": name, "training ranges": f"outside in {', '.join(beyond[name])}" if beyond[name] else "inside"}
+        | {arm: _with_interval(scores["success"][name], count) for arm, scores in arms.items()}
+        for names in sides.values()
+        for name in names
     ]
-    sentences = []
-    for side, caption in {"inside": "These measure coverage.", "outside": "These measure extrapolation."}.items():
-        if names := [name for name in shifts if bool(beyond[name]) == (side == "outside")]:
-            rows = [
-                {"shift": name, "is": ", ".join(f"{key} {_span(each)}" for key, each in shifts[name].items())}
-                | {"beyond in": ", ".join(beyond[name]) or None}
-                | {arm: _with_interval(scores["success"][name], count) for arm, scores in arms.items()}
-                for name in names
-            ]
-            parts.append(sdk.Table(f"Shifts {side} this run's training ranges", rows, caption))
-            mean = sum(result["success"][name] for name in names) / len(names)
-            sentences.append(f"{mean:.0%} of the episodes {side} its training ranges")
-    parts.append(
-        sdk.Table(
-            "What each factor costs",
-            [_factor_row(row, found["limits"]) for row in found["factors"]],
-            "The nominal success, less that with this factor alone at the worse of its two limits.",
-        )
-    )
-    if len(found["ranges"]) > 1:
-        parts.append(sdk.Picture("The ranges as they grew", _ranges_figure(found), "The hard limits are dashed."))
     yields = [
         {"arm": arm, "demonstrations": data["kept"], "tries": data["tries"], "yield": data["kept"] / data["tries"]}
         for arm, data in found["data"].items()
     ]
-    parts.append(sdk.Table("The expert's yield", yields, "The share of its episodes that succeeded, and were kept."))
+    parts: list[Any] = [
+        sdk.Table(
+            "Success on each shift",
+            rows,
+            "With Wilson's 95% intervals. A shift inside this run's training ranges measures coverage, and one outside "
+            "them extrapolation.",
+        ),
+        sdk.Picture(
+            "The arms side by side",
+            _success_figure(arms, beyond, count),
+            f"All play the same {count} episodes, none of which was trained on. The expert sees the true state, and "
+            "acts with the noise of its demonstrations.",
+        ),
+        sdk.Table(
+            "What each factor costs",
+            [_factor_row(row, found["limits"]) for row in found["factors"]],
+            "The nominal success, less that with this factor alone at the worse of its two limits.",
+        ),
+        sdk.Table("The expert's yield", yields, "The share of its episodes that succeeded, and were kept."),
+    ]
+    if len(found["ranges"]) > 1:
+        parts.insert(3, sdk.Picture("The ranges as they grew", _ranges_figure(found), "The hard limits are dashed."))
+    shares = {side: fmean(result["success"][name] for name in names) for side, names in sides.items() if names}
+    sentences = (f"{share:.0%} of the episodes {side} its training ranges" for side, share in shares.items())
     return sdk.Report(
         f"In simulation, the policy succeeds in {', and in '.join(sentences)}.",
         parts,
         warnings=_warnings(found, result),
         assumptions=[
-            "This is sim to sim: the shifts change the simulator that made the data, and say nothing certain of a robot.",
+            "This is sim to sim. The shifts change the simulator that made the data, and no real robot was tried.",
             "The intervals cover the draw of the episodes. Another seed also trains another policy.",
         ],
         better={"mean_success": "max", "val_success": "max"},

@@ -13,7 +13,7 @@ from raykiln.kinds.robot.imitate.frames import Observation, turned, wrapped
 from raykiln.kinds.robot.imitate.recordings import Recording
 from raykiln.kinds.robot.imitate.scene import Scene
 
-_SLOWEST = 0.3
+_SLOWEST = 0.5
 """As a share of the hand's speed. Slower parts of a recording are played at this pace, and pauses are cut."""
 _LONGEST_SECONDS = 3600
 _GAIN, _NEAR, _NEAR_TO_GRIP, _SETTLED = 0.7, 1.5, 0.5, 0.05

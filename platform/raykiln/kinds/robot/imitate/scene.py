@@ -25,8 +25,8 @@ class Scene:
     def __init__(self, settings: SceneSettings, files: Mapping[str, bytes]) -> None:
         self.settings, self.files = settings, files
         self._spec = spec_of(files)
-        self._find_bodies(self._spec.compile())
-        self._spec.body(settings.goal).mocap = True  # So that it moves without a new compilation.
+        self._find_bodies(written := self._spec.compile())
+        self._free_the_goal(written)
         self._model = model = self._spec.compile()
 
         self.substeps = max(1, round(1 / (settings.rate * model.opt.timestep)))
@@ -81,6 +81,15 @@ class Scene:
                 raise sdk.InputError.at(f"scene.{key}", f"{problem} Change it, or name another body.")
         if not self._bodies[model.geom_bodyid].any():
             raise sdk.InputError.at("scene.object", f"{self.settings.object!r} has no geom. Give it one.")
+
+    def _free_the_goal(self, model: Any) -> None:
+        """As a mocap body it moves without a new compilation. Keyframes list those in order."""
+        if (goal := self._spec.body(self.settings.goal)).mocap:
+            return
+        goal.mocap, place = True, (model.body_mocapid[: self.goal] >= 0).sum()
+        for key in self._spec.keys:
+            key.mpos = np.insert(model.key_mpos[key.id], 3 * place, model.body_pos[self.goal])
+            key.mquat = np.insert(model.key_mquat[key.id], 4 * place, model.body_quat[self.goal])
 
     def _corners(self, model: Any, data: Any) -> np.ndarray:
         """Points that span the object: its meshes' vertices, and the corners of boxes around its other geoms."""

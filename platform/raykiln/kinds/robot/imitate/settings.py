@@ -24,7 +24,7 @@ FACTORS = {
 """Each one's unit, and its least and greatest value."""
 NOMINAL = "nominal"
 """The shift that changes nothing."""
-MOST_SHIFTS = 100
+_MOST_SHIFTS, _MOST_ROWS = 100, 2_000_000
 
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "push": {"steps": 50},
@@ -74,7 +74,7 @@ Shift = Annotated[
     dict[str, Number | tuple[Number, Number]], BeforeValidator(_without_nulls), AfterValidator(_by_factor)
 ]
 Shifts = Annotated[
-    dict[Name, Shift], Field(max_length=MOST_SHIFTS), BeforeValidator(_without_nulls), AfterValidator(_shift_names)
+    dict[Name, Shift], Field(max_length=_MOST_SHIFTS), BeforeValidator(_without_nulls), AfterValidator(_shift_names)
 ]
 Episodes = Annotated[int, Field(ge=1, le=10_000)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -126,9 +126,7 @@ class SceneSettings(sdk.Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _spelled_out(cls, values: Any) -> Any:
-        if isinstance(values, str | Path):
-            values = {"file" if Path(values).suffix else "name": values}
+    def _with_its_own_defaults(cls, values: Any) -> Any:
         if not isinstance(values, dict) or not isinstance(name := values.get("name"), str) or name not in _BUILT_IN:
             return values
         own, given = _BUILT_IN[name], _without_nulls(values)
@@ -156,16 +154,6 @@ class ExpertSettings(sdk.Settings):
     policy: sdk.ModelRef | None = None
     """A robust-rl run that trained on this scene's environment."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _spelled_out(cls, value: Any) -> Any:
-        if not isinstance(value, str | Path):
-            return value
-        if value == "scripted":
-            return {"scripted": "auto"}
-        is_code = ":" in str(value) and ":/" not in str(value)
-        return {"function" if is_code else "policy": value}
-
     @model_validator(mode="after")
     def _one_expert(self) -> Self:
         if sum(map(bool, (self.scripted, self.function, self.policy))) != 1:
@@ -177,8 +165,11 @@ class Units(sdk.Settings):
     """For the columns whose names carry none."""
 
     time: Literal["s", "ms", "us", "ns"] | None = None
+    """Of the time."""
     length: Literal["m", "cm", "mm", "in"] | None = None
+    """Of the positions."""
     angle: Literal["rad", "deg"] | None = None
+    """Of the yaws."""
 
 
 Role = Literal[
@@ -195,11 +186,6 @@ class Recordings(sdk.TableFormat):
     units: Units = Units()
     columns: dict[Role, sdk.Column] = Field(default_factory=dict)
     """Your names for the columns, as {hand_x: tcp_x}."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _spelled_out(cls, value: Any) -> Any:
-        return {"files": value} if isinstance(value, str | Path | list) else value
 
 
 class Demonstrations(sdk.Settings):
@@ -240,10 +226,36 @@ class Cloning(sdk.Settings):
     steps: Annotated[int, Field(ge=1, le=10**7)] = 2000
     """Of Adam, rounded up to whole passes over the demonstrations."""
     batch: sdk.Count = 256
+    """The most rows in a step."""
     lr: sdk.Positive = 0.01
     """The first rate, which decays along a cosine."""
 
 
+def _long_scene(value: Any) -> Any:
+    return {"file" if Path(value).suffix else "name": value} if isinstance(value, str | Path) else value
+
+
+def _long_expert(value: Any) -> Any:
+    if not isinstance(value, str | Path):
+        return value
+    if value == "scripted":
+        return {"scripted": "auto"}
+    text = str(value)
+    is_code = text.endswith(".py") or (":" in text and ":/" not in text)  # models:/NAME and s3://… name a policy.
+    return {"function" if is_code else "policy": value}
+
+
+def _long_recordings(value: Any) -> Any:
+    return {"files": value} if isinstance(value, str | Path | list) else value
+
+
+AnyScene = Annotated[SceneSettings, BeforeValidator(_long_scene, json_schema_input_type=str | SceneSettings)]
+_Expert = Annotated[
+    ExpertSettings | None, BeforeValidator(_long_expert, json_schema_input_type=str | ExpertSettings | None)
+]
+_Recordings = Annotated[
+    Recordings | None, BeforeValidator(_long_recordings, json_schema_input_type=str | list[str] | Recordings | None)
+]
 Baseline = Literal["plain", "randomized", "adapted", "fixed"]
 
 
@@ -252,9 +264,12 @@ class ImitateJob(sdk.Job):
 
     MEMORY_ADVICE: ClassVar[str] = "Lower demonstrations.count or scene.steps."
 
-    scene: SceneSettings
-    expert: ExpertSettings | None = None
-    recordings: Recordings | None = None
+    scene: AnyScene
+    """push, grasp, your own MJCF file, or a section."""
+    expert: _Expert = None
+    """Who demonstrates: scripted, a function as my.py:act, or a robust-rl run."""
+    recordings: _Recordings = None
+    """In place of an expert: files with recorded paths of a hand, or a section."""
     factors: Limits | None = None
     """What to randomise, with its hard limits, as {mass: [0.05, 1]}. A built-in scene has defaults."""
     shifts: Shifts = Field(default_factory=dict)
@@ -282,8 +297,8 @@ class ImitateJob(sdk.Job):
         if (count := self.demonstrations.count) < 2 * self.adr.rounds:
             advice = f"Give at least two for each of the {self.adr.rounds} adr.rounds."
             raise sdk.InputError.at("demonstrations.count", f"is {count}. {advice}")
-        if (rows := count * self.scene.steps) > 10**7:
-            problem = f"times scene.steps makes {rows:,} rows, and the limit is 10,000,000. Lower it."
+        if (rows := count * self.scene.steps) > _MOST_ROWS:
+            problem = f"times scene.steps makes {rows:,} rows, and the limit is {_MOST_ROWS:,}. Lower it."
             raise sdk.InputError.at("demonstrations.count", problem)
         return self
 
