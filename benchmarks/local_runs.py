@@ -26,7 +26,7 @@ def job_on(kind: str, data: dict | None = None, **keys) -> dict:
     return {"kind": kind, **({"data": data | files} if data else {}), **keys}
 
 
-def run(job: dict, **changes) -> raykiln.Run:
+def run(job: dict | Path, **changes) -> raykiln.Run:
     return raykiln.run(job, changes, local=True, storage=_scratch().name, notify=lambda text: None)
 
 

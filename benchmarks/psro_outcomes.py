@@ -1,43 +1,44 @@
 """What PSRO and Ex²PSRO reach on the shipped jobs, and where an iteration's time goes.
 
-python benchmarks/psro_outcomes.py [STUDY...]. It leaves the embedded services up.
+python benchmarks/psro_outcomes.py [STUDY...]
 """
 
 import sys
 
 from seeds import run_seeds, spread
 
-BOTH = {"PSRO": ["exploration=null"], "Ex²PSRO": []}
+PLAIN = {"exploration": None}
 STUDIES = {
-    "kuhn": ("kuhn", [], {"PSRO": []}, 3),
-    "stag-hunt": ("stag-hunt", [], BOTH, 5),
-    "bargaining": ("bargaining", [], BOTH, 3),
-    "harvest-sparse": ("harvest", ["game.params.map=sparse"], BOTH, 3),
-    "harvest-dense": ("harvest", ["game.params.map=dense"], BOTH, 3),
+    "kuhn": ("kuhn", {}, 3),
+    "stag-hunt": ("stag-hunt", {}, 5),
+    "stag-hunt-plain": ("stag-hunt", PLAIN, 5),
+    "bargaining": ("bargaining", {}, 3),
+    "bargaining-plain": ("bargaining", PLAIN, 3),
+    "harvest": ("harvest", {}, 3),
+    "harvest-plain": ("harvest", PLAIN, 3),
 }
 ACTIVITIES = ("sampling", "learning", "payoffs")
 
 
 def main() -> None:
-    print(
-        "| Game | Method | Welfare | NashConv | NashConv is | Sampling, learning, payoffs |\n|---|---|---|---|---|---|"
-    )
+    print("| Study | Welfare | NashConv | Longest run | Sampling, learning, payoffs |\n|---|---|---|---|---|")
     for study in sys.argv[1:] or STUDIES:
-        job, overrides, methods, seeds = STUDIES[study]
-        groups = run_seeds(f"psro/{job}.yaml", [[*overrides, *each] for each in methods.values()], seeds)
-        for method, runs in zip(methods, groups, strict=True):
-            results, metrics = [run.result or {} for run in runs], [run.metrics() for run in runs]
-            seconds = {
-                name: sum(value for each in metrics for _, value in each[f"seconds/{name}"])
-                for name in (*ACTIVITIES, "iteration")
-            }
-            cells = [
-                spread(result["welfare"] for result in results),
-                spread((result["nash_conv"] for result in results), digits=3),
-                results[0]["nash_conv_is"],
-                ", ".join(f"{seconds[name] / seconds['iteration']:.0%}" for name in ACTIVITIES),
-            ]
-            print(f"| {study} | {method} | {' | '.join(cells)} |", flush=True)
+        job, changes, seeds = STUDIES[study]
+        [runs] = run_seeds(f"psro/{job}.yaml", [changes], seeds)
+        results, metrics = [run.result for run in runs], [run.metrics() for run in runs]
+        seconds = {
+            name: [sum(value for _, value in each[f"seconds/{name}"]) for each in metrics]
+            for name in (*ACTIVITIES, "iteration")
+        }
+        cells = [
+            spread(result["welfare"] for result in results),
+            spread((result["nash_conv"] for result in results), digits=3),
+            f"{max(seconds['iteration']):.0f} s",
+            ", ".join(f"{sum(seconds[name]) / sum(seconds['iteration']):.0%}" for name in ACTIVITIES),
+        ]
+        print(f"| {study} | {' | '.join(cells)} |")
+        print(f"Random play's welfare: {spread(each['welfare'][0][1] for each in metrics)}")
+        print([(result["welfare_is"], result.get("nash_conv_standard_error")) for result in results], flush=True)
 
 
 if __name__ == "__main__":

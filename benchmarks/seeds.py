@@ -1,25 +1,20 @@
-"""Run jobs side by side on the embedded cluster, and sum up their seeds."""
+"""Run a shipped job on several seeds, and sum them up."""
 
 import statistics
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from local_runs import run
 
 import raykiln
 
 JOBS = Path(__file__).parents[1] / "jobs"
 
 
-def run_seeds(job: str, variants: Sequence[Sequence[str]], seeds: int) -> list[list[raykiln.Run]]:
-    """For each list of overrides, its runs with the seeds 0, 1, and so on."""
-    raykiln.up()
-
-    def run(overrides: list[str]) -> raykiln.Run:
-        return raykiln.submit(JOBS / job, overrides).wait().raise_if_failed()
-
-    with ThreadPoolExecutor(2) as pool:
-        runs = list(pool.map(run, [[*variant, f"seed={seed}"] for variant in variants for seed in range(seeds)]))
-    return [runs[first : first + seeds] for first in range(0, len(runs), seeds)]
+def run_seeds(job: str, variants: Sequence[dict], seeds: int) -> list[list[raykiln.Run]]:
+    """For each set of overrides, its runs with the seeds 0, 1, and so on. Each runs in this process, on one core."""
+    fixed = {"resources.cpus_per_worker": 1}
+    return [[run(JOBS / job, **variant, **fixed, seed=seed) for seed in range(seeds)] for variant in variants]
 
 
 def spread(values: Iterable[float], digits: int = 2) -> str:

@@ -2,9 +2,9 @@
 # Add `exploration=null` to the command for plain PSRO.
 kind: psro
 game: {name: bargaining, params: {discount: 0.99}}
-iterations: 9
+iterations: 24
 solver: rrd
-oracle: {name: ppo, steps: 60_000, batch: 1500}
-payoffs: {episodes: 500}
-regret: {every: 3}
-exploration: {criterion: max-min, beta: 0.3, episodes: 200}
+oracle: {name: ppo, start: warm, steps: 200_000, batch: 8000, minibatch: 1000, entropy: 0.02}
+payoffs: {episodes: 4000}
+regret: {every: 8, episodes: 40_000}
+exploration: {criterion: max-min, beta: 0.3, episodes: 2000, anneal: 8}

@@ -1,10 +1,10 @@
-# Apples regrow only near other apples. The other map is game.params.map=dense.
-# Add `exploration=null` to the command for plain PSRO.
+# Two players race for apples, and can remove each other with a beam. The paper's game has game.params.steps=1000,
+# which takes far more training than this. Add `exploration=null` to the command for plain PSRO.
 kind: psro
-game: {name: harvest, params: {map: sparse}}
-iterations: 6
+game: {name: harvest, params: {map: dense, steps: 25}}
+iterations: 16
 solver: rrd
-oracle: {name: ppo, steps: 100_000, batch: 10_000, minibatch: 1000, epochs: 3, discount: 0.99}
-payoffs: {episodes: 40}
-regret: {every: 6, episodes: 128}
-exploration: {criterion: max-min, beta: 0.3, episodes: 10}
+oracle: {name: ppo, steps: 1_200_000, batch: 10_000, minibatch: 2000}
+payoffs: {episodes: 2048}
+regret: {every: 4, episodes: 10_000}
+exploration: {criterion: max-min, beta: 0.3, episodes: 200, anneal: 3}

@@ -35,7 +35,7 @@ def test_a_stopped_run_opens_and_resumes_onto_its_curve(stored, name):
     assert (run.status, run.record.attempts[1].from_step) == ("succeeded", EXPECTED[name]["step"])
     curve, whole = (dict(each.metrics()[CURVES[name]]) for each in (run, unbroken))
     assert list(curve) == list(whole)
-    if name != "robust-rl":  # Its PPO draws new samples.
+    if name != "robust-rl":  # Its checkpoint holds no episodes, so PPO begins new ones.
         assert curve == pytest.approx(whole, abs=1e-3)
 
 

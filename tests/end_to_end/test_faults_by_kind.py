@@ -27,7 +27,7 @@ def job(kind, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "worker"), [("mesh", "RayTrainWorker"), ("psro", "MatchRunner"), ("robust-rl", "EnvRunner")]
+    ("kind", "worker"), [("mesh", "RayTrainWorker"), ("psro", "MatchRunner"), ("robust-rl", "SystemRunner")]
 )
 def test_a_frozen_worker_is_restarted_and_a_full_disk_then_fails_clearly(cluster, job, worker, small_disk):
     changes = {"resources.workers": 2, "hang_timeout": "5s", "checkpoint.every": 1}

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import raykiln
+from raykiln.api.verification import differences_between, short_version
 from support.cli import eventually
 from support.controlling import MDP_B, mdp_file
 from support.leaks import files_that_hold
@@ -80,3 +81,16 @@ def test_ppo_learns_the_users_environment_across_a_kill(cluster):
     scored = subprocess.check_output([sys.executable, "-c", script, raykiln.export(run, cluster.cwd / "tank")])
     assert float(scored) == pytest.approx(result["robust_gain"])
     assert raykiln.load_model(run).act([0.5])[0] > 0.2
+
+
+@pytest.mark.faults
+def test_ppo_on_two_workers_of_which_one_is_killed_follows_the_curve_of_one_process(cluster):
+    pytest.importorskip("mujoco")
+    small = {"env.episode_steps": 30, "learner.batch": 500, "evaluation": {"steps": 50, "episodes": 2, "burn_in": 0}}
+    file = Path(__file__).parents[2] / "jobs/robust-rl/hopper.yaml"
+    job = short_version(file, small | {"learner.steps": 4000}, "hopper")
+    verified = raykiln.verify(job.job.values(), {"resources.workers": 2, "learner.steps": 4000})
+    alone = raykiln.run(job.job.values(), local=True)
+    assert verified.promised and verified.broken.record.attempts[1].from_step > 0
+    assert verified.largest[1] == max(differences_between(verified.broken, alone).values()) == 0
+    assert "train/tail_gain" in alone.metrics()

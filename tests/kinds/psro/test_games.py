@@ -136,6 +136,12 @@ def test_harvest_shows_three_lanes_ahead():
     assert (empty + walls + apples + np.abs(players) == 1).all()
 
 
+def test_harvest_tells_the_critic_who_is_away_though_neither_player_sees_it():
+    fields = field([(0, 0), (0, 6)], [EAST, WEST])
+    fields.play(np.array([harvest.FIRE, harvest.WAIT]))
+    assert fields.turn().hints[:, 2:6].tolist() == [[0, 0, 2.5, 1], [2.5, 1, 0, 0]]
+
+
 def test_harvest_pays_for_apples_and_stops_a_clash():
     fields = field([(0, 2), (1, 1)], [DOWN, EAST])
     fields.play(np.array([harvest.FORWARD, harvest.FORWARD]))

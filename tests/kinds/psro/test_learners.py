@@ -35,7 +35,7 @@ def test_cloning_gives_the_buffers_frequencies():
     torch.manual_seed(0)
     actions, zeros = np.array([0, 0, 0, 1]), np.zeros(4)
     steps = Steps(
-        zeros, zeros, np.ones((4, 1), np.float32), np.tile([True, True, False], (4, 1)), actions, zeros, zeros
+        zeros, zeros, np.ones((4, 1), np.float32), np.tile([True, True, False], (4, 1)), actions, zeros, zeros, zeros
     )
     assert clone(steps, [16], 300).probabilities(steps.views())[0] == pytest.approx([0.75, 0.25, 0], abs=0.01)
 
@@ -52,6 +52,7 @@ def learner_and_batch(oracle, device):
         MASK: [[True, True, False]] * 2,
         sac.NEXT_MASK: [[False, True, False]] * 2,
         GUIDE: [[1.0, 0, 0]] * 2,
+        ppo.HINTS: [[], []],
         "actions": [0, 1],
         "rewards": [1.0, 2.0],
         "terminateds": [False, True],

@@ -98,8 +98,8 @@ def test_the_bound_from_fresh_responses_meets_the_truth_when_they_are_best_ones(
     assert measures["nash_conv_lower_bound"] == pytest.approx(truth, abs=4 * measures["nash_conv_standard_error"])
     assert "nash_conv" not in measures and measures["nash_conv_standard_error"] < 0.05
     assert len(calls) == len(set(calls))
-    # Each goes on from the newest member. The last bound also starts afresh, and both get four times the budget.
-    assert [call[2:] for call in calls if call[1] == 0] == [(True, 1), (False, 1), (True, 4), (False, 4)]
+    # The last bound starts both afresh and from the newest member, with four times the budget.
+    assert [call[2:] for call in calls if call[1] == 0] == [(True, 1), (True, 1), (True, 4), (False, 4)]
 
 
 def test_the_bound_plays_a_hesitant_response_greedily_and_rescores_a_lucky_table():
@@ -122,6 +122,17 @@ def test_a_regret_is_small_beside_the_welfare_wherever_the_games_zero_lies(least
     assert verdict(payoffs, values | {"nash_conv": small}) == "near an equilibrium"
     assert "learned responses" in verdict(payoffs, values | {"nash_conv_lower_bound": small})
     assert verdict(payoffs, values | {"nash_conv_lower_bound": large}) == "not an equilibrium"
+    noisy = values | {"nash_conv_lower_bound": large, "nash_conv_standard_error": large - small}
+    assert verdict(payoffs, noisy).startswith("perhaps not an equilibrium")
+
+
+def test_the_best_of_many_deviations_gains_nothing_by_luck_at_an_equilibrium():
+    job, nothing = psro_job(game={"name": "matrix_rps"}), np.zeros((2, 1, 1))
+    state, size = State(((Uniform(),),), nothing, nothing, np.ones((1, 1)), np.ones((1, 2, 1))), 100
+    inputs, simulator = load_game(job.game).observation_size, Simulator(job.game, IN_THIS_PROCESS)
+    pure = [Neural(Network(((np.zeros((inputs, 3), np.float32), 20 * row),))) for row in np.eye(3, dtype=np.float32)]
+    found = [bound(state, [pure], simulator, size, (seed,)) for seed in range(60)]
+    assert np.mean([each.best[0] for each in found]) == pytest.approx(0, abs=3 * (2 / 3 / size / 60) ** 0.5)
 
 
 @pytest.mark.parametrize(("iterations", "said"), [(1, "not an equilibrium"), (15, "near an equilibrium")])
@@ -133,8 +144,8 @@ def test_the_result_the_report_and_eval_say_whether_it_is_an_equilibrium(iterati
 
 
 @pytest.mark.parametrize("oracle", ["ppo", "sac"])
-def test_in_a_large_game_a_response_goes_on_from_the_newest_member_also_after_a_resume(oracle, tmp_path):
-    small = {"name": oracle, "steps": 200, "batch": 200, "minibatch": 100, "hidden": [8], "lr": 1e-4}
+def test_a_warm_response_goes_on_from_the_newest_member_also_after_a_resume(oracle, tmp_path):
+    small = {"name": oracle, "start": "warm", "steps": 200, "batch": 200, "minibatch": 100, "hidden": [8], "lr": 1e-4}
     values = {"game": {"name": "bargaining"}, "iterations": 2, "payoffs": {"episodes": 20}}
     values["regret"] = {"episodes": 20, "budget": 1}
 

@@ -225,3 +225,13 @@ def test_a_recording_in_the_wrong_unit_is_refused_and_a_failed_one_is_left_out(t
     rows.assign(**{"opening [mm]": 80}).to_csv(tmp_path / "open.csv", index=False)
     checked = raykiln.check(GRASP | {"recordings": ["example:grasp.csv", str(tmp_path / "open.csv")]}, deep=True)
     assert checked.plan["recordings"] == 1 and "left out: open.csv" in checked.warnings[0]
+
+
+def test_a_recording_that_never_succeeds_is_told_as_it_was_read_and_a_lost_yaw_is_named(tmp_path):
+    rows = pd.read_csv(sdk.EXAMPLES / "grasp.csv")
+    rows.assign(**{"opening [mm]": 80 - rows["opening [mm]"]}).to_csv(tmp_path / "inverted.csv", index=False)
+    with pytest.raises(sdk.InputError, match=r"As it was read, the recording lasts .* begins closed with the hand 0.1"):
+        raykiln.check(GRASP | {"recordings": str(tmp_path / "inverted.csv")}, deep=True)
+    rows.rename(columns={"object_yaw [deg]": "obj_yaw [deg]"}).to_csv(tmp_path / "renamed.csv", index=False)
+    [warning] = raykiln.check(GRASP | {"recordings": str(tmp_path / "renamed.csv")}, deep=True).warnings
+    assert "renamed.csv has no column object_yaw" in warning

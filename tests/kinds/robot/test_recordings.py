@@ -35,6 +35,10 @@ def assert_is_the_path(recording):
         ("Time (ms);Hand X (in);Hand Y (m);Hand Yaw (°)\n0;5;0;0\n500;10;-0,254;90\n1000;15;0;180", {}),
         ("hand_yaw_deg,note,hand.y/mm,hand_x_mm,time_s\n0,a,0,127,7\n90,,-254,254,7.5\n-180,b,0,381,8", {}),
         (
+            "time (seconds),tcp[0],hand_y (millimeters),hand_yaw (degrees)\n0,127,0,0\n0.5,254,-254,90\n1,381,0,180",
+            {"units": {"length": "mm"}, "columns": {"hand_x": "tcp[0]"}},
+        ),
+        (
             "stamp,x,y [mm],rz\n1700000000000000000,127,0,0\n1700000000500000000,254,-254,90\n"
             "1700000001000000000,381,0,180",
             {

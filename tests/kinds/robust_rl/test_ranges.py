@@ -71,6 +71,23 @@ def test_only_a_parameter_that_is_a_whole_number_is_drawn_as_one():
     uncertainty = {"set": "parameters", "ranges": {"frame_skip": [1, 4], "mass": [1, 4], "delay": [0, 2]}}
     job = robust_job(env={"id": "InvertedPendulum-v5"}, uncertainty=uncertainty, learner=PPO)
     assert preflight(job, 1, None).data[1].whole == ("frame_skip",)
+    assert {type(point["frame_skip"]) for point in job.grid()} == {int}
+    fraction = {"perturb": {"frame_skip": [1, 2.5, 4]}}
+    with pytest.raises(InputError, match=r"evaluation.perturb.frame_skip: with the value 2.5, .* raised TypeError"):
+        preflight(
+            robust_job(env=job.env.model_dump(), uncertainty=uncertainty, learner=PPO, evaluation=fraction), 1, None
+        )
+
+
+@pytest.mark.parametrize(
+    ("env", "name", "whole"),
+    [({"id": "Pendulum-v1", "params": {"g": 1}}, "g", ()), ({"id": "FrozenLake-v1"}, "is_slippery", ("is_slippery",))],
+)
+def test_a_real_number_that_is_written_as_an_int_stays_real_and_a_switch_does_not(env, name, whole):
+    job = robust_job(
+        env=env, uncertainty={"set": "parameters", "ranges": {name: [0, 1]}}, learner=PPO, span=9, epsilon=1
+    )
+    assert preflight(job, 1, None).data[1].whole == whole
 
 
 def test_the_robust_policy_insures_against_the_worst_of_the_range_and_both_baselines_do_not(tmp_path):
@@ -90,4 +107,7 @@ def test_the_robust_policy_insures_against_the_worst_of_the_range_and_both_basel
         assert result[f"{prefix}_robust_gain"] == 0
     assert [value for _, value in run.metrics()["perturbed/inside"]] == [1, 1, 0]
     assert [row["ranges"] for row in report(run.folder, result).parts[-1].rows] == ["inside", "inside", "outside"]
-    assert "robust_gain" in raykiln.load_model(run).evaluate(evaluation={"perturb": {"risk": [0.5]}})
+    # The ends of the range are scored even by a grid that leaves them out.
+    plain = raykiln.load_model(run.folder.beside(result["baseline_run"]).store.path(""))
+    scores = plain.evaluate(evaluation={"perturb": {"risk": [0.5]}})
+    assert (scores["robust_gain"], scores["worst_case_gain"]) == (0, 0.75)

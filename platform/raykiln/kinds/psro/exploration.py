@@ -27,7 +27,8 @@ class Buffer:
         """Of episodes that score the same, the newer stay."""
         kept = np.sort(np.argsort(self.scores, kind="stable")[-count:])
         steps = self.steps.take(np.isin(self.steps.episodes, kept))
-        return Buffer(self.scores[kept], replace(steps, episodes=np.searchsorted(kept, steps.episodes)))
+        episodes = np.searchsorted(kept, steps.episodes)
+        return Buffer(self.scores[kept], replace(steps, episodes=episodes, hints=steps.hints[:, :0]))
 
 
 def best_of(buffers: Sequence[Buffer | None], count: int) -> Buffer | None:

@@ -44,7 +44,6 @@ class Psro:
         self._job, self._oracle, self._plans = job, oracle, plans
         self._simulator, self._stopwatch = Simulator(job.game, parallel_map), stopwatch or Stopwatch()
         self._fresh: dict[int, list[Response]] = {}
-        self._warm = job.starts_warm(is_small=plans is not None)
 
     def first(self) -> State:
         """Iteration 0: everyone plays at random."""
@@ -63,8 +62,9 @@ class Psro:
         # The plain responses that bound one iteration's regret are those that the next would train.
         if beta == 0 and state.iteration in self._fresh:
             return self._fresh[state.iteration]
+        warm = self._job.oracle.start == "warm"
         responses = [
-            self._oracle.respond(state, seat, beta, members[-1] if self._warm else Uniform())
+            self._oracle.respond(state, seat, beta, members[-1] if warm else Uniform())
             for seat, members in enumerate(state.populations)
         ]
         if beta == 0:

@@ -68,6 +68,7 @@ class Steps:
     """All that the seat got until its next decision, the other player's moves included."""
     last: np.ndarray
     """Whether it is the seat's last decision of the episode."""
+    hints: np.ndarray
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -98,15 +99,16 @@ def record(
     """As `play`, with both seats' decisions too."""
     no_rows = np.zeros(0, dtype=np.int64)
     no_views = np.zeros((0, game.observation_size), dtype=np.float32), np.zeros((0, game.actions), dtype=bool)
-    turns: list[tuple[np.ndarray, ...]] = [(no_rows, no_rows, *no_views, no_rows, np.zeros(0))]
+    no_hints = np.zeros((0, game.hint_size), dtype=np.float32)
+    turns: list[tuple[np.ndarray, ...]] = [(no_rows, no_rows, *no_views, no_rows, np.zeros(0), no_hints)]
     with explaining(game.title):
         returns = _play(game, policies, lineups, random, turns)
     columns = [np.concatenate(column) for column in zip(*turns, strict=True)]
     order = np.argsort(2 * columns[0] + columns[1], kind="stable")
-    episodes, seats, observations, masks, actions, before = (column[order] for column in columns)
+    episodes, seats, observations, masks, actions, before, hints = (column[order] for column in columns)
     last = np.diff(2 * episodes + seats, append=-1) != 0
     rewards = np.where(last, returns[episodes, seats], np.roll(before, -1)) - before
-    return returns, Steps(episodes, seats, observations, masks, actions, rewards, last)
+    return returns, Steps(episodes, seats, observations, masks, actions, rewards, last, hints)
 
 
 def _play(
@@ -128,7 +130,8 @@ def _play(
         _require_legal(game, turn, actions)
         if turns is not None:
             before = matches.returns[turn.episodes, turn.seats]
-            turns.append((turn.episodes, turn.seats, turn.views.observations, turn.views.masks, actions, before))
+            hints = np.zeros((len(actions), 0), dtype=np.float32) if turn.hints is None else turn.hints
+            turns.append((turn.episodes, turn.seats, turn.views.observations, turn.views.masks, actions, before, hints))
         matches.play(actions)
     if not np.isfinite(matches.returns).all():
         raise TrainingError(f"{game.title} paid a reward that is not finite. Correct the game.")

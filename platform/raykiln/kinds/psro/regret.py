@@ -29,7 +29,8 @@ def bound(
 ) -> Bound:
     """Try each seat's `responses`, as they are and played greedily, and the member that the table favours.
 
-    All play new episodes, the mixtures too, because the solver leans toward the cells of the table that were lucky.
+    A choice leans toward what was lucky. So the mixtures that the solver chose play new episodes, and so does the
+    deviation that is chosen here.
     """
     symmetric, policies = len(state.populations) == 1, [*state.population(0), *state.population(1)]
     random, size = random_stream(*key), state.iteration + 1
@@ -37,14 +38,15 @@ def bound(
     kept = simulator.returns(policies, drawn, symmetric, key)
     members = state.payoffs[0] @ state.mixture(1), state.mixture(0) @ state.payoffs[1]
 
-    def deviating(seat: int, policy: Policy) -> np.ndarray:
+    def deviating(seat: int, policy: Policy, key: tuple[int, ...]) -> np.ndarray:
         pairs = np.where(np.arange(2) == seat, len(policies), drawn)
         return simulator.returns([*policies, policy], pairs, symmetric, key)[:, seat]
 
     gains = np.zeros((episodes, 2))
     for seat, learned in enumerate(responses):
         tried = [*learned, *map(Greedy, learned), state.population(seat)[int(members[seat].argmax())]]
-        gains[:, seat] = max((deviating(seat, policy) for policy in tried), key=np.mean) - kept[:, seat]
+        chosen = np.argmax([deviating(seat, policy, (*key, 0)).mean() for policy in tried])
+        gains[:, seat] = deviating(seat, tried[chosen], key) - kept[:, seat]
     values = kept.mean(axis=0)
     if symmetric:
         gains[:, 1], values = gains[:, 0], np.full(2, values.mean())
@@ -62,6 +64,9 @@ def verdict(payoffs: np.ndarray, measures: Mapping[str, float]) -> str:
     """What the welfare is that of. `measures` are those of an iteration, with its regret or a bound on it."""
     exact = "nash_conv" in measures
     regret = measures["nash_conv" if exact else "nash_conv_lower_bound"]
-    if regret > small_regret(payoffs, [measures["value/0"], measures["value/1"]]):
+    excess = regret - small_regret(payoffs, [measures["value/0"], measures["value/1"]])
+    if excess > 2 * measures.get("nash_conv_standard_error", 0):
         return NOT_AN_EQUILIBRIUM
+    if excess > 0:
+        return f"perhaps {NOT_AN_EQUILIBRIUM}; raise regret.episodes to tell"
     return "near an equilibrium" + ", as far as the learned responses show" * (not exact)

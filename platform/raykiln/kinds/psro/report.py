@@ -24,10 +24,10 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
     unseen = "No better response exists than those that the oracle learned. A weak oracle hides regret."
     first, second = result["values"]
     zero_sum = abs(result["welfare"]) <= _ROUNDING * max(1, abs(first))
-    missed = result.get("welfare_is") == NOT_AN_EQUILIBRIUM
-    advice = "Add iterations, or where responses are learned, raise oracle.steps or lower oracle.entropy."
+    missed = (said := result.get("welfare_is", "")) == NOT_AN_EQUILIBRIUM
+    advice = "Add iterations, or where responses are learned, raise oracle.steps or try the other oracle.start."
     return Report(
-        f"The players expect {first:.4g} and {second:.4g}{f', which is {NOT_AN_EQUILIBRIUM}' * missed}. "
+        f"The players expect {first:.4g} and {second:.4g}{f', which is {said}' * (NOT_AN_EQUILIBRIUM in said)}. "
         "By changing their own play, they could together gain "
         f"{'' if exact else 'at least '}{result['nash_conv']:.4g}. At an equilibrium that is 0.",
         [

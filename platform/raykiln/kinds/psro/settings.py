@@ -37,8 +37,8 @@ class OracleSettings(Settings):
     """ppo and sac learn with RLlib. exact walks the game tree, so it needs a small game."""
     steps: Annotated[int, Field(ge=1, le=10**11)] = 40_000
     """The learner's decisions for one response. Episodes are never cut, so it may take a few more."""
-    start: Literal["auto", "fresh", "newest"] = "auto"
-    """A response's first weights: fresh ones, or the newest member's. auto takes fresh ones only in a small game."""
+    start: Literal["fresh", "warm"] = "fresh"
+    """A response's first weights: fresh, or warm, which are the newest member's."""
     batch: Decisions = 1000
     """Decisions sampled between two rounds of learning."""
     minibatch: Decisions = 500
@@ -46,7 +46,7 @@ class OracleSettings(Settings):
     epochs: Annotated[int, Field(ge=1, le=10**4)] = 2
     """How often a decision is trained on; for sac, on average."""
     lr: Positive = 3e-3
-    """Adam's learning rate; for sac, the actor's. Where responses go on from the newest, ppo's falls to a tenth."""
+    """Adam's learning rate; for sac, the actor's. In a large game, ppo's falls to a tenth in each response."""
     hidden: Widths = [64, 64]  # noqa: RUF012
     """The widths of the networks' hidden layers."""
     discount: Fraction = 1.0
@@ -159,10 +159,6 @@ class PsroJob(RlJob):
     def local_files(self) -> dict[str, list[Path]]:
         """Not the paths among an environment's arguments, which every worker would need."""
         return {text: files for text, files in super().local_files().items() if text == self.game.file}
-
-    def starts_warm(self, is_small: bool) -> bool:
-        """Whether a response goes on from the newest member's weights."""
-        return not is_small if self.oracle.start == "auto" else self.oracle.start == "newest"
 
     def beta(self, iteration: int) -> float:
         """The KL term's weight. The first response has nothing to imitate yet."""

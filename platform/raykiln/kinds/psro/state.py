@@ -43,7 +43,7 @@ class State:
         arrays = {"payoffs": self.payoffs, "errors": self.errors, "joint": self.joint, "history": self.history}
         if self.buffer:
             columns = {"scores": self.buffer.scores, **self.buffer.steps.columns()}
-            arrays |= {f"buffer.{name}": column for name, column in columns.items()}
+            arrays |= {f"buffer.{name}": column for name, column in columns.items() if name != "hints"}
         keys: list[list[str]] = [[] for _ in self.populations]
         for seat, population in enumerate(self.populations):
             for index, policy in enumerate(population):
@@ -75,6 +75,6 @@ class State:
             for seat, numbers in enumerate(numbered)
         )
         if columns := {name.removeprefix("buffer."): arrays[name] for name in arrays if name.startswith("buffer.")}:
-            buffer = Buffer(columns.pop("scores"), Steps(**columns))
+            buffer = Buffer(columns.pop("scores"), Steps(**columns | {"hints": columns["observations"][:, :0]}))
         payoffs, errors, joint, history = (arrays[name] for name in ("payoffs", "errors", "joint", "history"))
         return cls(populations, payoffs, errors, joint, history, buffer, saved.values["measures"])

@@ -12,7 +12,7 @@ from raykiln.engines.tasks.parallel_map import ParallelMap, random_stream
 from raykiln.kinds.robust_rl.envs.continuing import GymSystem, greedy
 from raykiln.kinds.robust_rl.envs.simulators import nominal_value
 from raykiln.kinds.robust_rl.problem import Problem, load_mdp, uncertainty_set
-from raykiln.kinds.robust_rl.ranges import is_inside
+from raykiln.kinds.robust_rl.ranges import corners, is_inside
 from raykiln.kinds.robust_rl.settings import RobustJob
 from raykiln.kinds.robust_rl.tabular.iteration import solve_policy
 
@@ -24,7 +24,7 @@ _ROLLOUT_STREAM = 1 << 32
 
 def evaluate(job: RobustJob, problem: Problem, policy: Policy, parallel_map: ParallelMap) -> dict[str, Any]:
     grid = job.grid()
-    points = [{}, *([{"radius": job.uncertainty.radius}] if problem.model else []), *grid]
+    points = [{}, *([{"radius": job.uncertainty.radius}] if problem.model else corners(job.uncertainty.ranges)), *grid]
     distinct = [point for index, point in enumerate(points) if point not in points[:index]]
     scored = parallel_map(_score, (job, problem, policy), distinct)
     # All points get the same random numbers, so a point whose rollouts repeat the nominal ones has changed nothing.
@@ -37,11 +37,8 @@ def evaluate(job: RobustJob, problem: Problem, policy: Policy, parallel_map: Par
     if problem.model:
         result = {"robust_gain": scores[1]["gain"], "robust_gain_is": "exact"}
     elif job.uncertainty.ranges:
-        if inside := [score["gain"] for score in scores if score["inside"]]:
-            result = {
-                "robust_gain": min(inside),
-                "robust_gain_is": "the worst of the simulated points inside the ranges",
-            }
+        least = min(score["gain"] for score in scores if score["inside"])
+        result = {"robust_gain": least, "robust_gain_is": "the worst of the simulated points inside the ranges"}
         if outside := [point["gain"] for point in curve if not point["inside"]]:
             result["outside_gain"] = min(outside)
     elif perturbed:

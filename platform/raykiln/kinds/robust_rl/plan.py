@@ -56,7 +56,8 @@ def preflight(job: RobustJob, workers: int, cache: Store) -> Prepared:
         scales = probe(job)
         _require_room(job, size := len(scales.observation_mean))
         warnings = [*tie_warnings(job), *ending_warnings(job.env, scales), *seeding_warnings(job.env)]
-        plan = _with(plan, {"observation_size": size, **_reduction_facts(job, scales.reward_range)}, warnings)
+        facts = {"observation_size": size} | ({"whole_numbers": ", ".join(scales.whole)} if scales.whole else {})
+        plan = _with(plan, facts | _reduction_facts(job, scales.reward_range), warnings)
         return Prepared(plan, str(size), (Problem(), scales), {"the size of the environment's observations": str(size)})
     problem, digest = _problem(job), hashlib.sha256()
     assert problem.model is not None

@@ -33,22 +33,26 @@ def is_inside(point: Mapping[str, float], ranges: Ranges, nominal: Mapping[str, 
     return True
 
 
+def corners(ranges: Ranges) -> list[dict[str, float]]:
+    return [dict(zip(ranges, point, strict=True)) for point in sorted(set(_some(list(ranges.values()))))]
+
+
 def default_grid(ranges: Ranges) -> list[dict[str, float]]:
-    """Points across the ranges, their ends among them, and points that lie a quarter of a range beyond."""
+    """Points across the ranges, their ends among them, and points that lie about a quarter of a range beyond."""
     count = {1: 5, 2: 3}.get(len(ranges), 2)
     inside, anywhere = [], []
     for low, high in ranges.values():
-        between = [_round(share / (count - 1), low, high) for share in range(1, count - 1)]
+        between = [value_at(share / (count - 1), low, high) for share in range(1, count - 1)]
+        below, above = value_at(-_BEYOND, low, high), value_at(1 + _BEYOND, low, high)
+        if low % 1 == high % 1 == 0:  # The parameter may be a count.
+            between, below, above = [round(value) for value in between], math.floor(below), math.ceil(above)
+        else:
+            *between, below, above = (float(f"{value:.4g}") for value in (*between, below, above))
         inside.append(sorted({low, *between, high}))
-        beyond = [_round(share, low, high) for share in (-_BEYOND, 1 + _BEYOND) if share > 0 or low != 0]
+        # Past 0 or 1, a size or a chance would be impossible.
+        beyond = [below] * (below > 0 or low < 0) + [above] * (high != 1)
         anywhere.append(sorted({*inside[-1], *beyond}))
     return [dict(zip(ranges, point, strict=True)) for point in sorted({*_some(inside), *_some(anywhere)})]
-
-
-def _round(share: float, low: float, high: float) -> float:
-    """Between whole ends it is whole too, as the parameter may be a count."""
-    value = value_at(share, low, high)
-    return round(value) if low % 1 == high % 1 == 0 and value > 1 else float(f"{value:.3g}")
 
 
 def _some(values: Sequence[Sequence[float]]) -> list[tuple[float, ...]]:

@@ -172,7 +172,8 @@ class RobustJob(RlJob):
 
     @property
     def training_ranges(self) -> Ranges:
-        return self.uncertainty.ranges if self.learner.robust else {}
+        """In an order that does not depend on the job file's, as a checkpoint has a column for each."""
+        return dict(sorted(self.uncertainty.ranges.items(), reverse=True)) if self.learner.robust else {}
 
     @property
     def episode_steps(self) -> int:

@@ -6,7 +6,7 @@ env:
   # id: Pendulum-v1        # a Gymnasium id, or my_module:make_env
 uncertainty:
   set: tv                  # or contamination, chi2, kl, wasserstein, double-sampling
-  radius: 0.2
+  radius: 0.2              # for a simulator, rather {set: parameters, ranges: {mass: [0.5, 2], delay: [0, 2]}}
 epsilon: 0.01              # the long-run reward per step that you can afford to lose; it sets the discount
 learner:
   name: model-based        # or exact, ppo

@@ -55,6 +55,7 @@ class Harvest(Game):
         self.title = f"harvest, on the {name} map"
         signs = np.pad(np.array([list(row) for row in MAPS[name]]), _SIGHT, constant_values="#").ravel()
         self.walls, self.orchard, self.spawns = signs == "#", np.flatnonzero(signs == "A"), np.flatnonzero(signs == "P")
+        self.hint_size = len(self.orchard) + 6
         rows, columns = np.divmod(self.orchard, _WIDTH)
         self.near = (np.hypot(rows - rows[:, None], columns - columns[:, None]) <= 2).astype(np.float32)
 
@@ -94,7 +95,16 @@ class Fields:
         away = self.timeouts.ravel() > 0
         observations, masks = seen.reshape(2 * count, -1), ~away[:, None] | (np.arange(8) == WAIT)
         observations[away] = 0
-        return Turn(self.going.repeat(2), np.arange(2 * count) % 2, Views(observations, masks))
+        return Turn(self.going.repeat(2), np.arange(2 * count) % 2, Views(observations, masks), self._hints())
+
+    def _hints(self) -> np.ndarray:
+        """The time left, how long each player is still away, and the apples."""
+        hints = np.empty((len(self.going), 2, self._game.hint_size), dtype=np.float32)
+        apples = self.apples[:, None, self._game.orchard]
+        hints[:, :, 0], hints[:, :, 1] = 2 - 4 * self._step / self._game.steps, 4 * apples.mean(axis=2)
+        hints[:, :, 2], hints[:, :, 3] = self.timeouts / 10, self.timeouts > 0
+        hints[:, :, 4:6], hints[:, :, 6:] = hints[:, ::-1, 2:4], apples
+        return hints.reshape(2 * len(hints), -1)
 
     def play(self, actions: np.ndarray) -> None:
         actions, rows = actions.reshape(-1, 2), np.arange(len(self.going))[:, None]

@@ -30,6 +30,8 @@ class Turn(NamedTuple):
     episodes: np.ndarray
     seats: np.ndarray
     views: Views
+    hints: np.ndarray | None = None
+    """[rows, hint_size]: what the player cannot see, and PPO's critic is told. It makes the advantages less noisy."""
 
 
 class Matches(Protocol):
@@ -50,6 +52,7 @@ class Game:
     actions: int
     observation_size: int
     """0 if the game has no tensors for a network to read."""
+    hint_size = 0
     chunk: int
     """How many episodes are worth playing side by side. Work is cut by this and never by the worker count."""
     asymmetry: str | None = None

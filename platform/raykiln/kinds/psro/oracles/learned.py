@@ -25,6 +25,7 @@ from raykiln.spec.placement import Placement
 
 _LEAST_WEIGHT = 1e-9
 _LR_FALL = 0.9
+"""A falling rate leaves less noise in the weights. In a large game that noise is much of the last regret."""
 _CLONING_BATCH = 256
 _CLONING_RATE = 3e-3
 
@@ -33,7 +34,7 @@ class LearnedOracle:
     def __init__(
         self, job: PsroJob, is_small: bool, algorithm: Any, stopwatch: Stopwatch, between_batches: Callable[[], None]
     ) -> None:
-        self._lr_fall = _LR_FALL * job.starts_warm(is_small)
+        self._lr_fall = 0.0 if is_small else _LR_FALL
         self._job, self._algorithm, self._stopwatch, self._between_batches = job, algorithm, stopwatch, between_batches
         returns, decisions = random_play(job)
         self._steps_per_episode = max(decisions, 0.25)
@@ -85,7 +86,8 @@ def learned_oracle(
     stopwatch: Stopwatch,
     between_batches: Callable[[], None] = lambda: None,
 ) -> Iterator[LearnedOracle]:
-    game, config = load_game(job.game), (ppo if job.oracle.name == "ppo" else sac).configure(job.oracle)
+    game = load_game(job.game)
+    config = ppo.configure(job.oracle, game.hint_size) if job.oracle.name == "ppo" else sac.configure(job.oracle)
     use_runner(config, MatchRunner, game.observation_size, spaces.Discrete(game.actions))
     with built(config, placement) as algorithm:
         yield LearnedOracle(job, is_small, algorithm, stopwatch, between_batches)

@@ -12,12 +12,14 @@ from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
-from raykiln.engines.rl.algorithm import FiniteLosses, module_of
+from raykiln.engines.rl.algorithm import FiniteLosses, Perceptron, module_of
 from raykiln.engines.rl.arrays import ppo_config, ppo_update, set_rate, tensors
 from raykiln.engines.tasks.parallel_map import random_stream
 from raykiln.kinds.psro.oracles.base import GUIDE, MaskedModule, Responder, forward_kl
 from raykiln.kinds.psro.play import Steps
 from raykiln.kinds.psro.settings import OracleSettings
+
+HINTS = "hints"
 
 
 class Choice:
@@ -45,10 +47,11 @@ class ActorCritic(MaskedModule, ValueFunctionAPI):  # type: ignore[misc]
     def setup(self) -> None:
         super().setup()
         self.action_dist_cls = Choice
-        self.critic = self.perceptron(1, last_gain=0.1)
+        inputs = self.observation_space.shape[0] + self.model_config["hints"]
+        self.critic = Perceptron(inputs, self.model_config["hidden"], 1, last_gain=0.1)
 
     def compute_values(self, batch: dict[str, Any], embeddings: Any = None) -> torch.Tensor:
-        return self.critic(batch[Columns.OBS]).squeeze(-1)
+        return self.critic(torch.cat([batch[Columns.OBS], batch[HINTS]], dim=-1)).squeeze(-1)
 
 
 class GuidedPpoLearner(FiniteLosses, PPOTorchLearner):  # type: ignore[misc]
@@ -61,20 +64,21 @@ class GuidedPpoLearner(FiniteLosses, PPOTorchLearner):  # type: ignore[misc]
 
 class PpoResponder(Responder, PPO):  # type: ignore[misc]
     def learn(self, steps: Steps) -> None:
-        settings, module, columns = self.lesson.settings, module_of(self.learner), self.columns(steps)
+        settings, module = self.lesson.settings, module_of(self.learner)
+        columns = self.columns(steps) | {HINTS: steps.hints}
         with torch.no_grad():
             values = module.compute_values(tensors(self, columns)).numpy(force=True)
         ends = steps.last.astype(np.float32)
         targets = compute_value_targets(
             values, columns[Columns.REWARDS], ends, 0 * ends, settings.discount, settings.gae_lambda
         )
-        # A falling rate leaves less noise in the weights, which the next response would go on from.
         set_rate(self.learner, settings.lr * (1 - self.lesson.lr_fall * min(1, self.steps_done / settings.steps)))
         random = random_stream(*self.lesson.key, self.steps_done)
         ppo_update(self, columns, values, targets, settings.epochs, settings.minibatch, random)
 
 
-def configure(settings: OracleSettings) -> PPOConfig:
+def configure(settings: OracleSettings, hint_size: int = 0) -> PPOConfig:
     config = ppo_config(PpoResponder, settings.lr, settings.clip, settings.entropy)
     config.learners(learner_class=GuidedPpoLearner)
-    return config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config={"hidden": settings.hidden}))
+    sizes = {"hidden": settings.hidden, "hints": hint_size}
+    return config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config=sizes))

@@ -1,6 +1,7 @@
 """Before the long work: the scene compiles, the factors fit it, and the expert succeeds in it."""
 
 import hashlib
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from raykiln import sdk
 from raykiln.kinds.robot.imitate.episodes import MOST_TRIES, Collector, Purpose, demonstrate, draw
 from raykiln.kinds.robot.imitate.experts import expert_of
+from raykiln.kinds.robot.imitate.frames import wrapped
 from raykiln.kinds.robot.imitate.ranges import edges_of
 from raykiln.kinds.robot.imitate.recordings import Recording, files_of, read_recordings
 from raykiln.kinds.robot.imitate.retargeting import HandPath, Replay, path_of
@@ -32,7 +34,7 @@ def _checked_scene(job: ImitateJob) -> Scene:
     return scene
 
 
-def _why_it_fails(collector: Collector, seed: int) -> str | None:
+def _why_it_fails(collector: Collector, seed: int, advice: str = "Correct it, or raise scene.steps.") -> str | None:
     """None once it succeeds in the nominal scene."""
     misses, settings = [], collector.scene.settings
     episodes = [draw({}, seed, Purpose.CHECK, index) for index in range(2 * MOST_TRIES)]
@@ -46,7 +48,7 @@ def _why_it_fails(collector: Collector, seed: int) -> str | None:
     if min(misses) <= settings.tolerance:
         return f"{problem}, as the simulation blows up. Lower the file's timestep, or its actuators' gains."
     ending = f"After scene.steps ({settings.steps}) the object is at best {min(misses):.3g} m from the goal"
-    return f"{problem}. {ending}, and scene.tolerance is {settings.tolerance:g}. Correct it, or raise one of those."
+    return f"{problem}. {ending}, and scene.tolerance is {settings.tolerance:g}. {advice}"
 
 
 def _path(recording: Recording, scene: Scene) -> HandPath:
@@ -58,14 +60,34 @@ def _path(recording: Recording, scene: Scene) -> HandPath:
     return path
 
 
+def _as_read(recording: Recording, path: HandPath) -> str:
+    """What the user can hold against what really happened, to find the column that is wrong."""
+    start, grips = path.placement, path.closed.any()
+    facts = [
+        f"lasts {sdk.show(recording.columns['time'][-1])} s",
+        f"moves the object {sdk.show(math.dist(start.goal, start.object))} m from its first row to its last",
+    ]
+    if grips:
+        pose = path.poses[path.closed.argmax()]
+        place = f"{sdk.show(math.dist(pose[:3], start.object))} m from the object"
+        turn = f"turned {math.degrees(wrapped(pose[3] - start.heading)):.0f}° from its frame"
+        facts.append(f"{'begins closed' if path.closed[0] else 'first closes'} with the hand {place} and {turn}")
+    advice = "If it was not so, check those columns' units, zeros, signs and stray rows. Else raise scene.steps."
+    return f"As it was read, the recording {', '.join(facts[:-1])}, and {facts[-1]}. {advice}"
+
+
 def _replay(recordings: list[Recording], scene: Scene, job: ImitateJob) -> tuple[Replay, list[str]]:
     """Of the recordings that succeed; and the warnings."""
     paths, warnings = [_path(each, scene) for each in recordings], []
     if unplaced := [each.name for each in recordings if "object_x" not in each.columns]:
         problem = f"{unplaced[0]} has no column object_x, so its object is taken to lie as in the scene's file."
         warnings.append(f"{problem} If it was recorded, name it in recordings.columns.")
+    unturned = [each.name for each in recordings if "object_x" in each.columns and "object_yaw" not in each.columns]
+    if unturned and scene.adapted.frame == "object":
+        problem = f"{unturned[0]} has no column object_yaw, so its object is taken to be turned as in the scene's file."
+        warnings.append(f"{problem} If it was recorded, name it in recordings.columns.")
     collectors = (Collector(scene, Replay(scene, [each]), job.demonstrations.noise) for each in paths)
-    faults = [_why_it_fails(each, job.seed) for each in collectors]
+    faults = [_why_it_fails(each, job.seed, _as_read(recordings[0], paths[0])) for each in collectors]
     if all(faults):
         raise sdk.InputError.at("recordings", " ".join([f"the replay of {paths[0].name} {faults[0]}", *warnings]))
     if failed := [path.name for path, fault in zip(paths, faults, strict=True) if fault]:

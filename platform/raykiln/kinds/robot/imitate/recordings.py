@@ -19,8 +19,9 @@ _UNITS = {
     "length": {"m": 1, "cm": 1e-2, "mm": 1e-3, "in": 0.0254},
     "angle": {"rad": 1, "deg": math.pi / 180, "°": math.pi / 180},
 }
+_SPELLED = {"second": "s", "metre": "m", "centimetre": "cm", "millimetre": "mm", "degree": "deg", "radian": "rad"}
 _ANY_UNIT = "|".join(unit for units in _UNITS.values() for unit in units)
-_WITH_UNIT = re.compile(rf"(.+?)(?:\s*[\[(]\s*(.+?)\s*[\])]|[_\s/]+({_ANY_UNIT}))", re.IGNORECASE)
+_WITH_UNIT = re.compile(rf"(.+?)(?:\s*[\[(]\s*([^\d\s].*?)\s*[\])]|[_\s/]+({_ANY_UNIT}))", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,11 @@ def _plain(name: str) -> str:
 
 
 def _split(column: str) -> tuple[str, str | None]:
-    """`hand_x [mm]`, `hand_x (mm)` and `hand_x_mm` are a name and a unit."""
-    found = _WITH_UNIT.fullmatch(column.strip())
-    return (_plain(found[1]), (found[2] or found[3]).lower()) if found else (_plain(column), None)
+    """`hand_x [mm]`, `hand_x (mm)` and `hand_x_mm` are a name and a unit. `tcp[0]` is a name."""
+    if not (found := _WITH_UNIT.fullmatch(column.strip())):
+        return _plain(column), None
+    unit = (found[2] or found[3]).lower()
+    return _plain(found[1]), _SPELLED.get(unit.removesuffix("s").replace("meter", "metre"), unit)
 
 
 def _columns_of(file: Path, names: Sequence[str], settings: Recordings, actions: Sequence[str]) -> dict[str, str]:

@@ -134,7 +134,8 @@ def report(run: sdk.RunFolder, result: dict[str, Any]) -> sdk.Report:
     ]
     if len(found["ranges"]) > 1:
         parts.insert(3, sdk.Picture("The ranges as they grew", _ranges_figure(found), "The hard limits are dashed."))
-    shares = {side: fmean(result["success"][name] for name in names) for side, names in sides.items() if names}
+    scored = {side: [name for name in names if name != NOMINAL or len(shifts) == 1] for side, names in sides.items()}
+    shares = {side: fmean(result["success"][name] for name in names) for side, names in scored.items() if names}
     sentences = (
         f"{share:.0%} of the episodes of the shifts {side} its training ranges" for side, share in shares.items()
     )

@@ -32,6 +32,8 @@ class Scales:
 
 def probe(job: RobustJob) -> Scales:
     system, ranges, grid = GymSystem(job.env), job.uncertainty.ranges, job.grid()
+    with blaming_the_environment():
+        system.step(next(_random_actions(system, 0)))  # What fails here is no parameter's fault.
     for name, ends in ranges.items():
         try:
             _try_ends(job.env, name, ends)
@@ -41,19 +43,33 @@ def probe(job: RobustJob) -> Scales:
             raise InputError.at(f"uncertainty.ranges.{name}", message) from None
     for name in grid[0] if grid else ():
         _try_ends(job.env, name, [point[name] for point in grid])
-    whole = [
-        name
-        for name, (low, high) in ranges.items()
-        if type(nominal_value(job.env, system.env.unwrapped, name)) is int and low % 1 == high % 1 == 0
-    ]
+    whole = [name for name, ends in ranges.items() if _is_whole(job.env, system, name, *ends)]
     with blaming_the_environment():
         scales = _scales(system, job.env, twice=job.uncertainty.set == "double-sampling" and job.uncertainty.radius > 0)
     return replace(scales, whole=tuple(whole))
 
 
 def _try_ends(env: EnvSettings, name: str, values: Sequence[float]) -> None:
-    for value in {min(values), max(values)}:
-        GymSystem(env, {name: value}).close()
+    """Also the first fraction among the values, as a count takes none."""
+    for value in {min(values), max(values), next((each for each in values if each % 1), min(values))}:
+        with contextlib.closing(GymSystem(env, {name: value})) as system:
+            try:
+                system.step(next(_random_actions(system, 0)))
+            except Exception as error:
+                cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+                message = f"with the value {value:g}, {env.id} raised {cause.rstrip('.:')}. Give values that it takes."
+                raise InputError.at(f"{PERTURB}.{name}", message) from error
+
+
+def _is_whole(env: EnvSettings, system: GymSystem, name: str, low: float, high: float) -> bool:
+    """That its default is an int says nothing, as people write `mass=1`."""
+    if low % 1 or high % 1:
+        return False
+    try:
+        _try_ends(env, name, [low + 0.5])
+    except InputError:
+        return True
+    return isinstance(nominal_value(env, system.env.unwrapped, name), bool)
 
 
 def seeding_warnings(env: EnvSettings) -> list[str]:

@@ -64,7 +64,7 @@ def make_simulator(settings: EnvSettings, changes: Mapping[str, float] | None = 
 
 
 def nominal_value(settings: EnvSettings, core: Any, key: str) -> float | None:
-    """What a parameter is when nothing changes it, if that is one number. It is an int only if the parameter is."""
+    """What a parameter is when nothing changes it, if that is one number."""
     registered = {} if settings.is_import_path else gymnasium.spec((settings.id or "").rpartition(":")[2]).kwargs
     defaults = {name: each.default for name, each in inspect.signature(_constructor(settings)).parameters.items()}
     values = {DELAY: 0.0} | _numbers(core)
