@@ -44,6 +44,7 @@ LOOPS = {
     "fresh weights": {"oracle.start": "fresh"},
     "fresh weights, uniform mixtures": {"oracle.start": "fresh", "solver": "uniform"},
     "warm starts": {},
+    "fresh weights, 200,000 decisions": {"oracle.start": "fresh", "oracle.steps": 200_000, "oracle.batch": 8000},
 }
 
 
