@@ -104,7 +104,7 @@ def test_the_users_package_and_what_it_imports_reach_the_env_runners(team, stack
         evaluation={"steps": 50},
     )
     assert team.json("run", job, env={"PYTHONPATH": str(package.parent)})["step"] == 2
-    runners = re.findall(r"EnvRunner.* made on (\w+)", raykiln.open_run("tank").logs())
+    runners = re.findall(r"SystemRunner.* made on (\w+)", raykiln.open_run("tank").logs())
     assert sorted(runners) == [node.name for node in stack.workers]
 
 
