@@ -153,3 +153,11 @@ def test_the_deep_check_says_where_ending_an_episode_pays_better_than_going_on(e
     pytest.importorskip("mujoco") if env["id"].startswith("Hopper") else None
     warnings = preflight(robust_job(env=env, **PPO), 1, None).plan.warnings
     assert [advice in each for each in warnings if "pays better than going on" in each] == [True] * bool(advice)
+
+
+def test_an_attribute_with_no_range_is_outside_the_ranges_once_it_is_perturbed():
+    ranged = {"set": "parameters", "ranges": {"m": [0.5, 2]}}
+    scored = {"perturb": {"l": [1, 3]}, "steps": 5, "burn_in": 0}
+    job = robust_job(env={"id": "Pendulum-v1"}, uncertainty=ranged, learner={"name": "ppo"}, evaluation=scored)
+    idle = Network([(np.zeros((3, 1), np.float32), np.zeros(1, np.float32))])
+    assert [point["inside"] for point in Controller(job, Problem(), idle).evaluate()["curve"]] == [True, False]

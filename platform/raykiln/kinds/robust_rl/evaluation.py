@@ -67,6 +67,11 @@ def _score(shared: tuple[RobustJob, Problem, Policy], point: Mapping[str, float]
     return {"gain": solution.least_gain} | ({} if solution.exact else {"gain_at_most": solution.most_gain})
 
 
+def _is_inside(job: RobustJob, point: Mapping[str, float]) -> bool:
+    ranges, unchanged = job.uncertainty.ranges, GymSystem(job.env).env.unwrapped
+    return is_inside(point, ranges, {name: nominal_value(job.env, unchanged, name) for name in (*point, *ranges)})
+
+
 def _roll_out(job: RobustJob, network: Network, point: Mapping[str, float]) -> dict[str, float]:
     """Every point gets the same random numbers, so that the differences between points are less noisy."""
     settings = job.evaluation
@@ -79,10 +84,9 @@ def _roll_out(job: RobustJob, network: Network, point: Mapping[str, float]) -> d
             seen[index], reward = systems[index].step(action)
             totals[index] += reward * (step >= 0)
         checksum = zlib.crc32(np.concatenate([*seen, totals]).tobytes(), checksum)
-    gains, ranges, core = totals / settings.steps, job.uncertainty.ranges, systems[0].env.unwrapped
-    nominal = {name: nominal_value(job.env, core, name) for name in (*point, *ranges) if ranges}
+    gains = totals / settings.steps
     return {
-        **({"inside": is_inside(point, ranges, nominal)} if ranges else {}),
+        **({"inside": _is_inside(job, point)} if job.uncertainty.ranges else {}),
         "gain": float(gains.mean()),
         "standard_error": float(gains.std(ddof=1) / len(gains) ** 0.5),
         "failures_per_step": sum(system.failures for system in systems) / (len(systems) * settings.steps),
