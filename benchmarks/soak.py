@@ -53,7 +53,6 @@ def kill_once(run: raykiln.Run, number: int, step: int, chance: random.Random) -
         time.sleep(chance.uniform(0, 0.2))
     if victim == "driver":
         psutil.Process(run.folder.leases.newest().pid).kill()
-        raykiln.resume(run.wait(), detach=True)
     else:
         workers_of(run)[chance.randrange(2)].kill()
     print(f"kill {number}: a {victim}, near step {run.step}", flush=True)

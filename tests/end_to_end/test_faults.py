@@ -1,6 +1,5 @@
 """Real faults on real processes, under a plug-in kind that starts quickly."""
 
-import json
 import signal
 import subprocess
 import time
@@ -9,19 +8,14 @@ import psutil
 import pytest
 
 import raykiln
-from raykiln.services.processes import Service
 from raykiln.storage.store import open_store
 from support.cli import eventually
 from support.faults import at_step, fill_disk
-from support.nodes import ExtraNode, kill_all
+from support.nodes import ExtraNode, kill_all, service
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(400)]
 
 ENDLESS = {"kind": "counter", "steps": 100_000, "pause": 0.05, "checkpoint": {"every": 10}}
-
-
-def service(cluster, name):
-    return Service(**json.loads((cluster.home / "services/state.json").read_text())["services"][name])
 
 
 def tracked_steps(client, run):
@@ -30,7 +24,7 @@ def tracked_steps(client, run):
 
 
 def test_a_lost_head_is_reported_and_the_run_goes_on_past_a_damaged_checkpoint(cluster, mlflow_client):
-    run = at_step(raykiln.submit(ENDLESS), 25)
+    run = at_step(raykiln.submit(ENDLESS, {"retries": 0}), 25)
     tracked = eventually(lambda: run.refresh().mirror.run_id)
     kill_all(service(cluster, "ray"))
     try:

@@ -61,7 +61,7 @@ def test_a_second_ctrl_c_stops_at_once(cluster):
 
 @pytest.mark.faults
 def test_a_job_outlives_its_client_and_a_killed_driver_is_reported_and_resumed(cluster, mlflow_client):
-    client = cluster.start("run", cluster.job("orphan", **ENDLESS))
+    client = cluster.start("run", cluster.job("orphan", **ENDLESS, retries=0))
     run = going("orphan")
     client.kill()
     client.communicate()

@@ -45,8 +45,6 @@ def test_a_killed_and_then_a_stopped_sweep_reruns_no_finished_trial(cluster, mlf
 
     eventually(lambda: under_way(2))
     os.kill(run.folder.leases.newest().pid, signal.SIGKILL)
-    eventually(lambda: not any(each.record.active for each in (run.refresh(), *(own for _, own in run.trials()))))
-    cluster("resume", run.id, "--detach")
     eventually(lambda: under_way(3))
     assert run.stop().status == "stopped"
     done = cluster.json("resume", run.id)

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
-from raykiln.queue.ledger import SILENCE_SECONDS, Ledger, Ticket
+from raykiln.queue.ledger import Ledger
+from raykiln.queue.tickets import SILENCE_SECONDS, Ticket, from_json, held_by_this_process, to_json
 from raykiln.spec.placement import Node, Placement
 
 NODES = [Node(cpus=2)]
@@ -43,6 +44,13 @@ def test_a_new_ledger_learns_what_runs_and_forgets_a_silent_driver():
     assert ledger.show(ticket("next", 1), NODES, now=SILENCE_SECONDS + 1) is None
 
 
+def test_a_silent_driver_that_lives_keeps_its_room_and_its_place():
+    ledger = Ledger()
+    running, early = from_json(to_json(held_by_this_process([ticket("running", 2), ticket("early", 2, at=1)])))
+    assert ledger.show(running, NODES, now=0) is None and ledger.show(early, NODES, now=0)
+    assert "behind 1" in ledger.show(ticket("late", 1, at=2), NODES, now=100 * SILENCE_SECONDS)
+
+
 def test_a_retry_keeps_its_room_only_while_that_room_exists():
     ledger = Ledger()
     ledger.show(ticket("retried", 2), NODES)
@@ -67,7 +75,7 @@ def test_a_job_grows_only_into_room_that_no_other_has_or_waits_for():
 
 def test_a_job_whose_driver_is_on_its_way_keeps_its_place():
     ledger, urgent = Ledger(), ticket("urgent", 2, priority=5, at=9)
-    ledger.expected = lambda: [Ticket.from_json(urgent.to_json())]
+    ledger.expected = lambda: from_json(to_json([urgent]))
     assert "behind 1" in ledger.show(ticket("early", 1), NODES)
     assert ledger.show(urgent, NODES) is None
     ledger.expected = list

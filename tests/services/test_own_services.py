@@ -20,6 +20,7 @@ from raykiln.offline import LOOPBACK, SWITCHES
 from raykiln.services.embedded import Embedded
 from raykiln.services.processes import Service, end_services, free_ports
 from support.cli import eventually
+from support.nodes import service
 
 pytestmark = pytest.mark.timeout(500)
 
@@ -78,15 +79,24 @@ def test_a_plain_cluster_runs_shipped_code_and_survives_down(cli, plain_ray):
 
 @pytest.mark.faults
 def test_a_head_that_went_down_says_why_and_its_log_is_kept(cli):
-    client = cli.start("run", cli.job("cut", kind="counter", steps=100_000, pause=0.1))
+    client = cli.start("run", cli.job("cut", kind="counter", steps=100_000, pause=0.1, retries=0))
     eventually(lambda: [run for run in raykiln.list_runs() if run.step])
-    head = Service(**json.loads((cli.home / "services/state.json").read_text())["services"]["ray"])
-    next(each for each in head.members() if each.name() == "raylet").kill()
+    next(each for each in service(cli, "ray").members() if each.name() == "raylet").kill()
     cause = "went down: its raylet was killed"
     assert cause in client.communicate()[1] and not Embedded().running("mlflow")
     assert cause in cli("status", "cut").stderr
     assert cause in (said := cli("up").stderr) and "ray.log.1" in said
     assert "The end of raylet.out" in (cli.home / "services/ray.log.1").read_text()
+
+
+@pytest.mark.faults
+def test_a_command_that_follows_a_run_starts_its_fallen_head_again(cli):
+    client = cli.start("run", cli.job("back", kind="counter", steps=100, pause=0.1, checkpoint={"every": 5}), "--json")
+    eventually(lambda: [run for run in raykiln.list_runs() if run.step > 5])
+    next(each for each in service(cli, "ray").members() if each.name() == "raylet").kill()
+    printed, said = client.communicate()
+    assert (json.loads(printed)["status"], json.loads(printed)["attempts"]) == ("succeeded", 2)
+    assert "went down: its raylet was killed" in said and not Embedded().running("ray")
 
 
 def test_down_spares_a_process_that_has_taken_a_recorded_id(tmp_path):

@@ -79,6 +79,10 @@ class ExtraNode:
         eventually(lambda: len(Embedded().jobs().nodes()) == 1)
 
 
+def service(cluster, name):
+    return Service(**json.loads((cluster.home / "services/state.json").read_text())["services"][name])
+
+
 def kill_all(service):
     """As a power cut would: no process gets to see another one go."""
     members = service.members()

@@ -21,6 +21,7 @@ from raykiln.tracking.variables import swap
 
 _before: dict[str, str | None] = {}
 _CHECKPOINT_SECONDS = 300
+_TAKEN_DOWN = "the embedded cluster was taken down"
 
 
 def use_cluster(name: str | None) -> None:
@@ -73,9 +74,19 @@ def down(*, notify: Notify = log_notice) -> dict[str, list[str]]:
     embedded = Embedded()
     runs: list[Run] = []
     jobs: list[RayJob] = []
+    # Those that wait go first, or each would start as the one before it stops.
+    for folder in embedded.queued_runs():
+        with contextlib.suppress(RaykilnError, OSError):
+            if folder.state().status == "queued" and (run := Run(folder)).record.active:
+                runs.append(run.stop(wait=False, reason=_TAKEN_DOWN))
+    if runs:
+        notify(
+            f"Stopped {len(runs):,} waiting run{'s' * (len(runs) > 1)}. `raykiln resume` puts one back in the queue."
+        )
+    waiting = {run.folder for run in runs}
     if embedded.running("ray"):
         with contextlib.suppress(RaykilnError):
-            jobs = [job for job in embedded.jobs().active_jobs() if job.busy()]
+            jobs = [job for job in embedded.jobs().active_jobs() if job.folder not in waiting and job.busy()]
     for job in jobs:
         try:
             runs += [Run(job.folder)] if job.folder else []
@@ -85,9 +96,9 @@ def down(*, notify: Notify = log_notice) -> dict[str, list[str]]:
             embedded.jobs().stop(job.id)
             while (left := embedded.jobs().job(job.id)) and left.active:
                 time.sleep(0.5)
-    for run in runs:
+    for run in runs[len(waiting) :]:
         notify(f"Stopping run {run.id} at a checkpoint.")
-        run.stop(wait=False, reason="the embedded cluster was taken down")
+        run.stop(wait=False, reason=_TAKEN_DOWN)
     deadline = time.monotonic() + _CHECKPOINT_SECONDS
     for run in runs:
         with contextlib.suppress(TimeoutError):

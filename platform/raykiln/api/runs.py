@@ -8,9 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from raykiln.client.startup_status import current_state, end_unstarted, with_last_words
+from raykiln.client.queueing import revive_queue, withdraw
+from raykiln.client.startup_status import current_state, with_last_words
 from raykiln.client.submission import Notify, give_children_tracking, tracked_by
 from raykiln.client.target import Target, jobs_of
+from raykiln.driver.closing import end_unstarted
 from raykiln.driver.sweeps.trials import Trial, read_trials
 from raykiln.errors import DamagedFile, InputError, RaykilnError
 from raykiln.reports.page import REPORT_FILE
@@ -228,6 +230,8 @@ class Run:
                 watch(self)
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise TimeoutError(f"Run {self.id} is still {self.status} after {timeout:g} s.")
+            if self.record.held_by_a_queue and self.status == "queued":
+                revive_queue(self.record.submission)
             self._pause()
         return self.ask_why()
 
@@ -242,18 +246,19 @@ class Run:
     def stop(self, *, now: bool = False, wait: bool = True, reason: str = "the user stopped it") -> "Run":
         """Checkpoint at the next step and stop; with `now`, stop at once. A run that has ended is left alone."""
         if not self.refresh().record.active:
-            if self.folder.had_a_scheduler() and self.folder.interrupted():  # Its retry would take the run up again.
+            # A scheduler's retry, or a queue that comes back, would take the run up again.
+            if self.folder.state().active or (self.folder.had_a_scheduler() and self.folder.interrupted()):
                 self.folder.request_stop(StopRequest(reason))
             return self
         self.folder.request_stop(StopRequest(reason, now))
-        lease = self.folder.leases.newest()
-        if lease and not lease.started and lease.attempt == self.record.attempts[-1].number:
-            end_unstarted(self.folder, self.record.ended("stopped", reason, time.time()))
-            # A child that was not resumed on its own has no Ray job but its parent's.
-            inside_its_parent = self.record.parent is not None and self.id not in self.record.submission.job_id
-            if not (self.record.submission.local or inside_its_parent):
-                with contextlib.suppress(RaykilnError):
-                    jobs_of(self.record.submission).stop(self.record.submission.job_id)
+        lease, record = self.folder.leases.newest(), self.record
+        if unstarted := lease and lease.awaits_driver(record.attempts[-1].number):
+            end_unstarted(self.folder, record.ended("stopped", reason, time.time()))
+        if record.held_by_a_queue and (unstarted or record.driver_died):
+            withdraw(record.submission)
+        if unstarted and not (record.submission.local or record.inside_its_parent):
+            with contextlib.suppress(RaykilnError):
+                jobs_of(record.submission).stop(record.submission.job_id)
         return self.wait() if wait else self.refresh()
 
     def sync(self) -> "Run":

@@ -7,8 +7,8 @@ from collections.abc import Hashable
 from raykiln.api.jobs import submit
 from raykiln.api.runs import Run, Watcher
 from raykiln.checks.job import JobSource
-from raykiln.client.startup_status import end_unstarted
 from raykiln.client.submission import Notify
+from raykiln.driver.closing import end_unstarted
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.runs.folder import JOB_FILE, RECORD_FILE, SCHEDULER_JOB_VARIABLE, RunFolder, StopRequest
 from raykiln.runs.lookup import open_storage
@@ -95,7 +95,7 @@ def _take(job: JobSource, folder: RunFolder, address: str, notify: Notify) -> Ru
 def _end_if_unstarted(folder: RunFolder, reason: str) -> None:
     """No driver would answer a request to stop, and the run would look busy for as long as one may take to start."""
     lease, record = folder.leases.newest(), folder.record()
-    if record.active and lease and not lease.started and lease.attempt == record.attempts[-1].number:
+    if record.active and lease and lease.awaits_driver(record.attempts[-1].number):
         folder.request_stop(StopRequest(reason, interruption=True))
         request = folder.stop_request()
         end_unstarted(folder, record.ended("stopped", request.reason if request else reason, time.time()))

@@ -8,7 +8,7 @@ from typing import Any
 from raykiln.api.jobs import follow, log_notice, using_services
 from raykiln.api.runs import Run, RunFailed, Watcher
 from raykiln.checks.job import JobSource, LoadedJob, load_job
-from raykiln.client.submission import Notify, submit_again, submit_new
+from raykiln.client.submission import Notify, submit_new
 from raykiln.client.target import Target
 from raykiln.errors import InputError
 from raykiln.runs.fault_injection import Fault
@@ -73,7 +73,7 @@ def verify(
             loaded = short_version(job, overrides, f"{given.name[:180]}-verify-{label}")
             target = Target.choose(address, local=local)
             folder = submit_new(loaded, target, open_storage(storage), keep_services=False, notify=notify, fault=fault)
-            runs.append(_finish(Run(folder), bool(fault), address, local, notify, watch))
+            runs.append(_finish(Run(folder), local, notify, watch))
     unbroken, broken = runs
     if len(broken.record.attempts) < 2:
         raise InputError(f"No worker of run {broken.id} was killed, as its kind reports no progress to kill it by.")
@@ -88,15 +88,8 @@ def short_version(job: JobSource, overrides: Overrides, name: str) -> LoadedJob:
     return load_job(job, {**usual, **dict(override_pairs(overrides)), "name": name})
 
 
-def _finish(run: Run, broken: bool, address: str | None, local: bool, notify: Notify, watch: Watcher | None) -> Run:
-    try:
-        follow(run, notify, watch, local=local)
-    except RunFailed:
-        # A kind without workers does its work in the driver, so it is the driver that was killed.
-        if not (broken and run.record.driver_died):
-            raise
-        submit_again(run.folder, (), address, keep_services=False, notify=notify, local=local)
-        follow(run, notify, watch, local=local)
+def _finish(run: Run, local: bool, notify: Notify, watch: Watcher | None) -> Run:
+    follow(run, notify, watch, local=local)
     if run.status != "succeeded":
         raise RunFailed(run)
     return run

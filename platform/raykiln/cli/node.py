@@ -9,6 +9,7 @@ import typer
 from raykiln.api import scheduled
 from raykiln.cli.progress import ProgressView
 from raykiln.cli.report import exit_with, print_run
+from raykiln.client.queueing import start_queue
 from raykiln.cluster.jobs_client import JobsClient, dashboard_url, users_token
 from raykiln.services import node
 from raykiln.terminal import note
@@ -60,6 +61,15 @@ def wait(
 ) -> None:
     """Return once the cluster has this many nodes."""
     node.wait_for_nodes(JobsClient(dashboard_url(address), users_token()), nodes, timeout)
+
+
+@app.command()
+def queue(
+    address: Annotated[str, typer.Option(metavar="URL")] = "http://127.0.0.1:8265", timeout: Timeout = 300
+) -> None:
+    """Take up the jobs that were waiting or running, on a head that plain `ray start` has started again."""
+    node.wait_for_nodes(jobs := JobsClient(dashboard_url(address), users_token()), 1, timeout)
+    note(f"The queue is in Ray job {job_id}." if (job_id := start_queue(jobs)) else "This head keeps its own queue.")
 
 
 @app.command(hidden=True)

@@ -18,27 +18,32 @@ from raykiln.checks.resuming import changed_keys, unforkable_keys
 from raykiln.client.bundle import Bundle, baseline_kinds, own_code_of
 from raykiln.client.code import pack_code
 from raykiln.client.forks import Fork
+from raykiln.client.queueing import enqueue, withdraw
 from raykiln.client.resuming import code_to_resume, updated
-from raykiln.client.startup_status import current_state, end_unstarted
+from raykiln.client.startup_status import current_state
 from raykiln.client.target import Target
 from raykiln.cluster.environment import missing_secrets, runtime_env
-from raykiln.cluster.jobs_client import RUN_FOLDER_KEY, TICKET_KEY
+from raykiln.cluster.jobs_client import RUN_FOLDER_KEY, JobEnvironment
 from raykiln.cluster.worker_setup import python_command
+from raykiln.driver.closing import end_unstarted
 from raykiln.errors import InputError, Problem
 from raykiln.plugins.interface import is_under
-from raykiln.queue.ledger import Ticket
+from raykiln.queue.spool import Entry
 from raykiln.runs.fault_injection import Fault, order_fault
-from raykiln.runs.folder import CODE_FILE, JOB_FILE, RECORD_FILE, RunFolder
+from raykiln.runs.folder import CODE_FILE, JOB_FILE, RECORD_FILE, SCHEDULER_JOB_VARIABLE, RunFolder
 from raykiln.runs.lookup import cache_for, name_in_commands, open_storage, require_writable
 from raykiln.runs.record import NOWHERE, AttemptRecord, Record, Submission
+from raykiln.runs.references import awaited_folders
 from raykiln.runs.staged import MANIFEST_FILE
 from raykiln.runs.stored_code import code_digest
+from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides
 from raykiln.spec.placement import Placement
 from raykiln.spec.secrets import written_secrets
 from raykiln.storage.store import Store, open_store
 from raykiln.terminal import CLUSTER_VARIABLE, command
 from raykiln.tracking import variables as mlflow_variables
+from raykiln.tracking.gauges import labels_of
 from raykiln.tracking.links import without_password
 
 Notify = Callable[[str], None]
@@ -74,7 +79,7 @@ def submit_new(
         user=_user(),
         sweep=loaded.job.tune is not None,
         created_at=now,
-        submission=_submission(target, f"{run_id}-1", cache_for(storage)),
+        submission=_submission(target, loaded.job, f"{run_id}-1", cache_for(storage)),
         attempts=[AttemptRecord(number=1, queued_at=now)],
         places=loaded.places,
         git_commit=commit,
@@ -92,7 +97,7 @@ def submit_new(
         raise
     if fault:
         order_fault(folder, fault)
-    _hand_over(folder, record, loaded, target, bundle, placement)
+    _hand_over(folder, record, loaded, target, bundle, placement, notify)
     return folder
 
 
@@ -145,7 +150,7 @@ def submit_again(
     """
     record = current_state(folder)
     lease = folder.leases.newest()
-    if lease and lease.alive():
+    if (lease and lease.alive()) or (record.active and not record.driver_died):
         raise _busy(folder, record)
     if record.status == "succeeded":
         if record.sweep:
@@ -165,11 +170,11 @@ def submit_again(
 
     if (number := folder.claim_after(lease, record)) is None:
         raise _busy(folder, record)
-    submission = _submission(target, f"{record.id}-{number}", cache_for(storage), record.submission)
+    submission = _submission(target, loaded.job, f"{record.id}-{number}", cache_for(storage), record.submission)
     record = resumed.noted_in(record.reopened(number, submission, _STARTING, time.time()))
     bundle = replace(bundle, code=resumed.code)
     give_children_tracking(folder, submission)
-    _hand_over(folder, record, loaded, target, bundle, placement)
+    _hand_over(folder, record, loaded, target, bundle, placement, notify)
     return code_digest(resumed.code) != code_digest(today)
 
 
@@ -234,11 +239,13 @@ def _make_ready(
     return bundle, placement
 
 
-def _submission(target: Target, job_id: str, cache: Store, earlier: Submission | None = None) -> Submission:
+def _submission(target: Target, job: Job, job_id: str, cache: Store, earlier: Submission | None = None) -> Submission:
     # Runs on two storages may have the same --id, and a copy's id is its folder's name.
     job_id = f"raykiln-{re.sub(r'[^A-Za-z0-9-]', '-', job_id)}-{secrets.token_hex(2)}"
     common = {"job_id": job_id, "cache": str(cache), "cluster": os.environ.get(CLUSTER_VARIABLE) or None}
-    submission = (earlier or NOWHERE).model_copy(update=common | {"local": target.local})
+    # A scheduler's cluster is there for this run alone, and the scheduler retries.
+    retries = None if target.local or SCHEDULER_JOB_VARIABLE in os.environ else job.retries
+    submission = (earlier or NOWHERE).model_copy(update=common | {"local": target.local, "retries": retries})
     if target.local:
         return submission
     cluster = {"address": without_password(target.jobs().address), "embedded_ray": target.address is None}
@@ -266,7 +273,13 @@ def give_children_tracking(folder: RunFolder, submission: Submission) -> None:
 
 
 def _hand_over(
-    folder: RunFolder, record: Record, loaded: LoadedJob, target: Target, bundle: Bundle, placement: Placement
+    folder: RunFolder,
+    record: Record,
+    loaded: LoadedJob,
+    target: Target,
+    bundle: Bundle,
+    placement: Placement,
+    notify: Notify,
 ) -> None:
     try:
         bundle.keep_in(folder)
@@ -281,19 +294,51 @@ def _hand_over(
         code = jobs.upload(pack_code(loaded.entry, bundle.code))
         in_bucket = folder.store.remote or open_store(record.submission.cache).remote
         env = runtime_env(loaded.job, code, target.tracking_for_nodes(), embedded=target.address is None, s3=in_bucket)
-        metadata = {RUN_FOLDER_KEY: str(folder.store)}
-        # A run with children would hold them up.
-        if not (loaded.job.tune or loaded.kind.children(loaded.job) or loaded.kind.baselines(loaded.job)):
-            ticket = Ticket.of(str(folder.store), record.created_at, placement, loaded.job.priority)
-            metadata[TICKET_KEY] = ticket.to_json()
-        entrypoint = python_command("raykiln.driver.main", str(folder.store), str(record.attempts[-1].number))
-        jobs.submit(record.submission.job_id, entrypoint, env, metadata)
+        driver = python_command("raykiln.driver.main", str(folder.store), str(record.attempts[-1].number))
+        if record.held_by_a_queue:
+            packages = [code, *map(jobs.upload, env.modules)]
+            enqueue(jobs, _entry(folder, record, loaded, placement, driver, packages, env), notify)
+        else:
+            jobs.submit(record.submission.job_id, driver, env, {RUN_FOLDER_KEY: str(folder.store)})
     except BaseException as error:
         with contextlib.suppress(OSError):
             end_unstarted(
                 folder, record.ended("failed", f"it was not submitted: {error or 'interrupted'}", time.time())
             )
+        if record.held_by_a_queue:
+            withdraw(record.submission)
         raise
+
+
+def _entry(
+    folder: RunFolder,
+    record: Record,
+    loaded: LoadedJob,
+    placement: Placement,
+    driver: str,
+    packages: list[str],
+    env: JobEnvironment,
+) -> Entry:
+    job, kind = loaded.job, loaded.kind
+    return Entry(
+        name=record.submission.job_id,
+        folder=str(folder.store),
+        command=driver,
+        closing_command=python_command("raykiln.driver.closing", str(folder.store)),
+        created_at=record.created_at,
+        queued_at=record.attempts[-1].queued_at,
+        priority=job.priority,
+        placements=[
+            replace(placement, workers=count, borrowed_cpus=0) for count in (placement.workers, job.worker_counts()[-1])
+        ],
+        has_children=bool(job.tune or kind.children(job) or kind.baselines(job)),
+        awaits=[str(each.store) for each in awaited_folders(job)],
+        retries=job.retries,
+        labels=labels_of(record),
+        packages=packages,
+        env_vars=env.env_vars,
+        private=env.private,
+    )
 
 
 def _git_state(folder: Path) -> tuple[str | None, bool | None]:

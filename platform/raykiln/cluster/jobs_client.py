@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 RUN_FOLDER_KEY = "raykiln.dir"
 GROUP_LABEL = "ray.io/node-group"
-TICKET_KEY = "raykiln.ticket"
 _ASK_RAY = "import sys; from ray.dashboard.utils import ray_address_to_api_server_url as find; print(find(sys.argv[1]))"
 
 
@@ -60,7 +59,8 @@ class RayJob:
     active: bool
     message: str
     folder: RunFolder | None
-    """None for a job that is not Raykiln's."""
+    """None for a job that is not a run."""
+    failed: bool = False
 
     def busy(self) -> bool:
         """Whether it still has work. Ray learns a little late that a driver has finished."""
@@ -131,16 +131,32 @@ class JobsClient:
     def upload(self, archive: bytes) -> str:
         """Put a zip file on the cluster, and return its URI for a runtime environment."""
         name = f"_ray_pkg_{hashlib.sha256(archive).hexdigest()[:32]}.zip"
-        if self._call("GET", f"/api/packages/gcs/{name}").status_code == 404:
-            self._checked(self._call("PUT", f"/api/packages/gcs/{name}", data=archive))
+        if not self.has(name):
+            self.put(name, archive)
         return f"gcs://{name}"
 
+    def put(self, name: str, data: bytes, seconds: float | None = None) -> None:
+        """An upload is the one way into Ray's key-value store over HTTP."""
+        self._checked(self._call("PUT", f"/api/packages/gcs/{name}", seconds=seconds, data=data))
+
+    def has(self, name: str) -> bool:
+        response = self._call("GET", f"/api/packages/gcs/{name}")
+        return response.status_code != 404 and self._checked(response).ok
+
+    def head_log(self, name: str, seconds: float | None) -> str | None:
+        """A file among the head's logs. None if there is no such file, for which Ray answers 500."""
+        heads = "/api/v0/nodes?filter_keys=is_head_node&filter_predicates=%3D&filter_values=true"
+        for node in self._json("GET", heads, seconds=seconds)["data"]["result"]["result"]:
+            if node["state"] == "ALIVE":
+                query = {"node_id": node["node_id"], "filename": name, "lines": -1}
+                if (response := self._call("GET", "/api/v0/logs/file", seconds=seconds, params=query)).ok:
+                    return response.content.decode(errors="replace")
+        return None
+
     def submit(self, job_id: str, entrypoint: str, environment: JobEnvironment, metadata: dict[str, str]) -> None:
-        # An upload is the one way into Ray's key-value store over HTTP. No runtime environment names this one as a
-        # package, so no node writes it to a disk.
-        name = variables_key(job_id).removeprefix("gcs://")
         modules = [environment.code_uri, *map(self.upload, environment.modules)]
-        self._checked(self._call("PUT", f"/api/packages/gcs/{name}", data=json.dumps(environment.private).encode()))
+        # No runtime environment names this one as a package, so no node writes it to a disk.
+        self.put(variables_key(job_id).removeprefix("gcs://"), json.dumps(environment.private).encode())
         body = {
             "submission_id": job_id,
             "entrypoint": entrypoint,
@@ -178,7 +194,7 @@ class JobsClient:
             raise ServiceError(f"Ray at {self._shown} answered {response.status_code}: {last_line}")
         return response
 
-    def _call(self, method: str, path: str, seconds: float = 60, **options: Any) -> "requests.Response":
+    def _call(self, method: str, path: str, seconds: float | None = 60, **options: Any) -> "requests.Response":
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         try:
             with _session(self.address) as session:
@@ -212,7 +228,9 @@ def _ray_job(values: dict[str, Any]) -> RayJob:
     folder = (values.get("metadata") or {}).get(RUN_FOLDER_KEY)
     active = values["status"] in ("PENDING", "RUNNING")
     message = values.get("message") or ""
-    return RayJob(values["submission_id"], active, message, folder and RunFolder(open_store(folder)))
+    return RayJob(
+        values["submission_id"], active, message, folder and RunFolder(open_store(folder)), values["status"] == "FAILED"
+    )
 
 
 def require_well_formed(url: str, what: str) -> None:

@@ -6,6 +6,7 @@ import os
 import pkgutil
 import shlex
 import sys
+from typing import Any
 
 from raykiln.cluster.packages import PACKAGES_VARIABLE, use_packages
 from raykiln.quick_imports import FIRST_IMPORT_VARIABLE
@@ -16,7 +17,7 @@ HOME_VARIABLE = "RAYKILN_USERS_HOME"
 """A head has a HOME of its own. Jobs get this one back, with its logins and caches."""
 ROLL = "raykiln-workers"
 """A namespace of Ray's key-value store."""
-JOB_PREFIX, JOBS = b"_ray_internal_job_info_", "job"
+_JOB_PREFIX, _JOBS = b"_ray_internal_job_info_", "job"
 """Where in that store Ray keeps its records of jobs."""
 _FAILURES = "raykiln-install-failures"
 _JOB_VARIABLE = "RAYKILN_RAY_JOB"
@@ -45,18 +46,18 @@ def prepare_process() -> None:
     if users_home := os.environ.get(HOME_VARIABLE):
         os.environ["HOME"] = users_home
     # They are gone once the job has ended, when Ray may still restart an actor that jobs share.
-    stored = json.loads(_internal_kv_get(variables_key(os.environ[_JOB_VARIABLE])) or "{}")
+    stored = json.loads(_internal_kv_get(variables_key(own_job_id())) or "{}")
     os.environ.update(stored.get("variables", {}))
     # The `python` on a node's PATH need not be the one that runs Ray.
     installs = stored and PACKAGES_VARIABLE in os.environ
     try:
         os.environ[PYTHON_VARIABLE] = use_packages(stored["hidden"]) if installs else sys.executable
     except Exception as error:
-        if _status(os.environ[_JOB_VARIABLE]) == "PENDING":  # No driver will start.
+        if _status(own_job_id()) == "PENDING":  # No driver will start.
             forget_variables()
             raise
         # After an exception, Ray would hide the cause from the driver, and might still run a task here.
-        _internal_kv_put(os.environ[_JOB_VARIABLE], str(error), namespace=_FAILURES)
+        _internal_kv_put(own_job_id(), str(error), namespace=_FAILURES)
         os._exit(1)
     prefer_the_nodes()
     collect_garbage_less_often()
@@ -69,8 +70,8 @@ def take_install_failure() -> str | None:
     """Why a process of this job could not install `env.pip`, if one has failed since the last call."""
     from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get
 
-    failure = _internal_kv_get(os.environ[_JOB_VARIABLE], namespace=_FAILURES)
-    _internal_kv_del(os.environ[_JOB_VARIABLE], namespace=_FAILURES)
+    failure = _internal_kv_get(own_job_id(), namespace=_FAILURES)
+    _internal_kv_del(own_job_id(), namespace=_FAILURES)
     return failure.decode() if failure else None
 
 
@@ -83,15 +84,24 @@ def forget_variables() -> None:
 
     for key in _internal_kv_list(_KEY_PREFIX):
         job_id = key.decode().removeprefix(_KEY_PREFIX).removesuffix(".zip")
-        if job_id == os.environ[_JOB_VARIABLE] or _status(job_id) in ("SUCCEEDED", "FAILED", "STOPPED"):
+        if job_id == own_job_id() or _status(job_id) in ("SUCCEEDED", "FAILED", "STOPPED"):
             _internal_kv_del(key)
 
 
-def _status(job_id: str) -> str | None:
+def own_job_id() -> str:
+    return os.environ[_JOB_VARIABLE]
+
+
+def job_record(job_id: str) -> dict[str, Any] | None:
+    """Ray's own."""
     from ray.experimental.internal_kv import _internal_kv_get
 
-    record = _internal_kv_get(JOB_PREFIX + job_id.encode(), namespace=JOBS)
-    return str(json.loads(record)["status"]) if record else None
+    record = _internal_kv_get(_JOB_PREFIX + job_id.encode(), namespace=_JOBS)
+    return dict(json.loads(record)) if record else None
+
+
+def _status(job_id: str) -> str | None:
+    return (job_record(job_id) or {}).get("status")
 
 
 def _enrol() -> None:

@@ -49,7 +49,7 @@ class AttemptLoop:
         self._staged, self._workers = writer.staged, backend.workers(job)
         self._located = self._relocated()
         """The job with the paths that its files and its models have on the nodes."""
-        self._losses = 0
+        self._losses = writer.record.retries_used
 
     def run(self) -> dict[str, Any]:
         ready, cause = None, None
@@ -57,6 +57,7 @@ class AttemptLoop:
             try:
                 if cause:
                     self._writer.open_next_attempt(cause)
+                    self._writer.set(retries_used=self._losses)
                 if ready is None:
                     ready = self._prepare(), self._finish_children()
                 if isinstance(outcome := self._attempt(*ready), dict):

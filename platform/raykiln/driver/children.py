@@ -1,6 +1,8 @@
 """A run that another run starts. It is an ordinary one, whose driver ends with the parent's."""
 
+import contextlib
 import hashlib
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -107,6 +109,18 @@ class Child:
         parents = dict(flatten(self.parent_folder.job_document().values))
         own = [key for key, value in flatten(job.values()) if key in parents and parents[key] != value]
         return dict.fromkeys(own, "") | self.parent.places
+
+
+def in_line_since(folder: RunFolder) -> float:
+    """A child has its parent's place in the queue. A sweep's later trials do not, or it would keep all others out."""
+    record = folder.record()
+    with contextlib.suppress(InputError, OSError):
+        if record.parent and record.inside_its_parent:
+            parent = folder.beside(record.parent)
+            ends = (each.record().ended_at or math.inf for each in parent.own_children())
+            if not (parent.record().sweep and any(end < record.created_at for end in ends)):
+                return in_line_since(parent)
+    return record.created_at
 
 
 def require_success(name: str, child: Record) -> None:

@@ -116,10 +116,12 @@ class Lifecycle:
         return text if text.startswith(str(self.folder.store)) else self.writer.mask(text)
 
     def _seconds_in_earlier_tries(self) -> float:
-        """The tries of one scheduler's job share a time limit, which they might otherwise never reach."""
-        scheduler_job = os.environ.get(SCHEDULER_JOB_VARIABLE)
-        first = self.folder.first_attempt_of(scheduler_job) if scheduler_job else None
-        return self.writer.record.seconds_run_since(first) if first else 0.0
+        """The drivers of one submission, or of one scheduler's job, share a limit that they might else never reach."""
+        record, scheduler_job = self.writer.record, os.environ.get(SCHEDULER_JOB_VARIABLE)
+        submitted = max((each.number for each in record.attempts if each.cause == "resumed"), default=0)
+        return record.seconds_run_since(
+            (self.folder.first_attempt_of(scheduler_job) if scheduler_job else None) or submitted
+        )
 
     def _run_sweep(self, kind: Kind, job: Job) -> dict[str, Any]:
         """A sweep holds no workers. Its trials ask for theirs."""

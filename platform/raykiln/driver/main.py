@@ -17,18 +17,21 @@ import ray
 import ray.exceptions
 
 from raykiln.cluster.nodes import end_own_actors
-from raykiln.cluster.worker_setup import collect_garbage_less_often, forget_variables
+from raykiln.cluster.worker_setup import collect_garbage_less_often, forget_variables, own_job_id
 from raykiln.driver.backend import StopRequests, poll_seconds
+from raykiln.driver.closing import close_run
 from raykiln.driver.hang_watch import forget_own_workers
 from raykiln.driver.lifecycle import Lifecycle
 from raykiln.driver.monitor import Monitor
 from raykiln.driver.ray_workers import RayWorkers, require_packages
 from raykiln.driver.record_writer import RecordWriter
 from raykiln.driver.sweeps.sweep import Sweep
+from raykiln.driver.takeover import take_run
 from raykiln.engines.tasks.parallel_map import using_ray
 from raykiln.errors import Stopped, StorageError
 from raykiln.plugins.interface import Kind
 from raykiln.queue.admission import Admission
+from raykiln.queue.shared import report_outcome
 from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
 from raykiln.runs.logs import LogWriter, log_to_stderr
 from raykiln.runs.record import Status
@@ -36,15 +39,12 @@ from raykiln.spec.job import Job
 from raykiln.spec.threads import runs_at_once
 from raykiln.storage.outages import START_SECONDS, waiting_up_to
 from raykiln.storage.store import open_store
-from raykiln.tracking.follower import start_follower
+from raykiln.tracking.follower import MLFLOW_SECONDS, start_follower
 
-_MLFLOW_SECONDS = 40.0
 _CHILDREN_SECONDS = 15.0
 _SCRAPE_SECONDS = 25.0
 """A failed run's driver stays this long, so that Prometheus sees its last gauges."""
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_MANY_PROCESSES = re.compile(rb"WARNING: \d+ PYTHON worker processes have been started")
-"""Ray tells every driver this for each job in a long queue, as each has a supervisor on the head."""
 _LONGEST_LINE = 1 << 20
 
 
@@ -58,7 +58,7 @@ class Driver:
         # Once another driver owns the run, this one exits, and Ray ends its workers with it.
         self._folder, self._writer = folder, RecordWriter(folder, give_up=lambda: os._exit(1))
         self._lifecycle = Lifecycle(self._writer, self)
-        self._admission = Admission(None if is_child else self._writer.record.submission.job_id)
+        self._admission = Admission(own_job_id())
         self._monitor: Monitor | None = None
         self._runs_at_once = at_once
         self._terminated, self._parent_process = False, os.getppid() if is_child else None
@@ -71,6 +71,9 @@ class Driver:
             follower = None if self._parent_process else start_follower(self._folder)
             self._lifecycle.record_outcome(self._watch)
             log.flush()  # The follower uploads the log's end.
+            # Before its room is free, so that a job that waits for this one is not passed by a later one.
+            if ray.is_initialized() and not (self._parent_process or writer.record.active):
+                report_outcome(own_job_id(), writer.record.status)
             self._admission.leave()
             if ray.is_initialized():
                 forget_own_workers()
@@ -78,7 +81,7 @@ class Driver:
                     forget_variables()
             if follower and not writer.record.active:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    follower.wait(_MLFLOW_SECONDS)
+                    follower.wait(MLFLOW_SECONDS)
         writer.release()
         record = writer.record
         if self._monitor and follower and record.status == "failed" and not record.submission.embedded_ray:
@@ -120,7 +123,8 @@ class Driver:
         # Without this, a worker that uses Ray's state API asks the machine's newest cluster, whichever it is.
         own_cluster = {"env_vars": {"RAY_ADDRESS": os.environ["RAY_ADDRESS"]}}
         ray.init(address="auto", logging_level=logging.WARNING, runtime_env=own_cluster)
-        self._admission.prepare()
+        if not self._parent_process:
+            self._admission.prepare()
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
         outcome: Future[dict[str, Any]] = Future()
 
@@ -162,8 +166,11 @@ def main(path: str, attempt: str, child_flag: str = "", at_once: str = "1") -> N
             if not folder.store.exists(RECORD_FILE):
                 advice = "Set --storage to an s3:// address, or to a folder that every node mounts."
                 sys.exit(f"the cluster's head cannot read {path}. {advice}")
-            if not folder.leases.renew(int(attempt)):
-                sys.exit("the run was stopped, or resumed by another driver, before this one started.")
+            if not (folder.leases.renew(int(attempt)) if child_flag else take_run(folder, int(attempt), own_job_id())):
+                print("The run has ended, or was resumed by another driver.")
+                if not child_flag:
+                    close_run(folder, own_job_id())
+                return
     except StorageError as error:
         sys.exit(f"on the cluster's head, {error}")
     status = Driver(folder, bool(child_flag), int(at_once)).drive()
@@ -182,8 +189,6 @@ def captured_output(clean: Callable[[str], str], write: Callable[[bytes], None])
         with open(read_end, "rb", closefd=False) as pipe:
             # Child processes hold the pipe open, so its end is marked instead.
             while not (line := pipe.readline(_LONGEST_LINE)).endswith(last_line):
-                if _MANY_PROCESSES.search(line):
-                    continue
                 data = clean(_COLOUR.sub("", line.decode(errors="replace"))).encode()
                 # A full disk must not block the pipe, and with it the driver.
                 with contextlib.suppress(OSError):

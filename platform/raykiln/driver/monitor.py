@@ -15,7 +15,7 @@ from raykiln.cluster.nodes import nodes_of_own_actors
 from raykiln.driver.record_writer import RecordWriter
 from raykiln.runs.journal import Journal
 from raykiln.storage.outages import waiting_up_to
-from raykiln.tracking.gauges import GAUGES, LABELS, Readings, system_metrics
+from raykiln.tracking.gauges import GAUGES, LABELS, Readings, labels_of, system_metrics
 
 logger = logging.getLogger("raykiln.driver")
 
@@ -29,7 +29,7 @@ class Monitor:
     def __init__(self, writer: RecordWriter, priority: int, objective: str) -> None:
         self._writer, record = writer, writer.record
         self._readings = Readings(writer.folder, record, priority, objective)
-        self._labels = dict(zip(LABELS, (record.id, record.name, record.kind, record.user or "-"), strict=True))
+        self._labels = labels_of(record)
         self._gauges = {name: Gauge(f"raykiln_{name}", text, LABELS) for name, text in GAUGES.items()}
         self._journal: Journal | None = None
         self._sampled = -1

@@ -69,7 +69,8 @@ class NodeWatch:
         with_driver = ray.get_runtime_context().get_node_id() in draining
         if not with_driver and draining.isdisjoint(nodes_of_own_actors()):
             return False
-        if self._elastic and not with_driver and self._choices():
+        # Where nodes come on demand, another will take this one's place.
+        if not with_driver and (may_scale() or (self._elastic and self._choices())):
             self._restart(PREEMPTED)
         else:
             self._attempt.folder.request_stop(StopRequest(PREEMPTED, interruption=True))

@@ -6,19 +6,21 @@ import os
 import pkgutil
 import socket
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from raykiln.cluster.machine import usable_part
 from raykiln.cluster.nodes import cluster_nodes, live_nodes, on_each_node
 from raykiln.cluster.packages import PACKAGES_VARIABLE, pip_failure_in
 from raykiln.cluster.worker_setup import take_install_failure
+from raykiln.driver.children import in_line_since
 from raykiln.driver.hang_watch import HangWatch
 from raykiln.driver.node_watch import NodeWatch
 from raykiln.driver.record_writer import RecordWriter
 from raykiln.errors import InputError, WorkerLost
 from raykiln.plugins.interface import Kind
 from raykiln.queue.admission import Admission
-from raykiln.queue.ledger import Ticket
 from raykiln.queue.scaling import Demand, may_scale
+from raykiln.queue.tickets import Ticket
 from raykiln.runs.attempt import Attempt
 from raykiln.spec.job import Job
 from raykiln.spec.placement import Node, Placement, place, requested, resized
@@ -43,6 +45,7 @@ class RayWorkers:
         self._last: Placement | None = None
         self._resized: Placement | None = None
         self._node_ids: set[str] = set()
+        self._in_line_since = in_line_since(writer.folder)
 
     def wait(self) -> Placement:
         if self._last:
@@ -99,7 +102,8 @@ class RayWorkers:
         if not (self._resized or self._scales):
             with contextlib.suppress(InputError):
                 placement = place(self.job, nodes)
-        return Ticket.of(str(self._writer.folder.store), self._writer.record.created_at, placement, self.job.priority)
+        ticket = Ticket.of(str(self._writer.folder.store), self._writer.record.created_at, placement, self.job.priority)
+        return replace(ticket, queued_at=self._in_line_since)
 
 
 def require_packages(kind: Kind) -> None:

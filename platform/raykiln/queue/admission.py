@@ -3,17 +3,20 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 import ray.exceptions
 
 from raykiln.cluster.nodes import cluster_nodes
-from raykiln.queue.arrivals import HELD_SECONDS, Arrivals, hold_place_until
-from raykiln.queue.ledger import Ledger, Ticket
+from raykiln.queue.ledger import Ledger
+from raykiln.queue.shared import HELD_SECONDS, hold_place_until, publish_tickets, published_tickets
+from raykiln.queue.tickets import Ticket, held_by_this_process
 from raykiln.spec.placement import Node, Placement
+
+T = TypeVar("T")
 
 _WAITING_POLL_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 3.0
@@ -21,17 +24,25 @@ _LEDGER_NAME = {"name": "ledger", "namespace": "raykiln"}
 
 
 class _LedgerActor(Ledger):
-    def __init__(self) -> None:
-        super().__init__()
-        self._arrivals = Arrivals()
+    """It publishes its tickets, by which the dispatcher sees whether the next job has room."""
 
     def expected(self) -> list[Ticket]:
-        return self._arrivals.expected()
+        return published_tickets("dispatcher")
+
+    def show(self, ticket: Ticket, nodes: Sequence[Node], now: float | None = None) -> str | None:
+        return self._published(super().show(ticket, nodes, now))
+
+    def resize(self, ticket: Ticket, choices: Sequence[Placement], nodes: Sequence[Node]) -> Placement | None:
+        return self._published(super().resize(ticket, choices, nodes))
 
     def leave(self, ticket_id: str) -> None:
         # Nothing stays on an idle cluster. The next driver makes a new ledger.
-        if self.release(ticket_id):
+        if self._published(self.release(ticket_id)):
             ray.actor.exit_actor()
+
+    def _published(self, answer: T) -> T:
+        publish_tickets("ledger", self._tickets.values())
+        return answer
 
 
 def _find_or_start_ledger() -> Any:
@@ -42,9 +53,9 @@ def _find_or_start_ledger() -> Any:
 class Admission:
     """One driver's dealings with the ledger."""
 
-    def __init__(self, ray_job_id: str | None = None) -> None:
-        """`ray_job_id` is that of the Ray job that has held this driver's place so far."""
-        self._placeholder = ray_job_id
+    def __init__(self, ray_job_id: str) -> None:
+        """`ray_job_id` is that of the Ray job that has held this driver's place so far. A child's is its parent's."""
+        self._placeholder: str | None = ray_job_id
         self._ledger: Any = None
         self._ticket: Ticket | None = None
         self._calling = threading.Lock()
@@ -75,7 +86,7 @@ class Admission:
         while True:
             nodes = find_nodes()
             with self._calling:
-                self._ticket = ticket(nodes)
+                [self._ticket] = held_by_this_process([ticket(nodes)])
                 if (reason := self._show(self._ticket, nodes)) is None:
                     self._ticket = replace(self._ticket, granted=True)
                     return self._ticket
@@ -119,6 +130,8 @@ class Admission:
             reason: str | None = ray.get(self._ledger.show.remote(ticket, nodes), timeout=10)
             self._arrive()
             return reason
-        except (ray.exceptions.RayActorError, ray.exceptions.GetTimeoutError, ValueError):
+        except ray.exceptions.GetTimeoutError:
+            return "waiting for the cluster's ledger, which is slow to answer"
+        except (ray.exceptions.RayActorError, ValueError):
             self._ledger = None
             return "asking the cluster for room"

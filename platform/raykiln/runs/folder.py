@@ -24,6 +24,7 @@ CODE_FILE = "code.zip"
 STOP_FILE = "control/stop.json"
 MIRROR_FILE = "mlflow.json"
 INTERRUPTED_BY_USER = "the user interrupted it"
+DRIVER_DIED = "the driver died, or its cluster did"
 SCHEDULER_JOB_VARIABLE = "RAYKILN_SCHEDULER_JOB"
 """On the nodes of a RayJob or a Slurm job. It is the same in each of that job's tries."""
 _RESOLVED_FILE = "resolved.json"
@@ -189,12 +190,20 @@ class RunFolder:
         if lease is not None and lease.attempt < record.attempts[-1].number:
             return record
         if record.active and not alive:
-            last_seen = record.with_attempt(ended_at=lease.renewed_at if lease else None)
-            reason = "its process died" if record.submission.local else "the driver died, or its cluster did"
-            return last_seen.but(status="failed", reason=reason, driver_died=True)
+            # A job may wait in a queue for any time. A copy of its folder, whose lease has no place, is in none.
+            waits = record.held_by_a_queue and lease and lease.place and lease.awaits_driver(record.attempts[-1].number)
+            return record if waits else self._without_driver(record, lease)
         if not record.active and alive and lease and lease.started:
             return record.but(status="running", reason="finishing")
         return record
+
+    def _without_driver(self, record: Record, lease: Lease | None) -> Record:
+        dead = record.with_attempt(ended_at=lease.renewed_at if lease else None).but(driver_died=True)
+        if not (lease and lease.place and record.has_a_restart_left):
+            return dead.but(status="failed", reason="its process died" if record.submission.local else DRIVER_DIED)
+        if (request := self.stop_request()) and request.chosen:
+            return dead.but(status="stopped", reason=request.reason)
+        return dead.but(status="queued", reason=f"restarting: {DRIVER_DIED}")
 
     def request_stop(self, request: StopRequest) -> None:
         earlier = self.stop_request()

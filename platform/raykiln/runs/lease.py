@@ -35,6 +35,9 @@ class Lease:
     def renewed_at(self) -> float | None:
         return self.expires_at - RENEWED_SECONDS if self.started else None
 
+    def awaits_driver(self, attempt: int) -> bool:
+        return self.attempt == attempt and not self.started
+
     def alive(self) -> bool:
         if self.expires_at and self.pid and self.machine and self.machine == machine_id():
             return process_start(self.pid) == self.process_start

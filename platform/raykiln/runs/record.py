@@ -50,6 +50,8 @@ class Submission(BaseModel, frozen=True):
     """Without its password. None if the shell named no registry."""
     local: bool = False
     """Whether it runs in the submitter's own process. The cluster above is then the one that it had before, if any."""
+    retries: int | None = None
+    """The job's, if the cluster's queue holds the run, and so starts another driver when one dies."""
 
 
 NOWHERE = Submission(address="", job_id="", embedded_ray=True, tracking_uri="", embedded_mlflow=True, cache="")
@@ -101,6 +103,8 @@ class Record(BaseModel, frozen=True):
     """Whether the job itself failed, and not the machines or the storage under it."""
     driver_died: bool = Field(default=False, exclude=True)
     """Never written: `RunFolder.state` finds it from the lease."""
+    retries_used: int = 0
+    """For lost workers and dead drivers, since the run was last submitted or resumed."""
     user: str | None = None
     parent: str | None = None
     """The id of the run that started this one. Both lie in one storage."""
@@ -129,6 +133,19 @@ class Record(BaseModel, frozen=True):
     def active(self) -> bool:
         return self.status in ("queued", "running")
 
+    @property
+    def inside_its_parent(self) -> bool:
+        """A child that was not resumed on its own has no Ray job but its parent's."""
+        return self.parent is not None and self.id not in self.submission.job_id
+
+    @property
+    def held_by_a_queue(self) -> bool:
+        return self.submission.retries is not None and not self.inside_its_parent
+
+    @property
+    def has_a_restart_left(self) -> bool:
+        return self.held_by_a_queue and self.retries_used < (self.submission.retries or 0)
+
     def seconds_run_since(self, number: int) -> float:
         """By the attempts that have ended, from the one of this number on."""
         ended = [(each.started_at, each.ended_at) for each in self.attempts if each.number >= number]
@@ -146,7 +163,9 @@ class Record(BaseModel, frozen=True):
         closed = self.with_attempt(outcome=self.attempts[-1].outcome or self.reason)
         attempts = [*closed.attempts, AttemptRecord(number=number, queued_at=now, cause="resumed")]
         cleared = {"problems": [], "diverged": False, "own_fault": False, "driver_died": False, "ended_at": None}
-        return self.but(status="queued", reason=reason, submission=submission, attempts=attempts, **cleared)
+        return self.but(
+            status="queued", reason=reason, submission=submission, attempts=attempts, retries_used=0, **cleared
+        )
 
     def ended(self, status: Status, reason: str | None, now: float, **changes: Any) -> "Record":
         record = self.with_attempt(ended_at=now, outcome=reason or status)

@@ -19,10 +19,12 @@ from raykiln.cluster.jobs_client import JobsClient, answers
 from raykiln.cluster.machine import this_machine
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.offline import LOOPBACK, SWITCHES
+from raykiln.queue.spool import QUEUE_VARIABLE, Spool
+from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.services.processes import Service, cause_in, end_services, free_ports, keep_rays_logs, rotate
 from raykiln.spec.placement import Node
 from raykiln.storage.home import home
-from raykiln.storage.store import Store
+from raykiln.storage.store import Store, open_store
 
 Name = Literal["ray", "mlflow"]
 BOTH: tuple[Name, ...] = ("ray", "mlflow")
@@ -134,6 +136,14 @@ class Embedded:
                 raise
             state.kept |= set(names) if keep else kept
 
+    def restart_fallen(self, notify: Callable[[str], None]) -> None:
+        """Start again a head that went down, as it was. One that was taken down stays so."""
+        if self.why_down("ray"):
+            state, fallen = self._state(), [name for name in BOTH if self.why_down(name)]
+            self.start(
+                fallen, keep="ray" in state.kept, cpus=None if self.running("ray") else state.cpus, notify=notify
+            )
+
     def stop(self) -> list[Name]:
         """End both services, and return those that were running."""
         with self._locked() as state:
@@ -160,9 +170,25 @@ class Embedded:
                     if unkept and not self._has_work():
                         self._end(state, unkept)
 
+    def queued_runs(self) -> list[RunFolder]:
+        """Those that its queue holds, with or without a driver, also while the head is down."""
+        return [RunFolder(open_store(entry.folder)) for entry in self._spool().entries()]
+
+    def _spool(self) -> Spool:
+        return Spool(self._store / "queue", self.token_path.read_text().strip() if self.token_path.exists() else None)
+
+    def _forget_ended_runs(self) -> None:
+        """Each of those that were stopped or removed while the head was down would get a driver, only to end."""
+        for entry in (spool := self._spool()).entries():
+            with contextlib.suppress(RaykilnError, OSError):
+                folder = RunFolder(open_store(entry.folder))
+                if not (folder.store.exists(RECORD_FILE) and (folder.record().active or folder.interrupted())):
+                    spool.remove(entry)
+
     def _has_work(self) -> bool:
         try:
-            return self.running("ray") and any(job.busy() for job in self.jobs().active_jobs())
+            queued = (each.store.exists(RECORD_FILE) and each.state().active for each in self.queued_runs())
+            return self.running("ray") and (any(queued) or any(job.busy() for job in self.jobs().active_jobs()))
         except RaykilnError:
             return True
 
@@ -196,12 +222,14 @@ class Embedded:
         store = self._store / "ray"
         if not self.token_path.exists():
             write_token(self.token_path)
+        self._forget_ended_runs()
         state.cpus = cpus or int(this_machine().cpus)
         state.ray_temp = str(rays_folder())
         env = {
             **_environment(),
             **LOOPBACK,
             **private_home(store),
+            QUEUE_VARIABLE: str(self._spool().store),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(self.token_path),
         }

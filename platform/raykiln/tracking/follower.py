@@ -22,6 +22,9 @@ from raykiln.storage.store import open_store
 TRACKING_URI_VARIABLE = "RAYKILN_TRACKING_URI"
 """The URI with its password, which the run folder does not hold."""
 
+MLFLOW_SECONDS = 40.0
+"""How long the end of a run waits for its follower."""
+
 _SYNC_SECONDS = 3.0
 _POLL_SECONDS = 0.2
 _REMOTE_SYNC_SECONDS, _REMOTE_POLL_SECONDS = 12.0, 1.0
@@ -57,6 +60,8 @@ def follow(folder: RunFolder) -> None:
             if not record.active:
                 family.finish()
                 return
+            if os.getppid() != driver and folder.state().driver_died:
+                return  # The next driver starts its own.
             if due:
                 family.send()
                 next_sync = time.monotonic() + (_REMOTE_SYNC_SECONDS if folder.store.remote else _SYNC_SECONDS)

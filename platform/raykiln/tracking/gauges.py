@@ -32,6 +32,10 @@ GAUGES = {
 LABELS = ("run", "name", "kind", "user")
 
 
+def labels_of(record: Record) -> dict[str, str]:
+    return dict(zip(LABELS, (record.id, record.name, record.kind, record.user or "-"), strict=True))
+
+
 class Readings:
     """Reads the gauges' values from a run folder, each time only what is new."""
 

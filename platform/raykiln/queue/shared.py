@@ -1,0 +1,49 @@
+"""What the dispatcher, the ledger and the drivers tell each other, through Ray's key-value store."""
+
+import time
+from collections.abc import Iterable
+from typing import Literal
+
+from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
+
+from raykiln.queue.tickets import Ticket, from_json, to_json
+
+HELD_SECONDS = 180.0
+"""A job that installs packages, or prepares data, for longer lets others pass until it is ready."""
+
+Publisher = Literal["ledger", "dispatcher"]
+_TICKETS, _HELD_UNTIL, _OUTCOMES = "raykiln-tickets", "raykiln-arrived", "raykiln-outcomes"
+
+
+def publish_tickets(publisher: Publisher, tickets: Iterable[Ticket]) -> None:
+    _internal_kv_put(publisher, to_json(tickets), namespace=_TICKETS)
+
+
+def published_tickets(publisher: Publisher) -> list[Ticket]:
+    now = time.time()
+    return [each for each in from_json(_internal_kv_get(publisher, namespace=_TICKETS) or "[]") if each.is_held(now)]
+
+
+def hold_place_until(ray_job_id: str, until: float) -> None:
+    _internal_kv_put(ray_job_id, str(until), namespace=_HELD_UNTIL)
+
+
+def place_held_until(ray_job_id: str) -> float | None:
+    """None until the job's driver is up."""
+    mark = _internal_kv_get(ray_job_id, namespace=_HELD_UNTIL)
+    return None if mark is None else float(mark)
+
+
+def report_outcome(ray_job_id: str, status: str) -> None:
+    """A driver that ends without this has died, and is started again."""
+    _internal_kv_put(ray_job_id, status, namespace=_OUTCOMES)
+
+
+def outcome_of(ray_job_id: str) -> str | None:
+    status = _internal_kv_get(ray_job_id, namespace=_OUTCOMES)
+    return status.decode() if status else None
+
+
+def forget_job(ray_job_id: str) -> None:
+    for namespace in (_HELD_UNTIL, _OUTCOMES):
+        _internal_kv_del(ray_job_id, namespace=namespace)
