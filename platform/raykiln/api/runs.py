@@ -17,13 +17,16 @@ from raykiln.driver.sweeps.trials import Trial, read_trials
 from raykiln.errors import DamagedFile, InputError, RaykilnError
 from raykiln.reports.page import REPORT_FILE
 from raykiln.runs.clock import ACTIVITIES, seconds_of
-from raykiln.runs.folder import RECORD_FILE, MirrorState, NewerFormat, RunFolder, StopRequest, damaged_files
+from raykiln.runs.folder import RECORD_FILE, MirrorState, RunFolder, StopRequest, damaged_files
+from raykiln.runs.index import Unreadable, stored_settings, tags_in
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.runs.logs import LogReader
-from raykiln.runs.lookup import PathLike, Unreadable, all_runs, find_run, name_in_commands, open_storage
+from raykiln.runs.lookup import PathLike, find_run, name_in_commands, open_storage
 from raykiln.runs.record import NOWHERE, AttemptRecord, Record, Status, Submission
 from raykiln.runs.trained import run_with_model
 from raykiln.services.embedded import Embedded
+from raykiln.spec.job import flatten
+from raykiln.spec.secrets import shareable
 from raykiln.tracking.links import run_page
 
 logger = logging.getLogger(__name__)
@@ -62,6 +65,20 @@ class Run:
         return self.record.kind
 
     @property
+    def owner(self) -> str | None:
+        """The account that submitted it."""
+        return self.record.user
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return tags_in(stored_settings(self.folder))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every setting by its dotted key, with no secret and no variable's value."""
+        return dict(flatten(shareable(stored_settings(self.folder))))
+
+    @property
     def status(self) -> Status:
         return self.record.status
 
@@ -98,7 +115,10 @@ class Run:
 
     def warnings(self) -> list[str]:
         """Those of the run itself, and what is wrong with its folder."""
-        damaged = [f"{self.folder.store / name} is damaged. Restore it from a copy." for name in self.damaged_files()]
+        return self._warnings(self.damaged_files())
+
+    def _warnings(self, damaged_files: list[str]) -> list[str]:
+        damaged = [f"{self.folder.store / name} is damaged. Restore it from a copy." for name in damaged_files]
         with contextlib.suppress(OSError):
             damaged += self.folder.journal_faults()
         at_resume = dict.fromkeys(attempt.warning for attempt in self.record.attempts if attempt.warning)
@@ -167,11 +187,13 @@ class Run:
         return run_page(self.record.submission.tracking_uri, self.mirror.experiment_id, self.mirror.run_id)
 
     def to_json(self) -> dict[str, Any]:
-        record, history = self.record, self.history()
+        record, history, damaged, settings = self.record, self.history(), self.damaged_files(), self.settings
         return {
             "id": self.id,
             "name": self.name,
             "kind": self.kind,
+            "owner": self.owner,
+            "tags": {key.removeprefix("tags."): value for key, value in settings.items() if key.startswith("tags.")},
             "parent": record.parent,
             "local": record.submission.local,
             "status": self.status,
@@ -192,9 +214,10 @@ class Run:
                 **{key: getattr(self.mirror, key) for key in ("run_id", "experiment_id", "error")},
                 "url": self.mlflow_url,
             },
+            "settings": settings,
             "settled": self.settled(),
-            "warnings": self.warnings(),
-            "damaged": self.damaged_files(),
+            "warnings": self._warnings(damaged),
+            "damaged": damaged,
             "problems": [asdict(problem) for problem in record.problems],
             "result": self.result,
         }
@@ -300,7 +323,7 @@ class Run:
         return self
 
 
-class _DamagedRun(Run):
+class DamagedRun(Run):
     """Stands in a list for a run that does not open."""
 
     def __init__(self, unreadable: Unreadable) -> None:
@@ -331,7 +354,7 @@ def _listed(folder: RunFolder) -> Run:
     try:
         return Run(folder)
     except (InputError, OSError) as error:
-        return _DamagedRun(Unreadable(folder, error))
+        return DamagedRun(Unreadable(folder, error))
 
 
 def _total(history: list[dict[str, Any]]) -> dict[str, float]:
@@ -345,12 +368,5 @@ class RunFailed(RaykilnError):
 
 
 def open_run(run: Run | PathLike, *, storage: PathLike | None = None) -> Run:
-    """`run` is an id, a unique prefix of one, a name (its newest run) or a run folder."""
+    """`run` is an id, a unique prefix of one, a name (its newest run), a run folder, or its id or page in MLflow."""
     return run.refresh() if isinstance(run, Run) else Run(find_run(run, open_storage(storage)))
-
-
-def list_runs(*, storage: PathLike | None = None) -> list[Run]:
-    """Newest first. Those whose record is damaged come before all, with the status `damaged`."""
-    runs, unreadable = all_runs(open_storage(storage))
-    damaged = [_DamagedRun(each) for each in unreadable if not isinstance(each.error, NewerFormat)]
-    return [*damaged, *(_listed(each) for each, _ in runs)]

@@ -23,6 +23,8 @@ JOB_FILE = "job.yaml"
 CODE_FILE = "code.zip"
 STOP_FILE = "control/stop.json"
 MIRROR_FILE = "mlflow.json"
+NEW_RUNS = ".index/new"
+"""In a bucket, beside the runs: an empty note for each. It tells an index that a removed run's id is in use again."""
 INTERRUPTED_BY_USER = "the user interrupted it"
 DRIVER_DIED = "the driver died, or its cluster did"
 SCHEDULER_JOB_VARIABLE = "RAYKILN_SCHEDULER_JOB"
@@ -162,6 +164,8 @@ class RunFolder:
         return self.control.read_note(_RESOLVED_FILE, dict)
 
     def write_record(self, record: Record) -> None:
+        if self.store.remote and record.status == "queued" and len(record.attempts) == 1:
+            (self.store.parent / NEW_RUNS).write(new_run_note(record.created_at, self.store.name), b"")
         self.store.write_json(RECORD_FILE, record.model_dump(mode="json"))
 
     def record(self) -> Record:
@@ -282,6 +286,11 @@ class RunFolder:
 
     def write_mirror_state(self, state: MirrorState) -> None:
         self.store.write_json(MIRROR_FILE, asdict(state) | {"dir": str(self.store)})
+
+
+def new_run_note(created_at: float, folder: str) -> str:
+    """Such names sort by time."""
+    return f"{max(0, created_at):017.6f}-{folder}"
 
 
 def damaged_files(folder: RunFolder) -> list[str]:

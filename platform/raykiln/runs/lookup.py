@@ -2,16 +2,21 @@
 
 import contextlib
 import os
+import re
 import secrets
-from dataclasses import dataclass
 
 from raykiln.errors import InputError, StorageError, nearest
 from raykiln.runs.folder import RECORD_FILE, RunFolder
+from raykiln.runs.index import RunIndex, Unreadable, read_each, read_run
 from raykiln.runs.record import Record
 from raykiln.storage.home import home
 from raykiln.storage.store import Store, open_store
 
 PathLike = str | os.PathLike[str]
+
+_MLFLOW_ID = re.compile(r"[0-9a-f]{32}")
+_MLFLOW_PAGE = re.compile(rf"https?://.*/runs/({_MLFLOW_ID.pattern})(?:[/?].*)?")
+_NAMED_IDS = 8
 
 
 def default_storage() -> Store:
@@ -48,39 +53,12 @@ def cache_for(storage: Store) -> Store:
     return Store(home() / "cache") if storage == default_storage() else storage / ".cache"
 
 
-@dataclass(frozen=True)
-class Unreadable:
-    """A run whose record cannot be read."""
-
-    folder: RunFolder
-    error: Exception
-
-    def setting(self, key: str) -> str | None:
-        """From its job, if that can still be read."""
-        with contextlib.suppress(InputError, OSError, KeyError):
-            return str((self.folder.resolved_job() or self.folder.job_document().values)[key])
-        return None
-
-
 def all_runs(storage: Store) -> tuple[list[tuple[RunFolder, Record]], list[Unreadable]]:
-    """The runs that open, newest first, and those that do not."""
-    runs, unreadable = [], []
-    for folder in (RunFolder(storage / name) for name in storage.names()):
-        try:
-            # A run that is being submitted has no record yet, and no log either.
-            if folder.store.exists(RECORD_FILE) or (folder.store.exists("logs") and folder.store.exists("control")):
-                runs.append((folder, folder.record()))
-        except (InputError, OSError) as error:
-            if not _is_private(folder.store):
-                unreadable.append(Unreadable(folder, error))
-    return sorted(runs, key=lambda run: -run[1].created_at), unreadable
-
-
-def _is_private(store: Store) -> bool:
-    """Whether it is another account's folder, and closed to this one."""
-    with contextlib.suppress(OSError):
-        return not store.remote and not os.access(store.root, os.R_OK) and store.root.stat().st_uid != os.getuid()
-    return False
+    """The runs that open, newest first, and those that do not. Every record is read, and no index is used."""
+    folders = [RunFolder(storage / name) for name in storage.names()]
+    found = read_each(storage, lambda folder: read_run(folder, RunFolder.record), folders)
+    runs = [(folder, each) for folder, each in zip(folders, found, strict=True) if isinstance(each, Record)]
+    return sorted(runs, key=lambda run: -run[1].created_at), [each for each in found if isinstance(each, Unreadable)]
 
 
 def name_in_commands(folder: RunFolder, record: Record, storage: Store) -> str:
@@ -89,32 +67,61 @@ def name_in_commands(folder: RunFolder, record: Record, storage: Store) -> str:
 
 
 def find_run(reference: PathLike, storage: Store) -> RunFolder:
-    """The run with this folder, id, name (the newest of that name) or unique id prefix."""
+    """The run with this folder, id, name (the newest of that name), unique id prefix, or id or page in MLflow."""
     text = os.fspath(reference)
+    if page := _MLFLOW_PAGE.fullmatch(text):
+        with RunIndex(storage) as index:
+            return _by_mlflow_id(page[1], index)
+    if text.startswith(("http://", "https://")):
+        raise InputError("That address is not of a run's page in MLflow. Give one that has /runs/ID in it.")
     could_be_inside = "://" not in text and not (storage.remote and "/" in text)
     for store in (*[storage / text] * could_be_inside, open_store(text)):
         if text and store.exists(RECORD_FILE):
             return RunFolder(store)
     if "://" in text:
         raise InputError(f"{open_store(text)} is no run. `raykiln ls --storage` lists those under a prefix.")
-    runs, unreadable = all_runs(storage)
-    named = [folder for folder, record in runs if record.name == text]
-    # One that does not open may be the newest of the name.
-    for each in unreadable:
-        if (name := each.setting("name")) == text or (named and name is None):
-            other = f" For the newest {text} that opens, give its id, {named[0].store.name}." if named else ""
-            raise InputError(f"{text!r} may mean run {each.folder.store.name}. {str(each.error).rstrip('.')}.{other}")
-    if named:
-        return named[0]
-    ids = {record.id: folder for folder, record in runs} | {each.folder.store.name: each.folder for each in unreadable}
-    prefixed = {run_id: folder for run_id, folder in ids.items() if text and run_id.startswith(text)}
-    if len(prefixed) == 1:
-        return next(iter(prefixed.values()))
-    if prefixed:
-        raise InputError(f"{text!r} starts several runs: {', '.join(prefixed)}. Give more of the id.")
-    near = nearest(text, [word for _, record in runs for word in (record.name, record.id)])
+    with RunIndex(storage) as index:
+        if found := _by_name(text, index) or _by_prefix(text, index):
+            return found
+        if _MLFLOW_ID.fullmatch(text):
+            return _by_mlflow_id(text, index)
+    near = nearest(text, {word for entry in index.entries() for word in (entry.name, entry.id)})
     advice = f"Did you mean {near}?" if near else "`raykiln ls` lists the runs; --storage looks elsewhere."
     raise InputError(f"No run {text!r} in {storage}. {advice}")
+
+
+def _by_name(text: str, index: RunIndex) -> RunFolder | None:
+    named = (now for entry in index.entries() if entry.name == text for now in index.confirmed([entry]))
+    newest = next((entry for entry in named if entry.name == text), None)
+    # One that does not open may be the newest of the name.
+    for each in index.unreadable:
+        if (name := each.setting("name")) == text or (newest and name is None):
+            other = f" For the newest {text} that opens, give its id, {newest.folder}." if newest else ""
+            raise InputError(f"{text!r} may mean run {each.folder.store.name}. {str(each.error).rstrip('.')}.{other}")
+    return index.folder(newest) if newest else None
+
+
+def _by_prefix(text: str, index: RunIndex) -> RunFolder | None:
+    if not text:
+        return None
+    entries = [entry for entry in index.entries() if entry.id.startswith(text)]
+    ids = {
+        each.id: index.folder(each) for each in (index.confirmed(entries) if len(entries) <= _NAMED_IDS else entries)
+    }
+    ids |= {each.folder.store.name: each.folder for each in index.unreadable}
+    prefixed = [run_id for run_id in ids if run_id.startswith(text)]
+    if len(prefixed) > 1:
+        more = f" and {len(prefixed) - _NAMED_IDS:,} more" * (len(prefixed) > _NAMED_IDS)
+        raise InputError(
+            f"{text!r} starts several runs: {', '.join(prefixed[:_NAMED_IDS])}{more}. Give more of the id."
+        )
+    return ids[prefixed[0]] if prefixed else None
+
+
+def _by_mlflow_id(mlflow_run: str, index: RunIndex) -> RunFolder:
+    if found := index.mirrored_as(mlflow_run):
+        return found
+    raise InputError(f"No run in {index.storage} is MLflow's run {mlflow_run}. --storage or --cluster looks elsewhere.")
 
 
 def find_run_of(family: str, reference: PathLike, location: PathLike | None) -> RunFolder:

@@ -71,12 +71,13 @@ class S3Store(Store):
             raise
         return True
 
-    def names(self) -> list[str]:
+    def names(self, after: str = "") -> list[str]:
         start, keys = len(self._prefix), []
-        for page in self._pages(Delimiter="/"):
+        for page in self._pages(Delimiter="/", **({"StartAfter": self._prefix + after} if after else {})):
             keys += [each["Key"] for each in page.get("Contents", ())]
             keys += [each["Prefix"] for each in page.get("CommonPrefixes", ())]
-        return sorted(name for name in {key[start:].rstrip("/") for key in keys} if name and not name.startswith("."))
+        names = {key[start:].rstrip("/") for key in keys}
+        return sorted(name for name in names if name > after and not name.startswith("."))
 
     def files(self) -> dict[str, int]:
         found = (each for page in self._pages() for each in page.get("Contents", ()) if not each["Key"].endswith("/"))

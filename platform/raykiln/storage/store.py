@@ -76,10 +76,10 @@ class Store:
         """Whether `original` is another place that is still in use, and was not just moved here."""
         return not self.same_place(original) and (self.remote or original.remote or os.path.isdir(original.root))
 
-    def names(self) -> list[str]:
-        """What is directly in the root, sorted, without the writes that are under way."""
+    def names(self, after: str = "") -> list[str]:
+        """What is directly in the root and sorts behind `after`, in order, without the writes that are under way."""
         try:
-            return sorted(name for name in os.listdir(self.root) if not name.startswith("."))
+            return sorted(name for name in os.listdir(self.root) if name > after and not name.startswith("."))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
