@@ -20,7 +20,10 @@ LOCAL_VERBS = ("up", "down", "kinds", "init", "schema", "cluster", "node")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value; all else goes to standard error.")]
 RunName = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run's id, a unique prefix of it, its name, or its folder.")
+    str,
+    typer.Argument(
+        metavar="RUN", help="A run's id, a unique prefix of it, its name, its folder, or its id or page in MLflow."
+    ),
 ]
 StorageOption = Annotated[
     str | None,

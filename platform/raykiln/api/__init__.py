@@ -9,8 +9,9 @@ from raykiln.api.comparison import Comparison, compare
 from raykiln.api.emitting import emit
 from raykiln.api.health import Finding, doctor
 from raykiln.api.jobs import Report, check, init, list_kinds, resume, run, schema, submit, tune
+from raykiln.api.listing import list_runs
 from raykiln.api.models import export, load_model, register
 from raykiln.api.predictions import evaluate, predict
 from raykiln.api.probing import probe
-from raykiln.api.runs import Run, RunFailed, list_runs, open_run
+from raykiln.api.runs import Run, RunFailed, open_run
 from raykiln.api.verification import Verification, verify

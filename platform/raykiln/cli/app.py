@@ -13,13 +13,13 @@ from typing import Annotated
 import typer
 
 import raykiln
-from raykiln.cli import clusters, jobs, models, node, probing, runs
+from raykiln.cli import clusters, jobs, listing, models, node, probing, runs
 from raykiln.errors import InputError, RaykilnError
 from raykiln.terminal import LOCAL_VERBS, diverting_prints, note, say, say_json
 
 _VERBS: dict[str, tuple[Callable[..., None], ...]] = {
     "Jobs": (jobs.check, jobs.run, jobs.submit, jobs.tune, jobs.stop, jobs.resume, jobs.verify),
-    "Runs": (runs.ls, runs.status, runs.logs, runs.wait, runs.metrics, runs.compare, probing.probe, runs.sync),
+    "Runs": (listing.ls, runs.status, runs.logs, runs.wait, runs.metrics, runs.compare, probing.probe, runs.sync),
     "Models": (models.predict, models.evaluate, models.export, models.register),
     "Embedded Ray and MLflow": (clusters.up, clusters.down, clusters.ui),
     "Clusters": (clusters.doctor,),

@@ -1,6 +1,5 @@
-"""`ls`, `status`, `logs`, `wait`, `metrics`, `sync` and `compare`."""
+"""`status`, `logs`, `wait`, `metrics`, `sync` and `compare`."""
 
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 from raykiln import api
 from raykiln.cli.progress import ProgressView
-from raykiln.cli.report import exit_with, print_run, steps_done
+from raykiln.cli.report import exit_with, print_run
 from raykiln.errors import InputError, suggest
 from raykiln.outputs import new_file, require_new
 from raykiln.terminal import (
@@ -16,36 +15,14 @@ from raykiln.terminal import (
     RunName,
     StorageOption,
     columns,
-    command,
     note,
     printable,
     say,
     say_json,
     show,
-    show_duration,
 )
 
 _MOST_COLUMNS = 4
-
-
-def ls(storage: StorageOption = None, as_json: AsJson = False) -> None:
-    """List the runs, newest first."""
-    runs = api.list_runs(storage=storage)
-    if as_json:
-        say_json([run.to_json() for run in runs])
-    elif not runs:
-        note(f"No runs yet. Next: {command('kinds')}")
-    else:
-        say(columns([("ID", "NAME", "KIND", "STATUS", "STEP", "AGE", "NOTE"), *map(_row, runs)]))
-
-
-def _row(run: api.Run) -> tuple[str, ...]:
-    headline = run.reason or show(dict(list((run.record.result or {}).items())[:1]))
-    damaged = run.damaged_files()
-    headline = f"damaged: {', '.join(damaged)}" if damaged else headline.partition("\n")[0]
-    age = show_duration(max(0, time.time() - run.record.created_at)) if run.record.created_at else "-"
-    shortened = headline[:70] + "..." * (len(headline) > 70)
-    return run.id, run.name, run.kind, run.status, steps_done(run), age, shortened
 
 
 def status(run: RunName, storage: StorageOption = None, as_json: AsJson = False) -> None:
