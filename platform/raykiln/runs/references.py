@@ -84,7 +84,7 @@ def locate_model(text: str, storage: PathLike | None = None) -> str:
         parse_registered(text)
         return text
     if "://" in text:
-        return str(open_store(text))
+        return str(find_run(text, open_storage(storage)).store if text.startswith("http") else open_store(text))
     folder = Store(absolute_path(text))
     if folder.exists(_CONFIG_FILE) or folder.exists(LABEL_FILE):
         return str(folder)
