@@ -13,14 +13,15 @@ from raykiln.errors import Problem
 from raykiln.offline import SWITCHES
 from raykiln.runs.stored_code import zip_files
 from raykiln.spec.job import Job
-from raykiln.spec.secrets import is_secret, is_secret_throughout, secrets_in
+from raykiln.spec.secrets import WITHHELD, is_secret, is_secret_throughout, secrets_in
 from raykiln.storage import aws_credentials
 from raykiln.storage.home import home
 from raykiln.tracking import variables as mlflow_variables
 from raykiln.tracking.follower import TRACKING_URI_VARIABLE
 
 _KNOWN_SECRETS = (*mlflow_variables.SECRETS, *aws_credentials.SECRETS, "RAY_AUTH_TOKEN")
-_SHORTEST_MASKED = 4
+_SHORTEST_MASKED, _SHORTEST_MASKED_PATH = 4, 16
+_WEB_ADDRESS = re.compile(r"https?://[^/\s]+(?P<path>/\S*)?", re.IGNORECASE)
 
 
 def missing_secrets(job: Job) -> list[Problem]:
@@ -36,7 +37,20 @@ def missing_secrets(job: Job) -> list[Problem]:
         for name in re.findall(r"\$\{(\w+)\}", line.partition("://")[2])
         if name in os.environ and name not in (*job.env.secrets, *job.env.vars) and "file://" not in line
     ]
-    return unset + unnamed
+    withheld = [
+        Problem(f"did not come with the run. Give its value, as in {key}=VALUE, or remove it with {key}=null.", key)
+        for key in (f"env.vars.{name}" for name, value in job.env.vars.items() if value == WITHHELD)
+    ]
+    return unset + unnamed + withheld + _unusable_webhook(job.notify)
+
+
+def _unusable_webhook(name: str | None) -> list[Problem]:
+    if name is None or _WEB_ADDRESS.fullmatch(os.environ.get(name, "").strip()):
+        return []
+    fault = (
+        "holds no address that starts with https:// or http://" if name in os.environ else "is not set in this shell"
+    )
+    return [Problem(f"{name} {fault}. Export the webhook's address in it, or give notify=null.", "notify")]
 
 
 def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool, s3: bool = False) -> JobEnvironment:
@@ -45,7 +59,7 @@ def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool, s
         passed |= aws_credentials.for_nodes(embedded=embedded)
     elif embedded:  # For the user's own code. The head has none of these.
         passed |= {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
-    passed |= {name: os.environ[name] for name in job.env.secrets}
+    passed |= {name: os.environ[name] for name in job.secret_names()}
     # The embedded head has a HOME of its own. Jobs get the user's back, with its logins and caches.
     variables = {"HOME": os.path.expanduser("~"), "RAYKILN_HOME": str(home())} if embedded else {}
     variables |= job.env.vars
@@ -68,13 +82,16 @@ def runtime_env(job: Job, code_uri: str, tracking_uri: str, *, embedded: bool, s
         **({PACKAGES_VARIABLE: "1"} if job.env.pip else {}),
     }
     modules = [zip_files({ORDER_FILE: order(job.env.pip, verbatim)})] if job.env.pip else []
-    hidden = secret_values(job.env.secrets, verbatim)
+    hidden = secret_values(job.secret_names(), verbatim)
     return JobEnvironment(code_uri, modules, env_vars, {"variables": verbatim, "hidden": hidden})
 
 
 def secret_values(names: Iterable[str], env: Mapping[str, str]) -> list[str]:
     """The texts to keep out of logs and messages, longest first."""
     values = [env.get(name, "") for name in (*names, *_KNOWN_SECRETS)]
+    # An HTTP client's messages quote an address's path apart from its host.
+    paths = (found["path"] or "" for value in values if (found := _WEB_ADDRESS.fullmatch(value.strip())))
+    values += [path for path in paths if len(path) >= _SHORTEST_MASKED_PATH]
     values += [secret for value in env.values() for secret in secrets_in(value)]
     # Only its name says so, and a short one may be a word that the log needs.
     values += [value for name, value in env.items() if is_secret_throughout(name, value) and len(value) >= 8]

@@ -13,8 +13,9 @@ from raykiln.errors import RaykilnError, Stopped, StorageUnavailable
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.record import AttemptRecord, Record, Status
 from raykiln.runs.staged import Staged
-from raykiln.spec.secrets import mask
+from raykiln.spec.secrets import mask, secret_names
 from raykiln.storage.outages import LONG_SECONDS, waiting_up_to
+from raykiln.tracking import notices
 
 logger = logging.getLogger("raykiln.driver")
 
@@ -30,7 +31,9 @@ class RecordWriter:
     def __init__(self, folder: RunFolder, give_up: Callable[[], NoReturn]) -> None:
         """`give_up` is called, in any thread, once another driver owns the run."""
         self.folder, self.record, self._give_up = folder, folder.record(), give_up
-        self._secrets = secret_values(folder.job_document().values["env"]["secrets"], os.environ)
+        self._job = folder.job_document().values
+        self._secrets = secret_values(secret_names(self._job), os.environ)
+        self._notices: list[notices.Notice] = []
         self.staged = Staged.of(folder)
         self.running_since: float | None = None
         """When it first wrote the status `running`, by the monotonic clock. The time limit counts from there."""
@@ -81,18 +84,31 @@ class RecordWriter:
             ended = self.record.with_attempt(ended_at=now, outcome=cause).attempts
             self.record = self.record.but(attempts=[*ended, AttemptRecord(number=following, queued_at=now)])
             self.set(status="queued", reason=f"restarting: {cause}")
+            if self.record.active:
+                self._notify(self.record.but(reason=self.mask(cause)), notices.RESTARTED)
 
     def end(self, status: Status, reason: str | None, **changes: Any) -> None:
         words, now = f"{status}: {reason}" if reason else f"{status}.", time.time()
+        was_active = self.record.active
+
+        def ended(record: Record) -> Record:
+            return record.ended(status, reason and self.mask(reason), now, **changes)
+
         with contextlib.suppress(OSError):
             self.folder.control.remove(_RESERVE_FILE)
         logger.info("The run %s", words)
         for tries in range(_LAST_WORD_TRIES):
             with contextlib.suppress(OSError):
-                self.change(lambda record: record.ended(status, reason and self.mask(reason), now, **changes))
-                return
+                self.change(ended)
+                break
             time.sleep(tries / 2)
-        logger.error("%s%s", UNRECORDED, words.partition("\n")[0])
+        else:
+            logger.error("%s%s", UNRECORDED, words.partition("\n")[0])
+        if was_active:  # Also if the storage is gone, when the notice may be all that tells of the end.
+            self._notify(ended(self.record), status)
+            deadline = time.monotonic() + notices.WAIT_SECONDS
+            for notice in self._notices:
+                notice.wait(deadline - time.monotonic())
 
     def release(self) -> None:
         """A lease that lapses tells `status` that the record is out of date, so only a closed run's is released."""
@@ -101,6 +117,9 @@ class RecordWriter:
             if not self.record.active:
                 self.folder.leases.release(self.number)
         self._renewing.join()
+
+    def _notify(self, record: Record, event: str) -> None:
+        self._notices.append(notices.send_notice(self.folder, record, event, job=self._job))
 
     def _write(self, record: Record) -> None:
         self._hold_lease()

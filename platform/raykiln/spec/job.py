@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from raykiln.errors import InputError
 from raykiln.spec.document import KeyPath
 from raykiln.spec.files import files_of
-from raykiln.spec.secrets import shareable
+from raykiln.spec.secrets import secret_names, shareable, webhook_variable
 from raykiln.spec.tune import Tune
 from raykiln.spec.values import Auto, Count, Duration, Label, Labels, OneOrMany, Settings, Text, seconds
 
@@ -122,6 +122,7 @@ class Job(Settings):
         "tune.concurrency",
         "hang_timeout",
         "tags",
+        "notify",
         "stage_files",
     )
     """Keys and sections that `resume` may change, as they leave the answer alone."""
@@ -155,6 +156,8 @@ class Job(Settings):
     """The MLflow experiment. It is created if it is missing."""
     tags: dict[Annotated[str, AfterValidator(_tag_name)], Text] = Field(default_factory=dict)
     """Tags of the MLflow run."""
+    notify: Annotated[str | None, BeforeValidator(webhook_variable)] = None
+    """The variable in your shell that holds a webhook's address. It is told when the run ends, fails or restarts."""
     env: Environment = Environment()
     checkpoint: Checkpointing = Checkpointing()
     retries: Annotated[int, Field(ge=0)] = 3
@@ -167,6 +170,9 @@ class Job(Settings):
     """Makes the job a sweep."""
 
     _written: _Written = _Written()
+
+    def secret_names(self) -> list[str]:
+        return secret_names({"env": {"secrets": self.env.secrets}, "notify": self.notify})
 
     def total_steps(self) -> int | None:
         """The run's last step, if the settings tell."""

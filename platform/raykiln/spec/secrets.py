@@ -64,6 +64,7 @@ _SECRET_FOLDERS = {".aws", ".azure", ".docker", ".gnupg", ".kube", ".ssh", ".sec
 _EXAMPLES = (".example", ".sample", ".template", ".dist")
 _SETTINGS_FILES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".sh")
 _ASSIGNMENT = re.compile(r"(?<![\w$-])([A-Za-z][\w-]{0,60})[\"']? *[:=] *[\"']?([^\s\"',$\[{(<][^\s\"',]*)")
+_VARIABLE = re.compile(r"\$\{(?P<braced>[A-Za-z_]\w*)\}|\$?(?P<bare>[A-Za-z_]\w*)", re.ASCII)
 _SEARCHED_BYTES = 1 << 20
 
 
@@ -157,6 +158,24 @@ def mask(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
+def secret_names(values: Mapping[str, Any]) -> list[str]:
+    """The variables that a job's settings name as secret. They travel from the user's shell, and are masked."""
+    named = [*((values.get("env") or {}).get("secrets") or ()), values.get("notify")]
+    return list(dict.fromkeys(filter(None, named)))
+
+
+def webhook_variable(value: Any) -> str | None:
+    """The name in `notify`. Whatever else is there may be the address, so the refusal does not repeat it."""
+    if value is None:
+        return None
+    if isinstance(value, str) and (found := _VARIABLE.fullmatch(value)):
+        return found["braced"] or found["bare"]
+    raise ValueError(
+        "takes the name of a variable, as a webhook's address is a secret and would be saved with the run. "
+        "Run `export SLACK_WEBHOOK=...` in your shell, and write `notify: SLACK_WEBHOOK`."
+    )
+
+
 def shareable(values: Mapping[str, Any]) -> dict[str, Any]:
     """A job's settings with only the names of its variables. One that an earlier release stored may hold secrets."""
 
@@ -180,6 +199,8 @@ def written_secrets(values: Mapping[str, Any]) -> list[Problem]:
         name = key.rpartition(".")[2]
         if WITHHELD in text:
             advice = f"is {WITHHELD} in this copy of the job. Write its value, or use job.yaml in the run's folder."
+        elif key == f"env.vars.{values.get('notify')}":
+            advice = f"is the address of `notify`, a secret. Remove it, and run `export {name}=...` in your shell."
         elif key.startswith("env.vars.") and is_secret(name, text):
             named.append(name)
             advice = _instead(f"Remove it, run `export {name}=...` in your shell", named)
