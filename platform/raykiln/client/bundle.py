@@ -107,7 +107,7 @@ def what_travels(loaded: LoadedJob) -> dict[str, list[str]]:
             else {}
         ),
         "data": sorted(data),
-        "secrets": list(loaded.job.env.secrets),
+        "secrets": loaded.job.secret_names(),
     }
 
 
@@ -127,7 +127,7 @@ def _code_of(loaded: LoadedJob) -> Code:
 
 
 def _secrets_of(job: Job) -> list[str]:
-    return [os.environ.get(name, "") for name in job.env.secrets]
+    return [os.environ.get(name, "") for name in job.secret_names()]
 
 
 def _folder_of(loaded: LoadedJob) -> Contents:

@@ -15,7 +15,7 @@ from raykiln.errors import Problem
 from raykiln.queue.spool import job_before
 from raykiln.runs.folder import DRIVER_DIED, RunFolder
 from raykiln.runs.record import Record
-from raykiln.spec.secrets import mask
+from raykiln.spec.secrets import mask, secret_names
 from raykiln.storage.store import open_store
 from raykiln.tracking.follower import MLFLOW_SECONDS, start_follower
 
@@ -34,7 +34,7 @@ def why_not_started(message: str) -> str:
 
 
 def fail_unstarted(folder: RunFolder, record: Record, message: str) -> Record:
-    message = mask(message, secret_values(folder.job_document().values["env"]["secrets"], os.environ))
+    message = mask(message, secret_values(secret_names(folder.job_document().values), os.environ))
     folder.append_log(record.attempts[-1].number, f"{message}\n".encode())
     problems, cause = [], why_not_started(message)
     if failure := pip_failure_in(message):

@@ -162,7 +162,7 @@ class Tune(Settings):
     def _parts_agree(self) -> Self:
         axes, grid = self.axes(), self.grid_size
         for key, axis in axes.items():
-            if key.partition(".")[0] in ("kind", "name", "tune") or (key == "seed" and self.seeds > 1):
+            if key.partition(".")[0] in ("kind", "name", "notify", "tune") or (key == "seed" and self.seeds > 1):
                 raise InputError.at(f"tune.space.{key}", "cannot be tuned. Remove it.")
             if ".".join(key.split(".")[:2]) in ("env", "env.vars", "env.secrets", "env.pip"):
                 advice = "is the same for all trials, as they run in one Ray job. Start a sweep for each value."

@@ -14,7 +14,7 @@ from raykiln.runs.folder import RunFolder
 from raykiln.runs.lookup import default_storage, name_in_commands
 from raykiln.runs.record import Record
 from raykiln.spec.job import flatten
-from raykiln.spec.secrets import WITHHELD, is_secret, secrets_in, shareable, without_secrets
+from raykiln.spec.secrets import WITHHELD, is_secret, secret_names, secrets_in, shareable, without_secrets
 from raykiln.spec.values import noting_unused_keys
 
 DIR_TAG = "raykiln.dir"
@@ -152,7 +152,7 @@ class Withheld:
         env = job.get("env") or {}
         given = {name: str(value) for name, value in (env.get("vars") or {}).items()}
         values = [value for name, value in given.items() if len(value) >= _SHORTEST_VALUE or is_secret(name, value)]
-        values += [os.environ.get(name, "") for name in env.get("secrets") or ()]
+        values += [os.environ.get(name, "") for name in secret_names(job)]
         for _, value in flatten(job):
             for each in value if isinstance(value, list) else [value]:
                 values += secrets_in(str(each))

@@ -81,7 +81,7 @@ class Metrics:
 
     def _masked(self, texts: dict[str, str]) -> dict[str, str]:
         """Scripts log all their arguments, or their whole environment."""
-        secrets = list(filter(None, map(os.environ.get, self._job.env.secrets)))
+        secrets = list(filter(None, map(os.environ.get, self._job.secret_names())))
         return shareable({name: mask(text, secrets) for name, text in texts.items()})
 
     def _write(self, rank: int, entry: Entry) -> None:

@@ -71,7 +71,7 @@ def preflight(job: TorchJob, workers: int, cache: Store) -> Prepared:
             form, meaning = probe.describe(job)
             warnings += probe.score()
             warnings += on_narrow_layers(built, request, job.seed) if meaning.sort == "values" else []
-            drafts = Drafts(built, request, [os.environ.get(name, "") for name in job.env.secrets])
+            drafts = Drafts(built, request, [os.environ.get(name, "") for name in job.secret_names()])
         saved, variables, unsaved = drafts.tried(code)
 
     facts = quick.facts | {
