@@ -138,6 +138,8 @@ class Job(Settings):
     """For an engine that is slow to import: the `module:function` with which a driver on a cluster does so early."""
     WHOLE_MODEL: ClassVar[str | None] = None
     """For an engine that can make up for damage: the `module:function` that gives a run's model files, checked."""
+    CARRY_MODEL: ClassVar[str | None] = None
+    """For a model that reads files outside its folder: the `module:function` that gives those to `pack`, by name."""
     BORROWS_CPUS: ClassVar[bool] = False
     """Whether `cpus_per_worker: auto` may give a worker several threads, which changes how its sums round."""
 
