@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import TypeAdapter
 
 from raykiln.errors import DamagedFile, InputError, StorageUnavailable
-from raykiln.runs.folder import NEW_RUNS, RECORD_FILE, RunFolder, new_run_note
+from raykiln.runs.folder import NEW_RUNS, RECORD_FILE, UNPACKING_FILE, RunFolder, new_run_note
 from raykiln.runs.record import Record, Status
 from raykiln.spec.secrets import shareable
 from raykiln.storage.home import home
@@ -99,12 +99,16 @@ def read_run(folder: RunFolder, read: Callable[[RunFolder], T]) -> T | Unreadabl
             return read(folder)
         except (DamagedFile, NotADirectoryError):
             # A run that is being submitted has no record yet, and no log either. By now it may have both.
-            is_run = store.exists(RECORD_FILE) or (store.exists("logs") and store.exists("control"))
+            is_run = store.exists(RECORD_FILE) or _has_lost_its_record(store)
             return read(folder) if is_run else None
     except StorageUnavailable:
         raise
     except (InputError, OSError) as error:
         return None if _is_private(store) else Unreadable(folder, error)
+
+
+def _has_lost_its_record(store: Store) -> bool:
+    return store.exists("logs") and store.exists("control") and not store.exists(UNPACKING_FILE)
 
 
 def _is_private(store: Store) -> bool:
