@@ -14,6 +14,7 @@ from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.offline import silence_telemetry
 from raykiln.runs.folder import RunFolder
 from raykiln.spec.job import Job
+from raykiln.spec.secrets import WITHHELD
 from raykiln.storage.aws_credentials import prefer_the_nodes
 from raykiln.tracking import variables
 from raykiln.tracking.links import without_password, without_passwords
@@ -70,6 +71,7 @@ class Server:
         submission, written = folder.record().submission, dict[str, Any]()
         with contextlib.suppress(InputError):
             written = (folder.job_document().values.get("env") or {}).get("vars") or {}
+        written = {name: value for name, value in written.items() if value != WITHHELD}  # As in an unpacked run.
         workspace = None if submission.embedded_mlflow else written.get(variables.WORKSPACE) or submission.workspace
         registry = submission.registry_uri or variables.registry()
         if registry and registry == without_password(given := os.environ.get(variables.REGISTRY, "")).rstrip("/"):

@@ -281,6 +281,8 @@ def save_adapter(folder: Store, weights: Mapping[str, Tensor], target: Store) ->
     write_tensors(target, _ADAPTER_FILE, adapter_in(weights))
     target.copy_from(folder, [NOTE_FILE, *(f"{DESCRIPTION}/{each}" for each in description.files())])
     target.copy_from(description, description.files().keys() - {CONFIG_FILE})
+    if base.files.parent == folder:  # An unpacked run carries its base, which is nowhere else on this machine.
+        base.write(target, with_files=True)
 
 
 def exported_adapter(folder: Store) -> Any:

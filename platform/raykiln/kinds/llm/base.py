@@ -54,6 +54,8 @@ _UNLIMITED_CONTEXT = 1 << 20
 class BaseJob(Trust, Job):
     """A job that leaves its model's weights as they are."""
 
+    CARRY_MODEL = "raykiln.kinds.llm.base:carried_base"
+
     base: ModelRef
     """The model: a hub id, a Hugging Face folder, a run or models:/NAME@alias."""
 
@@ -144,6 +146,19 @@ class Base:
         if kept is None or not (kept.exists(digest) or kept.exists(f"{digest}.json")):
             kept = Store(home() / "cache/models")
         return cls(location, digest, cached(kept, digest, fetch_again), allowed)
+
+
+def carried_base(folder: Store) -> dict[str, Store | bytes]:
+    """For an archive: a note that names no place on this machine, and the files of any base but the hub's."""
+    note = folder.read_json(NOTE_FILE)
+    if not note or note["carried"]:
+        return {}
+    note.pop("cache", None)
+    if is_hub_id(note["location"]):
+        return {NOTE_FILE: json.dumps(note).encode()}
+    files = Base.read(folder).files
+    carried: dict[str, Store | bytes] = {f"{_CARRIED}/{each}": files / each for each in files.files() if each[0] != "."}
+    return carried | {NOTE_FILE: json.dumps(note | {"location": _CARRIED, "carried": True}).encode()}
 
 
 def context_of(config: Any) -> int:

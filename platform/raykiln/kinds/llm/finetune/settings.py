@@ -69,6 +69,7 @@ class FinetuneJob(GradientJob):
     """Teach a language model the answers to prompts."""
 
     FORKABLE = (*(GradientJob.FORKABLE or ()), "train.epochs", "optimizer.schedule", "optimizer.blockwise")
+    CARRY_MODEL = "raykiln.kinds.llm.base:carried_base"
 
     model: BaseSettings
     data: PairData
