@@ -17,6 +17,7 @@ _API = frozenset(
     | {"up", "down", "ui", "list_kinds", "init", "schema", "export", "tune", "compare", "Comparison", "register"}
     | {"predict", "evaluate", "verify", "Verification", "doctor", "Finding", "emit", "probe"}
     | {"add_cluster", "list_clusters", "remove_cluster", "use_cluster"}
+    | {"pack", "unpack"}
 )
 _HOMES = dict.fromkeys(_API, "raykiln.api") | {"TorchTask": "raykiln.torch_task", "log": "raykiln.script_log"}
 __all__ = ["InputError", "RaykilnError", "TorchTask", "log", *sorted(_API)]

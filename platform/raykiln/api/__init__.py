@@ -14,4 +14,5 @@ from raykiln.api.models import export, load_model, register
 from raykiln.api.predictions import evaluate, predict
 from raykiln.api.probing import probe
 from raykiln.api.runs import Run, RunFailed, open_run
+from raykiln.api.sharing import pack, unpack
 from raykiln.api.verification import Verification, verify
