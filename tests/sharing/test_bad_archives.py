@@ -60,7 +60,7 @@ def unpack():
 
 def refused(words):
     def files():
-        return {path for path in Path().rglob("*") if path.is_file() and path.suffix != ".lock"}
+        return {path for path in Path().rglob("*") if path.is_file()}
 
     before = files()
     with pytest.raises(InputError, match=words):

@@ -31,7 +31,7 @@ def pack(
     first, *others = packed["runs"]
     more = f" and {len(others):,} that it started" * bool(others)
     say(f"{packed['file']} ({packed['bytes'] / 2**20:,.1f} MiB): run {first}{more}")
-    note(f"It holds the settings, the log, the model{' and your code' * packed['code']}. The data files stay here.")
+    note(f"It holds {'your code, ' * packed['code']}the settings, the log and the model. The data files stay here.")
     name = packed["file"] if "://" in packed["file"] else os.path.basename(packed["file"])
     note(f"\nNext, on your colleague's machine:\n  {shlex.join(['raykiln', 'unpack', name])}")
 

@@ -183,6 +183,7 @@ def _turn(storage: Store, run_id: str) -> Iterator[Store | None]:
             yield storage / name
         finally:
             storage.remove(name)
+            storage.remove(f"{name}.lock")  # Another account could not open it. One who waits for it makes a new one.
 
 
 def _require_room(archive: ArchiveReader, new: list[Record], storage: Store) -> None:
