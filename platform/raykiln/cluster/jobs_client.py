@@ -5,7 +5,9 @@ process, drops git-ignored files from an upload, and takes a second to import.
 """
 
 import contextlib
+import functools
 import hashlib
+import io
 import json
 import os
 import socket
@@ -17,14 +19,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+import psutil
+
+from raykiln.cluster import failures
+from raykiln.cluster.failures import (
+    GatewayFailed,
+    GatewayTimedOut,
+    HungUp,
+    NoAgent,
+    NoRoute,
+    NotHttp,
+    ProxyFailed,
+    Refused,
+)
+from raykiln.cluster.failures import Unreachable as Unreachable
 from raykiln.cluster.machine import is_loopback
+from raykiln.cluster.waiting import Activity, Paused, Slow, Wait, slow
 from raykiln.cluster.worker_setup import hook_variables, variables_key
-from raykiln.errors import InputError, ServiceError, StorageError
+from raykiln.connections import GATEWAY_STATUSES, cause_of
+from raykiln.errors import InputError, RaykilnError, ServiceError, StorageError
 from raykiln.offline import LOOPBACK, SWITCHES
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.spec.placement import Node
 from raykiln.storage.store import open_store
-from raykiln.terminal import CLUSTER_VARIABLE
 from raykiln.tracking.links import without_password
 
 if TYPE_CHECKING:
@@ -33,10 +50,14 @@ if TYPE_CHECKING:
 RUN_FOLDER_KEY = "raykiln.dir"
 GROUP_LABEL = "ray.io/node-group"
 _ASK_RAY = "import sys; from ray.dashboard.utils import ray_address_to_api_server_url as find; print(find(sys.argv[1]))"
+_ASKING_SECONDS = 30
+_CONNECT_SECONDS = 4
+"""A wrong address fails within five seconds."""
+_NO_AGENT = "No available agent"
+"""Ray's answer to a job while the head's agent is starting. Its status is 500, as for any other error."""
 
-
-class Unreachable(InputError):
-    """Nothing answers at the cluster's address."""
+_answered: set[str] = set()
+"""The addresses at which Ray has answered this process. A fault there may pass, and elsewhere it may be a mistake."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +110,10 @@ def _session(url: str) -> "requests.Session":
     return session
 
 
-def answers(url: str) -> bool:
+def answers(url: str, seconds: float = 5) -> bool:
     try:
         with _session(url) as session:
-            return session.get(url, timeout=5).ok
+            return session.get(url, timeout=seconds).ok
     except OSError:
         return False
 
@@ -110,13 +131,18 @@ def token_path() -> Path:
 
 @dataclass(frozen=True, repr=False)
 class JobsClient:
+    """A call with `seconds` makes one try, and raises `Slow` after that long. With None it waits for a busy head."""
+
     address: str
     token: str | None
     why_down: Callable[[], str | None] | None = None
     """For a head that is Raykiln's own, and whose log can be read."""
+    activity: Activity | None = None
+    """For a head on this machine."""
 
-    def nodes(self) -> list[ClusterNode]:
-        listing = self._json("GET", "/api/v0/nodes?detail=1&limit=10000")["data"]["result"]["result"]
+    def nodes(self, seconds: float | None = None) -> list[ClusterNode]:
+        path = "/api/v0/nodes?detail=1&limit=10000&timeout=600"  # By default the dashboard gives its GCS 30 s.
+        listing = self._json("GET", path, seconds=seconds)["data"]["result"]["result"]
         return [ClusterNode.from_ray(node) for node in listing if node["state"] == "ALIVE"]
 
     def versions(self) -> dict[str, str]:
@@ -165,12 +191,12 @@ class JobsClient:
         }
         self._json("POST", "/api/jobs/", json=body)
 
-    def job(self, job_id: str) -> RayJob | None:
-        response = self._call("GET", f"/api/jobs/{job_id}", seconds=3)
+    def job(self, job_id: str, seconds: float | None = 3) -> RayJob | None:
+        response = self._call("GET", f"/api/jobs/{job_id}", seconds=seconds)
         return None if response.status_code == 404 else _ray_job(self._checked(response).json())
 
-    def log(self, job_id: str) -> str:
-        return str(self._checked(self._call("GET", f"/api/jobs/{job_id}/logs", seconds=5)).json()["logs"])
+    def log(self, job_id: str, seconds: float | None = 5) -> str:
+        return str(self._checked(self._call("GET", f"/api/jobs/{job_id}/logs", seconds=seconds)).json()["logs"])
 
     def active_jobs(self) -> list[RayJob]:
         jobs = (_ray_job(each) for each in self._json("GET", "/api/jobs/") if each["submission_id"])
@@ -184,44 +210,92 @@ class JobsClient:
         try:
             return response.json()
         except ValueError:
-            raise self._not_ray() from None
+            raise failures.not_ray(self._shown) from None
 
     def _checked(self, response: "requests.Response") -> "requests.Response":
         if response.status_code == 404:
-            raise self._not_ray()
+            raise failures.not_ray(self._shown)
         if not response.ok:
             last_line = response.text.strip().rpartition("\n")[2][:300]
             raise ServiceError(f"Ray at {self._shown} answered {response.status_code}: {last_line}")
         return response
 
-    def _call(self, method: str, path: str, seconds: float | None = 60, **options: Any) -> "requests.Response":
-        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
-        try:
-            with _session(self.address) as session:
-                timeout = (min(seconds, 5), seconds)
-                response = session.request(method, self.address + path, headers=headers, timeout=timeout, **options)
-        except (OSError, ValueError):
-            if self.why_down and (words := self.why_down()):
-                raise Unreachable(words) from None
-            advice = "--address or RAY_ADDRESS (the usual port is 8265), or leave both out to use the embedded cluster"
-            if name := os.environ.get(CLUSTER_VARIABLE):
-                correct = f"correct it with `raykiln cluster add {name} --address URL`"
-                advice = f"that the cluster and any tunnel to it are up, or {correct}"
-            raise Unreachable(f"No Ray dashboard answers at {self._shown}. Check {advice}.") from None
-        if response.status_code in (401, 403):
-            sent = "refused the token" if self.token else "needs a token"
-            advice = "Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's."
-            if name := os.environ.get(CLUSTER_VARIABLE):
-                advice = f"Put the cluster's in a file, and run `raykiln cluster add {name} --token-file FILE`."
-            raise InputError(f"Ray at {self._shown} {sent}. {advice}")
+    def _call(self, method: str, path: str, seconds: float | None = None, **options: Any) -> "requests.Response":
+        """Without `seconds` the request may be sent again, so it must be one that does no harm twice."""
+        if seconds is not None:
+            return self._try(method, path, (min(seconds, _CONNECT_SECONDS), seconds), options)
+        known = self.address in _answered or bool(self.activity and self.activity.alive())
+        what = f"{'the embedded Ray' if self.activity else f'Ray at {self._shown}'} to {_purpose(method, path)}"
+        wait = Wait(what, self.activity, notice_after=20 if known else 5)
+        fault: RaykilnError | None = None
+        while True:
+            # The time to connect also bounds each block of an upload.
+            timeout = (wait.seconds if isinstance(fault, Slow) else _CONNECT_SECONDS, wait.seconds)
+            outcome = wait.outcome_of(functools.partial(self._try, method, path, timeout, options))
+            if not isinstance(error := outcome.exception(), RaykilnError) or not self._may_pass(error, known):
+                break
+            fault, known = error, True
+            if is_silent := isinstance(fault, Slow) and not isinstance(fault, NoAgent):
+                wait.note_connection()
+            try:
+                wait.pause(1)
+            except Slow as ending:
+                raise (ending if is_silent or isinstance(ending, Paused) else fault) from None
+        response = outcome.result()
+        # Ray starts one job for an id, and refuses the id from then on: here, after a try whose answer was lost.
+        if fault and not response.ok and (job_id := (options.get("json") or {}).get("submission_id")):
+            return taken if (taken := self._call("GET", f"/api/jobs/{job_id}")).ok else response
         return response
 
-    def _not_ray(self) -> InputError:
-        return InputError(f"{self._shown} is not a Ray dashboard. Check the port; the usual one is 8265.")
+    def _may_pass(self, fault: RaykilnError, known: bool) -> bool:
+        if self.activity:
+            return isinstance(fault, Slow | HungUp | Refused) and self.activity.alive()
+        return isinstance(fault, Slow | GatewayTimedOut) or (
+            known and isinstance(fault, HungUp | NoRoute | GatewayFailed)
+        )
+
+    def _try(
+        self, method: str, path: str, timeout: tuple[float, float], options: dict[str, Any]
+    ) -> "requests.Response":
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        if isinstance(data := options.get("data"), bytes) and data:
+            options = options | {"data": io.BytesIO(data)}  # As bytes, all of it would have to go in one time-out.
+        try:
+            with _session(self.address) as session:
+                response = session.request(method, self.address + path, headers=headers, timeout=timeout, **options)
+        except (OSError, ValueError) as error:
+            raise self._failure(error, timeout[1]) from None
+        if response.status_code in (401, 403):
+            raise failures.token_refused(self._shown, sent=bool(self.token))
+        if response.status_code == 407:
+            raise failures.connection_failure("proxy", OSError("it wants a login"), self._shown)
+        if response.status_code in GATEWAY_STATUSES:
+            raise failures.gateway_failure(response.status_code, self._shown)
+        if response.status_code == 500 and response.text.startswith(_NO_AGENT):
+            raise NoAgent(f"Ray at {self._shown} has no agent to take the job. See dashboard_agent.log on its head.")
+        if response.ok:
+            _answered.add(self.address)
+        return response
+
+    def _failure(self, error: Exception, seconds: float) -> RaykilnError:
+        if self.why_down and (words := self.why_down()):
+            return Unreachable(words)
+        if isinstance(error, ValueError) and cause_of(error) == "hung up":  # It failed before any connection.
+            return InputError(f"{self._shown} or its token is not valid. Write the address as http://host:port.")
+        # On loopback, a connection times out only when a listener has too many waiting.
+        if (cause := cause_of(error)) == "silent" or (cause == "no route" and self.activity):
+            return slow(f"Ray at {self._shown} did not answer in {seconds:g} s.", self.activity)
+        return failures.connection_failure(cause, error, self._shown)
 
     @property
     def _shown(self) -> str:
         return without_password(self.address)
+
+
+def _purpose(method: str, path: str) -> str:
+    if method == "PUT":
+        return "take an upload"
+    return "take the job" if (method, path) == ("POST", "/api/jobs/") else "answer"
 
 
 def _ray_job(values: dict[str, Any]) -> RayJob:
@@ -250,25 +324,30 @@ def dashboard_url(address: str) -> str:
         if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
             raise InputError(f"{address!r} is no address for jobs. Give the dashboard's, as in http://head:8265.")
         try:
-            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        except OSError:
-            raise Unreachable(f"Nothing answers at {address}. Check --address or RAY_ADDRESS.") from None
-        try:
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        except (OSError, UnicodeError) as error:
+            cause = "name" if isinstance(error, UnicodeError) else cause_of(error)
+            raise failures.connection_failure("no route" if cause == "silent" else cause, error, address) from None
+        with contextlib.suppress(HungUp, NotHttp, ProxyFailed):  # It may be the GCS.
             JobsClient(f"http://{address}", users_token()).nodes()
             return f"http://{address}"
-        except Unreachable:
-            pass  # It does not speak HTTP, so it may be the GCS.
 
     # In a process of its own, as Ray reads these variables once, on import.
     env = {**os.environ, **SWITCHES}
     env |= LOOPBACK if host in ("127.0.0.1", "localhost") else {}
     env |= {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")} if users_token() else {}
-    try:
-        command = [sys.executable, "-c", _ASK_RAY, address]
-        answer = subprocess.run(command, env=env, capture_output=True, text=True, timeout=30, check=True)
-        return answer.stdout.split()[-1]
-    except subprocess.SubprocessError:
-        raise InputError(
-            f"Ray at {address} did not name its dashboard. Check that it runs and that RAY_AUTH_TOKEN is its "
-            "token, or give the dashboard's address, as in http://head:8265."
-        ) from None
+    command = [sys.executable, "-c", _ASK_RAY, address]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as asking:
+        processes = [psutil.Process(asking.pid)]
+        wait = Wait(f"Ray at {address} to name its dashboard", Activity(lambda: processes), seconds=_ASKING_SECONDS)
+        try:
+            with contextlib.suppress(Slow):  # Ray keeps trying a port that is not its own.
+                answer, _ = wait.outcome_of(asking.communicate).result()
+                if asking.returncode == 0:
+                    return answer.split()[-1]
+        finally:
+            asking.kill()
+    raise InputError(
+        f"Ray at {address} did not name its dashboard. Check that it runs and that RAY_AUTH_TOKEN is its "
+        "token, or give the dashboard's address, as in http://head:8265."
+    )

@@ -17,11 +17,13 @@ from pydantic import BaseModel, Field
 
 from raykiln.cluster.jobs_client import JobsClient, answers
 from raykiln.cluster.machine import this_machine
+from raykiln.cluster.waiting import Activity, Wait
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.offline import LOOPBACK, SWITCHES
 from raykiln.queue.spool import QUEUE_VARIABLE, Spool
 from raykiln.runs.folder import RECORD_FILE, RunFolder
-from raykiln.services.processes import Service, cause_in, end_services, free_ports, keep_rays_logs, rotate
+from raykiln.services.processes import Service, cause_in, end_services, free_ports, keep_rays_logs, last_words, rotate
+from raykiln.services.start_limits import START_LIMITS, agent_ports
 from raykiln.spec.placement import Node
 from raykiln.storage.home import home
 from raykiln.storage.store import Store, open_store
@@ -31,7 +33,6 @@ BOTH: tuple[Name, ...] = ("ray", "mlflow")
 
 _PORTS: dict[Name, tuple[str, ...]] = {"ray": ("gcs", "dashboard"), "mlflow": ("mlflow",)}
 _TITLES: dict[Name, str] = {"ray": "Ray", "mlflow": "MLflow"}
-_START_SECONDS = 180
 _FALLING_SECONDS = 10
 _STATE_FILE = "state.json"
 
@@ -83,7 +84,12 @@ class Embedded:
         return self.running("mlflow") and uri.rstrip("/").replace("localhost", "127.0.0.1") == self.tracking_uri
 
     def jobs(self) -> JobsClient:
-        return JobsClient(self.ray_address, self.token_path.read_text().strip(), lambda: self.why_down("ray"))
+        token = self.token_path.read_text().strip()
+        return JobsClient(self.ray_address, token, lambda: self.why_down("ray"), self._activity("ray"))
+
+    def _activity(self, name: Name) -> Activity:
+        service = self._state().services.get(name)
+        return Activity(service.own_processes if service else list, self._log(name))
 
     def why_down(self, name: Name) -> str | None:
         """If it was started, and is gone though Raykiln did not end it."""
@@ -130,9 +136,9 @@ class Embedded:
                     state.services[name] = self._spawn_ray(state, cpus) if name == "ray" else self._spawn_mlflow(state)
                     self._save(state)
                 for name in names:
-                    self._wait_until_ready(name)
+                    self._wait_until_ready(name, state, notify)
             except BaseException:
-                self._end(state, missing)
+                self._end(state, missing, unready=True)
                 raise
             state.kept |= set(names) if keep else kept
 
@@ -205,13 +211,13 @@ class Embedded:
     def _save(self, state: _State) -> None:
         self._store.write_json(_STATE_FILE, state.model_dump(mode="json"))
 
-    def _end(self, state: _State, names: Collection[Name]) -> None:
+    def _end(self, state: _State, names: Collection[Name], *, unready: bool = False) -> None:
         fallen = [name for name in names if name in state.services and not state.services[name].alive()]
         state.falls |= {name: words for name in fallen if (words := self.why_down(name))}
-        if "ray" in fallen and (logs := _session_logs(state)):
+        end_services(state.services[name] for name in names if name in state.services)
+        if "ray" in (names if unready else fallen) and (logs := _session_logs(state)):
             with contextlib.suppress(OSError):
                 keep_rays_logs(self._log("ray"), logs)
-        end_services(state.services[name] for name in names if name in state.services)
         state.services = {name: service for name, service in state.services.items() if name not in names}
         state.kept -= set(names)
         if "ray" in names and state.ray_temp:
@@ -226,6 +232,7 @@ class Embedded:
         state.cpus = cpus or int(this_machine().cpus)
         state.ray_temp = str(rays_folder())
         env = {
+            **START_LIMITS,
             **_environment(),
             **LOOPBACK,
             **private_home(store),
@@ -238,7 +245,7 @@ class Embedded:
             "dashboard-host": "127.0.0.1",
             "port": state.ports["gcs"],
             "dashboard-port": state.ports["dashboard"],
-            "dashboard-agent-listen-port": 0,
+            **agent_ports(avoid=state.ports.values()),
             "min-worker-port": 0,
             "max-worker-port": 0,
             "num-cpus": state.cpus,
@@ -271,17 +278,25 @@ class Embedded:
         rotate(self._log(name))
         return Service.spawn(command, env, folder, self._log(name), secrets.token_hex(8))
 
-    def _wait_until_ready(self, name: Name) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while self.running(name) and time.monotonic() < deadline:
+    def _wait_until_ready(self, name: Name, state: _State, notify: Callable[[str], None]) -> None:
+        title = f"embedded {_TITLES[name]}"
+        wait = Wait(f"the {title} to answer", self._activity(name), notify=notify)
+
+        def is_ready() -> bool:
+            if name == "mlflow":
+                return answers(f"{self.tracking_uri}/health", wait.seconds)
             with contextlib.suppress(RaykilnError):
-                if self.jobs().nodes() if name == "ray" else answers(f"{self.tracking_uri}/health"):
-                    return
-            time.sleep(0.2)
-        raise ServiceError(
-            self.why_down(name)
-            or f"The embedded {_TITLES[name]} did not answer in {_START_SECONDS} s. See {self._log(name)}."
-        )
+                return bool(self.jobs().nodes(wait.seconds))
+            return False
+
+        while self.running(name):
+            if wait.outcome_of(is_ready).result():
+                return
+            if lost := state.services[name].lost_child():
+                cause = f"its {lost} ended{last_words(lost, _session_logs(state))}"
+                raise ServiceError(f"The {title} did not start: {cause}. See {self._log(name)}.")
+            wait.pause(0.2)
+        raise ServiceError(self.why_down(name) or f"The {title} went down. See {self._log(name)}.")
 
 
 def _session_logs(state: _State) -> Path | None:

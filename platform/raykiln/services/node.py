@@ -18,6 +18,7 @@ from raykiln.errors import InputError, ServiceError
 from raykiln.offline import SWITCHES
 from raykiln.services.embedded import private_home, rays_folder, write_token
 from raykiln.services.processes import free_ports
+from raykiln.services.start_limits import START_LIMITS, agent_ports
 from raykiln.storage.home import home
 from raykiln.storage.store import Store
 
@@ -77,11 +78,24 @@ def worker_start(head: str, ip: str | None, seconds: float, ray_options: Sequenc
     return _ray_start(ip or (None if is_loopback(own) else own), [f"--address={host}:{port}", *ray_options], {})
 
 
+def with_agent_ports(ray_options: Sequence[str]) -> list[str]:
+    """The user's options come last, and so win. Ray refuses a port that lies among those for its workers.
+
+    Slurm's nodes do without: their cores are their own, and a neighbour could take a port that is named in advance.
+    """
+    parser = argparse.ArgumentParser("raykiln node", add_help=False, allow_abbrev=False)
+    for end in ("min", "max"):
+        parser.add_argument(f"--{end}-worker-port", type=int, default=0)
+    given, _ = parser.parse_known_args(ray_options)
+    ports = agent_ports(avoid=range(given.min_worker_port, given.max_worker_port + 1))
+    return [*(f"--{option}={port}" for option, port in ports.items()), *ray_options]
+
+
 def wait_for_nodes(jobs: JobsClient, count: int, seconds: float) -> None:
     deadline, found = time.monotonic() + seconds, 0
     while time.monotonic() < deadline:
         with contextlib.suppress(Unreachable, ServiceError):
-            if (found := len(jobs.nodes())) >= count:
+            if (found := len(jobs.nodes(max(1, deadline - time.monotonic())))) >= count:
                 return
         time.sleep(0.5)
     raise ServiceError(f"After {seconds:g} s, {found} of {count} nodes are up. The others' output says why.")
@@ -96,6 +110,7 @@ def _own_address() -> str | None:
 
 def _ray_start(ip: str | None, options: list[str], variables: dict[str, str]) -> RayStart:
     env = {name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")}
+    env = START_LIMITS | env
     env |= {**SWITCHES, "RAY_AUTH_MODE": "token", "RAYKILN_HOME": str(home()), HOME_VARIABLE: os.path.expanduser("~")}
     env |= {} if env.get("RAY_AUTH_TOKEN") else {"RAY_AUTH_TOKEN_PATH": str(token_path().absolute())}
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])

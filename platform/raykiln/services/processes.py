@@ -7,7 +7,7 @@ import re
 import socket
 import subprocess
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,7 @@ _DIED = re.compile(r"(\w+) \[exit code=(-?\d+)\]")
 _FAULT = re.compile(r"^\[[^\]]* [CE] \d+ \d+\]|^[\w.]*(Error|Exception): ")
 """An error in a log of Ray's C++, or the end of a traceback."""
 _CAUSE = "Cause: "
+_AGENT = re.compile(r"^ray::(Dashboard|RuntimeEnv)Agent|/agent(/main)?\.py")
 _RAYS_LOGS = {
     "gcs_server": ("gcs_server.out", "gcs_server.err"),
     "raylet": ("dashboard_agent.log", "runtime_env_agent.log", "raylet.out", "raylet.err"),
@@ -69,6 +70,27 @@ class Service:
             return any(each.name() == name and each.status() != psutil.STATUS_ZOMBIE for each in children)
         return False
 
+    def lost_child(self) -> str | None:
+        """The name of a GCS or a raylet that has died, and that a `ray start` which is still starting waits for."""
+        with contextlib.suppress(psutil.Error):
+            for each in psutil.Process(self.pid).children():
+                if each.name() in ("gcs_server", "raylet") and each.status() == psutil.STATUS_ZOMBIE:
+                    return each.name()
+        return None
+
+    def own_processes(self) -> list[psutil.Process]:
+        """Those that make up the service, without the jobs that it runs."""
+        found: dict[int, psutil.Process] = {}
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(self.pid)
+            found = {root.pid: root} if self.alive() else {}
+            for each in root.children(recursive=True):  # A parent comes before its children.
+                with contextlib.suppress(psutil.Error):
+                    parent = found.get(each.ppid())
+                    if parent and (parent.name() != "raylet" or _AGENT.search(" ".join(each.cmdline()[:3]))):
+                        found[each.pid] = each
+        return list(found.values())
+
     def members(self) -> set[psutil.Process]:
         roots = set()
         for process in psutil.process_iter():
@@ -90,18 +112,20 @@ def end_services(services: Iterable[Service]) -> None:
         for process in members:
             with contextlib.suppress(psutil.Error):
                 end(process)
+                process.resume()  # A paused process would not see the signal.
         # Where nothing reaps orphans, as in many containers, an ended process stays as a zombie.
         deadline = time.monotonic() + _GRACE_SECONDS
         while any(process_start(process.pid) is not None for process in members) and time.monotonic() < deadline:
             time.sleep(0.05)
 
 
-def free_ports(preferred: Mapping[str, int]) -> dict[str, int]:
+def free_ports(preferred: Mapping[str, int], avoid: Container[int] = ()) -> dict[str, int]:
     """For each name, its preferred loopback port if that is free, and else any free one."""
     ports = {}
     with contextlib.ExitStack() as held:
         for name, port in sorted(preferred.items(), key=lambda item: -item[1]):
-            for choice in [port] * bool(port) + random.SystemRandom().sample(_QUIET_PORTS, 100):
+            others = [each for each in random.SystemRandom().sample(_QUIET_PORTS, 100) if each not in avoid]
+            for choice in [port] * bool(port) + others:
                 with contextlib.suppress(OSError):
                     listener = socket.create_server(("127.0.0.1", choice))
                     break
@@ -138,8 +162,13 @@ def cause_in(log: Path, session_logs: Path | None = None) -> str:
     process, code = died[1], int(died[2])
     if code == -9:
         return f"its {process} was killed, as the system does when memory runs out"
+    return f"its {process} ended with code {code}{last_words(process, session_logs)}"
+
+
+def last_words(process: str, session_logs: Path | None) -> str:
+    """The last fault in the logs of one of Ray's processes, in brackets, if there is one."""
     own = "\n".join(_tail(session_logs / name) for name in _RAYS_LOGS.get(process, ())) if session_logs else ""
-    return f"its {process} ended with code {code}" + (f" ({fault})" if (fault := _last_fault(own)) else "")
+    return f" ({fault})" if (fault := _last_fault(own)) else ""
 
 
 def _last_fault(text: str, last: int = 0) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 import botocore.exceptions
 import requests
 
+from raykiln.connections import GATEWAY_STATUSES, Cause, cause_of, chain
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.offline import silence_telemetry
 from raykiln.runs.folder import RunFolder
@@ -32,6 +33,20 @@ _QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true", "MLFLOW_ENABLE_ARTIF
 _LONGEST_CAUSE = 300
 _LOGIN_ADVICE = "Export MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
 _PROBE_NAME = "raykiln-doctor"
+_EMBEDDED_SECONDS = 120
+"""On loopback a dead server refuses at once, so only one that is busy or paused takes this long."""
+_NO_ANSWERS: dict[Cause, tuple[str, str]] = {
+    "name": ("the server's host name was not found", "Check its address, and your VPN and DNS."),
+    "no route": ("the server's machine cannot be reached", "Check its address, your VPN and its firewall."),
+    "proxy": ("the proxy on the way to the server failed", "Correct HTTP(S)_PROXY, or add its host to NO_PROXY."),
+    "silent": (
+        "the server took the connection, and was too slow to answer",
+        "It is busy or paused. To wait longer, set MLFLOW_HTTP_REQUEST_TIMEOUT to more seconds.",
+    ),
+    "hung up": ("the server closed the connection with no answer", "Check that MLflow is up behind any tunnel."),
+    "not http": ("what answers at the server's address is not MLflow", "Check the port."),
+}
+_GATEWAY_ADVICE = "That comes from a gateway or a proxy. Check that MLflow is up behind it, and not overloaded."
 
 
 class Fault(ServiceError):
@@ -86,6 +101,7 @@ class Server:
     def settings(self, *, seconds: int = 20, retries: int = 0) -> Iterator[None]:
         """MLflow reads these from the environment at each call. By default a dead server holds one for minutes."""
         prefer_the_nodes()
+        seconds = max(seconds, _EMBEDDED_SECONDS) if self.embedded else seconds
         patience = {"MLFLOW_HTTP_REQUEST_TIMEOUT": str(seconds), "MLFLOW_HTTP_REQUEST_MAX_RETRIES": str(retries)}
         changes: dict[str, str | None] = {name: os.environ.get(name, value) for name, value in patience.items()}
         changes |= _QUIET | variables.carried_certificates()
@@ -145,22 +161,23 @@ class Server:
 
 def fault_of(error: Exception) -> Fault:
     """MLflow lets through the errors of requests, boto3, SQLAlchemy and the OS, or raises its own over them."""
-    for each in _chain(error):
+    for each in chain(error):
         match each:
             case Fault():
                 return each
             case RaykilnError():
                 return Fault(str(each))
             case requests.exceptions.RetryError():
-                return Fault(f"the server fails: {_words(list(_chain(each))[-1])}")
+                return Fault(f"the server fails: {_words(list(chain(each))[-1])}")
             case requests.exceptions.SSLError():
                 fix = (
                     "Set MLFLOW_TRACKING_SERVER_CERT_PATH to the certificate of the server's authority, and "
                     "MLFLOW_TRACKING_CLIENT_CERT_PATH to yours if it asks for one."
                 )
-                return NoAnswer(f"TLS failed: {_words(list(_chain(each))[-1])}", fix)
+                return NoAnswer(f"TLS failed: {_words(list(chain(each))[-1])}", fix)
             case requests.ConnectionError() | requests.Timeout():
-                return NoAnswer("the server does not answer")
+                # For a server that refuses, each command has its own advice.
+                return NoAnswer(*_NO_ANSWERS.get(cause_of(each), ("the server does not answer", None)))
             case botocore.exceptions.ConnectionError() | botocore.exceptions.ReadTimeoutError():
                 fix = "Set MLFLOW_S3_ENDPOINT_URL to the S3 server that holds MLflow's artifacts."
                 return NoAnswer(f"the artifacts go straight to S3: {_words(each)}", fix)
@@ -170,19 +187,15 @@ def fault_of(error: Exception) -> Fault:
             case requests.HTTPError() if each.response is not None:
                 status = each.response.status_code
                 cause = f"the server answered {status} {each.response.reason}"
-                return Fault(cause, _LOGIN_ADVICE if status == 401 else None)
+                return Fault(
+                    cause, {401: _LOGIN_ADVICE, **dict.fromkeys(GATEWAY_STATUSES, _GATEWAY_ADVICE)}.get(status)
+                )
     code = getattr(error, "error_code", None)
     if code in ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED"):
         return Fault("the server refused the login", _LOGIN_ADVICE)
     if code == "PERMISSION_DENIED":
         return Fault(_words(error), "Ask its administrator for the right to write there, or set another `experiment`.")
     return Fault(_words(error))
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _words(error: BaseException) -> str:
