@@ -35,6 +35,8 @@ available_node_types:
       BlockDeviceMappings: *disk
       IamInstanceProfile: *role
       InstanceMarketOptions: {MarketType: spot}
+      # The notices need a token, which with one hop reaches a container only on the host's network.
+      MetadataOptions: {HttpEndpoint: enabled, HttpPutResponseHopLimit: 2}
 
 docker:
   image: YOUR_REGISTRY/raykiln:0.1.0-cuda
@@ -55,3 +57,5 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379
+  # At a preemption notice it drains the node, so that jobs checkpoint. It ends with the node.
+  - raykiln node watch aws --detach

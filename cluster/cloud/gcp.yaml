@@ -55,3 +55,5 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379
+  # At a preemption notice it drains the node, so that jobs checkpoint. It ends with the node.
+  - raykiln node watch gcp --detach

@@ -1,5 +1,6 @@
 """`node`."""
 
+import os
 import signal
 import sys
 from typing import Annotated, NoReturn
@@ -11,7 +12,9 @@ from raykiln.cli.progress import ProgressView
 from raykiln.cli.report import exit_with, print_run
 from raykiln.client.queueing import start_queue
 from raykiln.cluster.jobs_client import JobsClient, dashboard_url, users_token
-from raykiln.services import node
+from raykiln.errors import InputError
+from raykiln.services import node, preemption_watch
+from raykiln.services.preemption_notices import METADATA_VARIABLE, Cloud, MetadataServer
 from raykiln.terminal import note
 
 app = typer.Typer(no_args_is_help=True, help="Run Ray on this machine, as a part of a team's cluster.")
@@ -20,6 +23,12 @@ Ip = Annotated[str | None, typer.Option(metavar="ADDRESS", help="This machine's 
 Cpus = Annotated[int | None, typer.Option(min=0, help="CPUs to offer to jobs. Default: all.")]
 Gpus = Annotated[int | None, typer.Option(min=0, help="GPUs to offer to jobs. Default: all.")]
 Timeout = Annotated[float, typer.Option(min=0, help="Give up after this many seconds.")]
+MetadataUrl = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL", help=f"Where to ask for notices. Default: {METADATA_VARIABLE}, or the cloud's address."
+    ),
+]
 RunId = Annotated[str, typer.Option("--id", metavar="ID")]
 RayOptions = Annotated[list[str] | None, typer.Argument(metavar="[-- OPTION...]", help="Go to `ray start`.")]
 
@@ -37,7 +46,7 @@ def head(
     """Be the cluster's head, until interrupted."""
     if path := node.ensure_token():
         note(f"Made a token in {path}. Every node and every user needs a copy.")
-    _become(node.head_start(ip, port, listen, dashboard_port, [*_offer(cpus, gpus), *(ray_options or ())]))
+    _become(node.head_start(ip, port, listen, dashboard_port, _options(cpus, gpus, ray_options)))
 
 
 @app.command()
@@ -48,9 +57,36 @@ def join(
     cpus: Cpus = None,
     gpus: Gpus = None,
     timeout: Timeout = 300,
+    watch_preemption: Annotated[
+        Cloud | None, typer.Option(help="Drain this node at that cloud's preemption notice, so that jobs checkpoint.")
+    ] = None,
+    metadata_url: MetadataUrl = None,
 ) -> None:
     """Be a worker node, until interrupted."""
-    _become(node.worker_start(head, ip, timeout, [*_offer(cpus, gpus), *(ray_options or ())]))
+    if metadata_url is not None and not watch_preemption:
+        raise InputError("--metadata-url is for --watch-preemption. Add that, with aws or gcp, or remove it.")
+    server = watch_preemption and MetadataServer(watch_preemption, metadata_url)
+    start = node.worker_start(head, ip, timeout, _options(cpus, gpus, ray_options))
+    if server:
+        preemption_watch.spawn(server, os.getpid())  # `ray start` is about to take over this process's id.
+    _become(start)
+
+
+@app.command()
+def watch(
+    cloud: Annotated[Cloud, typer.Argument(help="Whose notices to watch for.")],
+    node_id: Annotated[str | None, typer.Option(metavar="ID", help="Which node, if this machine has several.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Watch in the background, and return.")] = False,
+    metadata_url: MetadataUrl = None,
+) -> None:
+    """Drain a node from plain `ray start` at a preemption notice. It ends with that node."""
+    server, raylet = MetadataServer(cloud, metadata_url), preemption_watch.find_raylet(node_id)
+    if detach:
+        log = raylet.logs / "preemption_watch.log"
+        preemption_watch.spawn(server, raylet.process.pid, log)
+        note(f"Watching for preemption notices until node {raylet.node_id} ends. The log is {log}.")
+    else:
+        preemption_watch.watch(server, raylet, note)
 
 
 @app.command()
@@ -99,5 +135,6 @@ def _become(start: node.RayStart) -> NoReturn:
     start.become()
 
 
-def _offer(cpus: int | None, gpus: int | None) -> list[str]:
-    return [f"--num-{name}={count}" for name, count in (("cpus", cpus), ("gpus", gpus)) if count is not None]
+def _options(cpus: int | None, gpus: int | None, ray_options: list[str] | None) -> list[str]:
+    offer = [f"--num-{name}={count}" for name, count in (("cpus", cpus), ("gpus", gpus)) if count is not None]
+    return node.with_agent_ports([*offer, *(ray_options or ())])
