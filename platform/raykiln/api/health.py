@@ -113,12 +113,12 @@ def _ask_nodes(target: Target, order: Mapping[str, Any], *, s3: bool) -> dict[st
     env = runtime_env(job, code, target.tracking_for_nodes(), embedded=target.address is None, s3=s3)
     jobs.submit(job_id, python_command(doctor_job.__name__, json.dumps(order)), env, {})
     deadline = time.monotonic() + _SECONDS
-    while (state := jobs.job(job_id)) and state.active:
+    while (state := jobs.job(job_id, seconds=None)) and state.active:
         if time.monotonic() > deadline:
             jobs.stop(job_id)
             raise ServiceError(f"A small job did not end in {_SECONDS:g} s. Look for {job_id} in Ray's dashboard.")
         time.sleep(0.5)
-    _, found, answer = jobs.log(job_id).partition(doctor_job.MARK)
+    _, found, answer = jobs.log(job_id, seconds=None).partition(doctor_job.MARK)
     if not found:
         last = (state.message if state else "").strip().rpartition("\n")[2].rstrip(".")
         raise ServiceError(f"The head cannot run a job: {last}. Install Raykiln on every node, or in their image.")

@@ -100,7 +100,7 @@ def own_cluster(gpus: int, while_waiting: Callable[[], None]) -> Iterator[str]:
 
 def _nodes_up(jobs: JobsClient) -> int:
     with contextlib.suppress(RaykilnError):
-        return len(jobs.nodes())
+        return len(jobs.nodes(seconds=10))
     return 0
 
 
