@@ -18,6 +18,7 @@ from raykiln.runs.record import Record
 from raykiln.spec.secrets import mask, secret_names
 from raykiln.storage.store import open_store
 from raykiln.tracking.follower import MLFLOW_SECONDS, start_follower
+from raykiln.tracking.notices import send_notice
 
 
 def end_unstarted(folder: RunFolder, record: Record) -> None:
@@ -58,6 +59,7 @@ def close_run(folder: RunFolder, job_id: str) -> None:
         end_unstarted(folder, state := state.ended("failed", reason, time.time()))
     elif state.active:
         state = fail_unstarted(folder, state, _last_message(job_id))
+    send_notice(folder, state, state.status).wait()
     with contextlib.suppress(subprocess.TimeoutExpired):
         start_follower(folder).wait(MLFLOW_SECONDS)
 

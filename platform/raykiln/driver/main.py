@@ -67,6 +67,7 @@ class Driver:
         writer, log = self._writer, LogWriter(self._folder.logs)
         with contextlib.closing(log), captured_output(writer.mask, lambda data: log.write(writer.number, data)):
             log_to_stderr()
+            writer.announce_takeover()
             # One follower mirrors a run and all its children, which spares each of those an import of MLflow.
             follower = None if self._parent_process else start_follower(self._folder)
             self._lifecycle.record_outcome(self._watch)

@@ -87,6 +87,12 @@ class RecordWriter:
             if self.record.active:
                 self._notify(self.record.but(reason=self.mask(cause)), notices.RESTARTED)
 
+    def announce_takeover(self) -> None:
+        """For a new driver, which has used a retry only if it follows a dead one."""
+        if self.record.retries_used:
+            logger.warning("Attempt %d ended: %s.", self.record.attempts[-2].number, self.record.attempts[-2].outcome)
+            self._notify(self.record, notices.RESTARTED)
+
     def end(self, status: Status, reason: str | None, **changes: Any) -> None:
         words, now = f"{status}: {reason}" if reason else f"{status}.", time.time()
         was_active = self.record.active
