@@ -79,8 +79,9 @@ class S3Store(Store):
         names = {key[start:].rstrip("/") for key in keys}
         return sorted(name for name in names if name > after and not name.startswith("."))
 
-    def files(self) -> dict[str, int]:
-        found = (each for page in self._pages() for each in page.get("Contents", ()) if not each["Key"].endswith("/"))
+    def files(self, after: str = "") -> dict[str, int]:
+        pages = self._pages(StartAfter=self._prefix + after) if after else self._pages()
+        found = (each for page in pages for each in page.get("Contents", ()) if not each["Key"].endswith("/"))
         return {each["Key"][len(self._prefix) :]: each["Size"] for each in found}
 
     def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:

@@ -83,8 +83,8 @@ class Store:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def files(self) -> dict[str, int]:
-        """Every file under the root, with its size."""
+    def files(self, after: str = "") -> dict[str, int]:
+        """Every file under the root whose name sorts after `after`, with its size."""
 
         def refuse(error: OSError) -> None:
             if error.errno not in _ABSENT:
@@ -96,7 +96,7 @@ class Store:
             with contextlib.suppress(FileNotFoundError):
                 if not path.name.startswith("."):
                     sizes[path.relative_to(self.root).as_posix()] = path.stat().st_size
-        return sizes
+        return {name: size for name, size in sizes.items() if name > after}
 
     def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
         with self.path(name).open("rb") as file:
