@@ -6,10 +6,11 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from raykiln.api.comparison_curves import mean_curves
 from raykiln.api.comparison_rows import LeftOut, Member, data_of, into_rows, read_other_data, trials_of
 from raykiln.api.runs import Run, open_run
 from raykiln.checks.objective import Curve, badness, curve_of, differing_keys, objective_among
@@ -17,11 +18,11 @@ from raykiln.checks.sweep import describe, spell
 from raykiln.errors import InputError
 from raykiln.plugins.interface import Objective, load_kind
 from raykiln.runs.lookup import PathLike
+from raykiln.runs.series import Series
 from raykiln.spec.job import Job
 from raykiln.terminal import show, show_spread
 
 _PAGE = Path(__file__).with_name("comparison.html.jinja")
-_MOST_POINTS = 1000
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Group:
     results: dict[str, dict[str, Any]]
     """Each numeric result's `mean`, and its `spread`: the standard deviation over the runs."""
     curves: dict[str, Curve]
-    """Each metric's mean, at the steps that all the runs logged."""
+    """Each metric's mean, at the steps that all the runs logged. A long one is thinned, and keeps its extremes."""
     origin: dict[str, str | None]
     """Those of `data`, `code`, `raykiln` and `forked_from` that differ between the groups."""
 
@@ -51,6 +52,8 @@ class Comparison:
     incomparable: str | None
     """Why the objective does not mean the same in every group."""
     left_out: list[LeftOut]
+    _bests: Series = field(repr=False, compare=False)
+    """For each group, every point at which the objective got better."""
 
     def notes(self) -> list[str]:
         """What a reader of the table must know."""
@@ -69,8 +72,8 @@ class Comparison:
     def steps_to(self, level: float | None, group: Group) -> int | None:
         if level is None or (objective := self.objective) is None:
             return None
-        curve = curve_of(objective, group.curves)
-        return next((step for step, value in curve if badness(objective, value) <= badness(objective, level)), None)
+        bests = self._bests.get(str(group.runs[0].dir), ())
+        return next((step for step, value in bests if badness(objective, value) <= badness(objective, level)), None)
 
     def to_json(self) -> dict[str, Any]:
         level = self.common_level()
@@ -137,12 +140,14 @@ def compare(*runs: Run | PathLike, storage: PathLike | None = None) -> Compariso
         raise InputError(advice, *map(_describe, left_out))
     origins = [{"data": data_of(row), **row[0].origin} for row in rows]
     keys, sources = differing_keys(row[0].settings for row in rows), differing_keys(origins)
-    groups = []
+    sweep = next((Member.of(run).job for run in opened if run.record.sweep), None)
+    objective, incomparable = _objective([row[0] for row in rows], sweep)
+    groups, bests = [], Series()
     for row, origin in zip(rows, origins, strict=True):
         seeds, settings = [each.run for each in row], {key: row[0].settings.get(key) for key in keys}
-        groups.append(Group(seeds, settings, _results(seeds), _curves(seeds), {key: origin[key] for key in sources}))
-    sweep = next((Member.of(run).job for run in opened if run.record.sweep), None)
-    return Comparison(groups, *_objective([row[0] for row in rows], sweep), left_out)
+        curves = mean_curves(seeds, objective, bests)
+        groups.append(Group(seeds, settings, _results(seeds), curves, {key: origin[key] for key in sources}))
+    return Comparison(groups, objective, incomparable, left_out, bests)
 
 
 def _objective(rows: Sequence[Member], sweep: Job | None) -> tuple[Objective | None, str | None]:
@@ -185,15 +190,6 @@ def _results(runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
     return summary
 
 
-def _curves(runs: Sequence[Run]) -> dict[str, Curve]:
-    metrics, curves = [run.metrics() for run in runs], dict[str, Curve]()
-    for name in _names(metrics):
-        by_step = [{step: value for step, value in each.get(name, ()) if math.isfinite(value)} for each in metrics]
-        steps = sorted(set(by_step[0]).intersection(*by_step[1:]))
-        curves[name] = [(step, statistics.fmean(each[step] for each in by_step)) for step in steps]
-    return curves
-
-
 def _chart(curves: Sequence[Curve], styles: Sequence[tuple[str, str]]) -> str:
     """An SVG, in base 64."""
     from matplotlib.figure import Figure
@@ -201,8 +197,8 @@ def _chart(curves: Sequence[Curve], styles: Sequence[tuple[str, str]]) -> str:
     figure = Figure(figsize=(5, 3.2), layout="constrained")
     axes = figure.subplots()
     for curve, (colour, dashes) in zip(curves, styles, strict=True):
-        if shown := curve[::-1][:: 1 + len(curve) // _MOST_POINTS]:
-            axes.plot(*zip(*shown, strict=True), color=colour, linestyle=dashes, marker="." if len(shown) < 30 else "")
+        if curve:
+            axes.plot(*zip(*curve, strict=True), color=colour, linestyle=dashes, marker="." if len(curve) < 30 else "")
     axes.set_xlabel("step")
     axes.grid(alpha=0.3)
     figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})

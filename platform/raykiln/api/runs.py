@@ -14,7 +14,7 @@ from raykiln.client.submission import Notify, give_children_tracking, tracked_by
 from raykiln.client.target import Target, jobs_of
 from raykiln.driver.closing import end_unstarted
 from raykiln.driver.sweeps.trials import Trial, read_trials
-from raykiln.errors import DamagedFile, InputError, RaykilnError
+from raykiln.errors import DamagedFile, InputError, RaykilnError, suggest
 from raykiln.reports.page import REPORT_FILE
 from raykiln.runs.clock import ACTIVITIES, seconds_of
 from raykiln.runs.folder import RECORD_FILE, MirrorState, RunFolder, StopRequest, damaged_files
@@ -23,6 +23,7 @@ from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.runs.logs import LogReader
 from raykiln.runs.lookup import PathLike, find_run, name_in_commands, open_storage
 from raykiln.runs.record import NOWHERE, AttemptRecord, Record, Status, Submission
+from raykiln.runs.series import Series, read_series
 from raykiln.runs.trained import run_with_model
 from raykiln.services.embedded import Embedded
 from raykiln.spec.job import flatten
@@ -223,21 +224,45 @@ class Run:
         }
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
-        """Each metric's (step, value) pairs, one per step."""
+        """Each metric's (step, value) pairs, one per step. For a long run, `stream_metrics` takes less memory."""
+        self._warn_of_journal_faults()
+        return read_metrics(self.folder.metrics)
+
+    def stream_metrics(self, *names: str) -> Series:
+        """As `metrics`, of these names or all, with an iterator in place of each list."""
+        self._warn_of_journal_faults()
+        logged = set[str]()
+
+        def is_named(name: str) -> bool:
+            logged.add(name)
+            return name in names
+
+        series = read_series(self.folder.metrics, is_named if names else None)
+        for name in names:
+            if name not in logged:
+                advice = suggest(name, sorted(logged)) if logged else "It has none yet."
+                raise InputError(f"The run has no metric {name!r}. {advice}")
+        return series
+
+    def _warn_of_journal_faults(self) -> None:
         for fault in self.folder.journal_faults():
             logger.warning("%s", fault)
-        return read_metrics(self.folder.metrics)
 
     def texts(self) -> dict[str, str]:
         """The newest of each text that the run logged, such as `sample`."""
         return read_latest_texts(self.folder.metrics)
 
-    def logs(self) -> str:
-        return "".join(LogReader(self.folder.logs).new_text())
+    def logs(self, *, tail: int | None = None) -> str:
+        """The log so far, or its last `tail` lines."""
+        return "".join(self.stream_logs(tail=tail))
 
-    def follow_logs(self) -> Iterator[str]:
-        """The log so far, then each new part until the run ends."""
-        reader = LogReader(self.folder.logs)
+    def stream_logs(self, *, tail: int | None = None) -> Iterator[str]:
+        """As `logs`, a piece at a time."""
+        return LogReader(self.folder.logs, tail).new_text()
+
+    def follow_logs(self, *, tail: int | None = None) -> Iterator[str]:
+        """As `stream_logs`, and then each new part until the run ends."""
+        reader = LogReader(self.folder.logs, tail)
         while True:
             active = self.refresh().record.active
             yield from reader.new_text()

@@ -1,7 +1,8 @@
 """Prove, on a user's own job and cluster, that a killed run comes back on the same curve."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from raykiln.errors import InputError
 from raykiln.runs.fault_injection import Fault
 from raykiln.runs.journal import TIMINGS
 from raykiln.runs.lookup import PathLike, open_storage
+from raykiln.runs.series import Point
 from raykiln.runs.trained import WEIGHTS_FILE, model_folder
 from raykiln.spec.overrides import Overrides, override_pairs
 
@@ -97,24 +99,27 @@ def _finish(run: Run, local: bool, notify: Notify, watch: Watcher | None) -> Run
 
 def differences_between(one: Run, other: Run) -> dict[str, float]:
     first, second = dict(series_of(one)), dict(series_of(other))
-    differences = {name: _largest_gap(first.get(name, {}), second.get(name, {})) for name in first | second}
+    differences = {name: _largest_gap(first.get(name, ()), second.get(name, ())) for name in first | second}
     if all(model_folder(run.folder).exists(WEIGHTS_FILE) for run in (one, other)):
         differences["weights"] = _weights_gap(one, other)
     return differences
 
 
-def series_of(run: Run) -> Iterator[tuple[str, dict[int, float]]]:
-    yield from ((name, dict(points)) for name, points in run.metrics().items() if not name.startswith(TIMINGS))
+def series_of(run: Run) -> Iterator[tuple[str, Iterable[Point]]]:
+    yield from ((name, points) for name, points in run.stream_metrics().items() if not name.startswith(TIMINGS))
     for name, value in (run.result or {}).items():
         if type(value) in (int, float) and not name.endswith(_TIMED_RESULTS):
-            yield f"result/{name}", {0: value}
+            yield f"result/{name}", [(0, value)]
 
 
-def _largest_gap(one: dict[int, float], other: dict[int, float]) -> float:
-    if one.keys() != other.keys():
-        return math.inf
-    gaps = (0.0 if repr(one[step]) == repr(other[step]) else abs(one[step] - other[step]) for step in one)
-    return max(math.inf if math.isnan(gap) else gap for gap in gaps)
+def _largest_gap(one: Iterable[Point], other: Iterable[Point]) -> float:
+    largest = 0.0
+    for own, theirs in itertools.zip_longest(one, other):
+        if not (own and theirs and own[0] == theirs[0]):
+            return math.inf
+        gap = 0.0 if repr(own[1]) == repr(theirs[1]) else abs(own[1] - theirs[1])
+        largest = max(largest, math.inf if math.isnan(gap) else gap)
+    return largest
 
 
 def _weights_gap(one: Run, other: Run) -> float:

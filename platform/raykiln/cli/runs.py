@@ -8,7 +8,7 @@ import typer
 from raykiln import api
 from raykiln.cli.progress import ProgressView
 from raykiln.cli.report import exit_with, print_run
-from raykiln.errors import InputError, suggest
+from raykiln.cli.series import print_log, print_log_json, print_points, print_points_json, print_summary
 from raykiln.outputs import new_file, require_new
 from raykiln.terminal import (
     AsJson,
@@ -16,7 +16,6 @@ from raykiln.terminal import (
     StorageOption,
     columns,
     note,
-    printable,
     say,
     say_json,
     show,
@@ -33,17 +32,19 @@ def status(run: RunName, storage: StorageOption = None, as_json: AsJson = False)
 def logs(
     run: RunName,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    tail: Annotated[
+        int | None, typer.Option("--tail", "-n", min=0, metavar="N", help="Begin with the last N lines.")
+    ] = None,
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Print what the driver and the workers printed."""
     opened = api.open_run(run, storage=storage)
-    parts = opened.follow_logs() if follow else [opened.logs()]
+    parts = opened.follow_logs(tail=tail) if follow else opened.stream_logs(tail=tail)
     if as_json:
-        say_json({"id": opened.id, "logs": "".join(parts)})
-        return
-    for part in parts:
-        print(printable(part.replace("\r", "\n")), end="", flush=True)
+        print_log_json(opened.id, parts)
+    else:
+        print_log(parts)
 
 
 def wait(
@@ -67,29 +68,15 @@ def metrics(
     as_json: AsJson = False,
 ) -> None:
     """Show a run's metrics."""
-    series = api.open_run(run, storage=storage).metrics()
-    for name in names or ():
-        if name not in series:
-            raise InputError(
-                f"The run has no metric {name!r}. {suggest(name, series) if series else 'It has none yet.'}"
-            )
+    series = api.open_run(run, storage=storage).stream_metrics(*names or ())
     if as_json:
-        say_json({name: series[name] for name in names or series})
+        print_points_json(series, names or series)
     elif names:
-        by_step = [dict(series[name]) for name in names]
-        steps = sorted({step for points in by_step for step in points})
-        rows = [(str(step), *(show(each.get(step)) for each in by_step)) for step in steps]
-        say(columns([("step", *names), *rows]))
+        print_points(series, names)
     elif series:
-        rows = [_summary(name, points) for name, points in series.items()]
-        say(columns([("METRIC", "POINTS", "FIRST", "LAST", "MIN", "MAX"), *rows]))
+        print_summary(series)
     else:
         note("No metrics yet.")
-
-
-def _summary(name: str, points: list[tuple[int, float]]) -> tuple[str, ...]:
-    values = [value for _, value in points]
-    return name, *map(show, (len(values), values[0], values[-1], min(values), max(values)))
 
 
 def sync(run: RunName, storage: StorageOption = None, as_json: AsJson = False) -> None:

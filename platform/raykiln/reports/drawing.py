@@ -4,10 +4,11 @@ The paths stretch to fill any box. Labels are HTML beside them, so they keep the
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from raykiln.reports.parts import Chart
+from raykiln.runs.series import outline
 
 _SIDE = 1000
 _MOST_POINTS = 2000
@@ -81,7 +82,7 @@ class Drawing:
 
 def draw(chart: Chart) -> Drawing | None:
     """None if it has no point that can be drawn."""
-    series = {label: _drawable(points, chart) for label, points in chart.series.items()}
+    series = {label: _thinned(_drawable(points, chart), label in chart.dots) for label, points in chart.series.items()}
     if not (everything := [point for points in series.values() for point in points]):
         return None
     across = Axis.over([point[0] for point in everything], chart.log_x, margin=0.02)
@@ -106,14 +107,19 @@ def draw(chart: Chart) -> Drawing | None:
     return Drawing(lines, across.ticks(), up.ticks())
 
 
-def _drawable(points: Iterable[Sequence[float]], chart: Chart) -> list[tuple[float, ...]]:
-    given = list(points)
-    thinned = given[: -1 : max(1, math.ceil(len(given) / _MOST_POINTS))] + given[-1:]
-    kept = (tuple(map(float, point)) for point in thinned)
-    return [
+def _drawable(points: Iterable[Sequence[float]], chart: Chart) -> Iterator[tuple[float, ...]]:
+    return (
         point
-        for point in kept
+        for point in (tuple(map(float, each)) for each in points)
         if all(abs(each) < _LARGEST for each in point)
         and not (chart.log_x and point[0] < 1 / _LARGEST)
         and not (chart.log_y and min(point[1:]) < 1 / _LARGEST)
-    ]
+    )
+
+
+def _thinned(points: Iterator[tuple[float, ...]], as_dots: bool) -> list[tuple[float, ...]]:
+    """A line keeps its spikes. Dots are sampled evenly, as their extremes alone would misstate their spread."""
+    if not as_dots:
+        return outline(points, _MOST_POINTS)
+    given = list(points)
+    return given[: -1 : max(1, math.ceil(len(given) / _MOST_POINTS))] + given[-1:]

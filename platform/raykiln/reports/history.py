@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from raykiln.reports.parts import Chart, Excerpt, Picture, Report
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.journal import JournalReader
+from raykiln.runs.series import Point, Series
 
 _MOST_POINTS = 400
-_MOST_UNFOLDED = 4096
+_FOLDED_AT_ONCE = 4096
 _MOST_METRICS = 200
 _MOST_LINES = 8
 _SPLITS = ("train", "val", "test", "eval")
@@ -23,17 +24,21 @@ _LOG_SCALE_RATIO = 200
 class _Curve:
     """Steps are folded into spans of equal width, which doubles as the run goes on."""
 
-    unfolded: dict[int, float] = field(default_factory=dict)
-    """A step that was redone replaces the earlier one here. Once folded, both count."""
     spans: dict[int, tuple[int, float, float, float, float]] = field(default_factory=dict)
     """Each one's count, its sums of steps and of values, and its least and greatest value."""
     width: int = 1
     not_finite: int = 0
 
-    def fold(self) -> None:
-        finite = sorted(point for point in self.unfolded.items() if math.isfinite(point[1]))
-        self.not_finite += len(self.unfolded) - len(finite)
-        self.unfolded = {}
+    @classmethod
+    def of(cls, points: Iterator[Point]) -> "_Curve":
+        curve = cls()
+        while batch := list(itertools.islice(points, _FOLDED_AT_ONCE)):
+            curve._fold(batch)
+        return curve
+
+    def _fold(self, batch: list[Point]) -> None:
+        finite = [point for point in batch if math.isfinite(point[1])]
+        self.not_finite += len(batch) - len(finite)
         for index, points in itertools.groupby(finite, lambda point: point[0] // self.width):
             steps, values = zip(*points, strict=True)
             self._merge(index, (len(steps), sum(steps), sum(values), min(values), max(values)))
@@ -59,25 +64,16 @@ class _Curve:
 
 class History:
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._curves = folder, dict[str, _Curve]()
+        self._folder, series, names = folder, Series(), dict[str, float]()
         self._texts, self._pictures = dict[str, tuple[int, str]](), dict[str, str]()
-        self.has_more_metrics = False
         for entry in JournalReader(folder.metrics).new_entries():
-            for name, value in entry.metrics.items():
-                if curve := self._curves.get(name) or self._new_curve(name):
-                    curve.unfolded[entry.step] = value
-                    if len(curve.unfolded) > _MOST_UNFOLDED:
-                        curve.fold()
+            series.add(entry.step, entry.metrics)
+            if len(names) <= _MOST_METRICS:
+                names |= entry.metrics
             self._texts |= {name: (entry.step, text) for name, text in entry.texts.items()}
             self._pictures |= {path.rpartition("/")[0]: path for path in entry.files if path.startswith("pictures/")}
-        for curve in self._curves.values():
-            curve.fold()
-
-    def _new_curve(self, name: str) -> _Curve | None:
-        if len(self._curves) < _MOST_METRICS:
-            return self._curves.setdefault(name, _Curve())
-        self.has_more_metrics = True
-        return None
+        self._curves = {name: _Curve.of(series[name]) for name in itertools.islice(names, _MOST_METRICS)}
+        self.has_more_metrics = len(names) > _MOST_METRICS
 
     def newest(self, report: Report) -> Iterator[Picture | Excerpt]:
         """The last picture and the last text of each name."""

@@ -1,16 +1,18 @@
 """The journal of a run's metrics and texts.
 
 Each attempt writes numbered entries into immutable segments, `<attempt>.<first>-<end>.jsonl`. Small
-segments are merged into larger ones as they pile up, so that a long run keeps few files.
+segments are merged into larger ones as they pile up, so that a long run keeps few files. Merging ends at
+`_FULL_BYTES`, so that no write takes longer as the run goes on.
 """
 
 import contextlib
+import itertools
 import json
 import logging
 import re
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -25,6 +27,8 @@ TIMINGS = ("perf/", "seconds/")
 """The groups of metrics that differ between two runs of one job."""
 _REMOTE_CLOCK_TURNS = 6
 _MERGE_COUNT = 16
+_FULL_BYTES = 8 << 20
+_READ_BYTES = 4 << 20
 _SEGMENT_NAME = re.compile(r"(\d{6})\.(\d{10})-(\d{10})\.jsonl")
 
 
@@ -82,6 +86,8 @@ class Journal:
         own = [each for each in _list_segments(segments) if each.attempt == attempt]
         self._count = max((segment.end for segment in own), default=0)
         self._levels: list[list[_Segment]] = []
+        """The segments that may still be merged, by how often they have been."""
+        self._bytes_in_levels = 0
         self._writing = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._flush_until_closed, daemon=True)
@@ -134,9 +140,10 @@ class Journal:
             if entries := self._pending[:]:
                 segment = _Segment(self._attempt, self._count, self._count + len(entries))
                 rows = ({key: value for key, value in vars(each).items() if value not in ({}, ())} for each in entries)
-                self._segments.write(segment.name, "".join(f"{json.dumps(row)}\n" for row in rows).encode())
+                self._segments.write(segment.name, data := "".join(f"{json.dumps(row)}\n" for row in rows).encode())
                 del self._pending[: len(entries)]
                 self._count = segment.end
+                self._bytes_in_levels += len(data)
                 self._keep(segment, level=0)
             if (progress := self._progress) and (entries or progress is not self._written_progress):
                 values = asdict(replace(progress, attempt=self._attempt, entries=self._count))
@@ -150,13 +157,26 @@ class Journal:
             self._levels.append([])
         parts = self._levels[level]
         parts.append(segment)
-        if len(parts) >= _MERGE_COUNT:
-            merged = _Segment(self._attempt, parts[0].first, segment.end)
-            self._segments.write(merged.name, b"".join(self._segments.read(part.name) for part in parts))
+        if self._bytes_in_levels >= _FULL_BYTES:
+            parts = sorted(itertools.chain(*self._levels))
+            self._levels, self._bytes_in_levels = [], 0
+            if len(parts) > 1:
+                self._merge(parts)
+                self._remove(parts)
+        elif len(parts) >= _MERGE_COUNT:
+            merged = self._merge(parts)
             self._levels[level] = []
-            for part in parts:
-                self._segments.remove(part.name)
             self._keep(merged, level + 1)
+            self._remove(parts)
+
+    def _merge(self, parts: list[_Segment]) -> _Segment:
+        merged = _Segment(self._attempt, parts[0].first, parts[-1].end)
+        self._segments.write(merged.name, b"".join(self._segments.read(part.name) for part in parts))
+        return merged
+
+    def _remove(self, parts: list[_Segment]) -> None:
+        for part in parts:
+            self._segments.remove(part.name)
 
     def _flush_until_closed(self) -> None:
         remote = self._segments.remote
@@ -171,7 +191,11 @@ class Journal:
 
 
 def _list_segments(store: Store) -> list[_Segment]:
-    found = filter(None, map(_SEGMENT_NAME.fullmatch, store.names()))
+    return _segments_among(store.names())
+
+
+def _segments_among(names: Iterable[str]) -> list[_Segment]:
+    found = filter(None, map(_SEGMENT_NAME.fullmatch, names))
     segments = [_Segment(*map(int, each.groups())) for each in found]
     return sorted(segments, key=lambda segment: (segment.attempt, segment.first, -segment.end))
 
@@ -186,10 +210,10 @@ def missing_and_stray(segments: Store, progress: Store) -> list[str]:
     """The faults of a journal that show without reading it, in words."""
     # The counts are read first, as they are written last.
     written = {each.attempt: each.entries for each in read_progress(progress)}
-    listed = _list_segments(segments)
+    listed = _segments_among(names := segments.names())
     while (gaps := _gaps(listed, written)) and listed != (listed := _list_segments(segments)):
         pass  # A merge was under way.
-    strays = [name for name in segments.names() if not _SEGMENT_NAME.fullmatch(name)]
+    strays = [name for name in names if not _SEGMENT_NAME.fullmatch(name)]
     return [
         *(_describe_gap(segments, gap) for gap in gaps),
         *(f"{segments / name} is no part of the journal, and is not read. Move it elsewhere." for name in strays),
@@ -210,52 +234,94 @@ def _describe_gap(segments: Store, gap: _Segment) -> str:
     return f"The journal has a gap: {missing}, as {segments / gap.name} is gone. Restore it from a copy."
 
 
+@dataclass
+class _Position:
+    """How far a reader is in one attempt."""
+
+    entries: int = 0
+    size: int = 0
+    """In bytes."""
+    starts: dict[int, int] = field(default_factory=dict)
+    """The size at each segment's first entry. A merge keeps the bytes, so this finds the place in a merged one."""
+
+
 class JournalReader:
     """The reading side. It may read while a run writes, and yields each entry once. It logs a spoilt line."""
 
-    def __init__(self, segments: Store) -> None:
-        self._segments = segments
-        self._counts: dict[int, int] = {}
+    def __init__(self, segments: Store, containing: bytes = b"") -> None:
+        """Lines without `containing` are passed over, which is much quicker than parsing them."""
+        self._segments, self._containing = segments, containing
+        self._positions: dict[int, _Position] = {}
+        self.attempt = 0
+        """Of the entry that it yielded last."""
 
     def new_entries(self) -> Iterator[Entry]:
-        """The entries since the last call, attempt by attempt."""
+        """The entries that no earlier call has yielded, attempt by attempt."""
         # A merge can remove segments under the reader. They are then in a larger one, in the next listing.
         before = None
         while True:
             listed = _list_segments(self._segments)
             if (yield from self._read(listed, settled=listed == before)):
-                return
+                break
             before = listed
+        firsts = {segment[:2] for segment in listed}
+        for attempt, position in self._positions.items():
+            position.starts = {first: size for first, size in position.starts.items() if (attempt, first) in firsts}
 
     def _read(self, listed: list[_Segment], settled: bool) -> Generator[Entry, None, bool]:
         """False if it met a gap that a new listing may close."""
         for segment in listed:
-            count = self._counts.get(segment.attempt, 0)
-            if segment.first > count and not settled:
-                return False
-            if segment.end > count:
-                try:
-                    lines = self._segments.read(segment.name).splitlines()
-                except FileNotFoundError:
-                    if not settled:
-                        return False
-                    lines = []
-                self._counts[segment.attempt] = segment.end
-                yield from self._parse(segment, lines, skipped=max(0, count - segment.first))
+            position = self._positions.setdefault(segment.attempt, _Position())
+            if segment.first > position.entries:
+                if not settled:
+                    return False
+                position.entries, position.starts = segment.first, {}
+            if segment.end <= position.entries:
+                continue
+            try:
+                yield from self._parse(segment, position)
+            except FileNotFoundError:
+                if not settled:
+                    return False
+            if (found := position.entries - segment.first) < (whole := segment.end - segment.first):
+                place = self._segments / segment.name
+                logger.warning("The journal has a gap: %s has %d of its %d lines.", place, found, whole)
+            if found != whole:
+                position.entries, position.starts = segment.end, {}
         return True
 
-    def _parse(self, segment: _Segment, lines: list[bytes], skipped: int) -> Iterator[Entry]:
-        place, spoilt = self._segments / segment.name, []
-        for number, line in enumerate(lines[skipped:], start=skipped + 1):
+    def _parse(self, segment: _Segment, position: _Position) -> Iterator[Entry]:
+        if segment.first == position.entries:
+            position.starts[segment.first] = position.size
+        if segment.first in position.starts:
+            lines = self._lines(segment, position.size - position.starts[segment.first])
+        else:
+            lines = itertools.islice(self._lines(segment, 0), position.entries - segment.first, None)
+        first_spoilt = spoilt = 0
+        for line in lines:
+            position.entries += 1
+            position.size += len(line)
+            if self._containing not in line:
+                continue
             try:
-                yield _entry(line)
+                entry = _entry(line)
             except (ValueError, TypeError, AttributeError):
-                spoilt.append(number)
+                first_spoilt, spoilt = first_spoilt or position.entries - segment.first, spoilt + 1
+                continue
+            self.attempt = segment.attempt
+            yield entry
         if spoilt:
-            more = f", as are {len(spoilt) - 1:,} more lines" * (len(spoilt) > 1)
-            logger.warning("%s:%d is damaged%s. The rest of the journal is read.", place, spoilt[0], more)
-        if len(lines) < (whole := segment.end - segment.first):
-            logger.warning("The journal has a gap: %s has %d of its %d lines.", place, len(lines), whole)
+            place, more = self._segments / segment.name, f", as are {spoilt - 1:,} more lines" * (spoilt > 1)
+            logger.warning("%s:%d is damaged%s. The rest of the journal is read.", place, first_spoilt, more)
+
+    def _lines(self, segment: _Segment, offset: int) -> Iterator[bytes]:
+        """With their ends. Release 0.1.0 merged without a limit, so a segment may hold a whole run."""
+        rest = b""
+        while len(data := self._segments.read(segment.name, offset, _READ_BYTES)) == _READ_BYTES:
+            *lines, rest = (rest + data).splitlines(keepends=True)
+            offset += _READ_BYTES
+            yield from lines
+        yield from (rest + data).splitlines(keepends=True)
 
 
 def _entry(line: bytes) -> Entry:
@@ -268,7 +334,7 @@ def _entry(line: bytes) -> Entry:
 
 
 def read_metrics(segments: Store) -> dict[str, list[tuple[int, float]]]:
-    """One value per metric and step. Where a step was redone, the latest attempt wins."""
+    """One value per metric and step. Where a step was redone, the latest attempt wins. It holds every point."""
     series: dict[str, dict[int, float]] = {}
     for entry in JournalReader(segments).new_entries():
         for name, value in entry.metrics.items():
@@ -277,5 +343,5 @@ def read_metrics(segments: Store) -> dict[str, list[tuple[int, float]]]:
 
 
 def read_latest_texts(segments: Store) -> dict[str, str]:
-    entries = JournalReader(segments).new_entries()
+    entries = JournalReader(segments, containing=b'"texts"').new_entries()
     return {name: text for entry in entries for name, text in entry.texts.items()}

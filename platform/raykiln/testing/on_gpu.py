@@ -66,7 +66,7 @@ def _check_example(subject: Subject, name: str, gpu: SimulatedGpu) -> bool:
 
 
 def _points(run: api.Run) -> dict[str, float]:
-    return {f"{name} at step {step}": value for name, points in series_of(run) for step, value in points.items()}
+    return {f"{name} at step {step}": value for name, points in series_of(run) for step, value in points}
 
 
 def _require_close(what: str, on_gpu: Mapping[str, float], on_cpu: Mapping[str, float]) -> None:

@@ -20,8 +20,9 @@ from raykiln.driver.sweeps.trials import Curve, Trial, draw_setting, rank, read_
 from raykiln.errors import InputError, Stopped, TrainingError, suggest
 from raykiln.plugins.interface import Kind, Objective
 from raykiln.runs.folder import JOB_FILE, RunFolder, StopRequest
-from raykiln.runs.journal import Journal, Progress, read_metrics
+from raykiln.runs.journal import Journal, Progress
 from raykiln.runs.record import Record
+from raykiln.runs.series import read_last_points
 from raykiln.spec.job import Job
 
 logger = logging.getLogger(__name__)
@@ -139,7 +140,7 @@ class Sweep:
         was_cut = state.status == "stopped" and (request := child.folder.stop_request()) and request.behind
         if state.status != "succeeded" and not state.problems and self.folder.stop_request() and not was_cut:
             return  # A resume takes it up again.
-        metrics = read_metrics(child.folder.metrics)
+        metrics = read_last_points(child.folder.metrics)
         value, name = value_of(self.objective, state.result, metrics), self.objective.metric
         reported = value is not None or curve_of(self.objective, metrics) or name in (state.result or {})
         if state.result is not None and not reported:

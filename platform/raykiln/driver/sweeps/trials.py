@@ -10,7 +10,8 @@ from raykiln.checks.objective import badness, value_of
 from raykiln.checks.sweep import spell
 from raykiln.plugins.interface import Objective
 from raykiln.runs.folder import RECORD_FILE, RunFolder
-from raykiln.runs.journal import JournalReader, read_metrics
+from raykiln.runs.journal import JournalReader
+from raykiln.runs.series import read_last_points
 from raykiln.spec.tune import Axis
 
 _FILE = "trials.json"
@@ -67,7 +68,7 @@ def trials_to_resume(sweep: RunFolder, objective: Objective) -> list[Trial]:
             return replace(trial, outcome=None, objective=None)
         if trial.metric == objective.metric:
             return trial
-        value = value_of(objective, run.record().result, read_metrics(run.metrics))
+        value = value_of(objective, run.record().result, read_last_points(run.metrics))
         outcome = "failed" if value is None and trial.outcome == "succeeded" else trial.outcome
         return replace(trial, outcome=outcome, objective=value, metric=objective.metric)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raykiln.kinds.torch.settings import TorchJob
-from raykiln.runs.journal import read_metrics
+from raykiln.runs.series import read_series
 from raykiln.sdk import Report, RunFolder, Table
 from raykiln.spec.validation import validate
 
@@ -14,11 +14,12 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
     trained = f"A model of {plan['parameters']:,} parameters was trained on {plan['train_samples']:,} samples"
     if "best_step" not in result:
         return Report(f"{trained}. Nothing chose among its steps, so the model is that of the last.")
-    curves = {name: points for name, points in read_metrics(run.metrics).items() if name.startswith("val/")}
+    curves = read_series(run.metrics, lambda name: name.startswith("val/"))
     metric, mode, best = job.objective.metric, job.objective.mode or "min", result["best_step"]
-    last, name = curves["val/loss"][-1][0], metric.replace("/", "_")
+    last, name = max(curves["val/loss"])[0], metric.replace("/", "_")
     rows = [
-        {"model": label, "step": step} | {key: dict(points).get(step) for key, points in curves.items()}
+        {"model": label, "step": step}
+        | {key: next((value for at, value in points if at == step), None) for key, points in curves.items()}
         for label, step in (("best, and kept", best), ("last", last))
     ]
     scored = f"Its best {metric}, on {plan['val_samples']:,} other samples, is {result[name]:.4g}"
@@ -26,7 +27,7 @@ def report(run: RunFolder, result: Mapping[str, Any]) -> Report:
     return Report(
         f"{trained}. {scored}, at step {best:,} of {last:,}.",
         [Table("The best step and the last", rows)] if best != last else [],
-        warnings=[longer] * (best == last and len(curves[metric]) > 1),
+        warnings=[longer] * (best == last and next(curves[metric])[0] < last),
         assumptions=[
             "No validation sample, nor a near copy of one, is in the training set.",
             "New data is like the validation set. That set chose the step, so its scores flatter the model a little.",

@@ -1,5 +1,6 @@
 """Measure sharpness while a model trains, on a plain copy of it, so that training cannot notice."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -9,10 +10,12 @@ import torch
 from raykiln.engines.gradient.process_groups import World
 from raykiln.kinds.llm.optim.sharpness import average, probe, probe_batches
 from raykiln.kinds.llm.pretrain.settings import PretrainJob
-from raykiln.runs.journal import Journal, read_metrics
+from raykiln.runs.journal import Journal, JournalReader
+from raykiln.runs.series import Series, outline
 from raykiln.storage.store import Store
 
 _PICTURE_SECONDS = 60
+_MOST_POINTS = 1000
 
 
 class SharpnessMonitor:
@@ -28,6 +31,8 @@ class SharpnessMonitor:
         self._new_copy, self._blocks, self._world = new_copy, job.optimizer.ratios(), world
         self._batches = probe_batches(tokens, job.model.context)
         self._device = torch.device("cpu") if on_host else world.device
+        self._reader: JournalReader | None = None
+        self._series = Series()
         self._drawn_at = time.monotonic()
 
     def measure(
@@ -50,8 +55,14 @@ class SharpnessMonitor:
         """At the end, and before that once a minute at most."""
         if last or time.monotonic() - self._drawn_at > _PICTURE_SECONDS:
             journal.flush()
-            series = read_metrics(metrics)
-            curves = {block: series[name] for block in self._blocks if (name := f"sharpness/{block}") in series}
+            self._reader = self._reader or JournalReader(metrics, containing=b'"sharpness/')
+            for entry in self._reader.new_entries():
+                self._series.add(entry.step, entry.metrics)
+            curves = {}
+            for block in self._blocks:
+                finite = (point for point in self._series.get(f"sharpness/{block}", ()) if math.isfinite(point[1]))
+                if points := outline(finite, _MOST_POINTS):
+                    curves[block] = points
             journal.log_picture(step, "sharpness", draw_sharpness(curves))
             self._drawn_at = time.monotonic()
 
