@@ -1,9 +1,11 @@
 """Bring one MLflow run up to date with one run folder."""
 
+import bisect
 import contextlib
 import functools
 import itertools
 import re
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,6 +30,7 @@ from raykiln.tracking.contents import (
 )
 from raykiln.tracking.redone import REDONE_TAG, RedoneSteps
 from raykiln.tracking.server import Fault, Metric, MlflowException, Param, RunTag, Server, fault_of
+from raykiln.tracking.thinning import THINNED_TAG, Chosen, Thinning, thinned_note
 
 _ID_TAG = "raykiln.run_id"
 _STATUSES = {
@@ -38,7 +41,7 @@ _STATUSES = {
     "stopped": "KILLED",
 }
 _DESCRIPTION_TAG = "mlflow.note.content"
-_ENTRIES_PER_CALL = 200
+_POINTS_PER_CALL = 1000
 
 
 class Page:
@@ -48,33 +51,37 @@ class Page:
         self.uploads = artifacts.Uploads(server, self.run_id)
         self.refusal: Fault | None = None
         """Why the server does not take some metric, param or tag. It gets all the others."""
-        self._readers = [JournalReader(folder.metrics), JournalReader(folder.system)]
-        self._unsent: list[Entry] = []
+        self._redone, self._unsent = RedoneSteps(), list[Chosen]()
+        self._journals = [
+            (JournalReader(store), Thinning(self._redone, self._unsent)) for store in (folder.metrics, folder.system)
+        ]
         self._params, self._latest = dict(run.data.params), dict(run.data.metrics)
         self._described = _DESCRIPTION_TAG in run.data.tags
         self._sent_steps = {
-            name: {point.step for point in client.get_metric_history(self.run_id, name)} for name in self._latest
+            name: array("q", sorted(point.step for point in client.get_metric_history(self.run_id, name)))
+            for name in self._latest
         }
-        self._redone, self._redone_note = RedoneSteps(), run.data.tags.get(REDONE_TAG)
+        self._notes = {tag: run.data.tags.get(tag) for tag in (REDONE_TAG, THINNED_TAG)}
         self._logged_params, self._logged_tags = dict[str, str](), dict[str, str]()
         self._sent_state: tuple[Record, dict[str, Any]] | None = None
         self._log_sizes: dict[str, int] = {}
         self._add(artifacts.job_file(folder))
 
     def update(self, client: Any, record: Record) -> None:
-        for reader in self._readers:
-            self._unsent += reader.new_entries()
-        while entries := self._unsent[:_ENTRIES_PER_CALL]:
-            self._send_points(client, entries)
-            for entry in entries:
-                self._redone.read(entry)
-                self._add(artifacts.logged_files(self._folder, record, entry, self._withheld))
-                if entry.params or entry.tags:
-                    self._logged_params |= self._withheld.from_values(entry.params)
-                    self._logged_tags |= self._withheld.from_values(entry.tags)
-                    self._sent_state = None
-            del self._unsent[: len(entries)]
-        self._send_redone_note(client, self._redone.note(record.id))
+        self._send_unsent(client)  # While the server refuses these, no more pile up.
+        for reader, thinning in self._journals:
+            for entry in reader.new_entries():
+                thinning.read(entry, reader.attempt)
+                self._take_all_but_metrics(entry, record)
+                if len(self._unsent) >= _POINTS_PER_CALL:
+                    self._send_unsent(client)
+            # One driver's attempts all write the nodes' load under the first one's number.
+            if not record.active or (reader is self._journals[0][0] and reader.attempt < record.attempts[-1].number):
+                thinning.close_windows()
+        self._send_unsent(client)
+        thinned = [valid_name(name) for _, thinning in self._journals for name in sorted(thinning.thinned)]
+        self._send_note(client, THINNED_TAG, thinned_note(thinned, record.id))
+        self._send_note(client, REDONE_TAG, self._redone.note(record.id))
         if (state := (record, self._settled())) != self._sent_state:
             self._send_record(client, self._withheld.from_record(record), state[1])
             self._sent_state = state
@@ -96,24 +103,36 @@ class Page:
             return self._folder.settled()
         return {}
 
-    def _send_points(self, client: Any, entries: list[Entry]) -> None:
-        # MLflow would add a second value for a redone step, so it keeps the first.
+    def _take_all_but_metrics(self, entry: Entry, record: Record) -> None:
+        if entry.texts or entry.files:
+            self._add(artifacts.logged_files(self._folder, record, entry, self._withheld))
+        if entry.params or entry.tags:
+            self._logged_params |= self._withheld.from_values(entry.params)
+            self._logged_tags |= self._withheld.from_values(entry.tags)
+            self._sent_state = None
+
+    def _send_unsent(self, client: Any) -> None:
+        self._send_points(client, self._unsent)
+        self._unsent.clear()
+
+    def _send_points(self, client: Any, chosen: list[Chosen]) -> None:
+        # MLflow would add a second value for a step, so it keeps the first.
         points: dict[tuple[str, int], Metric] = {}
-        for entry in entries:
-            for name, value in zip(map(valid_name, entry.metrics), entry.metrics.values(), strict=True):
-                if entry.step not in self._sent_steps.get(name, ()):
-                    points.setdefault((name, entry.step), Metric(name, value, in_ms(entry.time), entry.step))
+        for each in chosen:
+            steps = self._sent_steps.setdefault(name := valid_name(each.name), array("q"))
+            if bisect.bisect_left(steps, each.step) == bisect.bisect_right(steps, each.step):
+                points.setdefault((name, each.step), Metric(name, each.value, in_ms(each.time), each.step))
         self._log(client, "metrics", list(points.values()))
         for (name, step), point in points.items():
-            self._sent_steps.setdefault(name, set()).add(step)
+            bisect.insort(self._sent_steps[name], step)
             self._latest[name] = point.value
 
-    def _send_redone_note(self, client: Any, note: str | None) -> None:
-        if note and note != self._redone_note:
-            self._log(client, "tags", [RunTag(REDONE_TAG, spell(note))])
-        elif self._redone_note and not note and REDONE_TAG in client.get_run(self.run_id).data.tags:
-            client.delete_tag(self.run_id, REDONE_TAG)
-        self._redone_note = note
+    def _send_note(self, client: Any, tag: str, note: str | None) -> None:
+        if note and note != self._notes[tag]:
+            self._log(client, "tags", [RunTag(tag, spell(note))])
+        elif self._notes[tag] and not note and tag in client.get_run(self.run_id).data.tags:
+            client.delete_tag(self.run_id, tag)
+        self._notes[tag] = note
 
     def _send_record(self, client: Any, record: Record, settled: dict[str, Any]) -> None:
         job = self._folder.job_document().values
@@ -133,7 +152,9 @@ class Page:
             return
         if record.status == "succeeded" and (progress := self._folder.progress()):
             results = new_results(record.result or {}, self._latest)
-            self._send_points(client, [Entry(progress.step, record.ended_at or 0, results)])
+            self._send_points(
+                client, [Chosen(name, progress.step, results[name], record.ended_at or 0) for name in results]
+            )
         if not record.reason and client.get_run(self.run_id).data.tags.get("raykiln.reason"):
             client.delete_tag(self.run_id, "raykiln.reason")
         client.set_terminated(self.run_id, _STATUSES[record.status], in_ms(record.ended_at or 0) or None)

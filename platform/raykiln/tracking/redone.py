@@ -5,7 +5,7 @@ import math
 from array import array
 from collections import defaultdict
 
-from raykiln.runs.journal import TIMINGS, Entry
+from raykiln.runs.journal import TIMINGS
 
 REDONE_TAG = "raykiln.redone"
 _NEVER_REPEATED = (*TIMINGS, "system/")
@@ -14,29 +14,29 @@ _MOST_NAMED = 10
 
 
 class RedoneSteps:
-    """It reads a journal from its start."""
+    """The points that MLflow gets, and those of them that the journal has again with another value."""
 
     def __init__(self) -> None:
         self._points: dict[str, tuple[array[float], array[float]]] = defaultdict(lambda: (array("d"), array("d")))
-        """Each metric's steps in order, and their first values. A long run has millions."""
-        self._changed: dict[str, set[int]] = {}
+        """Each metric's steps in order, and their first values."""
+        self._changed: dict[str, set[int]] = defaultdict(set)
 
-    def read(self, entry: Entry) -> None:
-        for name, value in entry.metrics.items():
-            if name.startswith(_NEVER_REPEATED):
-                continue
-            first = self._first(name, entry.step, value)
-            if not (math.isclose(first, value, rel_tol=_ROUNDING) or (math.isnan(first) and math.isnan(value))):
-                self._changed.setdefault(name, set()).add(entry.step)
-            elif name in self._changed:
-                self._changed[name].discard(entry.step)
-
-    def _first(self, name: str, step: int, value: float) -> float:
+    def add(self, name: str, step: int, value: float) -> None:
         steps, values = self._points[name]
-        if (place := bisect.bisect_left(steps, step)) == len(steps) or steps[place] != step:
-            steps.insert(place, step)
-            values.insert(place, value)
-        return values[place]
+        steps.insert(place := bisect.bisect_left(steps, step), step)
+        values.insert(place, value)
+
+    def repeats(self, name: str, step: int, value: float) -> bool:
+        """Whether the step was added before. If so, it notes whether the value is another."""
+        steps, values = self._points[name]
+        if not steps or step > steps[-1] or steps[place := bisect.bisect_left(steps, step)] != step:
+            return False
+        first = values[place]
+        if math.isclose(first, value, rel_tol=_ROUNDING) or (math.isnan(first) and math.isnan(value)):
+            self._changed[name].discard(step)
+        elif not name.startswith(_NEVER_REPEATED):
+            self._changed[name].add(step)
+        return True
 
     def note(self, run: str) -> str | None:
         spans = [
@@ -46,7 +46,10 @@ class RedoneSteps:
         ]
         if not spans:
             return None
-        more = len(spans) - _MOST_NAMED
-        named = ", ".join(spans[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
         latest = f"`raykiln metrics {run}` and report.html have the latest"
-        return f"Logged again with other values: {named}. MLflow shows the first values, and {latest}."
+        return f"Logged again with other values: {some_of(spans)}. MLflow shows the first values, and {latest}."
+
+
+def some_of(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
