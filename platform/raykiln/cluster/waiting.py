@@ -92,7 +92,7 @@ class Activity:
         return advanced and all(status != psutil.STATUS_STOPPED for status, _ in states.values())
 
     def _states(self) -> dict[int, tuple[str, float]]:
-        states = {}
+        states: dict[int, tuple[str, float]] = {}
         for process in self._processes():
             with contextlib.suppress(psutil.Error), process.oneshot():
                 if (status := process.status()) != psutil.STATUS_ZOMBIE:
