@@ -125,6 +125,7 @@ def test_a_head_that_accepts_connections_is_waited_for_beyond_the_patience(monke
     assert f"Waiting for Ray at {server.url} to answer" in caplog.text
 
 
+@pytest.mark.faults
 def test_a_head_that_never_answers_is_given_up_at_the_stated_limit(monkeypatch):
     monkeypatch.setenv(PATIENCE_VARIABLE, "0.05")
     over = threading.Event()
@@ -202,6 +203,7 @@ def test_a_paused_head_is_named_with_the_way_to_let_it_go_on(paused, monkeypatch
         jobs.versions()
 
 
+@pytest.mark.faults
 def test_an_upload_to_a_paused_head_arrives_whole_once_it_goes_on(paused, monkeypatch):
     jobs, process = paused
     monkeypatch.setattr(jobs_client, "_CONNECT_SECONDS", 0.05)

@@ -47,6 +47,7 @@ def start(monkeypatch):
     Embedded().stop()
 
 
+@pytest.mark.faults
 def test_a_service_whose_log_grows_is_waited_for_beyond_the_patience(start):
     start(f"for _ in range(50):\n print('migrating', flush=True); time.sleep(0.02)\n{_ANSWER}", patience=0.6)
     assert Embedded().running("mlflow")
@@ -114,6 +115,7 @@ def test_a_heads_jobs_are_no_part_of_it_and_its_agents_are(tmp_path):
         end_services([service])
 
 
+@pytest.mark.faults
 def test_a_slow_mlflow_and_one_that_hangs_up_have_their_own_advice(monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
     over = threading.Event()
