@@ -6,8 +6,11 @@ import pytest
 
 import raykiln
 from raykiln import InputError
+from raykiln.checks.job import submitted_job
+from raykiln.runs.references import awaited_folders
 from support.cli import PLUGIN, eventually
 from support.released import copy_released
+from support.runs import make_run
 
 SUM = {"kind": "sum"}
 
@@ -77,6 +80,60 @@ def test_a_waiting_job_fails_with_the_reason_if_that_run_does_not_finish(start, 
     gate.write_text("")
     raykiln.resume(first, local=True)
     assert raykiln.resume(second, local=True).result["total"] == 7
+
+
+@pytest.fixture
+def going(tmp_path):
+    """Two runs that look queued for as long as a test needs."""
+    folders = [make_run(tmp_path / "runs", run_id=name) for name in ("one", "two")]
+    for folder in folders:
+        folder.leases.claim(1)
+    return folders
+
+
+def end(folder, status, reason=None):
+    folder.write_record(folder.record().ended(status, reason, 2000.0))
+
+
+@pytest.mark.parametrize("tune", [None, {"space": {"steps": "grid(2)"}}])
+def test_after_waits_for_every_run_with_no_worker_and_no_trial(going, tune):
+    def watch(run):
+        if is_waiting(run) and run.reason not in seen:
+            seen[run.reason] = run.status, run.folder.children(), awaited_folders(submitted_job(run.folder))
+            end(going[len(seen) - 1], "succeeded")
+
+    seen = {}
+    run = raykiln.run(SUM | {"after": ["one", "runs/two"], "tune": tune}, local=True, storage="runs", watch=watch)
+    assert seen == {
+        "waiting for run one (job) and 1 more": ("queued", [], going),
+        "waiting for run two (job)": ("queued", [], going[1:]),
+    }
+    assert (run.status, run.record.inputs) == ("succeeded", [])
+
+
+@pytest.mark.parametrize(("status", "words"), [("failed", "failed: of a cause"), ("stopped", "stopped before its end")])
+def test_after_fails_with_the_reason_of_the_first_run_that_does_not_finish(going, status, words):
+    job, options = SUM | {"name": "late", "after": ["one", "two"]}, {"local": True, "storage": "runs"}
+    for _ in ("while it waits", "before a run is made"):
+        with pytest.raises(InputError, match=rf"after\.1: run two {words}"):
+            raykiln.run(job, watch=lambda run: is_waiting(run) and end(going[1], status, "of a cause"), **options)
+    assert len(raykiln.list_runs(storage="runs")) == 3
+    shutil.rmtree(going[0].store.root)
+    with pytest.raises(InputError, match=r"after\.0: there is no run at"):
+        raykiln.resume("late", **options)
+    assert raykiln.resume("late", ["after=null"], **options).status == "succeeded"
+
+
+def test_a_run_that_has_begun_needs_the_runs_before_it_no_longer(tmp_path):
+    first = raykiln.run(SUM | {"name": "first"}, local=True)
+    with pytest.raises(InputError, match=r"after: No run 'frist'.*Did you mean first"):
+        raykiln.check(SUM | {"after": "frist"})
+    (gate := tmp_path / "gate").write_text("shut")
+    with pytest.raises(raykiln.RunFailed) as caught:
+        raykiln.run(SUM | {"after": "first", "gate": "gate"}, local=True)
+    shutil.rmtree(first.dir)
+    gate.write_text("")
+    assert raykiln.resume(caught.value.run, local=True).status == "succeeded"
 
 
 def test_a_job_that_names_a_failed_run_is_refused_before_it_makes_a_run(tmp_path):

@@ -4,15 +4,17 @@ import json
 
 import pytest
 import yaml
+from mlflow import MlflowClient
 
 import raykiln
 from raykiln.checks.job import load_job
 from raykiln.runs.journal import Progress
+from raykiln.runs.record import InputModel
 from raykiln.tracking.contents import new_results
 from raykiln.tracking.mirror import Mirror
 from support.mlflow_proxy import artifacts_of
 from support.runs import make_run
-from support.tracked_runs import MARKS, page_of, released_run
+from support.tracked_runs import MARKS, page_of, released_run, tracked_at
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -38,6 +40,23 @@ def test_the_end_of_the_log_and_the_evaluation_are_uploaded(uri, tmp_path):
     assert json.loads(found["evaluation.json"]) == [{"radius": 0.1}]
     tail = found["log.txt"].decode().splitlines(keepends=True)
     assert 10_000 < len(tail) < len(lines) and tail == lines[-len(tail) :]
+
+
+def test_a_run_links_to_the_runs_that_it_came_from_and_keeps_the_users_description(uri, tmp_path):
+    base, before = (tracked_at(make_run(tmp_path, status="succeeded", name=name), uri) for name in ("base", "`[x](y)"))
+    job = load_job({"kind": "llm.pretrain", "data": {"files": "stdlib:os.py"}, "after": str(before.store)}).job
+    model = InputModel(key="model.init_from", model=str(base.store), location="/cache", run=base.store.name)
+    folder = tracked_at(make_run(tmp_path, job, status="succeeded", inputs=[model]), uri)
+    of_base, page = synced(uri, base).info, synced(uri, folder)
+    assert page.data.tags["raykiln.input.model.init_from.mlflow_run"] == of_base.run_id
+    assert page.data.tags["raykiln.input.after.0"] == before.store.name
+    assert f"](#/experiments/{of_base.experiment_id}/runs/{of_base.run_id}" in page.data.tags["mlflow.note.content"]
+
+    MlflowClient(uri).set_tag(page.info.run_id, "mlflow.note.content", "My notes")
+    of_before = synced(uri, before).info
+    for _ in range(2):
+        text = synced(uri, folder).data.tags["mlflow.note.content"]
+        assert text.startswith("My notes") and text.count(of_before.run_id) == 1 and "[x](y)" not in text
 
 
 def test_params_are_the_settings_that_the_job_uses(uri, tmp_path):

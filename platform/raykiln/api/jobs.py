@@ -3,100 +3,48 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from typing import Any
 
+from raykiln.api.checking import Report, check_job
+from raykiln.api.following import follow, using_services
+from raykiln.api.pipelines import Pipeline, PipelineReport, check_pipeline, run_pipeline, submit_pipeline
 from raykiln.api.runs import Run, Watcher, open_run
-from raykiln.checks.job import JobSource, LoadedJob, load_job, located, preflight
-from raykiln.checks.sweep import check_sweep, require_comparable
-from raykiln.client.bundle import importing_own_code, what_travels
+from raykiln.api.sources import load_source
+from raykiln.checks.job import JobSource, LoadedJob, located
+from raykiln.checks.pipeline import LoadedPipeline
+from raykiln.checks.sweep import require_comparable
 from raykiln.client.forks import Fork
 from raykiln.client.resuming import require_same_data_and_code, require_same_job, require_same_origin
 from raykiln.client.submission import Notify, require_valid_id, submit_again, submit_new
-from raykiln.client.target import Target, given_address
-from raykiln.cluster.environment import missing_secrets
-from raykiln.driver.inputs import with_todays_inputs
-from raykiln.driver.local import LocalDriver
+from raykiln.client.target import Target
 from raykiln.errors import InputError
-from raykiln.plugins.interface import Kind, Plan, find_kind, installed_kinds
-from raykiln.runs.folder import INTERRUPTED_BY_USER, RECORD_FILE, RunFolder
-from raykiln.runs.lookup import PathLike, cache_for, open_storage, require_writable
+from raykiln.plugins.interface import Kind, find_kind, installed_kinds
+from raykiln.runs.folder import CODE_FILE, RECORD_FILE, RunFolder
+from raykiln.runs.lookup import PathLike, open_storage
 from raykiln.runs.references import awaited_runs
-from raykiln.services.embedded import Embedded
-from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, with_spaces
-from raykiln.spec.placement import Placement, as_placed, requested
-from raykiln.spec.threads import kept_busy
 from raykiln.spec.validation import job_schema
 
 log_notice: Notify = logging.getLogger("raykiln").info
 
 
-@dataclass(frozen=True)
-class Report:
-    """What `check` found."""
-
-    job: Job
-    plan: dict[str, Any]
-    placement: Placement
-    warnings: tuple[str, ...]
-    travels: dict[str, list[str]]
-    """The files that go to the cluster with the job, and those that are left out."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "kind": self.job.kind,
-            "name": self.job.name,
-            "plan": self.plan,
-            "placement": asdict(self.placement),
-            "warnings": list(self.warnings),
-            "travels": self.travels,
-            "job": self.job.values(),
-        }
-
-
 def check(
-    job: JobSource,
+    job: JobSource | Run,
     overrides: Overrides = (),
     *,
     deep: bool = False,
     address: str | None = None,
     storage: PathLike | None = None,
-) -> Report:
-    """Validate a job and return its plan. `deep` also reads all the data and asks the cluster."""
-    loaded = load_job(job, overrides, storage)
-    checked, unset = loaded.job, missing_secrets(loaded.job)
-    with located(loaded.places):
-        sweep = check_sweep(loaded.kind, checked) if checked.tune else Plan()
-        require_comparable(loaded.kind, checked)
-        warnings = [str(problem) for problem in unset]
-        awaited, unread = awaited_runs(checked), ", so its data was not read" * deep
-        warnings += [f"The job will wait for run {each.id} ({each.name}){unread}." for each in awaited]
-        if deep:
-            loaded.refuse(unset)
-            placement = Target.choose(address).place(checked)
-            require_writable(cache := cache_for(open_storage(storage)))
-            placed = as_placed(checked, placement)
-            if awaited:
-                plan = loaded.kind.check(placed, placement.workers)
-            else:
-                with importing_own_code(loaded):
-                    plan = preflight(loaded.kind, with_todays_inputs(placed, cache), placement.workers, cache).plan
-        else:
-            # A job for a cluster can be checked on a laptop, so what this machine lacks is only a warning.
-            try:
-                placement = requested(checked, [])[0] if given_address(address) else Target(None, None).place(checked)
-            except InputError as error:
-                placement = requested(checked, [])[0]
-                warnings.append(f"It cannot run on this machine. {error}")
-            plan = loaded.kind.check(checked, placement.workers)
-        facts, placement = sweep.facts | plan.facts, kept_busy(placement, plan.tensor_elements)
-        return Report(checked, facts, placement, (*sweep.warnings, *plan.warnings, *warnings), what_travels(loaded))
+    notify: Notify = log_notice,
+) -> Report | PipelineReport:
+    """Validate a job or a pipeline, and return its plan. `deep` also reads all the data and asks the cluster."""
+    if isinstance(loaded := load_source(job, overrides, storage, notify), LoadedPipeline):
+        return check_pipeline(loaded, deep, address, notify)
+    return check_job(loaded, deep, address, storage)
 
 
 def submit(
-    job: JobSource,
+    job: JobSource | Run,
     overrides: Overrides = (),
     *,
     address: str | None = None,
@@ -105,9 +53,11 @@ def submit(
     from_step: int | None = None,
     run_id: str | None = None,
     notify: Notify = log_notice,
-) -> Run:
-    """Hand a job to a cluster and return at once. Embedded services that it needs stay up until `down`."""
-    loaded = load_job(job, overrides, storage)
+) -> Run | Pipeline:
+    """Hand a job or a pipeline to a cluster and return at once. Embedded services stay up until `down`."""
+    if isinstance(loaded := load_source(job, overrides, storage, notify), LoadedPipeline):
+        _require_no_run_options(from_run, from_step, run_id)
+        return submit_pipeline(loaded, address, notify)
     if earlier := _earlier(run_id, loaded, from_run, from_step, storage):
         if earlier.status == "succeeded" or earlier.record.active:
             require_same_data_and_code(earlier.folder, loaded)
@@ -118,6 +68,11 @@ def submit(
     fork, target = _check_new(loaded, from_run, from_step, storage), Target.choose(address)
     store = open_storage(storage)
     return Run(submit_new(loaded, target, store, keep_services=True, notify=notify, fork=fork, run_id=run_id))
+
+
+def _require_no_run_options(from_run: Run | PathLike | None, from_step: int | None, run_id: str | None) -> None:
+    if (from_run, from_step, run_id) != (None, None, None):
+        raise InputError("--id and --from are for one job. Remove them: a pipeline finds its earlier runs by itself.")
 
 
 def _earlier(
@@ -157,7 +112,7 @@ def _check_new(
 
 
 def run(
-    job: JobSource,
+    job: JobSource | Run,
     overrides: Overrides = (),
     *,
     address: str | None = None,
@@ -168,22 +123,26 @@ def run(
     local: bool = False,
     notify: Notify = log_notice,
     watch: Watcher | None = None,
-) -> Run:
+) -> Run | Pipeline:
     """Submit a job and follow it to its end. `watch` is called with the run a few times a second.
 
+    `job` may also be a pipeline, or a run, whose job then starts anew with the code that it stored.
     With `run_id` it is safe to repeat: if that run is there, it is followed or resumed, and else it is made.
     With `from_run` it starts at that run's newest checkpoint, or at that of `from_step`.
     With `local` it runs in this process, on one worker, with no Ray and no MLflow.
     Raises InputError or RunFailed if it fails. Ctrl-C stops it at a checkpoint, and a second one at once.
     """
-    loaded = load_job(job, overrides, storage)
+    if isinstance(loaded := load_source(job, overrides, storage, notify), LoadedPipeline):
+        _require_no_run_options(from_run, from_step, run_id)
+        return run_pipeline(loaded, address, local, notify, watch)
     earlier = _earlier(run_id, loaded, from_run, from_step, storage)
     fork = None if earlier else _check_new(loaded, from_run, from_step, storage)
     with using_services(local):
         if earlier is None:
             target, store = Target.choose(address, local=local), open_storage(storage)
             folder = submit_new(loaded, target, store, keep_services=False, notify=notify, fork=fork, run_id=run_id)
-            return follow(Run(folder), notify, watch, local=local)
+            stored = loaded.repeats is not None and folder.control.exists(CODE_FILE)
+            return follow(Run(folder), notify, watch, local=local, stored_code=stored)
         # On another machine, a dead driver looks alive until its lease lapses.
         if earlier.status == "succeeded" or (
             earlier.record.active and not earlier.wait(watch=watch).record.driver_died
@@ -193,11 +152,12 @@ def run(
             return earlier.raise_if_failed()
         notify(f"Resuming run {earlier.id}.")
         stored = submit_again(earlier.folder, (), address, keep_services=False, notify=notify, job=loaded, local=local)
+        stored |= loaded.repeats is not None and earlier.folder.control.exists(CODE_FILE)
         return follow(earlier, notify, watch, local=local, stored_code=stored)
 
 
 def tune(
-    job: JobSource,
+    job: JobSource | Run,
     overrides: Overrides = (),
     *,
     detach: bool = False,
@@ -210,13 +170,18 @@ def tune(
     """Run a sweep. An override whose value is a space, such as `grid(1, 2)`, goes into `tune.space`."""
     _require_one_of(detach, local)
     changes = with_spaces(overrides)
-    if load_job(job, changes, storage).job.tune is None:
+    if isinstance(loaded := load_source(job, changes, storage, lambda text: None), LoadedPipeline):
+        raise InputError("This is a pipeline. Give the job that you want to tune a tune section, and `run` the file.")
+    if loaded.job.tune is None:
         raise InputError(
             "There is nothing to tune. Add a space, as in 'optimizer.lr=grid(1e-3, 3e-3)', or a tune section."
         )
     if detach:
-        return submit(job, changes, address=address, storage=storage, notify=notify)
-    return run(job, changes, address=address, storage=storage, local=local, notify=notify, watch=watch)
+        sweep = submit(job, changes, address=address, storage=storage, notify=notify)
+    else:
+        sweep = run(job, changes, address=address, storage=storage, local=local, notify=notify, watch=watch)
+    assert isinstance(sweep, Run)
+    return sweep
 
 
 def resume(
@@ -247,47 +212,6 @@ def resume(
 def _require_one_of(detach: bool, local: bool) -> None:
     if detach and local:
         raise InputError("--local runs the job in this process, so it cannot --detach. Remove one.")
-
-
-def using_services(local: bool) -> contextlib.AbstractContextManager[None]:
-    """Embedded services that are started inside the block end with it."""
-    return contextlib.nullcontext() if local else Embedded().in_use()
-
-
-def follow(run: Run, notify: Notify, watch: Watcher | None, *, local: bool = False, stored_code: bool = False) -> Run:
-    """See a run that was just submitted to its end. A local one is driven here."""
-
-    def say_stopping(interrupts: int) -> None:
-        notify("Stopping now." if interrupts > 1 else "Stopping at a checkpoint. Ctrl-C again stops at once.")
-
-    def look() -> None:
-        if watch and run.refresh().record.active:
-            watch(run)
-
-    if local:
-        driver = LocalDriver(say_stopping, look)
-        cause, interrupted = driver.drive(run.folder, stored_code=stored_code), bool(driver.interrupts)
-        run.refresh()
-    else:
-        cause, interrupted = None, _wait(run, say_stopping, watch)
-    if interrupted and run.status == "stopped":
-        raise KeyboardInterrupt
-    return run.raise_if_failed(cause)
-
-
-def _wait(run: Run, say_stopping: Callable[[int], None], watch: Watcher | None) -> bool:
-    """Whether the user interrupted it."""
-    interrupts = 0
-    while True:
-        try:
-            if interrupts:
-                say_stopping(interrupts)
-                run.stop(now=interrupts > 1, wait=False, reason=INTERRUPTED_BY_USER)
-            run.wait(watch=watch)
-            return interrupts > 0
-        except KeyboardInterrupt:
-            if (interrupts := interrupts + 1) > 2:
-                raise
 
 
 def list_kinds() -> list[Kind]:

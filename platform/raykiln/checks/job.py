@@ -14,13 +14,15 @@ from raykiln.errors import InputError, Problem
 from raykiln.plugins.interface import Kind, Prepared, find_kind
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.lookup import PathLike
-from raykiln.runs.references import naming_runs_in
+from raykiln.runs.references import locate_run, naming_runs_in
 from raykiln.spec.document import MAX_BYTES, Document, locate, parse_document, read_document
-from raykiln.spec.files import models_in
+from raykiln.spec.files import blaming, models_in
 from raykiln.spec.job import Job
 from raykiln.spec.overrides import Overrides, apply_overrides
+from raykiln.spec.pipeline import JOBS, is_pipeline
 from raykiln.spec.secrets import written_secrets
 from raykiln.spec.validation import validate
+from raykiln.spec.values import as_list, as_text
 from raykiln.storage.store import Store, open_store, remembered_digest
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -33,6 +35,8 @@ class LoadedJob:
     kind: Kind
     entry: str
     places: dict[str, str]
+    repeats: RunFolder | None = None
+    """The run whose job this is, if it is started anew with that run's code."""
 
     def refuse(self, problems: Sequence[Problem]) -> None:
         """Raise them, if there are any, each with its file and line."""
@@ -51,11 +55,22 @@ def located(places: Mapping[str, str]) -> Iterator[None]:
 
 def load_job(source: JobSource, overrides: Overrides = (), storage: PathLike | None = None) -> LoadedJob:
     """`storage` has the runs that the job names as its models."""
+    return load_new(read_job(source), overrides, storage)
+
+
+def read_job(source: JobSource) -> Document:
     if isinstance(source, Mapping):
-        document = Document(copy.deepcopy(dict(source)))
-    else:
-        document = _read_stored(open_store(source)) if "://" in os.fspath(source) else read_document(Path(source))
-        document.values.setdefault("name", Path(source).stem[:200])
+        return Document(copy.deepcopy(dict(source)))
+    document = _read_stored(open_store(source)) if "://" in os.fspath(source) else read_document(Path(source))
+    document.values.setdefault("name", Path(source).stem[:200])
+    return document
+
+
+def load_new(document: Document, overrides: Overrides = (), storage: PathLike | None = None) -> LoadedJob:
+    """A job that a user hands in, as opposed to one that a run has stored."""
+    if is_pipeline(document):
+        message = "makes this a pipeline, which only `run`, `submit` and `check` take. Give a file of one job."
+        raise locate(InputError.at(JOBS, message), document.places)
     with naming_runs_in(storage):
         loaded = load_document(document, overrides)
     loaded.refuse(written_secrets(loaded.job.values()))
@@ -73,7 +88,17 @@ def load_document(document: Document, overrides: Overrides = ()) -> LoadedJob:
     apply_overrides(document, overrides)
     with located(document.places):
         kind, entry = find_kind(document.values.get("kind"))
+        if isinstance(after := as_list(document.values.get("after")), list | tuple):
+            document.values["after"] = [
+                _located_run(each, "after" + f".{index}" * (len(after) > 1)) for index, each in enumerate(after)
+            ]
     return LoadedJob(validate(document, kind.job), kind, entry, document.places)
+
+
+def _located_run(value: Any, key: str) -> Any:
+    """The type of `after` cannot do this, as a model's does: the settings of all jobs lie in a layer below runs."""
+    with blaming(key):
+        return locate_run(text) if isinstance(text := as_text(value), str) and text else value
 
 
 def submitted_job(folder: RunFolder) -> Job:

@@ -1,7 +1,7 @@
 """`check`, `run`, `submit`, `tune`, `stop`, `resume` and `verify`, and for job files `kinds`, `init` and `schema`."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -10,12 +10,18 @@ from typing import Annotated, Literal
 import typer
 
 from raykiln import api
+from raykiln.api.pipelines import PipelineInterrupted
+from raykiln.cli.pipelines import exit_with_pipeline, print_pipeline, print_pipeline_report
 from raykiln.cli.progress import ProgressView
 from raykiln.cli.report import exit_with, fact_rows, print_next_commands, print_run, travel_rows
 from raykiln.errors import InputError
 from raykiln.terminal import AsJson, RunName, StorageOption, columns, command, note, say, say_json
+from raykiln.tracking.links import without_password
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")]
+JobOrRun = Annotated[
+    str, typer.Argument(metavar="JOB", help="A YAML file of a job or a pipeline, or a run whose job starts anew.")
+]
 OverrideWords = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the job, such as train.steps=100."),
@@ -38,17 +44,19 @@ FromStep = Annotated[int | None, typer.Option(min=0, help="With --from: a kept c
 
 
 def check(
-    job: JobFile,
+    job: JobOrRun,
     overrides: OverrideWords = None,
     deep: Annotated[bool, typer.Option("--deep", help="Also read all the data, and ask the cluster.")] = False,
     address: Address = None,
     storage: StorageOption = None,
     as_json: AsJson = False,
 ) -> None:
-    """Validate a job and print its plan."""
-    report = api.check(job, overrides or (), deep=deep, address=address, storage=storage)
+    """Validate a job or a pipeline, and print its plan."""
+    report = api.check(job, overrides or (), deep=deep, address=address, storage=storage, notify=note)
     if as_json:
         say_json(report.to_json())
+    elif isinstance(report, api.PipelineReport):
+        print_pipeline_report(report)
     else:
         say(f"{report.job.name} ({report.job.kind}) is valid.")
         rows = [*fact_rows(report.plan), ("placement", str(report.placement)), *travel_rows(report.travels)]
@@ -56,11 +64,11 @@ def check(
     for warning in report.warnings:
         note(f"warning: {warning}")
     if not as_json:
-        note(f"\nNext: {command('run', job, *overrides or ())}")
+        note(f"\nNext: {command('run', *_words(job, overrides, address, storage))}")
 
 
 def run(
-    job: JobFile,
+    job: JobOrRun,
     overrides: OverrideWords = None,
     address: Address = None,
     storage: StorageOption = None,
@@ -70,13 +78,24 @@ def run(
     run_id: RunId = None,
     local: Local = False,
 ) -> None:
-    """Run a job with live progress. Ctrl-C stops it at a checkpoint."""
+    """Run a job or a pipeline with live progress. Ctrl-C stops it at a checkpoint."""
     start = partial(api.run, job, overrides or (), address=address, storage=storage, local=local)
-    _follow(partial(start, from_run=from_run, from_step=from_step, run_id=run_id), as_json, local)
+    _follow(
+        partial(start, from_run=from_run, from_step=from_step, run_id=run_id),
+        as_json,
+        local,
+        words=[*_words(job, overrides, address, storage), *["--local"] * local],
+    )
+
+
+def _words(job: str, overrides: list[str] | None, address: str | None, storage: str | None) -> list[str]:
+    """Those with which `run` does the same."""
+    options = {"--address": address and without_password(address), "--storage": storage}
+    return [job, *(overrides or ()), *(word for flag, value in options.items() if value for word in (flag, value))]
 
 
 def submit(
-    job: JobFile,
+    job: JobOrRun,
     overrides: OverrideWords = None,
     address: Address = None,
     storage: StorageOption = None,
@@ -95,12 +114,13 @@ def submit(
         str | None, typer.Option(help="With --emit kuberay: the pods' RDMA resource, as NAME or NAME=COUNT.")
     ] = None,
 ) -> None:
-    """Hand a job to a cluster, and print its id."""
+    """Hand a job or a pipeline to a cluster, and print its id."""
     if emit is None:
         if image or rdma or gpus_per_node is not None:
             raise InputError("--image, --rdma and --gpus-per-node apply only with --emit. Remove them.")
         start = partial(api.submit, job, overrides or (), address=address, storage=storage, notify=note)
-        _print_submitted(start(from_run=from_run, from_step=from_step, run_id=run_id), as_json)
+        submitted = start(from_run=from_run, from_step=from_step, run_id=run_id)
+        _print_submitted(submitted, as_json, _words(job, overrides, address, storage))
         return
     if address or from_run or from_step is not None:
         raise InputError("--address and --from do not apply with --emit, which starts a new run on its own cluster.")
@@ -114,7 +134,7 @@ def submit(
 
 
 def tune(
-    job: JobFile,
+    job: JobOrRun,
     overrides: Annotated[
         list[str] | None,
         typer.Argument(metavar="[KEY=SPACE]...", help="Spaces, such as 'optimizer.lr=grid(1e-3,3e-3)', and overrides."),
@@ -160,15 +180,23 @@ def resume(
     _follow(partial(start, new_code=new_code), as_json, local, detach)
 
 
-def _print_submitted(run: api.Run, as_json: bool) -> None:
-    if as_json:
+def _print_submitted(run: api.Run | api.Pipeline, as_json: bool, words: Sequence[str] = ()) -> None:
+    if isinstance(run, api.Pipeline):
+        print_pipeline(run, words, as_json)
+    elif as_json:
         say_json(run.to_json())
     else:
         say(run.id)
         print_next_commands(run)
 
 
-def _follow(start: Callable[..., api.Run], as_json: bool, local: bool, detach: bool = False) -> None:
+def _follow(
+    start: Callable[..., api.Run | api.Pipeline],
+    as_json: bool,
+    local: bool,
+    detach: bool = False,
+    words: Sequence[str] = (),
+) -> None:
     if detach:
         _print_submitted(start(notify=note), as_json)
         return
@@ -176,12 +204,16 @@ def _follow(start: Callable[..., api.Run], as_json: bool, local: bool, detach: b
     try:
         with view:
             run = start(notify=view.notify, watch=view.watch)
+    except (api.PipelineFailed, PipelineInterrupted) as ended:
+        run = ended.pipeline
     except api.RunFailed as failure:
         run = failure.run
     except (KeyboardInterrupt, InputError):
-        if view.run is None:
+        if view.run is None or (words and view.several):
             raise
         run = view.run.refresh()
+    if isinstance(run, api.Pipeline):
+        exit_with_pipeline(run, words, as_json)
     exit_with(run, as_json)
 
 

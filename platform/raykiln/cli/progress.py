@@ -3,10 +3,12 @@
 import math
 import sys
 import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from raykiln.api import Run
 from raykiln.cli.report import describe_trial, steps_done, trial_table
+from raykiln.client.fingerprints import is_of_pipeline
 from raykiln.driver.sweeps.trials import read_trials
 from raykiln.runs.journal import Progress
 from raykiln.terminal import note, printable, show, show_duration
@@ -17,6 +19,17 @@ if TYPE_CHECKING:
 _LINE_SECONDS = 10.0
 
 
+@dataclass
+class _Shown:
+    """What has been shown of one run."""
+
+    label: str
+    """In a pipeline, its name before each line."""
+    phase: str | None = None
+    line_at: float = -math.inf
+    step_line: str | None = None
+
+
 class ProgressView:
     def __init__(self, plain: bool = False) -> None:
         """`plain` gives lines on a terminal too. A bar would draw over a debugger's prompt and the job's own output."""
@@ -25,9 +38,11 @@ class ProgressView:
         """The run being followed, once it exists."""
         self._live: Live | None = None
         self._said: set[str] = set()
-        self._phase: str | None = None
-        self._line_at = -math.inf
-        self._step_line: str | None = None
+        self._shown: dict[str, _Shown] = {}
+        self._rows: dict[str, tuple[str, float | None]] = {}
+        """The line and the share that is done of each run that is going."""
+        self.several = False
+        """Whether the runs are a pipeline's."""
 
     def __enter__(self) -> Self:
         if sys.stderr.isatty() and not self._plain:
@@ -53,7 +68,15 @@ class ProgressView:
 
     def watch(self, run: Run) -> None:
         self.run = run
+        if run.id not in self._shown:
+            self.several = is_of_pipeline(run.folder)
+            self._shown[run.id] = _Shown(f"{run.name}: " * self.several)
+            self._rows = self._rows if self.several else {}
+        shown = self._shown[run.id]
         self._announce(run)
+        if self.several and not run.record.active:
+            self._close(run)
+            return
         attempt, progress = run.record.attempts[-1], run.progress
         stepping = run.status == "running" and progress is not None and progress.attempt == attempt.number
         workers = "job" if run.record.submission.local else "workers"
@@ -66,26 +89,32 @@ class ProgressView:
 
         if self._live:
             table = trial_table(run, self._live.console.height - 4) if run.record.sweep else ""
-            self._draw(self._live, line, done, table)
-        elif phase != self._phase or (phase is None and self._is_due(line)):
+            self._rows[run.id] = (shown.label + line, done)
+            self._draw(self._live, "" if self.several else table)
+        elif phase != shown.phase or (phase is None and _is_due(shown, line)):
             if phase:
                 self._catch_up(run)
             else:
-                self._step_line = line
-            note(line)
-            self._line_at = time.monotonic()
-        self._phase = phase
+                shown.step_line = line
+            note(shown.label + line)
+            shown.line_at = time.monotonic()
+        shown.phase = phase
 
-    def _is_due(self, step_line: str) -> bool:
-        return step_line != self._step_line and time.monotonic() - self._line_at >= _LINE_SECONDS
+    def _close(self, run: Run) -> None:
+        if self._live:
+            self._rows.pop(run.id, None)
+            self._draw(self._live, "")
+        else:
+            self._catch_up(run)
+        self.notify(f"{run.name}: {run.status}{f': {run.reason}' if run.reason else '.'}")
 
     def _catch_up(self, run: Run) -> None:
         """A log shows how far an attempt got, also if all of its steps fell between two looks."""
-        progress = run.progress
+        progress, shown = run.progress, self._shown[run.id]
         if progress and progress.step and progress.attempt == run.record.attempts[-1].number:
-            if (line := _step_line(run, progress)) != self._step_line:
-                note(line)
-            self._step_line = line
+            if (line := _step_line(run, progress)) != shown.step_line:
+                note(shown.label + line)
+            shown.step_line = line
 
     def _announce(self, run: Run) -> None:
         attempt = run.record.attempts[-1]
@@ -99,22 +128,29 @@ class ProgressView:
             lines.append(f"warning: MLflow is behind the run folder: {run.mirror.error}")
         if run.record.sweep and not self._live:
             lines += [describe_trial(trial) for trial in read_trials(run.folder) if trial.outcome]
-        for line in lines:
+        for line in (self._shown[run.id].label + each for each in lines):
             if line not in self._said:
                 self._said.add(line)
                 self.notify(line)
 
-    @staticmethod
-    def _draw(live: "Live", line: str, done: float | None, table: str) -> None:
+    def _draw(self, live: "Live", table: str) -> None:
         from rich.console import Group
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
         row = Table.grid(padding=(0, 1))
-        width = max(6, min(30, live.console.width - len(line) - 2)) // 6 * 6
-        row.add_row(ProgressBar(total=1, completed=done or 0, pulse=done is None, width=width), Text(printable(line)))
+        longest = max((len(line) for line, _ in self._rows.values()), default=0)
+        width = max(6, min(30, live.console.width - longest - 2)) // 6 * 6
+        for line, done in self._rows.values():
+            row.add_row(
+                ProgressBar(total=1, completed=done or 0, pulse=done is None, width=width), Text(printable(line))
+            )
         live.update(Group(Text(printable(table), no_wrap=True), row) if table else row)
+
+
+def _is_due(shown: _Shown, step_line: str) -> bool:
+    return step_line != shown.step_line and time.monotonic() - shown.line_at >= _LINE_SECONDS
 
 
 def _step_line(run: Run, progress: Progress) -> str:

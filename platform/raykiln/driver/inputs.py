@@ -1,4 +1,4 @@
-"""The models that a job names: wait for them, hold each to one version, and bring it where the nodes can read it."""
+"""Wait for the runs that a job names, hold each of its models to one version, and bring it where the nodes read it."""
 
 import contextlib
 import functools
@@ -15,8 +15,18 @@ from raykiln.driver.registered import fetch_registered
 from raykiln.errors import InputError, Stopped
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.pins import choose_pins, with_pins
-from raykiln.runs.record import InputModel
-from raykiln.runs.references import is_hub_id, is_registered, names_in_folder, names_in_run, require_not_failed, run_at
+from raykiln.runs.record import InputModel, Record
+from raykiln.runs.references import (
+    is_hub_id,
+    is_registered,
+    names_in_folder,
+    names_in_run,
+    require_not_cut_short,
+    require_not_failed,
+    require_run,
+    run_at,
+    runs_after,
+)
 from raykiln.runs.trained import (
     LABEL_FILE,
     Pinned,
@@ -43,18 +53,12 @@ _POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.5, 5.0
 
 
 def with_inputs(job: AnyJob, writer: RecordWriter, cache: Store, give_way: Callable[[], None]) -> AnyJob:
-    """The job with each model where the nodes read it. The run's record says which they are.
-
-    A run that waits holds no workers, and calls `give_way` to leave the queue, so it keeps no other run from starting.
-    """
+    """The job with each model where the nodes read it. The run's record says which they are."""
+    wait_for_runs(job, writer, give_way)
     if not (named := models_in(job)):
         return job
     folder, settled, finder = writer.folder, writer.folder.settled(), _Finder(cache, writer.folder)
     before = {each.key: each for each in writer.record.inputs}
-    for key, location in named.items():
-        if key not in settled and (run := run_at(location)):
-            with blaming(key):
-                _wait_for(run, writer, give_way)
     writer.set(reason="fetching its models")
     # Only what can move is pinned. A finished run or a folder is held to its digest.
     moving = [key for key, location in named.items() if key in settled or _can_move(location)]
@@ -79,17 +83,49 @@ def with_todays_inputs(job: AnyJob, cache: Store) -> AnyJob:
     return with_pins(job, {each.key: each.location for each in found})
 
 
-def _wait_for(run: RunFolder, writer: RecordWriter, give_way: Callable[[], None]) -> None:
-    waited = False
-    while (record := run.state()).active:
-        if not waited:
-            give_way()
-            logger.info("Waiting for run %s to finish.", record.id)
-            writer.set(reason=f"waiting for run {record.id} ({record.name})")
-        waited = True
+def wait_for_runs(job: Job, writer: RecordWriter, give_way: Callable[[], None] = lambda: None) -> None:
+    """Until those that the job names, as a model or in `after`, have ended. It fails once any has not finished.
+
+    A run that waits holds no workers, and calls `give_way` to leave the queue, so it keeps no other run from starting.
+    """
+    awaited, waited_for = _named_runs(job, writer), set[str]()
+    while awaited:
+        records = {key: run.state() for key, run in awaited.items()}
+        # The stop is read last, so that a run that is stopped before those it waits for does not fail.
         if writer.folder.stop_request():
             raise Stopped
-        time.sleep(_BUCKET_POLL_SECONDS if run.store.remote else _POLL_SECONDS)
+        for key, record in records.items():
+            with blaming(key):
+                if key in runs_after(job):
+                    require_not_cut_short(record)
+                else:
+                    _require_model(record, key in waited_for, writer)
+        if not (awaited := {key: run for key, run in awaited.items() if records[key].active}):
+            return
+        if not waited_for:
+            give_way()
+        waited_for |= awaited.keys()
+        going = list({records[key].id: records[key] for key in awaited}.values())
+        reason = f"waiting for run {going[0].id} ({going[0].name})" + f" and {len(going) - 1} more" * (len(going) > 1)
+        if reason != writer.record.reason:
+            logger.info("Waiting for run %s to finish.", ", ".join(each.id for each in going))
+            writer.set(reason=reason)
+        time.sleep(_BUCKET_POLL_SECONDS if any(run.store.remote for run in awaited.values()) else _POLL_SECONDS)
+
+
+def _named_runs(job: Job, writer: RecordWriter) -> dict[str, RunFolder]:
+    record, settled = writer.record, writer.folder.settled()
+    runs = {key: run for key, location in models_in(job).items() if key not in settled and (run := run_at(location))}
+    # A run that has begun, or whose parent has, has done its waiting, and those runs may have been removed since.
+    has_begun = record.parent or any(each.started_at for each in record.attempts)
+    for key, location in runs_after(job).items():
+        if not has_begun or run_at(location):
+            with blaming(key):
+                runs[key] = require_run(location)
+    return runs
+
+
+def _require_model(record: Record, waited: bool, writer: RecordWriter) -> None:
     require_not_failed(record)
     # A run that was already stopped when it was named was chosen as it is. This one was meant to finish.
     if record.status == "stopped" and (waited or (record.ended_at or 0) > _submitted_at(writer)):

@@ -1,14 +1,17 @@
-"""Settings that name a trained model: a run, a folder, a registered model or a hub id. This imports nothing heavy."""
+"""Settings that name a trained model (a run, a folder, a registered model or a hub id), or a run to wait for.
+
+This imports nothing heavy.
+"""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from raykiln.errors import InputError
 from raykiln.runs.folder import CODE_FILE, RECORD_FILE, RunFolder
@@ -27,6 +30,7 @@ from raykiln.runs.trained import (
     run_with_model,
 )
 from raykiln.spec.files import NamesModel, blaming, models_in
+from raykiln.spec.job import Job
 from raykiln.spec.values import NamesFiles, absolute_path, as_text
 from raykiln.storage.hub import HUB_ID
 from raykiln.storage.store import Store, open_store
@@ -41,6 +45,7 @@ _PROGRESS = "control/progress"
 _USABLE = ("succeeded", "stopped")
 _REGISTERED = re.compile(r"models:/(?P<name>\w[\w\-. ]*?)(@(?P<alias>[\w-]+)|/(?P<number>\d{1,9})|[/@]latest)")
 _storage: ContextVar[PathLike | None] = ContextVar("storage", default=None)
+_find_job: ContextVar[Callable[[str], str | None]] = ContextVar("find_job", default=lambda text: None)
 
 
 def is_registered(text: str) -> bool:
@@ -78,6 +83,32 @@ def naming_runs_in(storage: PathLike | None) -> Iterator[None]:
         _storage.reset(token)
 
 
+@contextlib.contextmanager
+def naming_jobs(find_job: Callable[[str], str | None]) -> Iterator[None]:
+    """Inside this block a pipeline's jobs come before all else. `find_job` gives the folder of that job's run."""
+    token = _find_job.set(find_job)
+    try:
+        yield
+    finally:
+        _find_job.reset(token)
+
+
+def locate_run(text: str) -> str:
+    """The full path or address of a run in `after`. A stored job has those already, and its runs may be gone."""
+    if job := _find_job.get()(text):
+        return job
+    if "://" in text or os.path.isabs(text):
+        return str(open_store(text))
+    if (folder := Store(absolute_path(text))).exists(RECORD_FILE):
+        return str(folder)
+    try:
+        return str(find_run(text, open_storage(_storage.get())).store)
+    except InputError:
+        with contextlib.suppress(InputError):
+            return str(find_run(text, open_storage()).store)
+        raise
+
+
 def locate_model(text: str, storage: PathLike | None = None) -> str:
     """A folder's full path or address if `text` names one or a run. Else the registered model or hub id that it is."""
     if is_registered(text):
@@ -104,13 +135,48 @@ def is_ready(location: str) -> bool:
     return not (run := run_at(location)) or run.state().status in _USABLE
 
 
-def awaited_runs(job: BaseModel) -> list[Record]:
-    """Those that a new run of this job would wait for. It refuses a job that names a failed one."""
-    records = {key: run.state() for key, location in models_in(job).items() if (run := run_at(location))}
-    for key, record in records.items():
+def runs_after(job: Job) -> dict[str, str]:
+    """Where each run in `after` is, by its dotted key."""
+    return {f"after.{index}" if len(job.after) > 1 else "after": each for index, each in enumerate(job.after)}
+
+
+def awaited_folders(job: Job) -> list[RunFolder]:
+    """The runs that the job names, as a model or in `after`, and that are queued or running.
+
+    One that is gone or damaged is not among them: the job's driver reports it.
+    """
+    found = []
+    for location in dict.fromkeys([*models_in(job).values(), *job.after]):
+        with contextlib.suppress(InputError):
+            found += [run] if (run := run_at(location)) and run.state().active else []
+    return found
+
+
+def awaited_runs(job: Job) -> list[Record]:
+    """Those that a new run of this job would wait for. It refuses a job that could only fail for one that it names."""
+    for key, location in models_in(job).items():
         with blaming(key):
-            require_not_failed(record)
-    return [record for record in records.values() if record.active]
+            if run := run_at(location):
+                require_not_failed(run.state())
+    for key, location in runs_after(job).items():
+        with blaming(key):
+            require_not_cut_short(require_run(location).state())
+    return [run.state() for run in awaited_folders(job)]
+
+
+def require_run(location: str) -> RunFolder:
+    if (run := run_at(location)) is None:
+        advice = "Name one in a storage that the cluster reads, or go on without it: after=null."
+        raise InputError(f"there is no run at {location}. {advice}")
+    return run
+
+
+def require_not_cut_short(record: Record) -> None:
+    """For a run in `after`."""
+    if record.status in ("failed", "stopped"):
+        how = "failed:" if record.status == "failed" else "stopped before its end, as"
+        advice = "Resume it first, or go on without it: after=null."
+        raise InputError(f"run {record.id} {how} {(record.reason or '').rstrip('.')}. {advice}")
 
 
 def require_not_failed(record: Record) -> None:
@@ -162,7 +228,9 @@ def files_of_model(location: str) -> list[Path]:
 def _located(value: Any) -> Any:
     text = as_text(value)
     try:
-        return locate_model(text, _storage.get()) if isinstance(text, str) and text else text
+        if not (isinstance(text, str) and text):
+            return text
+        return _find_job.get()(text) or locate_model(text, _storage.get())
     except InputError as error:
         raise ValueError(str(error)) from None
 

@@ -252,7 +252,7 @@ class YamlReader:
         elif "nesting depth" in found:
             advice = f"A job may nest {MAX_DEPTH} levels."
         elif "single document" in found:
-            advice = "Keep one job in a file."
+            advice = "Keep one job in a file, or name several under `jobs:`."
         if error.context_mark and mark and error.context_mark.line != mark.line:
             found += f" (it starts on line {error.context_mark.line + 1})"
         return self._error(mark.line if mark else 0, key, f"not valid YAML: {found}. {advice}")

@@ -117,6 +117,7 @@ class Job(Settings):
         "checkpoint",
         "retries",
         "priority",
+        "after",
         "time_limit",
         "env",
         "tune.concurrency",
@@ -152,6 +153,8 @@ class Job(Settings):
     resources: Resources = Resources()
     priority: int = 0
     """Among jobs that wait for room, a higher one starts first."""
+    after: Annotated[list[Annotated[Text, Field(min_length=1)]], OneOrMany] = Field(default_factory=list)
+    """Runs that must finish before this one starts. It takes no model from them, and fails if one does not finish."""
     time_limit: Duration | None = None
     """Checkpoint and stop after running this long, such as 12h. A resume gets the full time again."""
     experiment: Label = "raykiln"

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from raykiln.errors import InputError, Problem, UnknownKey, nearest, suggest
 from raykiln.spec.document import Document, locate
 from raykiln.spec.job import Job
+from raykiln.spec.pipeline import JOBS
 from raykiln.spec.values import as_text
 
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -147,10 +148,15 @@ def job_schema(job_types: Mapping[str, type[Job]]) -> dict[str, Any]:
     return {
         "$schema": _DIALECT,
         "type": "object",
-        "required": ["kind"],
+        "anyOf": [{"required": ["kind"]}, {"required": [JOBS]}],
         "properties": {"kind": {"enum": list(job_types)}},
         "allOf": [
-            {"if": {"properties": {"kind": {"const": name}}}, "then": {"$ref": f"#/$defs/{name}"}} for name in job_types
+            # A pipeline's jobs are whole only with its shared keys, so no kind's schema holds for them as written.
+            {
+                "if": {"properties": {"kind": {"const": name}, JOBS: {"not": {"type": "object"}}}},
+                "then": {"$ref": f"#/$defs/{name}"},
+            }
+            for name in job_types
         ],
         "$defs": {
             name: _kind_schema(name, job_type, f"#/$defs/{name}/$defs/{{model}}")

@@ -16,6 +16,7 @@ from raykiln.runs.record import Record
 from raykiln.spec.job import flatten
 from raykiln.spec.secrets import WITHHELD, is_secret, secret_names, secrets_in, shareable, without_secrets
 from raykiln.spec.values import noting_unused_keys
+from raykiln.tracking.lineage import input_tags
 
 DIR_TAG = "raykiln.dir"
 _LONGEST_NAME, _LONGEST_VALUE = 250, 5000
@@ -71,6 +72,7 @@ def tags_of(record: Record, folder: RunFolder, job: Mapping[str, Any], settled: 
         "raykiln.code_digest": record.code_digest,
         "raykiln.data_fingerprint": record.data_fingerprint,
     }
+    tags |= input_tags(record, folder, job)
     tags |= {f"version.{name}": version for name, version in record.versions.items()}
     tags |= {f"plan.{name}": value for name, value in flatten(record.plan)}
     tags |= {f"raykiln.settled.{key}": value for key, value in settled.items()}

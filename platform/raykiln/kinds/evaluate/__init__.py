@@ -1,0 +1,1 @@
+"""Score any kind's model, as a job."""
