@@ -17,6 +17,7 @@ from raykiln.checks.sweep import check_sweep
 from raykiln.cluster.machine import installed_versions
 from raykiln.driver.attempt_loop import AttemptLoop
 from raykiln.driver.backend import Backend
+from raykiln.driver.inputs import wait_for_runs
 from raykiln.driver.record_writer import RecordWriter
 from raykiln.driver.reporting import write_report
 from raykiln.driver.sweeps.sweep import run_sweep
@@ -126,6 +127,7 @@ class Lifecycle:
     def _run_sweep(self, kind: Kind, job: Job) -> dict[str, Any]:
         """A sweep holds no workers. Its trials ask for theirs."""
         staged = self.writer.staged
+        wait_for_runs(staged.relocate(job) if staged else job, self.writer)
         here = replace(kind, check=lambda job, workers: kind.check(staged.relocate(job) if staged else job, workers))
         plan = check_sweep(here, job)
         require_same_trial_data(self.folder, kind, open_store(self.writer.record.submission.cache), staged)
