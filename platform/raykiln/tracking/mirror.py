@@ -28,6 +28,7 @@ from raykiln.tracking.contents import (
     unused_keys,
     valid_name,
 )
+from raykiln.tracking.lineage import input_links
 from raykiln.tracking.redone import REDONE_TAG, RedoneSteps
 from raykiln.tracking.server import Fault, Metric, MlflowException, Param, RunTag, Server, fault_of
 from raykiln.tracking.thinning import THINNED_TAG, Chosen, Thinning, thinned_note
@@ -147,6 +148,7 @@ class Page:
         self._log(client, "params", list(itertools.starmap(Param, new_params.items())))
         self._log(client, "tags", list(itertools.starmap(RunTag, tags.items())))
         self._params, self._described = self._params | new_params, True
+        self._send_links(client, input_links(record, self._folder, job))
         if record.active:
             client.update_run(self.run_id, _STATUSES[record.status])
             return
@@ -159,6 +161,12 @@ class Page:
             client.delete_tag(self.run_id, "raykiln.reason")
         client.set_terminated(self.run_id, _STATUSES[record.status], in_ms(record.ended_at or 0) or None)
         self._add(artifacts.final_files(self._folder, record))
+
+    def _send_links(self, client: Any, links: list[str]) -> None:
+        """They are added to the description, which the user may have rewritten."""
+        description = client.get_run(self.run_id).data.tags.get(_DESCRIPTION_TAG, "") if links else ""
+        if new := [line for line in links if line not in description]:
+            self._log(client, "tags", [RunTag(_DESCRIPTION_TAG, "\n".join([description, "", *new]))])
 
     def _log(self, client: Any, what: str, items: Sequence[Any]) -> None:
         """MLflow refuses a batch as a whole, so a refused one is halved until the name at fault is alone."""
