@@ -21,6 +21,8 @@ class ThisGpu:
 
 @pytest.mark.parametrize("kind", [name for name, entry in installed_kinds().items() if entry.dist.name == "raykiln"])
 def test_a_kind_conforms_on_a_gpu(kind, monkeypatch):
+    if kind == "evaluate":
+        pytest.skip("its template needs a model, and each kind's own is scored on the GPU here")
     monkeypatch.setattr(on_gpu, "_operations", lambda: torch.cuda.memory_stats().get("allocation.all.allocated", 0))
     if kind == "table.kan":  # Its training magnifies rounding: two instruction sets of one CPU differ by 0.15%.
         monkeypatch.setattr(on_gpu, "_CLOSE", 5e-3)
