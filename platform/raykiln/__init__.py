@@ -16,6 +16,7 @@ _API = frozenset(
     {"Report", "Run", "RunFailed", "check", "run", "submit", "resume", "open_run", "list_runs", "load_model"}
     | {"up", "down", "ui", "list_kinds", "init", "schema", "export", "tune", "compare", "Comparison", "register"}
     | {"predict", "evaluate", "verify", "Verification", "doctor", "Finding", "emit", "probe"}
+    | {"Pipeline", "PipelineFailed", "PipelineReport"}
     | {"add_cluster", "list_clusters", "remove_cluster", "use_cluster"}
     | {"pack", "unpack"}
 )

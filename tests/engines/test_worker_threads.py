@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import raykiln
-from raykiln.api.jobs import follow
+from raykiln.api.following import follow
 from raykiln.checks.job import load_job
 from raykiln.client.submission import submit_new
 from raykiln.client.target import Target

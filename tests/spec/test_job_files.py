@@ -207,11 +207,14 @@ def validator(kind=None):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("jobs/**/*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_job_is_valid_and_fits_the_schema(path):
-    job = load_job(path).job
-    for schema in (validator(), validator(job.kind)):
-        schema.validate(read_document(path).values)
-        schema.validate(job.values())
-        assert not schema.is_valid(job.values() | {"resources": {"wrokers": 1}})
+    written = read_document(path).values
+    jobs = [each.job for each in raykiln.check(path).reports.values()] if "jobs" in written else [load_job(path).job]
+    validator().validate(written)
+    for job in jobs:
+        validator(job.kind).validate(job.values() if "jobs" in written else written)
+        for schema in (validator(), validator(job.kind)):
+            schema.validate(job.values())
+            assert not schema.is_valid(job.values() | {"resources": {"wrokers": 1}})
 
 
 @pytest.mark.parametrize("kind", raykiln.list_kinds(), ids=lambda kind: kind.name)

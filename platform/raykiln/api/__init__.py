@@ -4,13 +4,15 @@
 # mypy: implicit-reexport
 # ruff: noqa: F401
 
+from raykiln.api.checking import Report
 from raykiln.api.clusters import add_cluster, down, list_clusters, remove_cluster, ui, up, use_cluster
 from raykiln.api.comparison import Comparison, compare
 from raykiln.api.emitting import emit
 from raykiln.api.health import Finding, doctor
-from raykiln.api.jobs import Report, check, init, list_kinds, resume, run, schema, submit, tune
+from raykiln.api.jobs import check, init, list_kinds, resume, run, schema, submit, tune
 from raykiln.api.listing import list_runs
 from raykiln.api.models import export, load_model, register
+from raykiln.api.pipelines import Pipeline, PipelineFailed, PipelineReport
 from raykiln.api.predictions import evaluate, predict
 from raykiln.api.probing import probe
 from raykiln.api.runs import Run, RunFailed, open_run

@@ -87,6 +87,7 @@ def _over_for_good(folder: RunFolder, notify: Notify, watch: Watcher) -> Run | N
 
 def _take(job: JobSource, folder: RunFolder, address: str, notify: Notify) -> Run:
     run = submit(job, address=address, run_id=folder.store.name, notify=notify)
+    assert isinstance(run, Run), "a pipeline takes no id"
     if folder.first_attempt_of(name := os.environ[SCHEDULER_JOB_VARIABLE]) is None:
         folder.note_scheduler_job(name, run.record.attempts[-1].number)
     return run

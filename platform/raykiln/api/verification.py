@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from raykiln.api.jobs import follow, log_notice, using_services
+from raykiln.api.following import follow, using_services
+from raykiln.api.jobs import log_notice
 from raykiln.api.runs import Run, RunFailed, Watcher
 from raykiln.checks.job import JobSource, LoadedJob, load_job
 from raykiln.client.submission import Notify, submit_new

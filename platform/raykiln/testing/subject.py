@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from raykiln import api
-from raykiln.api.jobs import follow, log_notice
+from raykiln.api.following import follow
+from raykiln.api.jobs import log_notice
 from raykiln.api.verification import short_version
 from raykiln.client.submission import submit_new
 from raykiln.client.target import Target
