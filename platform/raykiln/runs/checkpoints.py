@@ -85,7 +85,7 @@ class Checkpoints:
 
     def ever_saved(self) -> bool:
         """Whether the run has had a checkpoint, whatever has become of it."""
-        return self.notes.exists(_LAST_FILE) or any(self.store.exists(f"{name}/{_MANIFEST}") for name in self._names())
+        return self.notes.exists(_LAST_FILE) or any(map(self.has_manifest, self.names()))
 
     def commit(self, step: int, attempt: int, files: Mapping[str, str], state: Mapping[str, Any], keep: int) -> None:
         """Make a checkpoint count, and only then remove the older ones beyond `keep`, all but the best."""
@@ -98,17 +98,25 @@ class Checkpoints:
         folder.settle()
         self.notes.write_json(_LAST_FILE, {"step": step})
         # A worker that has outlived its attempt must leave the next attempt's alone.
-        older = [name for name in self._names() if name < folder.name and _attempt_of(name) <= attempt]
+        older = [name for name in self.names() if name < folder.name and _attempt_of(name) <= attempt]
         kept = [each for each in self._committed(older, logger.warning) if not each.plainly_damaged()][: keep - 1]
         # The best as of each, for a run that has to fall back on it. At most one of those is not kept anyway.
-        bests = map(self._best_name, [state, *(each.state for each in kept)])
+        bests = map(self.best_name, [state, *(each.state for each in kept)])
         for name in set(older) - {*(each.store.name for each in kept), *bests}:
+            self.discard(name)
+
+    def discard(self, name: str) -> None:
+        """The manifest goes first, so that what a kill leaves does not count."""
+        if not (self.store / name).is_link():
             self.store.remove(f"{name}/{_MANIFEST}")
-            self.store.remove(name)
+        self.store.remove(name)
+
+    def has_manifest(self, name: str) -> bool:
+        return self.store.exists(f"{name}/{_MANIFEST}")
 
     def committed(self) -> Iterator[Checkpoint]:
         """The checkpoints that have a manifest, newest first."""
-        return self._committed(self._names(), logger.warning)
+        return self._committed(self.names(), logger.warning)
 
     def model_as_of(self, checkpoint: Checkpoint) -> Checkpoint | None:
         """The best checkpoint up to this one, or this one in a run that ranks none. None if it is damaged or gone."""
@@ -118,7 +126,7 @@ class Checkpoints:
 
     def best_in(self, state: Mapping[str, Any]) -> Checkpoint | None:
         """The one that a checkpoint's state names as the best, if it is whole."""
-        name = self._best_name(state)
+        name = self.best_name(state)
         found = next(self._committed([name] if name else [], logger.warning), None)
         return found if found and not found.damaged_files() else None
 
@@ -139,28 +147,28 @@ class Checkpoints:
 
     def require_usable(self) -> None:
         """For a client: refuse what `choose` would, before anything starts."""
-        if self.ever_saved() and all(each.seems_damaged() for each in self._committed(self._names(), logger.debug)):
+        if self.ever_saved() and all(each.seems_damaged() for each in self._committed(self.names(), logger.debug)):
             raise self._all_damaged()
 
     def remove_unfinished(self) -> None:
         """Call this only while no worker writes. One that has lost its manifest since it was saved stays."""
         last = self.last_step()
-        for name in self._names():
-            if not self.store.exists(f"{name}/{_MANIFEST}") and (last is None or _step_of(name) > last):
+        for name in self.names():
+            if not self.has_manifest(name) and (last is None or _step_of(name) > last):
                 self.store.remove(name)
 
-    def _best_name(self, state: Mapping[str, Any]) -> str | None:
+    def best_name(self, state: Mapping[str, Any]) -> str | None:
         return self.folder(best["step"], best["attempt"]).name if (best := state.get(BEST)) else None
 
     def _all_damaged(self) -> InputError:
-        found = f": {', '.join(names)}" if (names := self._names()) else ""
+        found = f": {', '.join(names)}" if (names := self.names()) else ""
         return InputError(
             f"Every checkpoint in {self.store} is damaged or gone{found}. Nothing was removed. Restore one from a "
             f"copy and resume, or start a new run from the job.yaml in {self.store.parent}."
         )
 
     def _newest_whole(self, warn: Callable[[str], None], *, mark: bool) -> Checkpoint | None:
-        for checkpoint in self._committed(self._names(), warn):
+        for checkpoint in self._committed(self.names(), warn):
             if not (damaged := checkpoint.damaged_files()):
                 if mark:
                     checkpoint.store.remove(_DAMAGED)  # It may have been restored from a copy.
@@ -183,7 +191,7 @@ class Checkpoints:
             except (ValueError, TypeError, AttributeError):
                 warn(f"Skipping checkpoint {name}: its manifest is damaged.")
 
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         return [name for name in reversed(self.store.names()) if _NAME.fullmatch(name)]
 
 

@@ -221,9 +221,7 @@ class Mirror:
 
     def _open(self, client: Any, record: Record) -> Page:
         state = self._folder.mirror_state()
-        run = self.server.find_run(client, state.run_id)
-        if not (run and self._is_own(run, record)):
-            run = self._find_or_create_run(client, record)
+        run = self.own_run(client, record) or self._create_run(client, record)
         self.server.require_undeleted(client, run)
         found = replace(state, run_id=run.info.run_id, experiment_id=run.info.experiment_id)
         if found != state or state.dir != str(self._folder.store):
@@ -243,15 +241,22 @@ class Mirror:
         self._copied |= not own
         return own
 
-    def _find_or_create_run(self, client: Any, record: Record) -> Any:
-        experiment_id = self.server.experiment_id(client, str(self._folder.job_document().values["experiment"]))
+    def own_run(self, client: Any, record: Record) -> Any:
+        """The folder's run in MLflow, or None."""
+        if (run := self.server.find_run(client, self._folder.mirror_state().run_id)) and self._is_own(run, record):
+            return run
+        experiment = client.get_experiment_by_name(str(self._folder.job_document().values["experiment"]))
         # The run may exist already, if the server's answer to `create_run` was lost.
-        if re.fullmatch(r"[\w-]+", record.id):
-            found = client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{record.id}'")
+        if experiment and re.fullmatch(r"[\w-]+", record.id):
+            found = client.search_runs([experiment.experiment_id], f"tags.`{_ID_TAG}` = '{record.id}'")
             for run in sorted(found, key=lambda run: run.data.tags.get(DIR_TAG) != str(self._folder.store)):
                 # An earlier run may have had the same --id.
                 if run.info.start_time == in_ms(record.created_at) and self._is_own(run, record):
                     return run
+        return None
+
+    def _create_run(self, client: Any, record: Record) -> Any:
+        experiment_id = self.server.experiment_id(client, str(self._folder.job_document().values["experiment"]))
         tags = {_ID_TAG: record.id, DIR_TAG: str(self._folder.store)}
         return client.create_run(experiment_id, in_ms(record.created_at), tags, record.name)
 

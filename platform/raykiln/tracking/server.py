@@ -87,11 +87,16 @@ class Server:
         with contextlib.suppress(InputError):
             written = (folder.job_document().values.get("env") or {}).get("vars") or {}
         written = {name: value for name, value in written.items() if value != WITHHELD}  # As in an unpacked run.
-        workspace = None if submission.embedded_mlflow else written.get(variables.WORKSPACE) or submission.workspace
-        registry = submission.registry_uri or variables.registry()
+        workspace = written.get(variables.WORKSPACE) or submission.workspace
+        return cls.at(uri, workspace, submission.registry_uri, submission.embedded_mlflow)
+
+    @classmethod
+    def at(cls, uri: str, workspace: str | None, registry: str | None, embedded: bool) -> "Server":
+        """From what a run has stored, with what only the shell has."""
+        registry = registry or variables.registry()
         if registry and registry == without_password(given := os.environ.get(variables.REGISTRY, "")).rstrip("/"):
             registry = given.rstrip("/")  # Only the shell has its password.
-        return cls(uri, workspace and str(workspace), registry, submission.embedded_mlflow)
+        return cls(uri, str(workspace) if workspace and not embedded else None, registry, embedded)
 
     @property
     def is_its_own_registry(self) -> bool:
