@@ -1,5 +1,6 @@
 """Folders that are costly to make and are shared between runs."""
 
+import contextlib
 import logging
 import secrets
 import tempfile
@@ -10,7 +11,8 @@ from raykiln.storage.store import Store, naming_refusals
 
 logger = logging.getLogger(__name__)
 
-_VERSIONS_FILE = ".versions.json"
+VERSIONS_FILE = ".versions.json"
+"""An entry counts only with this in it."""
 
 
 def cached(cache: Store, key: str, build: Callable[[Store], None]) -> Store:
@@ -18,6 +20,7 @@ def cached(cache: Store, key: str, build: Callable[[Store], None]) -> Store:
 
     `build` always gets a folder on this machine.
     """
+    mark_used(cache, key)
     if cache.remote:
         return _cached_in_bucket(cache, key, build)
     if not _is_whole(cache / key):
@@ -34,6 +37,16 @@ def cached(cache: Store, key: str, build: Callable[[Store], None]) -> Store:
                 finally:
                     cache.remove(partial)
     return cache / key
+
+
+def mark_used(cache: Store, key: str) -> None:
+    """Call it before the first look at the entry: `gc` spares one that was used since a live run began."""
+    with contextlib.suppress(OSError):  # A cache that takes no writes can still be read.
+        cache.write(use_mark(key), b"", durable=False)
+
+
+def use_mark(key: str) -> str:
+    return f".{key}.used"
 
 
 def _cached_in_bucket(cache: Store, key: str, build: Callable[[Store], None]) -> Store:
@@ -57,11 +70,11 @@ def _cached_in_bucket(cache: Store, key: str, build: Callable[[Store], None]) ->
 
 
 def _seal(entry: Store) -> None:
-    entry.write_json(_VERSIONS_FILE, {name: entry.version(name) for name in entry.files()})
+    entry.write_json(VERSIONS_FILE, {name: entry.version(name) for name in entry.files()})
 
 
 def _is_whole(entry: Store) -> bool:
-    versions = entry.read_note(_VERSIONS_FILE, dict)
+    versions = entry.read_note(VERSIONS_FILE, dict)
     try:
         return versions is not None and all(entry.version(name) == each for name, each in versions.items())
     except FileNotFoundError:

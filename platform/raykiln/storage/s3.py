@@ -1,5 +1,6 @@
 """A store in an S3 bucket. It uses boto3, as `pyarrow.fs` has no conditional write, which a lease needs."""
 
+import base64
 import contextlib
 import functools
 import hashlib
@@ -10,15 +11,17 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from raykiln.errors import InputError
+from raykiln.errors import InputError, StorageError
+from raykiln.storage.cache import mark_used
 from raykiln.storage.home import home
 from raykiln.storage.s3_client import Refused, one_try, server
 from raykiln.storage.s3_transfer import Replaced, S3Object
-from raykiln.storage.store import Chunk, Store, file_chunks, naming_refusals, remembered_digest
+from raykiln.storage.store import Chunk, Store, Usage, file_chunks, naming_refusals, remembered_digest
 
 T = TypeVar("T")
 
 _DIGEST_FILE = ".digest.json"
+_DELETED_AT_ONCE = 1000
 
 
 class S3Store(Store):
@@ -44,6 +47,7 @@ class S3Store(Store):
         """A copy on this machine, which its processes share and which stays for the next run."""
         key = hashlib.sha256(f"{self / name} {self.version(name)}".encode()).hexdigest()[:32]
         folder = Store(home() / "cache/downloads" / key)
+        mark_used(folder.parent, key)
         if not _is_whole(copy := folder.path(Path(name).name)):
             with naming_refusals(folder.root), folder.lock(".lock"):
                 if not _is_whole(copy):
@@ -139,6 +143,37 @@ class S3Store(Store):
         for each in (name, *(f"{name}/{inner}" for inner in self._under(name).files())):
             self._object(each).call("delete_object")
 
+    def remove_all(self, names: Iterable[str]) -> None:
+        keys = []
+        for name in names:
+            inside = [each["Key"] for page in self._under(name)._pages() for each in page.get("Contents", ())]
+            keys += inside or [self._prefix + name]
+        for start in range(0, len(keys), _DELETED_AT_ONCE):
+            if errors := server().call(functools.partial(self._delete, keys[start : start + _DELETED_AT_ONCE])):
+                place, cause = f"s3://{self.root.parts[1]}/{errors[0]['Key']}", errors[0].get("Code")
+                raise StorageError(f"{place} cannot be deleted ({cause}). Check the policy of the bucket.")
+
+    def names_from(self, start: str) -> list[str]:
+        pages = list(self._pages(Prefix=self._prefix + start, Delimiter="/"))
+        keys = [each["Key"] for page in pages for each in page.get("Contents", ())]
+        keys += [each["Prefix"] for page in pages for each in page.get("CommonPrefixes", ())]
+        return sorted({key[len(self._prefix) :].rstrip("/") for key in keys})
+
+    def usage(self) -> dict[str, Usage]:
+        found, start = (each for page in self._pages() for each in page.get("Contents", ())), len(self._prefix)
+        return {each["Key"][start:]: Usage(each["Size"], each["LastModified"].timestamp()) for each in found}
+
+    def modified(self, name: str) -> float:
+        with contextlib.suppress(FileNotFoundError):
+            return float(self._object(name).call("head_object")["LastModified"].timestamp())
+        return 0.0
+
+    def _delete(self, keys: list[str]) -> Any:
+        with one_try(self) as client:
+            client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5, unique_id="raykiln-md5")
+            objects = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
+            return client.delete_objects(Bucket=self.root.parts[1], Delete=objects).get("Errors")
+
     @property
     def _prefix(self) -> str:
         return "".join(f"{part}/" for part in self.root.parts[2:])
@@ -161,7 +196,13 @@ class S3Store(Store):
 
     def _page(self, options: dict[str, str | int]) -> Any:
         with one_try(self) as client:
-            return client.list_objects_v2(Bucket=self.root.parts[1], Prefix=self._prefix, **options)
+            return client.list_objects_v2(Bucket=self.root.parts[1], **{"Prefix": self._prefix, **options})
+
+
+def _add_md5(request: Any, **_: Any) -> None:
+    """botocore now sends another checksum in its place, and many servers refuse a deletion that lacks this one."""
+    digest = hashlib.md5(request.body, usedforsecurity=False).digest()
+    request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 def _is_whole(download: Path) -> bool:

@@ -9,6 +9,7 @@ import json
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,17 @@ T = TypeVar("T")
 CHUNK_BYTES = 8 << 20
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The room that files take, and when the newest of them was written."""
+
+    bytes: int = 0
+    modified: float = 0.0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(self.bytes + other.bytes, max(self.modified, other.modified))
 
 
 @dataclass(frozen=True)
@@ -205,11 +217,46 @@ class Store:
             _sync(self.root.parent)
 
     def remove(self, name: str) -> None:
-        """Delete a file or a folder, if it is there."""
-        if self.path(name).is_dir():
+        """Delete a file or a folder, if it is there. Of a symbolic link, only the link goes."""
+        if self.path(name).is_dir() and not self.path(name).is_symlink():
             shutil.rmtree(self.path(name), ignore_errors=True)
         else:
             self.path(name).unlink(missing_ok=True)
+
+    def remove_all(self, names: Iterable[str]) -> None:
+        """As `remove`, but it is an error if anything stays. A bucket drops the first 1,000 files in one request."""
+        for name in names:
+            with naming_refusals(self.root):
+                self.remove(name)
+            if os.path.lexists(self.root / name):
+                raise StorageError(f"{self / name} cannot be deleted. Check the permissions of the folders in it.")
+
+    def is_link(self) -> bool:
+        return not self.remote and self.root.is_symlink()
+
+    def names_from(self, start: str) -> list[str]:
+        """What is directly in the root and begins so, hidden or not."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(name for name in os.listdir(self.root) if name.startswith(start))
+        return []
+
+    def usage(self) -> dict[str, Usage]:
+        """Of every file under the root, hidden ones too. It follows no link, and hard links share their file's size."""
+        found = {}
+        for folder, folders, names in os.walk(self.root):
+            inside = folder[len(str(self.root)) + 1 :]
+            for name in (*folders, *names):
+                with contextlib.suppress(OSError):
+                    if not stat.S_ISDIR((status := os.lstat(os.path.join(folder, name))).st_mode):
+                        share = status.st_size // max(status.st_nlink, 1)
+                        found[os.path.join(inside, name)] = Usage(share, status.st_mtime)
+        return found
+
+    def modified(self, name: str) -> float:
+        """When the file was last written, or 0 if it is not there."""
+        with contextlib.suppress(FileNotFoundError):
+            return os.lstat(self.root / name).st_mtime
+        return 0.0
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:
