@@ -22,6 +22,7 @@ from raykiln.plugins.interface import Plan
 from raykiln.plugins.models import unpacked
 from raykiln.runs.folder import CODE_FILE, RunFolder
 from raykiln.runs.lookup import cache_for
+from raykiln.runs.needs import note_storage
 from raykiln.runs.staged import MANIFEST_FILE, Manifest
 from raykiln.runs.stored_code import FOLDER, NOT_A_ZIP, folder_in, module_names, top_names, unzip, zip_if_any
 from raykiln.spec.imports import as_shipped, importing_afresh, is_here, top_of
@@ -74,6 +75,7 @@ class Bundle:
             raise
 
     def keep_in(self, folder: RunFolder) -> None:
+        note_storage(folder.store.parent)
         if self.manifest:
             folder.control.write_json(MANIFEST_FILE, asdict(self.manifest))
         elif folder.control.exists(MANIFEST_FILE):

@@ -251,6 +251,9 @@ class RunFolder:
         number = max(lease.attempt if lease else 0, record.attempts[-1].number if record else 0) + 1
         if not self.leases.claim(number):
             return None
+        if record and not self.store.exists(RECORD_FILE):
+            self.leases.store.remove(f"{number:06}.json")
+            raise InputError(f"Run {record.id} has just been removed. To train it anew, run its job file.")
         self.store.remove(STOP_FILE)
         return number
 

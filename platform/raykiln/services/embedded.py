@@ -23,6 +23,7 @@ from raykiln.offline import LOOPBACK, SWITCHES
 from raykiln.queue.spool import QUEUE_VARIABLE, Spool
 from raykiln.runs.folder import RECORD_FILE, RunFolder
 from raykiln.services.processes import Service, cause_in, end_services, free_ports, keep_rays_logs, last_words, rotate
+from raykiln.services.ray_logs import note_rays_folder
 from raykiln.services.start_limits import START_LIMITS, agent_ports
 from raykiln.spec.placement import Node
 from raykiln.storage.home import home
@@ -313,7 +314,8 @@ def rays_folder(inside: str | None = None) -> Path:
     """A new private one. Ray puts sockets below it, whose paths may have 107 bytes at most."""
     inside = inside or (tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp")
     os.makedirs(inside, mode=0o700, exist_ok=True)
-    return Path(tempfile.mkdtemp(prefix="raykiln-", dir=inside)).absolute()
+    note_rays_folder(folder := Path(tempfile.mkdtemp(prefix="raykiln-", dir=inside)).absolute())
+    return folder
 
 
 def private_home(folder: Store) -> dict[str, str]:
