@@ -19,6 +19,7 @@ _API = frozenset(
     | {"Pipeline", "PipelineFailed", "PipelineReport"}
     | {"add_cluster", "list_clusters", "remove_cluster", "use_cluster"}
     | {"pack", "unpack"}
+    | {"remove_runs", "Removal", "gc", "Space"}
 )
 _HOMES = dict.fromkeys(_API, "raykiln.api") | {"TorchTask": "raykiln.torch_task", "log": "raykiln.script_log"}
 __all__ = ["InputError", "RaykilnError", "TorchTask", "log", *sorted(_API)]

@@ -15,6 +15,8 @@ from raykiln.api.models import export, load_model, register
 from raykiln.api.pipelines import Pipeline, PipelineFailed, PipelineReport
 from raykiln.api.predictions import evaluate, predict
 from raykiln.api.probing import probe
+from raykiln.api.removal import Removal, remove_runs
 from raykiln.api.runs import Run, RunFailed, open_run
 from raykiln.api.sharing import pack, unpack
+from raykiln.api.space import Space, gc
 from raykiln.api.verification import Verification, verify

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 import raykiln
-from raykiln.cli import clusters, jobs, listing, models, node, probing, runs, sharing
+from raykiln.cli import cleanup, clusters, jobs, listing, models, node, probing, runs, sharing
 from raykiln.errors import InputError, RaykilnError
 from raykiln.terminal import LOCAL_VERBS, diverting_prints, note, say, say_json
 
@@ -22,6 +22,7 @@ _VERBS: dict[str, tuple[Callable[..., None], ...]] = {
     "Runs": (listing.ls, runs.status, runs.logs, runs.wait, runs.metrics, runs.compare, probing.probe, runs.sync),
     "Models": (models.predict, models.evaluate, models.export, models.register),
     "Sharing": (sharing.pack, sharing.unpack),
+    "Clean-up": (cleanup.rm, cleanup.gc),
     "Embedded Ray and MLflow": (clusters.up, clusters.down, clusters.ui),
     "Clusters": (clusters.doctor,),
     "Job files": (jobs.kinds, jobs.init, jobs.schema),
