@@ -94,7 +94,7 @@ def down(*, notify: Notify = log_notice) -> dict[str, list[str]]:
             # Its folder is out of this shell's reach. The driver takes Ray's signal as a request to stop.
             notify(f"Stopping Ray job {job.id} at a checkpoint.")
             embedded.jobs().stop(job.id)
-            while (left := embedded.jobs().job(job.id)) and left.active:
+            while (left := embedded.jobs().job(job.id, seconds=None)) and left.active:
                 time.sleep(0.5)
     for run in runs[len(waiting) :]:
         notify(f"Stopping run {run.id} at a checkpoint.")

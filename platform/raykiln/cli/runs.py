@@ -18,7 +18,6 @@ from raykiln.terminal import (
     note,
     say,
     say_json,
-    show,
 )
 
 _MOST_COLUMNS = 4

@@ -70,10 +70,9 @@ def _last_message(job_id: str) -> str:
 
 
 if __name__ == "__main__":
-    from ray._raylet import GcsClient
-    from ray.experimental.internal_kv import _initialize_internal_kv
+    from raykiln.queue.shared import connect  # A client imports this module too, and no Ray.
 
-    _initialize_internal_kv(GcsClient(address=os.environ["RAY_ADDRESS"]))
+    connect(os.environ["RAY_ADDRESS"])
     try:
         close_run(RunFolder(open_store(sys.argv[1])), own_job_id())
     finally:

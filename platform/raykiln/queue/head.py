@@ -10,8 +10,6 @@ from typing import Any, Literal
 
 import ray
 from ray._private.services import get_webui_url_from_internal_kv
-from ray._private.state import state as global_state
-from ray._raylet import GcsClient, GcsClientOptions
 from ray.experimental import internal_kv
 from ray.util.metrics import Gauge
 
@@ -62,9 +60,7 @@ def launch_of(job: dict[str, Any], held_until: float | None, outcome: str | None
 class Head:
     def __init__(self, gcs_address: str) -> None:
         self._address = gcs_address
-        internal_kv._initialize_internal_kv(GcsClient(address=gcs_address))
-        options = GcsClientOptions.create(gcs_address, None, allow_cluster_id_nil=True, fetch_cluster_id_if_nil=False)
-        global_state._initialize_global_state(options)
+        shared.connect(gcs_address)
         self._demands: dict[str, Demand] = {}
         self._gauges: dict[str, Gauge] = {}
         self._shown: dict[str, Entry] = {}

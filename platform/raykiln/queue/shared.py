@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
-from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
+import ray._raylet
+from ray._private.state import state as global_state
+from ray.experimental.internal_kv import _initialize_internal_kv, _internal_kv_del, _internal_kv_get, _internal_kv_put
 
 from raykiln.queue.tickets import Ticket, from_json, to_json
 
@@ -13,6 +15,16 @@ HELD_SECONDS = 180.0
 
 Publisher = Literal["ledger", "dispatcher"]
 _TICKETS, _HELD_UNTIL, _OUTCOMES = "raykiln-tickets", "raykiln-arrived", "raykiln-outcomes"
+
+
+def connect(gcs_address: str) -> None:
+    """To that store and to Ray's table of nodes, without the cost of becoming a driver."""
+    compiled: Any = ray._raylet
+    _initialize_internal_kv(compiled.GcsClient(address=gcs_address))
+    options = compiled.GcsClientOptions.create(
+        gcs_address, None, allow_cluster_id_nil=True, fetch_cluster_id_if_nil=False
+    )
+    global_state._initialize_global_state(options)
 
 
 def publish_tickets(publisher: Publisher, tickets: Iterable[Ticket]) -> None:
