@@ -265,5 +265,5 @@ def test_a_kill_at_any_step_leaves_the_run_and_the_cache_usable_and_the_next_gc_
             is_cached(cache, "key")
         free_all(storage)
         assert len({name.partition("/")[0] for name in run.checkpoints.store.usage()}) == 2
-        assert not any(each.bytes for each in cache.usage().values())
+        assert [name for name, each in cache.usage().items() if each.bytes] == []
     assert step > 5

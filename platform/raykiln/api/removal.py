@@ -145,7 +145,7 @@ class Remover(contextlib.ExitStack):
         problems = [problem for run in runs if (problem := self._own_obstacle(run))]
         if problems := problems or self._needs_of_others(runs):
             raise InputError(*problems)
-        pages = {}
+        pages: dict[RunFolder, str] = {}
         for run in () if self.without_mlflow else runs:
             page, versions = self._look_up(run)
             pages |= {run.folder: page} if page else {}

@@ -212,9 +212,10 @@ def _survey(storage: Store, any_owner: bool, notify: Notify) -> list[_Found]:
     live = {run.id for run in runs if run.live}
     in_runs = functools.partial(_in_run, live=live, needs=needs, any_owner=any_owner)
     found = [each for some in side_by_side(in_runs, runs, AT_ONCE if storage.remote else 1) for each in some]
+    doubt = "a storage that uses it cannot be read" if census.unread else None
     for cache, usage in files.items():
         for entry in entries_in(cache, usage, (BLOBS, *(_NODE_AREAS if cache is own else ()))):
-            found.append(_in_cache(entry, needs, since, "a storage that uses it cannot be read" * bool(census.unread)))
+            found.append(_in_cache(entry, needs, since, doubt))
     for path, used in logs.files.items():
         kept = "a process has it open" if path in logs.in_use else _LIVE if used.modified >= since else None
         item = Item("logs", str(path), used.bytes, used.modified, kept=kept)
@@ -266,7 +267,7 @@ def _remove_checkpoint(run: RunFolder, name: str, listed: Spare, damaged: Callab
     return unchanged
 
 
-def _in_cache(entry: Entry, needs: _Needs, since: float, doubt: str) -> _Found:
+def _in_cache(entry: Entry, needs: _Needs, since: float, doubt: str | None) -> _Found:
     area = entry.store.parent
     # What names an entry in a bucket may know only its key.
     place, by_key = (f"{real_place(area)}/{name}" for name in (entry.store.name, entry.key))

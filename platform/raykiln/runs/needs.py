@@ -86,7 +86,7 @@ class Known:
         """
         texts = [*_texts(self._job()), *_texts(self._settled())]
         texts += [(each.key, text) for each in self._inputs() for text in (each.model, each.location)]
-        places = {}
+        places: dict[str, str] = {}
         for key, text in texts:
             # A path may also be a word of a script's command, or a value of a sweep's space.
             for word in {text, *re.split(r"[\s=,()'\"]+", text)}:

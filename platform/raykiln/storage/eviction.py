@@ -71,7 +71,7 @@ class Entry:
                     area.write_json(pointer, name, exclusive=True)
             return False
         # The seal goes last, as it shows that the files are Raykiln's.
-        self.store.remove_all([*self.store.names(), *sorted(self.store.names_from("."), key=VERSIONS_FILE.__eq__)])
+        self.store.remove_all(sorted(self.store.names_from(""), key=VERSIONS_FILE.__eq__))
         if not area.exists(pointer):
             area.remove(use_mark(self.key))
         return True
