@@ -35,6 +35,7 @@ CATEGORIES = ("runs", "checkpoints", "caches", "staged files", "logs", "mlflow",
 _NODE_AREAS = ("staged", "downloads", "scripts")
 """Of a machine's own cache: its copies of what lies elsewhere."""
 _UPLOAD_SECONDS = 3600
+_MLFLOWS = "only `mlflow gc` frees it"
 _LIVE = "a live job may use it"
 
 
@@ -221,8 +222,7 @@ def _survey(storage: Store, any_owner: bool, notify: Notify) -> list[_Found]:
         item = Item("logs", str(path), used.bytes, used.modified, kept=kept)
         found.append(_Found(item, functools.partial(_remove, Store(path))))
     if (mlflow := _total(Store(home() / "mlflow").usage())).bytes:
-        kept = "only `mlflow gc` frees it"
-        found.append(_Found(Item("mlflow", str(home() / "mlflow"), mlflow.bytes, mlflow.modified, kept=kept)))
+        found.append(_Found(Item("mlflow", str(home() / "mlflow"), mlflow.bytes, mlflow.modified, kept=_MLFLOWS)))
     return [*found, *remains]
 
 
@@ -244,10 +244,10 @@ def _in_run(run: Known, live: set[str], needs: _Needs, any_owner: bool) -> list[
     needed = {each.store.name: "it is the run's model, or its newest" for each in spare.needed}
     # Read once, and only if something is deleted: a run falls back on older checkpoints if these are damaged.
     damaged = functools.cache(lambda: [each.store for each in spare.needed if each.damaged_files()])
-    for name, usage in parts.items():
-        folder = checkpoints.store / str(name)
+    for part, usage in parts.items():
+        folder = checkpoints.store / str(part)
         kept = why or needed.get(folder.name) or needs.reasons.get(real_place(folder))
-        kept = kept or (None if name in spare.names else "the run may fall back on it")
+        kept = kept or (None if part in spare.names else "the run may fall back on it")
         category = "checkpoints" if kept or checkpoints.has_manifest(folder.name) else "remains"
         delete = functools.partial(_remove_checkpoint, run.folder, folder.name, spare, damaged)
         found.append(_Found(Item(category, str(folder), usage.bytes, usage.modified, run.id, kept), delete))
