@@ -105,7 +105,7 @@ def _is_known(key: str, known: Collection[str]) -> bool:
 
 
 def _known_part(values: Mapping[str, Any], known: Collection[str], prefix: str = "") -> dict[str, Any]:
-    part = {}
+    part: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict) and value and _has_keys(prefix + name, known):
             part |= {name: inner} if (inner := _known_part(value, known, f"{prefix}{name}.")) else {}
