@@ -16,7 +16,7 @@ from raykiln.cli.progress import ProgressView
 from raykiln.cli.report import exit_with, fact_rows, print_next_commands, print_run, travel_rows
 from raykiln.errors import InputError
 from raykiln.terminal import AsJson, RunName, StorageOption, columns, command, note, say, say_json
-from raykiln.tracking.links import without_password
+from raykiln.tracking.links import without_passwords
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")]
 JobOrRun = Annotated[
@@ -90,7 +90,7 @@ def run(
 
 def _words(job: str, overrides: list[str] | None, address: str | None, storage: str | None) -> list[str]:
     """Those with which `run` does the same."""
-    options = {"--address": address and without_password(address), "--storage": storage}
+    options = {"--address": address and without_passwords(address), "--storage": storage}
     return [job, *(overrides or ()), *(word for flag, value in options.items() if value for word in (flag, value))]
 
 
