@@ -54,6 +54,8 @@ worker_setup_commands: []
 head_start_ray_commands:
   - ray stop
   - ray start --head --port=6379 --num-cpus=0 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
+  # It takes up the jobs that were waiting or running before the head restarted.
+  - raykiln node queue
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

@@ -32,6 +32,8 @@ services:
     hostname: head
     command: [raykiln, node, head, --listen, 0.0.0.0, --cpus, "0", --gpus, "0"]
     ports: ["${LISTEN:-127.0.0.1}:8265:8265"]
+    # Its queue is there, so waiting and running jobs outlast a new container.
+    volumes: ["head:/home/ray"]
 
   worker:
     <<: *node
@@ -178,4 +180,4 @@ configs:
 secrets:
   ray_token: {environment: RAY_TOKEN}
 
-volumes: {postgres: {}, s3: {}, prometheus: {}, grafana: {}}
+volumes: {head: {}, postgres: {}, s3: {}, prometheus: {}, grafana: {}}

@@ -9,14 +9,20 @@ spec:
   enableInTreeAutoscaling: true
   autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
   headGroupSpec:
-    # Only drivers run here. Each takes about half a GB, also while it waits.
+    # Only drivers run here. Each takes about half a GB, and a waiting job has none.
     rayStartParams: {num-cpus: "0"}
     template:
       spec:
+        # With queue.yaml's volume and the hook below, waiting and running jobs outlast this pod.
+        securityContext: {fsGroup: 1000}
+        volumes: [{name: queue, persistentVolumeClaim: {claimName: raykiln-queue}}]
         containers:
           - name: ray-head
             image: raykiln:0.1.0-cpu
             envFrom: [{secretRef: {name: raykiln}}]
+            env: [{name: RAYKILN_QUEUE_DIR, value: /queue/jobs}]
+            volumeMounts: [{name: queue, mountPath: /queue}]
+            lifecycle: {postStart: {exec: {command: [sh, -c, "raykiln node queue || true"]}}}
             resources:
               requests: {cpu: "4", memory: 32Gi}
               limits: {cpu: "4", memory: 32Gi}
