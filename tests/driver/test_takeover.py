@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 import raykiln
-from raykiln.client import startup_status
+from raykiln.client import startup_status, submission
+from raykiln.client.target import Target
 from raykiln.cluster.jobs_client import JobsClient
 from raykiln.driver.children import in_line_since
 from raykiln.driver.takeover import take_run
@@ -21,8 +22,8 @@ from support.runs import make_run
 
 def queued(storage, retries=2, **changes):
     folder = make_run(storage, **changes)
-    submission = folder.record().submission.model_copy(update={"job_id": "job", "retries": retries})
-    folder.write_record(folder.record().but(submission=submission))
+    held = folder.record().submission.model_copy(update={"job_id": "job", "retries": retries})
+    folder.write_record(folder.record().but(submission=held))
     folder.leases.claim(1)
     return folder
 
@@ -86,6 +87,28 @@ def test_of_the_runs_that_ended_as_the_head_went_only_an_interrupted_one_goes_on
     assert not (taken and folder.stop_request())
 
 
+def test_an_interrupted_run_that_the_user_then_stops_stays_stopped(tmp_path):
+    folder = died(tmp_path)
+    folder.write_record(folder.record().ended("failed", "the cluster went", 2000))
+    raykiln.open_run(folder.store.root).stop()
+    assert not take_run(folder, 1, "job")
+
+
+def test_a_submission_that_failed_does_not_run_though_the_queue_has_it(monkeypatch):
+    def lose_the_answer(jobs, entry, notify):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Target, "start_services", lambda *_, **__: None)
+    monkeypatch.setattr(Target, "jobs", lambda _: JobsClient("http://127.0.0.1:1", None))
+    monkeypatch.setattr(JobsClient, "upload", lambda self, archive: "gcs://code")
+    monkeypatch.setattr(submission, "pack_code", lambda *_: b"")
+    monkeypatch.setattr(submission, "enqueue", lose_the_answer)
+    with pytest.raises(KeyboardInterrupt):
+        raykiln.submit({"kind": "psro", "game": {"name": "kuhn_poker"}})
+    [run] = raykiln.list_runs()
+    assert run.status == "failed" and not take_run(run.folder, 1, run.record.submission.job_id)
+
+
 def test_a_copy_of_a_waiting_or_a_dead_run_waits_for_nothing(tmp_path):
     for folder in (queued(tmp_path), died(tmp_path)):
         copy = shutil.copytree(folder.store.root, tmp_path / "copies" / folder.store.name)
@@ -100,6 +123,7 @@ def test_a_run_that_its_queue_has_lost_has_failed(tmp_path, monkeypatch):
     monkeypatch.setattr(startup_status, "board_of", lambda _: Board())
     monkeypatch.setattr(JobsClient, "job", lambda self, job_id: None)
     assert [startup_status.current_state(each).status for each in (waiting, dead)] == ["failed", "failed"]
+    assert [each.state().status for each in (waiting, dead)] == ["failed", "failed"]
 
 
 def test_only_a_sweeps_first_trials_have_its_place_in_the_queue(tmp_path):

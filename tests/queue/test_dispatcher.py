@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 from dataclasses import replace
 
 import pytest
@@ -88,7 +89,10 @@ class Cluster:
     def arrive(self, name, granted=True):
         entry = self.dispatcher.entries[name]
         ticket = Ticket.of(entry.folder, entry.created_at, entry.placements[0], entry.priority)
-        self.head.granted[name], self.head.launches[entry.job_id] = replace(ticket, granted=granted), Launch("going")
+        self.head.granted[name], self.head.launches[entry.job_id] = (
+            replace(ticket, granted=granted),
+            Launch("going", has_a_driver=True),
+        )
 
     def end(self, job_id, state="succeeded"):
         self.head.launches[job_id] = Launch(state)
@@ -158,11 +162,40 @@ def test_a_dead_drivers_job_starts_again_ahead_of_the_next_and_not_for_ever(queu
     assert (queue.turn(), list(queue.head.reasons)) == ([], ["next"])
 
 
-def test_a_driver_that_cannot_start_is_closed_and_not_tried_again(queue):
-    queue.send("bad", retries=3)
+@pytest.mark.parametrize("state", ["never started", "no storage"])
+def test_a_new_job_whose_driver_cannot_start_is_closed_and_not_tried_again(queue, state):
+    queue.send("bad", retries=3, queued_at=time.time())
     queue.turn()
-    queue.end("bad", "never started")
+    queue.end("bad", state)
     assert queue.turn() == ["bad_1"] and queue.head.started[0].closing
+
+
+def test_an_outage_of_one_storage_costs_no_job_its_place_and_holds_up_no_other_storage(queue, monkeypatch):
+    for name in ("a", "b"):
+        queue.send(name, folder=f"/away/{name}")
+    assert queue.turn() == ["a"]
+    clock = time.time()
+    monkeypatch.setattr(time, "time", lambda: clock)
+    for tries in range(10):
+        queue.end(queue.dispatcher.entries["a"].job_id, "no storage")
+        queue.send(other := f"other{tries}", folder=f"/here/{tries}")
+        assert queue.turn() == [other] and "waiting for its storage" in queue.head.reasons["b"]
+        queue.end(other)
+        clock += 60
+        assert queue.turn() == [f"a_{tries + 1}"] and not queue.head.started[0].closing
+
+
+def test_the_nodes_that_rejoin_a_restarted_head_go_to_the_job_that_had_them(queue):
+    queue.send("large")
+    queue.turn()
+    queue.arrive("large")
+    queue.send("small", [1])
+    queue.turn()
+    queue.restart()
+    queue.head.cpus = 1
+    assert queue.turn() == []
+    queue.head.cpus = 2
+    assert queue.turn() == ["large"]
 
 
 def test_a_job_that_awaits_a_run_takes_no_room_and_then_has_its_own_place(queue):
@@ -183,7 +216,7 @@ def test_jobs_that_await_a_failed_run_need_no_room_to_fail_and_do_so_a_few_at_a_
     queue.send("first", [1])
     queue.send("beside", [1])
     for name in "abc":
-        queue.send(name, awaits=["first"])
+        queue.send(name, awaits=["beside", "first"])
     queue.turn()
     queue.end("first", "ended")
     assert (queue.turn(), queue.turn()) == (["a", "b"], [])

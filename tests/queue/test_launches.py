@@ -5,7 +5,8 @@ import json
 from ray.dashboard.modules.job.common import JobInfo, JobStatus
 
 from raykiln.cluster.environment import runtime_env
-from raykiln.queue.head import launch_of
+from raykiln.queue.head import Launch, launch_of
+from raykiln.queue.shared import NO_STORAGE
 from raykiln.spec.job import Job
 
 WITH_PIP = {"env_vars": runtime_env(Job(kind="any", env={"pip": ["wheel"]}), "", "", embedded=False).env_vars}
@@ -46,9 +47,16 @@ def test_a_job_that_has_ended_holds_no_place():
 
 
 def test_only_a_driver_that_ended_without_a_word_has_died():
-    assert launch_of(job("FAILED", 1), 0, "failed", 2).state == "ended"
+    assert launch_of(job("FAILED", 1), 0, ("ended", 1), 2).state == "ended"
     assert launch_of(job("STOPPED"), 0, None, 2).state == "ended"
-    assert launch_of(job("RUNNING"), 0, "succeeded", 2).state == "succeeded"
+    assert launch_of(job("RUNNING"), 0, ("succeeded", 1), 2).state == "succeeded"
     assert launch_of(job("FAILED", 1), 0, None, 2).state == "died"
     assert launch_of(job("FAILED", -9), None, None, 2).state == "died"
     assert launch_of(job("FAILED", 1), None, None, 2).state == "never started"
+    assert launch_of(job("FAILED", NO_STORAGE), None, None, 2).state == "no storage"
+
+
+def test_an_interrupted_run_stays_in_the_queue_for_as_long_as_a_head_takes_to_shut_down():
+    assert launch_of(job("SUCCEEDED"), 0, ("interrupted", 1), 2) == Launch("going", holds_place=False)
+    assert launch_of(job("SUCCEEDED"), 0, ("interrupted", 1), 100).state == "ended"
+    assert launch_of(job("STOPPED"), 0, ("interrupted", 1), 2).state == "ended"

@@ -25,7 +25,6 @@ from raykiln.runs.references import awaited_runs
 from raykiln.spec.files import models_in
 from raykiln.tracking.contents import map_texts
 
-_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.25, 1.0
 _DOING = {"start": "starting", "keep": "keeping", "follow": "following", "resume": "resuming"}
 
 
@@ -91,7 +90,7 @@ class Pipeline:
             if going := [run for run in going if run.record.active]:
                 if timeout is not None and time.monotonic() - started >= timeout:
                     raise TimeoutError(f"Pipeline {self.name} is still {self.status} after {timeout:g} s.")
-                time.sleep(_BUCKET_POLL_SECONDS if going[0].folder.store.remote else _POLL_SECONDS)
+                going[0].pause()
         return self
 
     def stop(self, *, now: bool = False) -> "Pipeline":

@@ -268,7 +268,7 @@ class Run:
             yield from reader.new_text()
             if not active:
                 return
-            self._pause()
+            self.pause()
 
     def wait(self, timeout: float | None = None, *, watch: Watcher | None = None) -> "Run":
         """Block until the run ends, in whatever way. Raises TimeoutError after `timeout` seconds."""
@@ -278,12 +278,13 @@ class Run:
                 watch(self)
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise TimeoutError(f"Run {self.id} is still {self.status} after {timeout:g} s.")
-            if self.record.held_by_a_queue and self.status == "queued":
-                revive_queue(self.record.submission)
-            self._pause()
+            self.pause()
         return self.ask_why()
 
-    def _pause(self) -> None:
+    def pause(self) -> None:
+        """Between two looks at a run that is going. Whoever follows one also sees to it that its queue is up."""
+        if self.record.held_by_a_queue and self.status == "queued":
+            revive_queue(self.record.submission)
         time.sleep(_BUCKET_POLL_SECONDS if self.folder.store.remote else _POLL_SECONDS)
 
     def ask_why(self) -> "Run":
@@ -295,7 +296,7 @@ class Run:
         """Checkpoint at the next step and stop; with `now`, stop at once. A run that has ended is left alone."""
         if not self.refresh().record.active:
             # A scheduler's retry, or a queue that comes back, would take the run up again.
-            if self.folder.state().active or (self.folder.had_a_scheduler() and self.folder.interrupted()):
+            if (self.record.has_a_restart_left or self.folder.had_a_scheduler()) and self.folder.interrupted():
                 self.folder.request_stop(StopRequest(reason))
             return self
         self.folder.request_stop(StopRequest(reason, now))

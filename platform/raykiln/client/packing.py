@@ -74,8 +74,8 @@ def _closed_record(folder: RunFolder, warn: Callable[[str], None]) -> Record:
         raise InputError(f"{record.id!r} cannot be a run's id in an archive. Rename {folder.store}, with a plain name.")
     if not record.active:
         return record
-    if state.driver_died:
-        return record.ended("failed", state.reason, state.attempts[-1].ended_at or time.time())
+    if not state.active:
+        return record.ended(state.status, state.reason, state.attempts[-1].ended_at or time.time())
     if not record.parent:
         warn(f"Run {record.id} is still {record.status}, and goes on. The archive has it as stopped at this point.")
     return record.ended("stopped", "it was packed before its end", time.time())

@@ -15,7 +15,7 @@ from raykiln.driver.closing import why_not_started
 from raykiln.errors import RaykilnError, ServiceError
 from raykiln.offline import SWITCHES
 from raykiln.queue.board import BOARD_FILE, ENTRY_PREFIX, QUEUE_JOB_PREFIX, WITHDRAWAL_PREFIX, Board
-from raykiln.queue.spool import Entry, entry_name
+from raykiln.queue.spool import QUEUE_VARIABLE, Entry, entry_name
 from raykiln.runs.record import Submission
 from raykiln.services.embedded import Embedded
 
@@ -59,10 +59,11 @@ def start_queue(jobs: JobsClient) -> str | None:
     """On a head that Raykiln did not start, the queue is a Ray job. Returns its id."""
     if (board := _read_board(jobs)) and board.job_number is None:
         return None
+    own = {QUEUE_VARIABLE: str(Embedded().queue_folder)} if Embedded().is_ray(jobs.address) else {}
     # Of several clients that start the same number, Ray takes one.
     for number in itertools.count(board.job_number or 1 if board else 1):
         if (job := jobs.job(job_id := f"{QUEUE_JOB_PREFIX}{number}", seconds=None)) is None:
-            environment = JobEnvironment(jobs.upload(pack_code("raykiln", None)), [], dict(SWITCHES), {})
+            environment = JobEnvironment(jobs.upload(pack_code("raykiln", None)), [], SWITCHES | own, {})
             with contextlib.suppress(ServiceError):
                 jobs.submit(job_id, python_command("raykiln.queue.dispatcher", "--job", str(number)), environment, {})
         if job is None or job.active:

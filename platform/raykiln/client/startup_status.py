@@ -6,7 +6,7 @@ import time
 from raykiln.client.queueing import board_of, is_own_embedded
 from raykiln.client.target import jobs_of
 from raykiln.cluster.jobs_client import Unreachable
-from raykiln.driver.closing import fail_unstarted
+from raykiln.driver.closing import end_unstarted, fail_unstarted
 from raykiln.driver.record_writer import UNRECORDED
 from raykiln.errors import RaykilnError
 from raykiln.queue.spool import entry_name
@@ -38,7 +38,12 @@ def current_state(folder: RunFolder) -> Record:
     if not state.driver_died:
         return _unless_never_started(folder, state, lease)
     # The queue also lets go of a run whose next driver has just ended it.
-    return state.but(status="failed", reason=DRIVER_DIED) if folder.leases.newest() == lease else folder.state()
+    if folder.leases.newest() != lease or not folder.record().active:
+        return folder.state()
+    lost = state.ended("failed", with_last_words(state.but(reason=DRIVER_DIED)).reason, time.time())
+    with contextlib.suppress(OSError):  # Or whoever reads only the folder would wait for it for ever.
+        end_unstarted(folder, lost)
+    return lost
 
 
 def _reason_in_queue(state: Record) -> str | None:

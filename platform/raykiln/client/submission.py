@@ -30,7 +30,7 @@ from raykiln.errors import InputError, Problem
 from raykiln.plugins.interface import is_under
 from raykiln.queue.spool import Entry
 from raykiln.runs.fault_injection import Fault, order_fault
-from raykiln.runs.folder import CODE_FILE, JOB_FILE, RECORD_FILE, SCHEDULER_JOB_VARIABLE, RunFolder
+from raykiln.runs.folder import CODE_FILE, JOB_FILE, RECORD_FILE, SCHEDULER_JOB_VARIABLE, RunFolder, StopRequest
 from raykiln.runs.lookup import cache_for, name_in_commands, open_storage, require_writable
 from raykiln.runs.record import NOWHERE, AttemptRecord, Record, Submission
 from raykiln.runs.references import awaited_folders
@@ -302,6 +302,8 @@ def _hand_over(
             jobs.submit(record.submission.job_id, driver, env, {RUN_FOLDER_KEY: str(folder.store)})
     except BaseException as error:
         with contextlib.suppress(OSError):
+            if record.held_by_a_queue:  # It may have the job after all, and would take it for an interrupted one.
+                folder.request_stop(StopRequest("it was not submitted"))
             end_unstarted(
                 folder, record.ended("failed", f"it was not submitted: {error or 'interrupted'}", time.time())
             )

@@ -54,11 +54,12 @@ def close_run(folder: RunFolder, job_id: str) -> None:
         return
     if lease.alive() and not lease.awaits_driver(record.attempts[-1].number):
         return
-    if (state := folder.state()).active and state.driver_died:
-        reason = f"{DRIVER_DIED}, and no new driver came up"
-        end_unstarted(folder, state := state.ended("failed", reason, time.time()))
+    if not (state := folder.state()).driver_died:
+        state = fail_unstarted(folder, state, _last_message(job_id)) if state.active else state
+    elif state.status == "stopped":
+        end_unstarted(folder, state := state.ended("stopped", state.reason, time.time()))
     elif state.active:
-        state = fail_unstarted(folder, state, _last_message(job_id))
+        end_unstarted(folder, state := state.ended("failed", f"{DRIVER_DIED}, and no new driver came up", time.time()))
     send_notice(folder, state, state.status).wait()
     with contextlib.suppress(subprocess.TimeoutExpired):
         start_follower(folder).wait(MLFLOW_SECONDS)

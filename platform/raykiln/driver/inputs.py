@@ -128,7 +128,7 @@ def _named_runs(job: Job, writer: RecordWriter) -> dict[str, RunFolder]:
 def _require_model(record: Record, waited: bool, writer: RecordWriter) -> None:
     require_not_failed(record)
     # A run that was already stopped when it was named was chosen as it is. This one was meant to finish.
-    if record.status == "stopped" and (waited or (record.ended_at or 0) > _submitted_at(writer)):
+    if record.status == "stopped" and (waited or record.driver_died or (record.ended_at or 0) > _submitted_at(writer)):
         advice = "Resume it and then this run. Or submit this job again, to take its model as it is."
         raise InputError(f"run {record.id} stopped before its end, as {record.reason}. {advice}")
 

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
 import ray.exceptions
@@ -31,8 +31,8 @@ from raykiln.engines.tasks.parallel_map import using_ray
 from raykiln.errors import Stopped, StorageError
 from raykiln.plugins.interface import Kind
 from raykiln.queue.admission import Admission
-from raykiln.queue.shared import report_outcome
-from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest
+from raykiln.queue.shared import NO_STORAGE, Outcome, report_outcome
+from raykiln.runs.folder import RECORD_FILE, RunFolder, StopRequest, was_interrupted
 from raykiln.runs.logs import LogWriter, log_to_stderr
 from raykiln.runs.record import Status
 from raykiln.spec.job import Job
@@ -74,7 +74,7 @@ class Driver:
             log.flush()  # The follower uploads the log's end.
             # Before its room is free, so that a job that waits for this one is not passed by a later one.
             if ray.is_initialized() and not (self._parent_process or writer.record.active):
-                report_outcome(own_job_id(), writer.record.status)
+                report_outcome(own_job_id(), self._outcome())
             self._admission.leave()
             if ray.is_initialized():
                 forget_own_workers()
@@ -119,6 +119,12 @@ class Driver:
     def is_own_fault(self, error: BaseException) -> bool:
         in_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
         return not (self._terminated or in_ray)
+
+    def _outcome(self) -> Outcome:
+        record, request = self._writer.record, self._folder.stop_request()
+        if record.status == "succeeded":
+            return "succeeded"
+        return "interrupted" if record.has_a_restart_left and was_interrupted(record, request) else "ended"
 
     def _watch(self) -> dict[str, Any]:
         # Without this, a worker that uses Ray's state API asks the machine's newest cluster, whichever it is.
@@ -166,17 +172,25 @@ def main(path: str, attempt: str, child_flag: str = "", at_once: str = "1") -> N
         with waiting_up_to(START_SECONDS):
             if not folder.store.exists(RECORD_FILE):
                 advice = "Set --storage to an s3:// address, or to a folder that every node mounts."
-                sys.exit(f"the cluster's head cannot read {path}. {advice}")
+                # Where other runs lie, this one was removed. Where none do, the disk may not be mounted yet.
+                _give_up(
+                    f"the cluster's head cannot read {path}. {advice}", 1 if folder.store.parent.names() else NO_STORAGE
+                )
             if not (folder.leases.renew(int(attempt)) if child_flag else take_run(folder, int(attempt), own_job_id())):
                 print("The run has ended, or was resumed by another driver.")
                 if not child_flag:
                     close_run(folder, own_job_id())
                 return
     except StorageError as error:
-        sys.exit(f"on the cluster's head, {error}")
+        _give_up(f"on the cluster's head, {error}", NO_STORAGE)
     status = Driver(folder, bool(child_flag), int(at_once)).drive()
     # The job's thread cannot be interrupted. Ray ends the workers when their owner is gone.
     os._exit(1 if status == "failed" else 0)
+
+
+def _give_up(reason: str, code: int) -> NoReturn:
+    print(reason, file=sys.stderr)
+    sys.exit(code)
 
 
 @contextlib.contextmanager

@@ -135,3 +135,5 @@ class Admission:
         except (ray.exceptions.RayActorError, ValueError):
             self._ledger = None
             return "asking the cluster for room"
+        except ray.exceptions.RayError:  # The ledger runs the code of the job that made it.
+            return "waiting for the jobs of another release of Raykiln to end"

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -23,7 +23,11 @@ logger = logging.getLogger("raykiln.queue")
 
 _POLL_SECONDS, _TURN_SECONDS, _STAND_IN_SECONDS = 0.05, 0.25, 1.0
 _IDLE_SECONDS = 60.0
-_SPARE_RESTARTS = 3
+_REJOINING_SECONDS = 300.0
+_NEW_SECONDS = 900.0
+"""A new job whose storage the head does not find has the wrong one. For an older job, that is an outage."""
+_OUTAGE_PAUSE_SECONDS, _LONGEST_OUTAGE_SECONDS = 30.0, 7 * 86400.0
+_SPARE_DEATHS = 3
 """The run's record counts its retries. This bounds the drivers that die before they can write there."""
 _WITHOUT_ROOM_AT_ONCE = 2
 _ASKED = " (the autoscaler has been asked for nodes)"
@@ -35,6 +39,9 @@ class Dispatcher:
         self.entries = {entry.name: entry for entry in spool.entries()}
         self._fallen: set[str] = set()
         """The folders of awaited runs that did not succeed. Those that wait for one need no room to fail."""
+        self._paused_until: dict[str, float] = {}
+        """By storage. Its jobs wait together during an outage, and so keep their order."""
+        self._began = time.time()
         self._board: Board | None = None
         self._expected: list[Ticket] | None = None
         self._stood_in_at = 0.0
@@ -58,18 +65,19 @@ class Dispatcher:
     def turn(self) -> None:
         going = self._review()
         idle = [entry for entry in self.entries.values() if entry.name not in going]
+        labels = {each.folder: each.labels for each in self.entries.values()}
         nodes, scales = self._head.nodes() if self.entries else ([], False)
-        reasons, without_room = self._held_back(idle), [each for each in idle if self._needs_no_room(each)]
-        busy = sum(self._needs_no_room(self.entries[name]) for name in going)
-        without_room = [each for each in without_room if each.name not in reasons]
+        reasons = {each.name: reason for each in idle if (reason := self._held_back(each, labels))}
+        without_room = [each for each in idle if self._needs_no_room(each) and each.name not in reasons]
         reasons |= {each.name: "waiting for its turn to end" for each in without_room}
 
         # The marks were read before the ledger's tickets, as a driver moves from the one to the other.
         held = [self.entries[name] for name, launch in going.items() if launch.holds_place]
         arriving = [ticket_of(each, nodes, scales) for each in held if not self._needs_no_room(each)]
+        busy = len(held) - len(arriving)
         ready = [each for each in idle if each.name not in reasons]
         others = {each.id: each for each in [*arriving, *self._head.tickets()]} if ready else {}
-        turns = take_turns(ready, list(others.values()), nodes, scales)
+        turns = take_turns(ready, list(others.values()), nodes, scales, time.time() - self._began < _REJOINING_SECONDS)
         reasons |= {entry.name: reason + _ASKED * scales for entry, _, reason in turns.waiting}
 
         if (expected := [*arriving, *turns.expected]) != self._expected:
@@ -104,26 +112,35 @@ class Dispatcher:
                 continue
             if launch.state == "going":
                 going[entry.name] = launch
+                if launch.has_a_driver and (entry.shut_out_since or not entry.had_a_driver):
+                    self._save(entry.but(had_a_driver=True, shut_out_since=None))
             elif entry.closing or launch.state in ("succeeded", "ended"):
                 self._drop(entry, succeeded=launch.state == "succeeded")
-            elif launch.state == "died" and entry.restarts < entry.retries + _SPARE_RESTARTS:
-                logger.warning("The driver of %s died.", entry.folder)
-                self._head.forget(entry)
-                self._save(entry.but(restarts=entry.restarts + 1))
             else:
                 self._head.forget(entry)
-                self._close(entry)
+                self._try_again(entry, launch)
         return going
 
-    def _held_back(self, entries: Iterable[Entry]) -> dict[str, str]:
-        """A run that is not in this queue is waited for by the driver."""
-        labels = {each.folder: each.labels for each in self.entries.values()}
-        return {
-            entry.name: f"waiting for run {labels[folder]['run']} ({labels[folder]['name']})"
-            for entry in entries
-            for folder in reversed(entry.awaits)
-            if folder in labels and folder != entry.folder and not entry.closing
-        }
+    def _try_again(self, entry: Entry, launch: Launch) -> None:
+        now, again = time.time(), entry.but(restarts=entry.restarts + 1)
+        if launch.state == "no storage":
+            since, is_new = entry.shut_out_since or now, not entry.had_a_driver and now - entry.queued_at < _NEW_SECONDS
+            if not is_new and now - since < _LONGEST_OUTAGE_SECONDS:
+                self._paused_until[entry.storage] = now + _OUTAGE_PAUSE_SECONDS
+                return self._save(again.but(shut_out_since=since))
+        elif (launch.state == "died" or entry.had_a_driver) and entry.deaths < entry.retries + _SPARE_DEATHS:
+            logger.warning("The driver of %s died.", entry.folder)
+            return self._save(again.but(deaths=entry.deaths + 1))
+        return self._close(entry)
+
+    def _held_back(self, entry: Entry, labels: Mapping[str, Mapping[str, str]]) -> str | None:
+        """`labels` are those of each entry, by its folder. A run that is not among them is waited for by the driver."""
+        if time.time() < self._paused_until.get(entry.storage, 0):
+            return "waiting for its storage, which the head does not reach"
+        awaited = (labels[folder] for folder in entry.awaits if folder in labels and folder != entry.folder)
+        if not self._needs_no_room(entry) and (first := next(awaited, None)):
+            return f"waiting for run {first['run']} ({first['name']})"
+        return None
 
     def _needs_no_room(self, entry: Entry) -> bool:
         return entry.closing or not self._fallen.isdisjoint(entry.awaits)

@@ -28,6 +28,7 @@ from raykiln.tracking.gauges import GAUGES, LABELS
 
 _START_SECONDS = 900.0
 """Ray's own limit for a job to start."""
+_SHUTDOWN_SECONDS = 60.0
 _UNNOTICED_SECONDS = 5.0
 """A shorter wait is not worth gauges."""
 _MOST_DEMANDS = 64
@@ -38,23 +39,32 @@ _GAUGES = ("queued", "priority", "queue_wait_seconds")
 class Launch:
     """How an entry's Ray job stands."""
 
-    state: Literal["going", "succeeded", "ended", "died", "never started"]
+    state: Literal["going", "succeeded", "ended", "died", "no storage", "never started"]
     holds_place: bool = False
+    has_a_driver: bool = False
 
 
-def launch_of(job: dict[str, Any], held_until: float | None, outcome: str | None, now: float) -> Launch:
+def launch_of(
+    job: dict[str, Any], held_until: float | None, reported: tuple[shared.Outcome, float] | None, now: float
+) -> Launch:
     """`job` is Ray's record. The other two are what its driver has left, if that came up."""
-    if outcome:
+    if reported:
+        outcome, at = reported
+        # The head may be shutting down. If it is, the entry is still there when it comes back.
+        if outcome == "interrupted" and job["status"] != "STOPPED" and now - at < _SHUTDOWN_SECONDS:
+            return Launch("going")
         return Launch("succeeded" if outcome == "succeeded" else "ended")
     if job["status"] in ("SUCCEEDED", "STOPPED"):
         return Launch("ended")
     if job["status"] == "FAILED":
-        killed = (job.get("driver_exit_code") or 0) < 0
-        return Launch("died" if killed or held_until is not None else "never started")
+        if (code := job.get("driver_exit_code") or 0) == shared.NO_STORAGE:
+            return Launch("no storage")
+        return Launch("died" if code < 0 or held_until is not None else "never started")
+    has_a_driver = held_until is not None
     if held_until is None:
         installing = job["status"] == "PENDING" and PACKAGES_VARIABLE in json.loads(job["runtime_env_json"])["env_vars"]
         held_until = float(job["start_time"]) / 1000 + (shared.HELD_SECONDS if installing else _START_SECONDS)
-    return Launch("going", now < held_until)
+    return Launch("going", now < held_until, has_a_driver)
 
 
 class Head:

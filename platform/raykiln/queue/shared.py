@@ -1,5 +1,7 @@
 """What the dispatcher, the ledger and the drivers tell each other, through Ray's key-value store."""
 
+import json
+import os
 import time
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -13,6 +15,10 @@ from raykiln.queue.tickets import Ticket, from_json, to_json
 HELD_SECONDS = 180.0
 """A job that installs packages, or prepares data, for longer lets others pass until it is ready."""
 
+NO_STORAGE = os.EX_TEMPFAIL
+"""The exit code of a driver that cannot reach its run's storage."""
+
+Outcome = Literal["succeeded", "ended", "interrupted"]
 Publisher = Literal["ledger", "dispatcher"]
 _TICKETS, _HELD_UNTIL, _OUTCOMES = "raykiln-tickets", "raykiln-arrived", "raykiln-outcomes"
 
@@ -46,14 +52,15 @@ def place_held_until(ray_job_id: str) -> float | None:
     return None if mark is None else float(mark)
 
 
-def report_outcome(ray_job_id: str, status: str) -> None:
+def report_outcome(ray_job_id: str, outcome: Outcome) -> None:
     """A driver that ends without this has died, and is started again."""
-    _internal_kv_put(ray_job_id, status, namespace=_OUTCOMES)
+    _internal_kv_put(ray_job_id, json.dumps([outcome, time.time()]), namespace=_OUTCOMES)
 
 
-def outcome_of(ray_job_id: str) -> str | None:
-    status = _internal_kv_get(ray_job_id, namespace=_OUTCOMES)
-    return status.decode() if status else None
+def outcome_of(ray_job_id: str) -> tuple[Outcome, float] | None:
+    """With its time."""
+    reported = _internal_kv_get(ray_job_id, namespace=_OUTCOMES)
+    return tuple(json.loads(reported)) if reported else None
 
 
 def forget_job(ray_job_id: str) -> None:

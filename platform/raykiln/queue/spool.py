@@ -51,13 +51,21 @@ class Entry(BaseModel, frozen=True):
     private: dict[str, Any] = Field(default_factory=dict, repr=False)
     begun: bool = False
     """Whether Ray was ever asked for its driver."""
+    had_a_driver: bool = False
     restarts: int = 0
+    deaths: int = 0
+    shut_out_since: float | None = None
+    """When its drivers began to find no storage."""
     closing: bool = False
     """No driver will work on it again. One last process records that, and tells MLflow and the webhook."""
 
     @property
     def job_id(self) -> str:
         return _job_id(self.name, self.restarts)
+
+    @property
+    def storage(self) -> str:
+        return self.folder.rpartition("/")[0]
 
     def but(self, **changes: Any) -> "Entry":
         return self.model_copy(update=changes)
@@ -114,6 +122,10 @@ class Spool:
 
     def remove(self, entry: Entry) -> None:
         self.store.remove(f"{entry.name}.json")
+
+    def clear(self) -> None:
+        for name in self.store.names():
+            self.store.remove(name)
 
     def has_package(self, uri: str) -> bool:
         return self.store.exists(_package_file(uri))

@@ -24,8 +24,10 @@ def ticket_of(entry: Entry, nodes: Sequence[Node], scales: bool) -> Ticket:
     return Ticket.of(entry.folder, entry.created_at, placement, entry.priority)
 
 
-def take_turns(entries: Iterable[Entry], others: Sequence[Ticket], nodes: Sequence[Node], scales: bool) -> Turns:
-    """`others` are the tickets of the jobs that have drivers."""
+def take_turns(
+    entries: Iterable[Entry], others: Sequence[Ticket], nodes: Sequence[Node], scales: bool, rejoining: bool
+) -> Turns:
+    """`others` are the tickets of the jobs that have drivers. `rejoining` says that the head has just started."""
     queue = sorted(((ticket_of(each, nodes, scales), each) for each in entries), key=lambda pair: pair[0].order)
     own = {ticket.id for ticket, _ in queue}
     running = [each.placement for each in others if each.granted and each.id not in own]
@@ -35,6 +37,8 @@ def take_turns(entries: Iterable[Entry], others: Sequence[Ticket], nodes: Sequen
         if not fits([ticket.placement], nodes):
             more = "" if scales else ", which takes more nodes than are up"
             turns.waiting.append((entry, ticket, waiting_for_room(ticket.placement, 0) + more))
+            # Else each node that comes back would go to a later job.
+            blocked += rejoining and entry.had_a_driver
             continue
         # A sweep's later trials queue behind other sweeps, so by age alone every waiting sweep would get a driver.
         ahead = [

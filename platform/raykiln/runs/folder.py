@@ -229,12 +229,7 @@ class RunFolder:
             return StopRequest("it was asked to stop")
 
     def interrupted(self) -> bool:
-        """Whether the run has ended for a fault of the infrastructure, and nobody has asked it to stop."""
-        state, request = self.state(), self._read_stop_request()
-        if state.status == "stopped":
-            return request is not None and request.interruption
-        not_its_fault = state.status == "failed" and not (state.own_fault or state.diverged or state.problems)
-        return not_its_fault and not (request and request.chosen)
+        return was_interrupted(self.state(), self._read_stop_request())
 
     def note_scheduler_job(self, name: str, first_attempt: int) -> None:
         self.control.write_json(f"scheduler-jobs/{name}.json", first_attempt)
@@ -296,6 +291,14 @@ class RunFolder:
 def new_run_note(created_at: float, folder: str) -> str:
     """Such names sort by time."""
     return f"{max(0, created_at):017.6f}-{folder}"
+
+
+def was_interrupted(state: Record, request: StopRequest | None) -> bool:
+    """Whether the run has ended for a fault of the infrastructure, and nobody has asked it to stop."""
+    if state.status == "stopped":
+        return request is not None and request.interruption
+    not_its_fault = state.status == "failed" and not (state.own_fault or state.diverged or state.problems)
+    return not_its_fault and not (request and request.chosen)
 
 
 def damaged_files(folder: RunFolder) -> list[str]:

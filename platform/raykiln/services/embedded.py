@@ -156,6 +156,7 @@ class Embedded:
         with self._locked() as state:
             running = [name for name in BOTH if self.running(name)]
             self._end(state, BOTH)
+            self._spool().clear()
             state.falls.clear()
         return running
 
@@ -175,21 +176,31 @@ class Embedded:
                     self.await_fall()
                     unkept = [name for name in state.services if name not in state.kept]
                     if unkept and not self._has_work():
+                        if "ray" in unkept and self.running("ray"):
+                            self._spool().clear()
                         self._end(state, unkept)
 
     def queued_runs(self) -> list[RunFolder]:
         """Those that its queue holds, with or without a driver, also while the head is down."""
         return [RunFolder(open_store(entry.folder)) for entry in self._spool().entries()]
 
+    @property
+    def queue_folder(self) -> Store:
+        return self._store / "queue"
+
     def _spool(self) -> Spool:
-        return Spool(self._store / "queue", self.token_path.read_text().strip() if self.token_path.exists() else None)
+        return Spool(self.queue_folder, self.token_path.read_text().strip() if self.token_path.exists() else None)
 
     def _forget_ended_runs(self) -> None:
         """Each of those that were stopped or removed while the head was down would get a driver, only to end."""
         for entry in (spool := self._spool()).entries():
             with contextlib.suppress(RaykilnError, OSError):
                 folder = RunFolder(open_store(entry.folder))
-                if not (folder.store.exists(RECORD_FILE) and (folder.record().active or folder.interrupted())):
+                is_there = folder.store.exists(RECORD_FILE)
+                # A storage that is empty may not be mounted yet.
+                if not (
+                    folder.record().active or folder.interrupted() if is_there else not folder.store.parent.names()
+                ):
                     spool.remove(entry)
 
     def _has_work(self) -> bool:
@@ -237,7 +248,7 @@ class Embedded:
             **_environment(),
             **LOOPBACK,
             **private_home(store),
-            QUEUE_VARIABLE: str(self._spool().store),
+            QUEUE_VARIABLE: str(self.queue_folder),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(self.token_path),
         }

@@ -166,7 +166,7 @@ class Job(Settings):
     env: Environment = Environment()
     checkpoint: Checkpointing = Checkpointing()
     retries: Annotated[int, Field(ge=0)] = 3
-    """New attempts after a lost worker or node. A mistake in the job is never retried."""
+    """New attempts after a lost worker, node, driver or head. A mistake in the job is never retried."""
     hang_timeout: Duration | Auto = "auto"
     """A worker that is frozen, or keeps the others waiting, for this long counts as lost. auto is 5m and 30m."""
     stage_files: bool | Auto = "auto"
