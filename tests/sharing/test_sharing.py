@@ -1,6 +1,7 @@
 """A run that is packed, and unpacked where nothing of its sender's is left."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -300,3 +301,26 @@ def test_it_appears_in_the_colleagues_mlflow_with_its_trials_nested(become_colle
     best = client.get_run(theirs.with_model().mirror.run_id)
     assert (best.data.metrics["count"], best.data.tags["mlflow.parentRunId"]) == (6, theirs.mirror.run_id)
     assert client.get_run(theirs.mirror.run_id).info.status == "FINISHED"
+
+
+def test_a_waiting_job_names_no_run_in_a_bucket_and_keeps_its_other_addresses(tmp_path):
+    job = {"kind": "sum", "after": ["s3://one/first"], "base": "s3://two/base", "gate": "s3://one/first-rows"}
+    file = packed(make_run(tmp_path / "runs", load_job(job).job, status="stopped").store.root)
+    assert set(re.findall(r"s3://[\w/-]+", text_in(file))) == {"s3://one/first-rows"}
+
+
+def test_a_webhooks_address_stays_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOOK", "http://127.0.0.1:1/value-of-a-hook")
+    run = make_run(tmp_path / "runs", load_job(COUNTER | {"notify": "HOOK"}).job, status="failed")
+    run.append_log(1, b"no answer from http://127.0.0.1:1/value-of-a-hook\n")
+    assert "value-of-a" not in text_in(packed(run.store.root))
+
+
+def test_a_log_of_progress_bars_is_cut_only_between_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("raykiln.storage.store.CHUNK_BYTES", 64)
+    monkeypatch.setattr("raykiln.runs.archive.CHUNK_BYTES", 64)
+    run = make_run(tmp_path / "runs", status="failed")
+    run.append_log(1, "██ password=value-of-a-login\r".encode() * 100)
+    with zipfile.ZipFile(packed(run.store.root)) as archive:
+        log = archive.read(f"{run.store.name}/logs/attempt-001.log").decode()
+    assert log == "██ password=(withheld)\r" * 100

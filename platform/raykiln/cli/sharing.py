@@ -5,6 +5,7 @@ import shlex
 from typing import Annotated
 
 import typer
+from pydantic import ByteSize
 
 from raykiln import api
 from raykiln.cli.report import print_run
@@ -30,7 +31,7 @@ def pack(
         return
     first, *others = packed["runs"]
     more = f" and {len(others):,} that it started" * bool(others)
-    say(f"{packed['file']} ({packed['bytes'] / 2**20:,.1f} MiB): run {first}{more}")
+    say(f"{packed['file']} ({ByteSize(packed['bytes']).human_readable(separator=' ')}): run {first}{more}")
     note(f"It holds {'your code, ' * packed['code']}the settings, the log and the model. The data files stay here.")
     name = packed["file"] if "://" in packed["file"] else os.path.basename(packed["file"])
     note(f"\nNext, on your colleague's machine:\n  {shlex.join(['raykiln', 'unpack', name])}")

@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import pkgutil
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
 from raykiln.checks.baselines import KINDS_FILE
+from raykiln.checks.job import submitted_job
 from raykiln.checks.resuming import INPUTS_FILE
 from raykiln.errors import InputError
 from raykiln.plugins.interface import load_kind
@@ -23,9 +25,11 @@ from raykiln.runs.archive import (
     stays_inside,
 )
 from raykiln.runs.folder import CODE_FILE, JOB_FILE, MIRROR_FILE, RECORD_FILE, RunFolder
+from raykiln.runs.index import stored_settings
 from raykiln.runs.job_file import shareable_text
 from raykiln.runs.record import NOWHERE, Record
 from raykiln.runs.trained import CHECKSUMS_FILE, model_folder, read_checksums
+from raykiln.spec.files import models_in
 from raykiln.spec.secrets import shareable
 from raykiln.storage.store import Store
 from raykiln.tracking.contents import Withheld, map_texts
@@ -40,6 +44,8 @@ _CONTROL |= {CODE_FILE, INPUTS_FILE, KINDS_FILE}
 _NOT_PACKED = "/not-packed/"
 """In place of `s3://` in the address of a model that the job names, so that nothing asks the sender's bucket for it."""
 _TRIES = 10
+_LOG_BYTES = 1 << 20
+"""Of a log at a time. As lines of text they take over ten times as much."""
 
 
 def travels(name: str) -> bool:
@@ -58,7 +64,7 @@ def write_archive(path: Path, root: RunFolder, *, all_checkpoints: bool, warn: C
     for folder, record in family:
         for name in set((folder.control / "children").names()) - {each.id for _, each in family}:
             warn(f"Run {name}, which run {record.id} started, is gone or damaged, and is left out.")
-    addresses = {store for _, record in family for each in record.inputs for store in (each.model, each.location)}
+    addresses = {address for folder, record in family for address in _runs_and_models(folder, record)}
     addresses |= {str(root.store.parent), root.record().submission.cache}
     with contextlib.closing(ArchiveWriter(path)) as archive:
         for folder, record in family:
@@ -66,6 +72,15 @@ def write_archive(path: Path, root: RunFolder, *, all_checkpoints: bool, warn: C
             runs[record.id] = PackedRun(dir=str(folder.store), files=packer.pack(all_checkpoints))
         archive.finish(contents := Contents(runs=runs))
     return contents
+
+
+def _runs_and_models(folder: RunFolder, record: Record) -> list[str]:
+    """Where those are that the job names. A record has its models only once they have been waited for."""
+    named = [address for each in record.inputs for address in (each.model, each.location)]
+    if not (record.inputs or record.status == "succeeded"):
+        with contextlib.suppress(InputError):  # The kind's package need not be installed where a run is packed.
+            named += models_in(submitted_job(folder)).values()
+    return [*named, *(stored_settings(folder).get("after") or ())]
 
 
 def _closed_record(folder: RunFolder, warn: Callable[[str], None]) -> Record:
@@ -191,7 +206,10 @@ class _Packer:
         elif name == TRIALS or (top == "control" and name.split("/")[1] in _PINS):
             yield json.dumps(map_texts(store.read_json(name), self._without_buckets)).encode()
         elif top == "logs":
-            for lines in in_whole_lines(store.chunks(name)):
+            pieces = (
+                each[at : at + _LOG_BYTES] for each in store.chunks(name) for at in range(0, len(each), _LOG_BYTES)
+            )
+            for lines in in_whole_lines(pieces, b"\n\r"):  # A progress bar may never end a line.
                 yield self._withheld.from_log(lines.decode(errors="replace")).encode()
         elif top == "metrics":
             for lines in in_whole_lines(store.chunks(name)):
@@ -210,7 +228,8 @@ class _Packer:
 
     def _without_buckets(self, text: str) -> str:
         for place in self._buckets:
-            text = text.replace(f"s3://{place}", _NOT_PACKED + place)
+            # Not s3://team/runs-data for s3://team/runs.
+            text = re.sub(rf"s3://(?={re.escape(place)}(?![\w.-]))", _NOT_PACKED, text)
         return text
 
 

@@ -60,12 +60,12 @@ def stays_inside(name: object) -> bool:
     return isinstance(name, str) and "\0" not in name and not {"", ".", ".."} & set(re.split(r"[/\\]", name))
 
 
-def in_whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def in_whole_lines(chunks: Iterable[bytes], ends: bytes = b"\n") -> Iterator[bytes]:
     """The same bytes, cut only at the ends of lines, unless a line is longer than several chunks."""
     rest = b""
     for chunk in chunks:
         data = rest + chunk
-        end = data.rfind(b"\n") + 1 or (len(data) if len(data) > 4 * CHUNK_BYTES else 0)
+        end = max(map(data.rfind, ends)) + 1 or (len(data) if len(data) > 4 * CHUNK_BYTES else 0)
         yield data[:end]
         rest = data[end:]
     yield rest
