@@ -18,7 +18,7 @@ from raykiln.errors import DamagedFile, InputError, RaykilnError, suggest
 from raykiln.reports.page import REPORT_FILE
 from raykiln.runs.clock import ACTIVITIES, seconds_of
 from raykiln.runs.folder import RECORD_FILE, MirrorState, RunFolder, StopRequest, damaged_files
-from raykiln.runs.index import Unreadable, stored_settings, tags_in
+from raykiln.runs.index import Unreadable, read_each, stored_settings, tags_in
 from raykiln.runs.journal import read_latest_texts, read_metrics
 from raykiln.runs.logs import LogReader
 from raykiln.runs.lookup import PathLike, find_run, name_in_commands, open_storage
@@ -162,10 +162,12 @@ class Run:
         result = self.record.result
         if not (self.record.sweep and result):
             return result
-        trials = [
-            run.to_json() | {key: getattr(trial, key) for key in ("settings", "seed", "objective")}
-            for trial, run in self.trials()
-        ]
+
+        def describe(pair: tuple[Trial, Run]) -> dict[str, Any]:
+            trial, run = pair
+            return run.to_json() | {key: getattr(trial, key) for key in ("settings", "seed", "objective")}
+
+        trials = read_each(self.folder.store, describe, self.trials())
         best = next((each for each in trials if each["id"] == result["best"]), None)
         return result | {"best": best, "trials": trials}
 
@@ -175,8 +177,9 @@ class Run:
             trials = read_trials(self.folder)[-(newest or 0) :]
         except DamagedFile:
             return []
-        folders = [(trial, self.folder.beside(trial.id)) for trial in trials]
-        return [(trial, _listed(folder)) for trial, folder in folders if folder.store.exists(RECORD_FILE)]
+        folders = [self.folder.beside(trial.id) for trial in trials]
+        runs = read_each(self.folder.store, lambda each: each.store.exists(RECORD_FILE) and _listed(each), folders)
+        return [(trial, run) for trial, run in zip(trials, runs, strict=True) if isinstance(run, Run)]
 
     def with_model(self) -> "Run":
         """This run, or a sweep's best."""
