@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 from unittest import mock
 
@@ -84,3 +85,15 @@ def test_another_owners_embedded_mlflow_cannot_be_asked():
     tracked_at(run, "http://127.0.0.1:1", embedded_mlflow=True)
     with pytest.raises(InputError, match="embedded MLflow of somebody-else"):
         raykiln.remove_runs("run", any_owner=True)
+
+
+@pytest.mark.parametrize("marked", [True, False])
+def test_a_new_run_of_a_removed_ones_id_gets_its_own_page_and_the_old_one_is_deleted(uri, marked):
+    pages = synced(uri, ended_run(storage := default_storage(), "again"))
+    down = mock.patch("raykiln.tracking.pages.mark_deleted", side_effect=NoAnswer("the server does not answer"))
+    with contextlib.nullcontext() if marked else down:
+        raykiln.remove_runs("again")
+    pages += synced(uri, ended_run(storage, "again", created_at=2000.0))
+    raykiln.gc(delete=True)
+    assert stages(uri, pages) == ["deleted", "active"] and storage.names_from("") == ["again"]
+    raykiln.remove_runs("again")

@@ -15,6 +15,7 @@ from raykiln.client.submission import Notify
 from raykiln.client.target import Target
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.runs.folder import RunFolder
+from raykiln.runs.index import is_there
 from raykiln.runs.lookup import PathLike, find_run, name_in_commands, open_storage
 from raykiln.runs.needs import Census, Known, places_around, real_place
 from raykiln.runs.record import Submission
@@ -24,7 +25,6 @@ from raykiln.runs.removal import (
     clear_strays,
     family_of,
     holding,
-    is_there,
     require_own_folder,
     stored_record,
 )
@@ -132,6 +132,8 @@ class Remover(contextlib.ExitStack):
     any_owner: bool
     without_mlflow: bool
     notify: Notify
+    undeleted: dict[str, str] = field(default_factory=dict)
+    """By place, why the storage did not delete the files of an earlier `rm`."""
     _uris: dict[tuple[str, bool] | None, tuple[str, bool]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -166,6 +168,8 @@ class Remover(contextlib.ExitStack):
                     self._finish(removing)
                 except (RaykilnError, OSError) as error:
                     self.notify(f"warning: An earlier `rm` of run {removing.members[0].name} is not complete. {error}")
+                    if isinstance(error, OSError):
+                        self.undeleted |= dict.fromkeys(map(str, removing.remains()), str(error))
                 gone += [each.store for each in map(removing.folder, removing.members) if not is_there(each)]
         return gone
 
@@ -173,7 +177,7 @@ class Remover(contextlib.ExitStack):
         """For the runs that are gone: delete their files, and mark their pages."""
         removing.delete_files()
         for member in removing.members:
-            if member.page and not is_there(removing.folder(member)):
+            if member.page and removing.is_gone(member):
                 if self.without_mlflow:
                     return
                 from raykiln.tracking.pages import mark_deleted

@@ -80,6 +80,10 @@ def gc(
     if freeing and not delete:
         note(f"\nNothing was deleted. To free {_size(space.free_bytes)}: {command('gc', *words, '--delete', *rest)}")
         return
+    if failed := sum(item.failed for item in space.items):
+        again = command("gc", *words, "--delete", *rest)
+        note(f"\nFreed {_size(space.free_bytes)}, but {failed:,} could not be deleted. Mend that, and repeat: {again}")
+        raise typer.Exit(1)
     done = f"Freed {_size(space.free_bytes)}." if freeing else "There is nothing to free."
     if any(not (item.free or item.kept) for item in space.items):
         note(f"\n{done} For newer files too: {command('gc', '--older-than', '0', *rest)}")

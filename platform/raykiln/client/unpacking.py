@@ -5,17 +5,19 @@ import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from raykiln.client.packing import MODEL, TRIALS, travels
 from raykiln.errors import InputError
 from raykiln.runs.archive import ArchiveReader, PackedFile, in_whole_lines, is_run_id, stays_inside
-from raykiln.runs.folder import RECORD_FILE, UNPACKING_FILE, NewerFormat, RunFolder
+from raykiln.runs.folder import NEW_RUNS, RECORD_FILE, UNPACKING_FILE, NewerFormat, RunFolder, new_run_note
 from raykiln.runs.lookup import cache_for, require_writable
 from raykiln.runs.record import FORMAT, NOWHERE, Record
 from raykiln.runs.references import is_hub_id
 from raykiln.runs.trained import CHECKSUMS_FILE
+from raykiln.runs.unpacked import scratch_for
 from raykiln.storage.store import CHUNK_BYTES, Store
 from raykiln.terminal import command
 from raykiln.tracking.contents import map_texts
@@ -40,7 +42,7 @@ def unpack_into(storage: Store, archive: ArchiveReader) -> tuple[RunFolder, list
     ):
         records[first.id] = first.but(parent=None)  # Here, that id is another run's.
     require_writable(storage)
-    with _turn(storage, first.id) as scratch:
+    with contextlib.nullcontext() if storage.remote else scratch_for(storage, first.id) as scratch:
         # A parent comes after its children, so that it is never there without them.
         new = [record for record in reversed(records.values()) if not _is_there(storage, record)]
         if scratch is None:
@@ -170,22 +172,6 @@ def _is_there(storage: Store, record: Record) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _turn(storage: Store, run_id: str) -> Iterator[Store | None]:
-    """On a disk: a hidden folder, cleared of what a killed command left, while others who unpack this run wait."""
-    if storage.remote:
-        yield None
-        return
-    name = f"{UNPACKING_FILE}-{run_id}"
-    with storage.lock(f"{name}.lock"):
-        storage.remove(name)
-        try:
-            yield storage / name
-        finally:
-            storage.remove(name)
-            storage.remove(f"{name}.lock")  # Another account could not open it. One who waits for it makes a new one.
-
-
 def _require_room(archive: ArchiveReader, new: list[Record], storage: Store) -> None:
     files = {each for record in new for each in archive.runs[record.id].files.items()}  # Twins are linked.
     if (needed := sum(file.bytes for _, file in files)) > (free := shutil.disk_usage(storage.root).free):
@@ -224,10 +210,14 @@ def _upload(archive: ArchiveReader, new: list[Record], family: Mapping[str, Reco
         for record in new:
             (storage / record.id).write(UNPACKING_FILE, b"")
         _write_files(archive, new, family, storage)
+        if lost := [record.id for record in new if not (storage / record.id).exists(UNPACKING_FILE)]:
+            raise InputError(f"Another command cleared {storage / lost[0]} while it was unpacked. Unpack again.")
     except BaseException:
         with contextlib.suppress(OSError):
             clear()
         raise
     for record in new:
         (folder := RunFolder(storage / record.id)).write_record(record)
+        # An index may still hold a removed run of this id.
+        (storage / NEW_RUNS).write(new_run_note(time.time(), record.id), b"")
         folder.store.remove(UNPACKING_FILE)

@@ -91,6 +91,14 @@ def tags_in(settings: dict[str, Any]) -> dict[str, str]:
     return {name: str(each) for name, each in shareable(tags).items()} if isinstance(tags, dict) else {}
 
 
+def is_there(folder: RunFolder) -> bool:
+    """Whether it is a run, if only a damaged one. One that is being submitted has no record yet, and no log either."""
+    store = folder.store
+    if store.exists(RECORD_FILE):
+        return True
+    return store.exists("logs") and store.exists("control") and not store.exists(UNPACKING_FILE)
+
+
 def read_run(folder: RunFolder, read: Callable[[RunFolder], T]) -> T | Unreadable | None:
     """What `read` gives, or why it cannot. None if the folder is no run, or not one for this account to see."""
     store = folder.store
@@ -98,17 +106,11 @@ def read_run(folder: RunFolder, read: Callable[[RunFolder], T]) -> T | Unreadabl
         try:
             return read(folder)
         except (DamagedFile, NotADirectoryError):
-            # A run that is being submitted has no record yet, and no log either. By now it may have both.
-            is_run = store.exists(RECORD_FILE) or _has_lost_its_record(store)
-            return read(folder) if is_run else None
+            return read(folder) if is_there(folder) else None  # A new run may have its record by now.
     except StorageUnavailable:
         raise
     except (InputError, OSError) as error:
         return None if _is_private(store) else Unreadable(folder, error)
-
-
-def _has_lost_its_record(store: Store) -> bool:
-    return store.exists("logs") and store.exists("control") and not store.exists(UNPACKING_FILE)
 
 
 def _is_private(store: Store) -> bool:
@@ -269,6 +271,14 @@ class RunIndex:
         server = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         place = json.dumps([str(self.storage), self.storage.remote and server])
         return Store(home() / "cache/run-index"), f"{hashlib.sha256(place.encode()).hexdigest()[:32]}-1.json"
+
+
+def clear_notes(storage: Store) -> None:
+    """Those of runs that are gone. A run's folder is there before its note, and so is listed after it."""
+    if storage.remote and (notes := (storage / NEW_RUNS).names()):
+        present = set(storage.names())
+        gone = [note for note in notes if note.partition("-")[2] not in present]
+        read_each(storage, (storage / NEW_RUNS).remove, gone)
 
 
 def _saved(store: Store, name: str) -> tuple[float, dict[str, Entry]]:

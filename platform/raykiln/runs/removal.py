@@ -15,7 +15,8 @@ from dataclasses import asdict, dataclass
 from pydantic import BaseModel, Field
 
 from raykiln.errors import InputError
-from raykiln.runs.folder import JOB_FILE, RECORD_FILE, NewerFormat, RunFolder
+from raykiln.runs.folder import JOB_FILE, RECORD_FILE, UNPACKING_FILE, NewerFormat, RunFolder
+from raykiln.runs.index import is_there
 from raykiln.runs.lease import RENEWED_SECONDS, Lease, machine_id, process_start
 from raykiln.runs.record import Record, Submission
 from raykiln.storage.store import Store, naming_refusals
@@ -31,11 +32,6 @@ def stored_record(folder: RunFolder) -> Record | None:
         raise
     except InputError:
         return None
-
-
-def is_there(folder: RunFolder) -> bool:
-    """Whether `ls` shows it, if only as damaged."""
-    return folder.store.exists(RECORD_FILE) or (folder.store.exists("logs") and folder.store.exists("control"))
 
 
 def require_own_folder(folder: RunFolder) -> None:
@@ -107,10 +103,13 @@ class Member(BaseModel, frozen=True):
     submission: Submission | None = None
     page: str | None = None
     """The id of its own run in MLflow."""
+    created_at: float | None = None
+    """It tells the run from a later one of the same id, as a pipeline makes."""
 
     @classmethod
     def of(cls, folder: RunFolder, submission: Submission | None, page: str | None) -> "Member":
-        return cls(name=folder.store.name, version=_version(folder), submission=submission, page=page)
+        name, created_at = folder.store.name, record.created_at if (record := stored_record(folder)) else None
+        return cls(name=name, version=_version(folder), submission=submission, page=page, created_at=created_at)
 
 
 def _version(folder: RunFolder) -> str | None:
@@ -156,8 +155,15 @@ class Removing:
     def note(self) -> Store:
         return self.storage / f"{self.name}.json"
 
+    def is_gone(self, member: Member) -> bool:
+        """Also if another run has its id now."""
+        if not is_there(folder := self.folder(member)):
+            return True
+        record = stored_record(folder)
+        return record is not None and member.created_at not in (None, record.created_at)
+
     def is_decided(self) -> bool:
-        return not is_there(self.folder(self.members[0]))
+        return self.is_gone(self.members[0])
 
     def untouched(self) -> list[RunFolder]:
         """The runs that are still there as they were."""
@@ -169,8 +175,7 @@ class Removing:
         if not self.storage.remote:
             return [self.storage / self.name]
         folders = [folder for folder in map(self.folder, self.members) if not is_there(folder)]
-        # A new run of the same id has no record until just after it has its lease.
-        return [each.store for each in folders if not ((lease := each.leases.newest()) and _is_claim(lease))]
+        return [each.store for each in folders if not _is_arriving(each)]
 
     def take_away(self, hold: Hold) -> None:
         """The one step in which a run goes."""
@@ -179,7 +184,7 @@ class Removing:
         if store.remote:
             # A folder that has both of these is listed as a damaged run, so one must go in the record's request.
             smaller = min(("logs", "control"), key=lambda name: len((store / name).files()))
-            store.remove_all([RECORD_FILE, smaller])
+            store.remove_all([RECORD_FILE, UNPACKING_FILE, smaller])
             return
         with naming_refusals(self.storage.root):
             self.storage.path(self.name).mkdir(exist_ok=True)
@@ -203,5 +208,7 @@ def clear_strays(storage: Store) -> None:
                 storage.remove(name)
 
 
-def _is_claim(lease: Lease) -> bool:
-    return not lease.started and lease.alive()
+def _is_arriving(folder: RunFolder) -> bool:
+    """A new run has no record until just after it has its lease, and an unpacked one until it has all its files."""
+    lease = folder.leases.newest()
+    return bool(lease and not lease.started and lease.alive()) or folder.store.exists(UNPACKING_FILE)
