@@ -127,6 +127,8 @@ class Job(Settings):
         "stage_files",
     )
     """Keys and sections that `resume` may change, as they leave the answer alone."""
+    DECISIVE: ClassVar[tuple[str, ...]] = ("data", "env.pip")
+    """Those of them with which a run from the start may give another answer, so that a pipeline repeats the job."""
     FORKABLE: ClassVar[tuple[str, ...] | None] = None
     """What else may differ in a run that starts from another's checkpoint. None allows any change."""
     SCORING: ClassVar[tuple[str, ...]] = ()

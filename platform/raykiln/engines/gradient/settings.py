@@ -111,6 +111,7 @@ class GradientJob(Job):
         "train.probe_every",
         "train.probe_batches",
     )
+    DECISIVE = (*Job.DECISIVE, "train.precision", "train.eval_every", "train.patience")
     # Not the batch: with the step, it sets the place in the data.
     FORKABLE: ClassVar[tuple[str, ...] | None] = (
         "train.steps",

@@ -51,6 +51,7 @@ class FolderCopies(Checkpointing):
 
 class ScriptJob(Job):
     RESUMABLE: ClassVar[tuple[str, ...]] = (*Job.RESUMABLE, "stop_timeout", "folder")
+    DECISIVE = (*Job.DECISIVE, "env.vars", "resources.workers")
     MEMORY_ADVICE: ClassVar[str] = "Lower the script's batch size, or give it larger nodes."
     BORROWS_CPUS = True
 
