@@ -12,8 +12,10 @@ from raykiln import InputError
 from raykiln.api.following import follow
 from raykiln.checks.job import read_job, submitted_job
 from raykiln.checks.pipeline import load_pipeline
+from raykiln.client.planning import decide
 from raykiln.client.startup_status import end_unstarted
 from raykiln.client.target import Target
+from raykiln.runs.folder import RunFolder
 from raykiln.runs.references import awaited_folders
 from support.cli import PLUGIN, eventually
 
@@ -85,6 +87,66 @@ def test_the_users_code_and_variables_count_but_not_the_other_jobs_in_the_file(t
     assert raykiln.check(path).jobs["work"].why.startswith("the file work.py changed")
 
 
+def run_id(job, *overrides):
+    return decide(load_pipeline(read_job({"jobs": {"it": job}}), overrides, None), "it", {}, print).fingerprint.run_id
+
+
+SCRIPT, PRETRAIN = (
+    {"kind": "script", "command": "printenv"},
+    {"kind": "llm.pretrain", "data": {"files": "stdlib:os.py"}},
+)
+
+
+@pytest.mark.parametrize(
+    ("job", "change", "counts"),
+    [
+        (SCRIPT, "env.vars.RATE=2", True),  # Its folder is empty.
+        (SCRIPT, "resources.workers=2", True),
+        (SCRIPT, "tags.note=x", False),
+        ({"kind": "torch", "task": "fractions:Fraction", "train": {"steps": 1}}, "env.vars.RATE=2", True),
+        (PRETRAIN, "env.pip=tokenizers==0.20", True),
+        (PRETRAIN, "train.patience=2", True),
+        (PRETRAIN, "train.eval_every=2", True),
+        (PRETRAIN, "train.precision=bf16", True),
+        (PRETRAIN, "seed=1", True),
+        (PRETRAIN, "env.vars.NCCL_DEBUG=INFO", False),
+        (PRETRAIN, "resources.workers=2", False),
+    ],
+)
+def test_what_a_resume_may_change_counts_where_it_changes_the_answer(job, change, counts, tmp_path):
+    (empty := tmp_path / "empty").mkdir()
+    job = job | {"folder": str(empty)} if job is SCRIPT else job
+    assert (run_id(job) != run_id(job, change)) == counts
+
+
+def copy_of_project(chain, name):
+    (folder := chain.parent / name).mkdir()
+    shutil.copy(chain.with_name("rows.csv"), folder)
+    return shutil.copy(chain, folder)
+
+
+def test_a_copy_of_the_project_finds_the_runs_while_its_data_is_the_same(chain, tmp_path):
+    chain.write_text("jobs: {first: {kind: sum}, score: {kind: evaluate, model: first, data: {files: '*.csv'}}}")
+    done, copy = raykiln.run(chain, local=True), copy_of_project(chain, "copy [1]")
+    assert actions(raykiln.check(copy)) == "keep keep"
+    (tmp_path / "copy [1]/rows.csv").write_text("x\n2\n")
+    assert raykiln.check(copy).jobs["score"].why == f"the data in ./*.csv changed since run {done['score'].id}"
+
+
+def test_a_run_that_another_copy_left_unfinished_is_resumed_only_there(chain, tmp_path):
+    for name in ("mine", "yours"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "rows.txt").write_text("1")
+        job = {"kind": "script", "command": f"test -e {tmp_path / 'gate'}", "data": {"rows": "rows.txt"}}
+        (tmp_path / name / "p.yaml").write_text(json.dumps({"jobs": {"work": job}}))
+    with pytest.raises(raykiln.PipelineFailed):
+        raykiln.run("mine/p.yaml", local=True)
+    (tmp_path / "gate").touch()
+    yours = raykiln.run("yours/p.yaml", local=True)
+    assert (actions(yours), actions(raykiln.run("mine/p.yaml", local=True))) == ("start", "resume")
+    assert raykiln.check("yours/p.yaml").jobs["work"].run.id == yours["work"].id
+
+
 def test_a_failure_holds_up_only_the_jobs_that_name_it_and_is_resumed(chain, cli, tmp_path):
     (gate := tmp_path / "gate").write_text("shut")
     here, words = cli.in_process(), ("run", chain, f"first.gate={gate}", "--local")
@@ -135,6 +197,23 @@ def test_all_jobs_are_submitted_at_once_and_found_again_however_they_stand(chain
     for run in again.runs.values():
         follow(run, print, None, local=True)
     assert (actions(again), again.wait()["score"].result) == ("resume resume resume resume", {"largest": 18})
+
+
+def test_stop_ends_the_last_job_first_and_leaves_finished_runs_alone(chain, monkeypatch):
+    monkeypatch.setattr(Target, "choose", lambda *_, **__: Target(None, None, local=True))
+    submitted, asked, request_stop = raykiln.submit(chain), [], RunFolder.request_stop
+    follow(submitted["aside"], print, None, local=True)
+
+    def stop_and_let_its_driver_see(folder, request):
+        request_stop(folder, request)
+        asked.append((folder.record().name, request.now))
+        follow(raykiln.Run(folder), print, None, local=True)
+
+    monkeypatch.setattr(RunFolder, "request_stop", stop_and_let_its_driver_see)
+    assert submitted.stop(now=True).status == "stopped"
+    assert asked == [("score", True), ("second", True), ("first", True)]
+    assert [run.status for run in submitted.runs.values()] == ["stopped", "stopped", "succeeded", "stopped"]
+    assert actions(raykiln.check(chain)) == "resume resume keep resume"
 
 
 MISTAKES = [

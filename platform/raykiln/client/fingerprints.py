@@ -1,12 +1,13 @@
 """What the result of a pipeline's job rests on. Its run's id follows from that, so a pipeline keeps no state."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,11 @@ from raykiln.runs.staged import AT_ONCE
 from raykiln.runs.stored_code import FOLDER, unzip
 from raykiln.spec.files import blaming, models_in
 from raykiln.spec.job import flatten
+from raykiln.spec.values import EXAMPLE_PREFIX, EXAMPLES
 from raykiln.storage.home import home
 from raykiln.storage.outages import side_by_side
 from raykiln.storage.store import Store, open_store, remembered_digest
+from raykiln.tracking.contents import map_texts
 
 _NOTE_FILE = "fingerprint.json"
 """In a run's `control`. It serves only to say what has changed."""
@@ -45,13 +48,21 @@ class Fingerprint:
     def of(cls, job: str, loaded: LoadedJob, runs: Mapping[str, str], notify: Notify) -> "Fingerprint":
         """`runs` has the folders of the pipeline's jobs that it names."""
         code, job_at = dict(_code(loaded)), {location: name for name, location in runs.items()}
+        files, modules = _files(loaded), {path for each in jobs_in(loaded) for path in each.import_paths()}
+        # Only a path whose content counts may move. A model may not: a run that is built on it reads it there.
+        models = {location for each in jobs_in(loaded) for location in models_in(each).values()}
+        names = job_at | {text: _portable(text, loaded) for text in {*files, *(modules if code else ())} - models}
         parts = [
-            *_settings(loaded, job_at, bool(code)),
+            *_settings(loaded, lambda text: names.get(text, text), bool(code or modules)),
             *code.items(),
-            *_data(loaded),
+            *_data(loaded, files),
             *_inputs(loaded, job_at, notify),
         ]
         return cls(job, {words: _digest(value) for words, value in parts})
+
+    def in_own_folder(self, loaded: LoadedJob) -> "Fingerprint":
+        """That of a run which no other copy of the project shares."""
+        return replace(self, parts=self.parts | {"the pipeline's folder": _digest(_project_folder(loaded))})
 
     @property
     def run_id(self) -> str:
@@ -83,15 +94,25 @@ def is_of_pipeline(folder: RunFolder) -> bool:
     return folder.control.exists(_NOTE_FILE)
 
 
-def _settings(loaded: LoadedJob, job_at: Mapping[str, str], has_code: bool) -> Iterator[tuple[str, Any]]:
-    """Those that a resume may change are left out, but for two sorts that a resume has other guards for, or none.
-
-    The keys of `data` say how the files are read, and the user's own code may read any variable and package.
-    """
-    kept = ("data", "env.vars", "env.pip") if has_code else ("data",)
+def _settings(loaded: LoadedJob, named: Callable[[str], str], has_code: bool) -> Iterator[tuple[str, Any]]:
+    """Most that a resume may change are left out. The user's own code may read any variable."""
+    kept = (*loaded.job.DECISIVE, *["env.vars"] * has_code)
     for key, value in flatten(loaded.job.values()):
         if value is not None and (is_under(key, *kept) or not is_under(key, *_LABELS, *loaded.job.RESUMABLE)):
-            yield key, job_at.get(value, value) if isinstance(value, str) else value
+            yield key, map_texts(value, named)
+
+
+def _project_folder(loaded: LoadedJob) -> str:
+    return os.path.dirname(os.path.abspath(loaded.places[""])) if "" in loaded.places else os.getcwd()
+
+
+def _portable(text: str, loaded: LoadedJob) -> str:
+    """A path or a pattern as it reads in any copy of the project, with any installation of Raykiln."""
+    for folder, prefix in ((str(EXAMPLES), EXAMPLE_PREFIX), (_project_folder(loaded), "./")):
+        for spelled in (f"{folder}/", f"{glob.escape(folder)}/"):
+            if f"{text}/".startswith(spelled):
+                return prefix + text[len(spelled) :]
+    return text
 
 
 def _code(loaded: LoadedJob) -> Iterator[tuple[str, str]]:
@@ -103,7 +124,7 @@ def _code(loaded: LoadedJob) -> Iterator[tuple[str, str]]:
             yield f"the {'module' if name == in_folder else 'file'} {in_folder}", hashlib.sha256(content).hexdigest()
 
 
-def _data(loaded: LoadedJob) -> Iterator[tuple[str, Any]]:
+def _files(loaded: LoadedJob) -> dict[str, set[Path]]:
     files: dict[str, set[Path]] = {}
     for job in jobs_in(loaded):
         # A run counts by its id. It may have no model yet, and so no files.
@@ -112,9 +133,14 @@ def _data(loaded: LoadedJob) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(*[InputError] if job.stage_files is False else []):
             for text, paths in without_runs.local_files().items():
                 files.setdefault(text, set()).update(paths)
+    return files
+
+
+def _data(loaded: LoadedJob, files: Mapping[str, set[Path]]) -> Iterator[tuple[str, Any]]:
     for text, found in files.items():
         digests = side_by_side(remembered_digest, paths := sorted(found), AT_ONCE)
-        yield f"the data in {text}", dict(zip(map(str, paths), digests, strict=True))
+        names = (_portable(str(path), loaded) for path in paths)
+        yield f"the data in {_portable(text, loaded)}", dict(zip(names, digests, strict=True))
 
 
 def _inputs(loaded: LoadedJob, job_at: Mapping[str, str], notify: Notify) -> Iterator[tuple[str, Any]]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from raykiln.checks.job import LoadedJob, located
+from raykiln.checks.job import LoadedJob, located, submitted_job
 from raykiln.checks.pipeline import LoadedPipeline
+from raykiln.checks.resuming import changed_keys
 from raykiln.client.fingerprints import Fingerprint
 from raykiln.client.startup_status import current_state
 from raykiln.client.submission import Notify
@@ -34,6 +35,9 @@ def decide(pipeline: LoadedPipeline, job: str, runs: Mapping[str, str], notify: 
     storage, loaded = open_storage(pipeline.storage), pipeline.load(job, runs)
     with located(loaded.places):
         fingerprint = Fingerprint.of(job, loaded, runs, notify)
+    own = fingerprint.in_own_folder(loaded)
+    if (storage / own.run_id).exists(RECORD_FILE) or _resumes_only_elsewhere(storage / fingerprint.run_id, loaded):
+        fingerprint = own
     if not (folder := RunFolder(storage / fingerprint.run_id)).store.exists(RECORD_FILE):
         return Decision(loaded, fingerprint, folder, "start", fingerprint.why_new(storage, pipeline.name))
     if (record := current_state(folder)).status == "succeeded":
@@ -42,6 +46,13 @@ def decide(pipeline: LoadedPipeline, job: str, runs: Mapping[str, str], notify: 
         return Decision(loaded, fingerprint, folder, "follow", f"it is still {record.status}")
     why = f"it {record.status}: {(record.reason or '').strip().partition(chr(10))[0][:200]}"
     return Decision(loaded, fingerprint, folder, "resume", why)
+
+
+def _resumes_only_elsewhere(run: Store, loaded: LoadedJob) -> bool:
+    """For a run that another copy of the project left unfinished: a resume holds it to the paths of that copy."""
+    if not run.exists(RECORD_FILE) or (folder := RunFolder(run)).state().status not in ("failed", "stopped"):
+        return False
+    return bool(changed_keys(submitted_job(folder), loaded.job, ("name", "experiment", *loaded.job.RESUMABLE)))
 
 
 def foresee(pipeline: LoadedPipeline, notify: Notify) -> Iterator[tuple[str, Decision, Mapping[str, str]]]:
