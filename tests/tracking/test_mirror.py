@@ -13,6 +13,7 @@ from raykiln.storage.store import Store
 from raykiln.tracking.links import without_password
 from raykiln.tracking.mirror import Mirror, sync_once
 from raykiln.tracking.server import Server
+from support.mlflow_proxy import artifacts_of
 from support.runs import make_run
 
 pytestmark = pytest.mark.timeout(300)
@@ -56,6 +57,23 @@ def test_a_tag_names_the_steps_at_which_mlflow_differs_from_the_journal(uri, tmp
     assert "values: loss within steps 3 to 4. " in tag_after(3, {2: 2.0, 3: 0.5, 4: 0.4, 5: 0.3})
     assert "values: loss at step 4. " in tag_after(4, {3: 1.0})
     assert tag_after(5, {4: nan}) is None
+
+
+def test_a_resume_uploads_only_the_texts_and_pictures_that_mlflow_lacks(uri, proxy, tmp_path):
+    folder = make_run(tmp_path, status="running")
+    for attempt, steps in enumerate(((1, 2), (2, 3)), start=1):
+        with folder.journal(attempt) as journal:
+            for step in steps:
+                journal.log_text(step, "sample", f"attempt {attempt}")
+                journal.log_picture(step, "field", b"png %d" % attempt)
+        proxy.seen.clear()
+        proxy.refuse = lambda request, attempt=attempt: 403 * (attempt == 1 and "path=" in request.path)
+        Mirror(folder, proxy.uri).sync(folder.record())
+    sent = sorted(each.path.rpartition("-")[2] for each in proxy.seen if each.is_upload and "step-" in each.path)
+    assert sent == ["0000002.png", "0000002.txt", "0000003.png", "0000003.txt"]
+    there = artifacts_of(uri, folder.mirror_state().run_id)
+    assert [there[f"sample/step-000000{step}.txt"] for step in (1, 2, 3)] == [b"attempt 1", b"attempt 2", b"attempt 2"]
+    assert there["pictures/field/step-0000002.png"] == b"png 2"
 
 
 def test_an_outage_is_recorded_and_loses_no_point(uri, tmp_path):

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from raykiln.runs.folder import JOB_FILE, RECORD_FILE, RunFolder
 from raykiln.runs.job_file import shareable_text
@@ -16,7 +17,7 @@ from raykiln.runs.logs import read_tail
 from raykiln.runs.record import Record
 from raykiln.storage.store import Store
 from raykiln.tracking.contents import Withheld, valid_name
-from raykiln.tracking.server import Fault, NoAnswer, Server
+from raykiln.tracking.server import Fault, NoAnswer, Server, fault_of
 
 Source = Callable[[], bytes] | Store
 """A file that may not fit in memory is given by its place."""
@@ -64,12 +65,17 @@ class Uploads:
         self._server, self._run_id = server, run_id
         self._pending: dict[str, Source] = {}
         self._refused: set[str] = set()
+        self._logged_once: dict[str, bool] = {}
+        self._sizes_there: dict[str, dict[str, int]] = {}
+        """By folder, as they were before the first upload to it."""
         self._last_refusal: tuple[str, Fault] | None = None
         self._lock = threading.Lock()
         self._pause, self._retry_at = _FIRST_PAUSE_SECONDS, 0.0
 
-    def add(self, path: str, read: Source) -> None:
+    def add(self, path: str, read: Source, *, logged: bool = False) -> None:
+        """Each mirror reads the journal from its start, so a file that was `logged` once may be in MLflow already."""
         with self._lock:
+            self._logged_once[path] = logged and path not in self._logged_once
             self._forget(path)
             self._pending[path] = read
 
@@ -124,8 +130,20 @@ class Uploads:
                 with read.parent.reading(read.name) as file:
                     client.log_artifact(self._run_id, str(file), folder or None)
             else:
-                (file := Path(scratch, name)).write_bytes(read())
-                client.log_artifact(self._run_id, str(file), folder or None)
+                size = (file := Path(scratch, name)).write_bytes(read())
+                if not (self._logged_once[path] and self._size_there(client, path) == size):
+                    client.log_artifact(self._run_id, str(file), folder or None)
+
+    def _size_there(self, client: Any, path: str) -> int | None:
+        if (folder := posixpath.dirname(path)) not in self._sizes_there:
+            try:
+                listed = client.list_artifacts(self._run_id, folder or None)
+            except Exception as error:
+                if isinstance(fault_of(error), NoAnswer):
+                    raise
+                listed = []  # A bucket may take files from those who may not list it.
+            self._sizes_there[folder] = {each.path: each.file_size for each in listed}
+        return self._sizes_there[folder].get(path)
 
     def _note_refusal(self, path: str, fault: Fault) -> None:
         with self._lock:

@@ -106,7 +106,8 @@ class Page:
 
     def _take_all_but_metrics(self, entry: Entry, record: Record) -> None:
         if entry.texts or entry.files:
-            self._add(artifacts.logged_files(self._folder, record, entry, self._withheld))
+            for path, read in artifacts.logged_files(self._folder, record, entry, self._withheld):
+                self.uploads.add(path, read, logged=True)
         if entry.params or entry.tags:
             self._logged_params |= self._withheld.from_values(entry.params)
             self._logged_tags |= self._withheld.from_values(entry.tags)
