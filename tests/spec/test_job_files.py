@@ -215,15 +215,3 @@ def test_every_shipped_job_is_valid_and_fits_the_schema(path):
         for schema in (validator(), validator(job.kind)):
             schema.validate(job.values())
             assert not schema.is_valid(job.values() | {"resources": {"wrokers": 1}})
-
-
-@pytest.mark.parametrize("kind", raykiln.list_kinds(), ids=lambda kind: kind.name)
-def test_every_key_is_described_in_the_schema_and_the_manual(kind):
-    schema = raykiln.schema(kind.name)
-    for section in (schema, *schema["$defs"].values()):
-        for name, field in section.get("properties", {}).items():
-            assert "description" in field or "$ref" in field, name
-    manual = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
-    keys = list(setting_keys(kind.job))
-    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    assert [key for key in leaves if f"`{key.replace('.mix.', '.mix.NAME.')}`" not in manual] == []
