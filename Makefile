@@ -5,11 +5,13 @@ TOOLS := .venv/tools/bin/mc
 # A machine with no network cannot run `make setup`, so there the GPU's check takes that machine's own Python.
 CHECK_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,python3)
 FOR_PYTHON ?= 3.12
+# The suites that have targets of their own.
+APART := --ignore tests/many_nodes --ignore tests/install
 
 # Otherwise each of the tests' many processes would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-faults test-cluster lint gpu-check gpu-bundle
+.PHONY: setup demo test test-faults test-cluster test-install job-keys lint gpu-check gpu-bundle
 
 setup: $(INSTALLED)
 
@@ -28,16 +30,23 @@ demo: setup
 	$(BIN)/raykiln run jobs/llm/demo.yaml
 
 test: setup $(TOOLS)
-	$(BIN)/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder -m "not faults" --ignore tests/many_nodes
+	$(BIN)/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder -m "not faults" $(APART)
 
 test-faults: setup $(TOOLS)
-	$(BIN)/python -m pytest -m faults --ignore tests/many_nodes
+	$(BIN)/python -m pytest -m faults $(APART)
 
 # It runs in a network namespace of its own, with no way out.
 test-cluster: setup $(TOOLS)
 	tests/many_nodes/install-programs
 	RAYKILN_TEST_NETWORK=1 unshare $$([ "$$(id -u)" = 0 ] || echo --map-root-user) --net --mount \
 		$(BIN)/python -m pytest tests/many_nodes $(ARGS)
+
+# It downloads every dependency once, and installs them into new environments outside the checkout.
+test-install: setup
+	$(BIN)/python -m pytest tests/install $(ARGS)
+
+job-keys: setup
+	$(BIN)/python docs/job_keys.py
 
 gpu-check:
 	$(CHECK_PYTHON) benchmarks/gpu_check $(ARGS)

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import site
 import subprocess
 import sys
 from pathlib import Path
@@ -23,8 +22,6 @@ from support.cli import eventually
 from support.nodes import service
 
 pytestmark = pytest.mark.timeout(500)
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -107,22 +104,7 @@ def test_down_spares_a_process_that_has_taken_a_recorded_id(tmp_path):
     assert not stranger.alive()
 
 
-@pytest.fixture
-def from_wheel(tmp_path):
-    """The `raykiln` program of a new environment that has the built wheel, and borrows the dependencies."""
-    source, python = tmp_path / "source", tmp_path / ".venv/bin/python"
-    shutil.copytree(ROOT / "platform", source / "platform", ignore=shutil.ignore_patterns("*.egg-info"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, stdout=-1)
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / ".venv"], check=True)
-    subprocess.run([python, "-m", "pip", "install", "--no-deps", "--no-index", *source.glob("dist/*.whl")], check=True)
-    shutil.rmtree(source)
-    next(tmp_path.glob(".venv/lib/*/site-packages")).joinpath("borrowed.pth").write_text(site.getsitepackages()[0])
-    return python.with_name("raykiln")
-
-
-def test_a_run_from_the_wheel_contacts_only_loopback_and_leaves_nothing_behind(from_wheel, tmp_path):
+def test_a_run_contacts_only_loopback_and_leaves_nothing_behind(tmp_path):
     isolate = ["unshare", "--net"] if os.geteuid() == 0 else ["unshare", "--net", "--map-root-user"]
     if not all(map(shutil.which, ("unshare", "ip", "strace"))) or subprocess.run([*isolate, "true"]).returncode:
         pytest.skip("needs strace, ip and the right to make a network namespace")
@@ -132,9 +114,10 @@ def test_a_run_from_the_wheel_contacts_only_loopback_and_leaves_nothing_behind(f
     env["RAY_TMPDIR"] = str(tmp_path)
     (tmp_path / "ray").mkdir()
     (tmp_path / "ray/ray_current_cluster").write_text("192.0.2.1:6379")
-    (tmp_path / "job.yaml").write_bytes(subprocess.check_output([from_wheel, "init", "llm.pretrain"], env=env))
+    (tmp_path / "job.yaml").write_text(raykiln.init("llm.pretrain"))
+    program = Path(sys.executable).with_name("raykiln")
     script = 'ip link set lo up && exec strace -f --seccomp-bpf -qq -e trace=connect -e signal=none -o trace "$@"'
-    words = [from_wheel, "run", "job.yaml", "train.steps=3", "data.files=stdlib:a*.py", "--json"]
+    words = [program, "run", "job.yaml", "train.steps=3", "data.files=stdlib:a*.py", "--json"]
     # strace ends only once every process that `run` started has.
     result = subprocess.run([*isolate, "sh", "-c", script, "sh", *words], env=env, cwd=tmp_path, stdout=-1, timeout=450)
     run = json.loads(result.stdout)
