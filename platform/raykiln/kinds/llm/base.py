@@ -178,6 +178,7 @@ def on_this_machine(files: Store, *, weights: bool = True) -> Store:
 
 
 def check_base(job: BaseJob) -> dict[str, Any]:
+    require_transformers(job.kind)
     with blaming("base"):
         return {"base": describe(job.base, job.allowed(""))}
 
