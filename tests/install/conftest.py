@@ -38,7 +38,8 @@ def sources(scratch):
     # It builds the wheel from a source distribution, so a file that is missing there shows too.
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", scratch / "dist", repository)
     [wheel] = scratch.glob("dist/*.whl")
-    return {"wheel": wheel.as_uri(), "git": f"git+{repository.as_uri()}"}
+    # The pip that comes with Python 3.11 refuses a git address without a host.
+    return {"wheel": wheel.as_uri(), "git": repository.as_uri().replace("file://", "git+file://localhost")}
 
 
 @pytest.fixture(scope="session")

@@ -64,8 +64,9 @@ def test_a_kind_whose_extra_is_missing_names_it(installed, tmp_path, kind):
 
 def test_a_model_is_scored_and_exported_with_no_extra(installed, tmp_path):
     user = User(installed("wheel", None), tmp_path)
-    trained = require_success(user.run_template("preferences", "--local"))
-    user("raykiln", "export", trained["id"], "my-model")
+    (tmp_path / "project/fit.yaml").write_text("kind: preferences\ndata: {files: 'example:comparisons.csv'}\n")
+    user("raykiln", "run", "fit.yaml", "--local")
+    user("raykiln", "export", "fit", "my-model")
     user("raykiln", "init", "evaluate", "-o", "score.yaml")
     assert require_success(user("raykiln", "run", "score.yaml", "--local", "--json"))["inputs"]
 
