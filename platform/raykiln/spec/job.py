@@ -170,7 +170,7 @@ class Job(Settings):
     retries: Annotated[int, Field(ge=0)] = 3
     """New attempts after a lost worker, node, driver or head. A mistake in the job is never retried."""
     hang_timeout: Duration | Auto = "auto"
-    """A worker that is frozen, or keeps the others waiting, for this long counts as lost. auto is 5m and 30m."""
+    """A worker counts as lost once it is frozen (auto: 5m), or keeps the others waiting (auto: 30m), for this long."""
     stage_files: bool | Auto = "auto"
     """Copy the data files to the storage, for nodes that lack them. auto does if other machines may lack them."""
     tune: Tune | None = None
