@@ -39,9 +39,7 @@ def shipped(monkeypatch):
             zips.append(code)
             return "gcs://code.zip"
 
-        def submit(self, *words):
-            pass
-
+    monkeypatch.setattr(submission, "enqueue", lambda *words: None)
     monkeypatch.setattr(Target, "start_services", lambda *_, **__: None)
     monkeypatch.setattr(Target, "jobs", lambda self: Jobs())
     monkeypatch.setattr(Target, "tracking", lambda self: "http://127.0.0.1:1")

@@ -10,8 +10,6 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import requests
-
 from raykiln.errors import InputError
 from raykiln.runs.folder import RunFolder
 from raykiln.runs.record import Record
@@ -81,6 +79,8 @@ def send_notice(
 
 def _post(address: str, message: Mapping[str, Any]) -> str | None:
     """The library's errors quote the address, and an answer may, so no text of either is passed on."""
+    import requests
+
     try:
         with requests.post(address, json=message, timeout=_SOCKET_SECONDS, allow_redirects=False, stream=True) as reply:
             status = reply.status_code
