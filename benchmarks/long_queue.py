@@ -74,7 +74,11 @@ def measure(cli: Cli, count: int) -> bool:
 
     began = time.perf_counter()
     in_order = [run for _, run in sorted(zip(priorities, runs, strict=True), key=lambda pair: -pair[0])]
-    starts = [run.wait().record.attempts[-1].started_at or 0 for run in in_order]
+    starts = []
+    for run in in_order:
+        starts.append(run.wait().record.attempts[-1].started_at or 0)
+        if len(starts) % 50 == 0:
+            print(f"{len(starts)} have run, in order: {starts == sorted(starts)}", flush=True)
     succeeded, passed = (
         sum(run.status == "succeeded" for run in runs),
         sum(a > b for a, b in itertools.pairwise(starts)),

@@ -1,7 +1,6 @@
 """`rm`: remove runs that nothing needs."""
 
 import contextlib
-import getpass
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from raykiln.api.jobs import log_notice
 from raykiln.api.runs import Run
 from raykiln.client.startup_status import current_state
-from raykiln.client.submission import Notify
+from raykiln.client.submission import Notify, this_user
 from raykiln.client.target import Target
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.runs.folder import RunFolder
@@ -108,12 +107,6 @@ def remove_runs(
         for removing in begun:
             remover.complete(removing)
     return replace(removal, removed=True)
-
-
-def this_user() -> str | None:
-    with contextlib.suppress(KeyError, OSError):
-        return getpass.getuser()
-    return None
 
 
 def other_owner(run: Known) -> str | None:

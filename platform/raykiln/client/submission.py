@@ -76,7 +76,7 @@ def submit_new(
         kind=loaded.job.kind,
         entry=loaded.entry,
         reason=_STARTING,
-        user=_user(),
+        user=this_user(),
         sweep=loaded.job.tune is not None,
         created_at=now,
         submission=_submission(target, loaded.job, f"{run_id}-1", cache_for(storage)),
@@ -354,7 +354,7 @@ def _git_state(folder: Path) -> tuple[str | None, bool | None]:
     return None, None
 
 
-def _user() -> str | None:
+def this_user() -> str | None:
     with contextlib.suppress(KeyError, OSError):
         return getpass.getuser()
     return None
