@@ -12,6 +12,7 @@ import pytest
 import requests
 
 from raykiln.offline import LOOPBACK, SWITCHES
+from raykiln.runs.lease import process_start
 from raykiln.services.embedded import Embedded
 from raykiln.services.processes import Service, end_services
 from support.cli import eventually
@@ -90,3 +91,4 @@ def kill_all(service):
         for process in members:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(sent)
+    eventually(lambda: all(process_start(process.pid) is None for process in members))
