@@ -1,8 +1,8 @@
 """`ls` and finding a run among many, on a disk and in MinIO: seconds of the whole process, and requests to the bucket.
 
-python benchmarks/many_runs.py [RUNS [QUEUED]], on an idle machine. The peer is `ls` of an empty storage.
+python benchmarks/many_runs.py [RUNS], on an idle machine. The peer is `ls` of an empty storage.
 A tenth of the runs have failed. To save time, those in the bucket have only their record and their settings, but for
-the newest, which are the ones that are shown. A stand-in for Ray's dashboard says that the queued runs wait.
+the newest, which are the ones that are shown.
 """
 
 import json
@@ -11,12 +11,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-import raykiln
 from raykiln.checks.job import load_job
 from raykiln.runs.folder import MirrorState
 from raykiln.runs.index import read_each
@@ -24,7 +22,6 @@ from raykiln.runs.journal import Progress
 from raykiln.storage.store import Store, open_store
 from support.runs import make_run
 from support.s3 import minio
-from support.s3_proxy import serving
 
 JOB = {"kind": "llm.pretrain", "data": {"files": "stdlib:os.py"}, "tags": {"team": "red"}}
 WHOLE_IN_BUCKET = 100
@@ -42,26 +39,14 @@ main()
 """
 
 
-class Dashboard(BaseHTTPRequestHandler):
-    def do_GET(self) -> None:
-        job = {"submission_id": "none", "status": "PENDING", "message": "", "metadata": {}, "entrypoint": ""}
-        self.send_response_only(200)
-        self.end_headers()
-        self.wfile.write(json.dumps([job] if self.path.endswith("/") else job).encode())
-
-
-def model_files(folder: Path, queued_at: str | None = None) -> dict[str, bytes]:
-    run = make_run(folder, load_job(JOB).job, "model", status="queued" if queued_at else "succeeded")
+def model_files(folder: Path) -> dict[str, bytes]:
+    run = make_run(folder, load_job(JOB).job, "model", status="succeeded")
     run.leases.claim(1)
-    if queued_at:
-        submission = run.record().submission.model_copy(update={"address": queued_at, "embedded_ray": False})
-        run.write_record(run.record().but(submission=submission))
-    else:
-        run.leases.release(1)
-        run.write_mirror_state(MirrorState("0" * 32, "1"))
-        with run.journal(1) as journal:
-            journal.log(1, {"loss": 1.0})
-            journal.set_progress(Progress(1, 1))
+    run.leases.release(1)
+    run.write_mirror_state(MirrorState("0" * 32, "1"))
+    with run.journal(1) as journal:
+        journal.log(1, {"loss": 1.0})
+        journal.set_progress(Progress(1, 1))
     return {name: run.store.read(name) for name in run.store.files()}
 
 
@@ -71,7 +56,7 @@ def fill(storage: Store, files: dict[str, bytes], count: int) -> None:
     def add(number: int) -> None:
         store = storage / f"{number:05}abcde"
         record = model | {"id": store.name, "name": f"job-{number // 5}", "created_at": now - 60 * (count - number)}
-        record |= {"status": "failed"} if model["status"] == "succeeded" and number % 10 == 0 else {}
+        record |= {"status": "failed"} if number % 10 == 0 else {}
         whole = not storage.remote or number >= count - WHOLE_IN_BUCKET
         for name in files if whole else ["run.json", "control/resolved.json"]:
             data = json.dumps(record).encode() if name == "run.json" else files[name]
@@ -101,7 +86,7 @@ def report(title: str, storage: Store, scratch: Path, cases: list[tuple[str, str
         print(f"  {label or words:36}{seconds:6.2f} s {seconds / peer:6.1f} x {counted}", flush=True)
 
 
-def main(runs: int = 10_000, queued: int = 500) -> None:
+def main(runs: int = 10_000) -> None:
     cases = [
         ("ls, with no index", "ann", "ls"),
         ("", "ann", "ls"),
@@ -113,19 +98,11 @@ def main(runs: int = 10_000, queued: int = 500) -> None:
         ("status MLFLOW_ID, of a recent run", "ann", f"status {runs - 20:032x}"),
     ]
     tags = [("ls --tag team=red, the first time", "ann", "ls --tag team=red"), ("", "ann", "ls --tag team=red")]
-    with (
-        tempfile.TemporaryDirectory(prefix="many-runs-") as name,
-        serving(HTTPServer(("127.0.0.1", 0), Dashboard)) as dashboard,
-    ):
+    with tempfile.TemporaryDirectory(prefix="many-runs-") as name:
         scratch = Path(name)
         os.environ |= {"RAYKILN_HOME": str(scratch / "home"), "AWS_EC2_METADATA_DISABLED": "true"}
         ended = model_files(scratch / "ended")
-        waits = model_files(scratch / "queued", f"http://127.0.0.1:{dashboard.server_port}")
-        fill(waiting := Store(scratch / "waiting"), waits, queued)
-        assert len(raykiln.list_runs(status="queued", storage=waiting.root)) == queued
         fill(disk := Store(scratch / "disk"), ended, runs)
-        lists = ("ls", "ls --status queued", "ls --limit 0", "ls --json")
-        report(f"{queued:,} queued runs on a disk", waiting, scratch, [("", "ann", each) for each in lists])
         report(f"{runs:,} runs on a disk", disk, scratch, [*cases, *tags, ("", "ann", "ls --json")])
         (server := scratch / "s3").mkdir()
         with minio(server) as variables:
