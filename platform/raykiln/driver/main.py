@@ -28,7 +28,7 @@ from raykiln.driver.record_writer import RecordWriter
 from raykiln.driver.sweeps.sweep import Sweep
 from raykiln.driver.takeover import take_run
 from raykiln.engines.tasks.parallel_map import using_ray
-from raykiln.errors import Stopped, StorageError
+from raykiln.errors import Stopped, StorageError, StorageUnavailable
 from raykiln.plugins.interface import Kind
 from raykiln.queue.admission import Admission
 from raykiln.queue.shared import NO_STORAGE, Outcome, report_outcome
@@ -182,7 +182,7 @@ def main(path: str, attempt: str, child_flag: str = "", at_once: str = "1") -> N
                     close_run(folder, own_job_id())
                 return
     except StorageError as error:
-        _give_up(f"on the cluster's head, {error}", NO_STORAGE)
+        _give_up(f"on the cluster's head, {error}", NO_STORAGE if isinstance(error, StorageUnavailable) else 1)
     status = Driver(folder, bool(child_flag), int(at_once)).drive()
     # The job's thread cannot be interrupted. Ray ends the workers when their owner is gone.
     os._exit(1 if status == "failed" else 0)

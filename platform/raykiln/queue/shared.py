@@ -16,7 +16,7 @@ HELD_SECONDS = 180.0
 """A job that installs packages, or prepares data, for longer lets others pass until it is ready."""
 
 NO_STORAGE = os.EX_TEMPFAIL
-"""The exit code of a driver that cannot reach its run's storage."""
+"""The exit code of a driver whose storage does not answer, or is not mounted. One that refuses it is no outage."""
 
 Outcome = Literal["succeeded", "ended", "interrupted"]
 Publisher = Literal["ledger", "dispatcher"]
