@@ -299,8 +299,11 @@ class Run:
         """Checkpoint at the next step and stop; with `now`, stop at once. A run that has ended is left alone."""
         if not self.refresh().record.active:
             # A scheduler's retry, or a queue that comes back, would take the run up again.
-            if (self.record.has_a_restart_left or self.folder.had_a_scheduler()) and self.folder.interrupted():
+            if self.folder.had_a_scheduler() and self.folder.interrupted():
                 self.folder.request_stop(StopRequest(reason))
+            elif self.record.has_a_restart_left and self.folder.interrupted():
+                with contextlib.suppress(OSError):  # The run may have failed as its storage takes no write.
+                    self.folder.request_stop(StopRequest(reason))
             return self
         self.folder.request_stop(StopRequest(reason, now))
         lease, record = self.folder.leases.newest(), self.record
