@@ -38,7 +38,7 @@ def test_a_submission_waits_for_a_paused_head_and_its_job_starts_once(cluster):
 
 
 def test_a_clouds_notice_stops_a_job_at_a_checkpoint_and_the_watch_ends_with_its_node(cluster, tmp_path):
-    job = {"kind": "counter", "steps": 100_000, "pause": 0.05, "on_workers": True, "resources": {"workers": 3}}
+    job = {"kind": "counter", "steps": 100_000, "pause": 0.05, "on_workers": True, "resources": {"workers": 2}}
     with serving(Metadata()) as cloud:
         with ExtraNode(cluster, tmp_path) as node:
             watcher = cluster.start("node", "watch", "aws", "--node-id", node.id, "--metadata-url", cloud.url)
