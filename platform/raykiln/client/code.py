@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,8 @@ from raykiln.spec.secrets import holds_secrets, is_secret_file_name
 
 _BUILT = re.compile(r".*\.so(\.\d+)*|_version\.py|.*_pb2(_grpc)?\.py")
 """Parts of a package that its build makes, and that git ignores for that reason."""
+
+_parsing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ def _beside(place: Path, module: str) -> Path | None:
 
 def imports_of(source: bytes) -> Iterator[str]:
     with contextlib.suppress(SyntaxError, ValueError):  # Importing it will say so.
-        for node in ast.walk(ast.parse(source)):
+        for node in ast.walk(_parse(source)):
             if isinstance(node, ast.Import):
                 yield from (alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
@@ -151,3 +154,9 @@ def _listed(root: Path, place: Path) -> set[Path]:
 def _git(folder: Path, *words: str) -> bytes:
     command = ["git", "--literal-pathspecs", *words]
     return subprocess.run(command, cwd=folder, capture_output=True, stdin=subprocess.DEVNULL, check=True).stdout
+
+
+def _parse(source: str | bytes) -> ast.Module:
+    """Python 3.11 raises a SystemError at times if two threads parse at once."""
+    with _parsing:
+        return ast.parse(source)
