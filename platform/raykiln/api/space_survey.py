@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from raykiln.api.removal import other_owner, this_user
-from raykiln.client.submission import Notify
+from raykiln.api.removal import other_owner
+from raykiln.client.submission import Notify, this_user
 from raykiln.errors import InputError
 from raykiln.queue.board import BOARD_FILE
 from raykiln.runs.folder import RunFolder
