@@ -24,6 +24,7 @@ from raykiln.storage.eviction import entries_in
 from raykiln.storage.home import home
 from raykiln.storage.store import Store
 from support.cleanup import age, contents, ended_run, killed_at, live_run, naming
+from support.cli import eventually
 
 
 def free_all(storage, **options):
@@ -243,10 +244,12 @@ def test_a_busy_worker_on_this_node_counts_as_a_live_job(storage, tmp_path):
     (logs := Store(rays_folder(str(tmp_path)) / "ray/session_1/logs")).write("worker.out", b"")
     cache = cache_for(storage)
     entry(cache, "idle", days=9), entry(cache, "used")
+    worker = ["ray::Worker", "-c", "echo up; read line"]
     with (
         logs.path("worker.out").open("a") as log,
-        subprocess.Popen(["ray::Worker"], executable="cat", stdin=subprocess.PIPE, stdout=log),
+        subprocess.Popen(worker, executable="bash", stdin=subprocess.PIPE, stdout=log),
     ):
+        eventually(lambda: logs.read("worker.out"))  # A process has no title until it has been loaded.
         free_all(storage)
     assert (cache / "tokens").names() == ["used"]
 
