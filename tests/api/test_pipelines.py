@@ -87,8 +87,9 @@ def test_the_users_code_and_variables_count_but_not_the_other_jobs_in_the_file(t
     assert raykiln.check(path).jobs["work"].why.startswith("the file work.py changed")
 
 
-def run_id(job, *overrides):
-    return decide(load_pipeline(read_job({"jobs": {"it": job}}), overrides, None), "it", {}, print).fingerprint.run_id
+def run_id(job, *overrides, local=False):
+    pipeline = load_pipeline(read_job({"jobs": {"it": job}}), overrides, None)
+    return decide(pipeline, "it", {}, print, local).fingerprint.run_id
 
 
 SCRIPT, PRETRAIN = (
@@ -117,6 +118,13 @@ def test_what_a_resume_may_change_counts_where_it_changes_the_answer(job, change
     (empty := tmp_path / "empty").mkdir()
     job = job | {"folder": str(empty)} if job is SCRIPT else job
     assert (run_id(job) != run_id(job, change)) == counts
+
+
+def test_a_script_that_ran_locally_stands_only_for_a_run_on_one_worker(tmp_path):
+    (empty := tmp_path / "empty").mkdir()
+    job, two = SCRIPT | {"folder": str(empty)}, "resources.workers=2"
+    assert run_id(job) == run_id(job, two, local=True) != run_id(job, two)
+    assert run_id(PRETRAIN, two, local=True) == run_id(PRETRAIN, two)
 
 
 def copy_of_project(chain, name):

@@ -140,7 +140,7 @@ class PipelineReport:
 
 def check_pipeline(loaded: LoadedPipeline, deep: bool, address: str | None, notify: Notify) -> PipelineReport:
     jobs, reports = {}, {}
-    for name, decision, runs in foresee(loaded, notify):
+    for name, decision, runs in foresee(loaded, notify, local=False):
         with loaded.blaming(name):
             report = check_job(loaded.load(name, runs), deep, address, loaded.storage, in_pipeline=True)
         reports[name] = _by_job_names(report, {runs[each]: each for each in loaded.needs[name]})
@@ -199,7 +199,7 @@ def run_pipeline(
 
 def _check_all(loaded: LoadedPipeline, target: Target, notify: Notify) -> None:
     """What each submission would refuse, before the first is made."""
-    for name, decision, runs in foresee(loaded, notify):
+    for name, decision, runs in foresee(loaded, notify, target.local):
         if decision.action in ("start", "resume"):
             with loaded.blaming(name), located((each := loaded.load(name, runs)).places):
                 each.refuse(missing_secrets(each.job))
@@ -240,7 +240,7 @@ def _launch(
             notify(f"{name}: skipped, as {why}.")
             return False
     with loaded.blaming(name):
-        decision = decide(loaded, name, {each: str(runs[each].folder.store) for each in needs}, notify)
+        decision = decide(loaded, name, {each: str(runs[each].folder.store) for each in needs}, notify, local)
         job, folder = decision.loaded, decision.folder
         notify(f"{name}: {_DOING[decision.action]} run {folder.store.name}, as {decision.why.rstrip('.')}.")
         if decision.action == "start":

@@ -34,6 +34,7 @@ from raykiln.tracking.contents import map_texts
 _NOTE_FILE = "fingerprint.json"
 """In a run's `control`. It serves only to say what has changed."""
 _LABELS = ("name", "experiment")
+_WORKERS = "resources.workers"
 _DIGITS = 10
 
 
@@ -63,6 +64,10 @@ class Fingerprint:
     def in_own_folder(self, loaded: LoadedJob) -> "Fingerprint":
         """That of a run which no other copy of the project shares."""
         return replace(self, parts=self.parts | {"the pipeline's folder": _digest(_project_folder(loaded))})
+
+    def with_one_worker(self) -> "Fingerprint":
+        """That of a run with --local, whatever its job asks for."""
+        return replace(self, parts=self.parts | {_WORKERS: _digest(1)}) if _WORKERS in self.parts else self
 
     @property
     def run_id(self) -> str:

@@ -30,11 +30,12 @@ class Decision:
     why: str
 
 
-def decide(pipeline: LoadedPipeline, job: str, runs: Mapping[str, str], notify: Notify) -> Decision:
+def decide(pipeline: LoadedPipeline, job: str, runs: Mapping[str, str], notify: Notify, local: bool) -> Decision:
     """`runs` has the folders of the jobs that it names."""
     storage, loaded = open_storage(pipeline.storage), pipeline.load(job, runs)
     with located(loaded.places):
         fingerprint = Fingerprint.of(job, loaded, runs, notify)
+    fingerprint = fingerprint.with_one_worker() if local else fingerprint
     own = fingerprint.in_own_folder(loaded)
     if (storage / own.run_id).exists(RECORD_FILE) or _resumes_only_elsewhere(storage / fingerprint.run_id, loaded):
         fingerprint = own
@@ -55,7 +56,7 @@ def _resumes_only_elsewhere(run: Store, loaded: LoadedJob) -> bool:
     return bool(changed_keys(submitted_job(folder), loaded.job, ("name", "experiment", *loaded.job.RESUMABLE)))
 
 
-def foresee(pipeline: LoadedPipeline, notify: Notify) -> Iterator[tuple[str, Decision, Mapping[str, str]]]:
+def foresee(pipeline: LoadedPipeline, notify: Notify, local: bool) -> Iterator[tuple[str, Decision, Mapping[str, str]]]:
     """Each job's decision before anything starts, with where the runs before it are.
 
     A kind's check opens a model unless its run is unfinished. So a queued run in a scratch folder stands in for each
@@ -66,7 +67,7 @@ def foresee(pipeline: LoadedPipeline, notify: Notify) -> Iterator[tuple[str, Dec
     with tempfile.TemporaryDirectory(prefix="raykiln-pipeline-") as scratch:
         for job in pipeline.needs:
             with pipeline.blaming(job):
-                decision = decide(pipeline, job, runs, notify)
+                decision = decide(pipeline, job, runs, notify, local)
             yield job, decision, runs | unfinished
             if decision.action in ("start", "resume"):
                 unfinished[job] = _stand_in(RunFolder(Store(Path(scratch, job))), decision.loaded)
