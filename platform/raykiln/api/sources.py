@@ -15,7 +15,7 @@ from raykiln.client.submission import Notify
 from raykiln.errors import InputError
 from raykiln.runs.folder import JOB_FILE
 from raykiln.runs.lookup import PathLike
-from raykiln.runs.stored_code import top_names, zip_if_any
+from raykiln.runs.stored_code import FOLDER, top_names, zip_if_any
 from raykiln.spec.overrides import Overrides
 from raykiln.spec.pipeline import is_pipeline
 from raykiln.storage.store import open_store
@@ -55,7 +55,8 @@ def _what_it_takes(run: Run, loaded: LoadedJob) -> Iterator[str]:
     if origin := run.record.forked_from:
         yield f"That run began at a checkpoint. To do the same, add --from {origin.run} --from-step {origin.step}."
     if stored := zip_if_any(files := stored_files(loaded)):
-        yield f"It uses the code that the run stored: {some_of(sorted(top_names(files)))}."
+        names = top_names({name.removeprefix(FOLDER): content for name, content in files.items()})
+        yield f"It uses the code that the run stored: {some_of(sorted(names))}."
         if changes := code_changes(stored, own_code_of(replace(loaded, repeats=None), stored)):
             today = command("run", str(run.folder.store / JOB_FILE))
             yield f"Your code has changed since: {some_of(changes)}. To take it as it is now, use `{today}`."

@@ -14,6 +14,8 @@ from raykiln.terminal import CLUSTER_VARIABLE, AsJson, StorageOption, columns, c
 
 app = typer.Typer(no_args_is_help=True, help="Save a cluster's address, storage and tracking under a name.")
 
+_MOST_NAMED_RUNS = 5
+
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Cluster = Annotated[
     str | None,
@@ -113,6 +115,9 @@ def down(as_json: AsJson = False) -> None:
         say_json(ended)
         return
     say(f"Ended {' and '.join(ended['services'])}." if ended["services"] else "Nothing was up.")
+    if len(ended["runs"]) > _MOST_NAMED_RUNS:
+        note(f"Next: {command('ls', '--status', 'stopped')}, and {command('resume', 'RUN')} for each that is to go on")
+        return
     for run_id in ended["runs"]:
         note(f"Next: {command('resume', run_id)}")
 
