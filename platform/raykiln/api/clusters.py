@@ -75,7 +75,7 @@ def down(*, notify: Notify = log_notice) -> dict[str, list[str]]:
     runs: list[Run] = []
     jobs: list[RayJob] = []
     # Those that wait go first, or each would start as the one before it stops.
-    for folder in embedded.queued_runs():
+    for folder in embedded.queue.runs():
         with contextlib.suppress(RaykilnError, OSError):
             if folder.state().status == "queued" and (run := Run(folder)).record.active:
                 runs.append(run.stop(wait=False, reason=_TAKEN_DOWN))

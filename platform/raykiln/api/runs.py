@@ -8,11 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from raykiln.client.queueing import revive_queue, withdraw
+from raykiln.client.queueing import revive_queue
 from raykiln.client.startup_status import current_state, with_last_words
+from raykiln.client.stopping import ask_to_stop, keep_ended
 from raykiln.client.submission import Notify, give_children_tracking, tracked_by
-from raykiln.client.target import Target, jobs_of
-from raykiln.driver.closing import end_unstarted
+from raykiln.client.target import Target
 from raykiln.driver.sweeps.trials import Trial, read_trials
 from raykiln.errors import DamagedFile, InputError, RaykilnError, suggest
 from raykiln.reports.page import REPORT_FILE
@@ -298,22 +298,9 @@ class Run:
     def stop(self, *, now: bool = False, wait: bool = True, reason: str = "the user stopped it") -> "Run":
         """Checkpoint at the next step and stop; with `now`, stop at once. A run that has ended is left alone."""
         if not self.refresh().record.active:
-            # A scheduler's retry, or a queue that comes back, would take the run up again.
-            if self.folder.had_a_scheduler() and self.folder.interrupted():
-                self.folder.request_stop(StopRequest(reason))
-            elif self.record.has_a_restart_left and self.folder.interrupted():
-                with contextlib.suppress(OSError):  # The run may have failed as its storage takes no write.
-                    self.folder.request_stop(StopRequest(reason))
+            keep_ended(self.folder, self.record, reason)
             return self
-        self.folder.request_stop(StopRequest(reason, now))
-        lease, record = self.folder.leases.newest(), self.record
-        if unstarted := lease and lease.awaits_driver(record.attempts[-1].number):
-            end_unstarted(self.folder, record.ended("stopped", reason, time.time()))
-        if record.held_by_a_queue and (unstarted or record.driver_died):
-            withdraw(record.submission)
-        if unstarted and not (record.submission.local or record.inside_its_parent):
-            with contextlib.suppress(RaykilnError):
-                jobs_of(record.submission).stop(record.submission.job_id)
+        ask_to_stop(self.folder, self.record, StopRequest(reason, now))
         return self.wait() if wait else self.refresh()
 
     def sync(self) -> "Run":

@@ -59,7 +59,7 @@ def start_queue(jobs: JobsClient) -> str | None:
     """On a head that Raykiln did not start, the queue is a Ray job. Returns its id."""
     if (board := _read_board(jobs)) and board.job_number is None:
         return None
-    own = {QUEUE_VARIABLE: str(Embedded().queue_folder)} if Embedded().is_ray(jobs.address) else {}
+    own = {QUEUE_VARIABLE: str(Embedded().queue.folder)} if Embedded().is_ray(jobs.address) else {}
     # Of several clients that start the same number, Ray takes one.
     for number in itertools.count(board.job_number or 1 if board else 1):
         if (job := jobs.job(job_id := f"{QUEUE_JOB_PREFIX}{number}", seconds=None)) is None:

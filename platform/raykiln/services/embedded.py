@@ -20,14 +20,14 @@ from raykiln.cluster.machine import this_machine
 from raykiln.cluster.waiting import Activity, Wait
 from raykiln.errors import InputError, RaykilnError, ServiceError
 from raykiln.offline import LOOPBACK, SWITCHES
-from raykiln.queue.spool import QUEUE_VARIABLE, Spool
-from raykiln.runs.folder import RECORD_FILE, RunFolder
+from raykiln.queue.spool import QUEUE_VARIABLE
+from raykiln.services.embedded_queue import EmbeddedQueue
 from raykiln.services.processes import Service, cause_in, end_services, free_ports, keep_rays_logs, last_words, rotate
 from raykiln.services.ray_logs import note_rays_folder
 from raykiln.services.start_limits import START_LIMITS, agent_ports
 from raykiln.spec.placement import Node
 from raykiln.storage.home import home
-from raykiln.storage.store import Store, open_store
+from raykiln.storage.store import Store
 
 Name = Literal["ray", "mlflow"]
 BOTH: tuple[Name, ...] = ("ray", "mlflow")
@@ -76,6 +76,10 @@ class Embedded:
     def token_path(self) -> Path:
         return self._store.path("ray/token")
 
+    @property
+    def queue(self) -> EmbeddedQueue:
+        return EmbeddedQueue(self._store / "queue", self.token_path)
+
     def is_ray(self, address: str) -> bool:
         ports = self._state().ports
         own = {f"{host}:{ports.get(port)}" for host in ("127.0.0.1", "localhost") for port in _PORTS["ray"]}
@@ -121,6 +125,7 @@ class Embedded:
             if not state.owner_only and any(map(self.running, BOTH)):
                 raise InputError("An earlier release's services are up, and open to others. Run `raykiln down` first.")
             state.owner_only = True
+            self.await_fall()
             if "ray" in names and self.running("ray") and cpus not in (None, state.cpus):
                 raise InputError(f"Ray is already up with {state.cpus} CPUs. Run `raykiln down` first.")
             kept = {name for name in state.kept if self.running(name)}
@@ -156,7 +161,7 @@ class Embedded:
         with self._locked() as state:
             running = [name for name in BOTH if self.running(name)]
             self._end(state, BOTH)
-            self._spool().clear()
+            self.queue.clear()
             state.falls.clear()
         return running
 
@@ -177,36 +182,14 @@ class Embedded:
                     unkept = [name for name in state.services if name not in state.kept]
                     if unkept and not self._has_work():
                         if "ray" in unkept and self.running("ray"):
-                            self._spool().clear()
+                            self.queue.clear()
                         self._end(state, unkept)
-
-    def queued_runs(self) -> list[RunFolder]:
-        """Those that its queue holds, with or without a driver, also while the head is down."""
-        return [RunFolder(open_store(entry.folder)) for entry in self._spool().entries()]
-
-    @property
-    def queue_folder(self) -> Store:
-        return self._store / "queue"
-
-    def _spool(self) -> Spool:
-        return Spool(self.queue_folder, self.token_path.read_text().strip() if self.token_path.exists() else None)
-
-    def _forget_ended_runs(self) -> None:
-        """Each of those that were stopped or removed while the head was down would get a driver, only to end."""
-        for entry in (spool := self._spool()).entries():
-            with contextlib.suppress(RaykilnError, OSError):
-                folder = RunFolder(open_store(entry.folder))
-                is_there = folder.store.exists(RECORD_FILE)
-                # A storage that is empty may not be mounted yet.
-                if not (
-                    folder.record().active or folder.interrupted() if is_there else not folder.store.parent.names()
-                ):
-                    spool.remove(entry)
 
     def _has_work(self) -> bool:
         try:
-            queued = (each.store.exists(RECORD_FILE) and each.state().active for each in self.queued_runs())
-            return self.running("ray") and (any(queued) or any(job.busy() for job in self.jobs().active_jobs()))
+            return self.running("ray") and (
+                self.queue.has_active_runs() or any(job.busy() for job in self.jobs().active_jobs())
+            )
         except RaykilnError:
             return True
 
@@ -240,7 +223,7 @@ class Embedded:
         store = self._store / "ray"
         if not self.token_path.exists():
             write_token(self.token_path)
-        self._forget_ended_runs()
+        self.queue.forget_ended_runs()
         state.cpus = cpus or int(this_machine().cpus)
         state.ray_temp = str(rays_folder())
         env = {
@@ -248,7 +231,7 @@ class Embedded:
             **_environment(),
             **LOOPBACK,
             **private_home(store),
-            QUEUE_VARIABLE: str(self.queue_folder),
+            QUEUE_VARIABLE: str(self.queue.folder),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(self.token_path),
         }
