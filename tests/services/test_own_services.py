@@ -1,5 +1,6 @@
 """Tests that start clusters of their own."""
 
+import contextlib
 import ipaddress
 import json
 import os
@@ -19,15 +20,26 @@ from raykiln.offline import LOOPBACK, SWITCHES
 from raykiln.services.embedded import Embedded
 from raykiln.services.processes import Service, end_services, free_ports
 from support.cli import eventually
-from support.nodes import service
+from support.faults import at_step
+from support.nodes import kill_all, service
 
 pytestmark = pytest.mark.timeout(500)
 
 
 @pytest.fixture
-def plain_ray(tmp_path):
-    """A head from plain `ray start`, whose PATH does not lead to the Python that runs it."""
-    ports = free_ports(dict.fromkeys(["gcs", "dashboard", "client"], 0))
+def ports():
+    return free_ports(dict.fromkeys(["gcs", "dashboard", "client"], 0))
+
+
+@pytest.fixture
+def plain_ray(tmp_path, ports):
+    with plain_head(tmp_path, ports):
+        yield f"http://127.0.0.1:{ports['dashboard']}", f"127.0.0.1:{ports['gcs']}"
+
+
+@contextlib.contextmanager
+def plain_head(tmp_path, ports):
+    """From plain `ray start`, with a PATH that does not lead to the Python that runs it."""
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     env = {**SWITCHES, **LOOPBACK, "HOME": str(tmp_path), "PATH": os.defpath}
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "the-right-token"}
@@ -39,7 +51,7 @@ def plain_ray(tmp_path):
     head = Service.spawn(command, env, tmp_path, tmp_path / "ray.log", mark=temp)
     try:
         eventually(lambda: "Ray runtime started" in (tmp_path / "ray.log").read_text())
-        yield f"http://127.0.0.1:{ports['dashboard']}", f"127.0.0.1:{ports['gcs']}"
+        yield head
     finally:
         end_services([head])
         shutil.rmtree(temp, ignore_errors=True)
@@ -72,6 +84,22 @@ def test_a_plain_cluster_runs_shipped_code_and_survives_down(cli, plain_ray):
     page = cli.json("ui", run_id)
     assert (page["tracking_uri"], page["mlflow_url"]) == (addresses["tracking_uri"], run["mlflow"]["url"])
     assert requests.get(page["mlflow_url"], timeout=10).ok
+
+
+@pytest.mark.faults
+def test_node_queue_takes_up_the_jobs_of_a_plain_head_that_was_started_again(cli, tmp_path, ports, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "the-right-token")
+    address = ["--address", f"http://127.0.0.1:{ports['dashboard']}"]
+    job = cli.job("plain", kind="counter", resources={"workers": 2}, pause=0.1, checkpoint={"every": 5})
+    with plain_head(tmp_path, ports) as head:
+        first = at_step(raykiln.open_run(cli("submit", job, "steps=100000", *address).stdout.strip()), 10)
+        following = raykiln.open_run(cli("submit", job, *address).stdout.strip())
+        kill_all(head)
+    with plain_head(tmp_path, ports):
+        assert "raykiln-queue-1" in cli("node", "queue", *address).stderr
+        at_step(first, first.refresh().step + 5, attempt=2).stop()
+        assert following.wait().status == "succeeded"
+    assert first.record.attempts[1].from_step >= 5
 
 
 @pytest.mark.faults
