@@ -97,7 +97,8 @@ def test_a_run_outlasts_a_shutdown_of_the_head_and_a_storage_that_is_mounted_lat
     finally:
         unmounted.rename(storage)
     try:
-        at_step(run, run.refresh().step + 20, attempt=2)
+        eventually(lambda: len(run.refresh().record.attempts) == 2)
+        at_step(run, run.step + 20, attempt=2)
         assert run.record.attempts[1].from_step >= 10 and following.refresh().status == "queued"
     finally:
         run.stop()
@@ -107,7 +108,8 @@ def test_a_run_outlasts_a_shutdown_of_the_head_and_a_storage_that_is_mounted_lat
 
 def test_where_nodes_come_on_demand_a_preempted_job_waits_for_the_next(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_NODE_TYPE_NAME", "spot")  # As an autoscaler sets it.
-    job = ENDLESS | {"on_workers": True, "resources": {"workers": 3}, "checkpoint": {"every": 100_000}, "retries": 0}
+    job = ENDLESS | {"on_workers": True, "checkpoint": {"every": 100_000}, "retries": 0}
+    at_step(raykiln.submit(job, {"resources.workers": 1}), 1)  # It leaves the head one CPU.
     with ExtraNode(cluster, tmp_path) as node:
         run = at_step(raykiln.submit(job), 5)
         node.give_notice()

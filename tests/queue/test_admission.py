@@ -61,6 +61,13 @@ def test_a_retry_keeps_its_room_only_while_that_room_exists():
     assert ledger.show(ticket("retried", 1), [])
 
 
+def test_a_job_that_has_lost_a_node_does_not_take_the_room_of_another():
+    ledger, more = Ledger(), [*NODES, Node(cpus=1)]
+    assert ledger.show(ticket("stays", 1), more) is ledger.show(ticket("moves", 2), more) is None
+    assert "waiting for room" in ledger.show(ticket("moves", 2), NODES)
+    assert ledger.show(ticket("moves", 2), more) is None
+
+
 def test_a_job_grows_only_into_room_that_no_other_has_or_waits_for():
     ledger, small, large = Ledger(), [Node(2)], [Node(2), Node(2)]
     assert ledger.show(Ticket("elastic", Placement(2)), small) is None

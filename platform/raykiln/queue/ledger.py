@@ -21,7 +21,7 @@ class Ledger:
         now = time.time() if now is None else now
         # A retry keeps its room, unless it wants other workers or the nodes that held them are gone.
         held = self._tickets.get(ticket.id)
-        keeps = bool(held and held.granted and held.placement == ticket.placement and fits([held.placement], nodes))
+        keeps = bool(held and held.granted and held.placement == ticket.placement and self._has_room(held, nodes))
         self._tickets[ticket.id] = ticket = replace(ticket, granted=ticket.granted or keeps, shown_at=now)
         self._tickets = {each.id: each for each in self._tickets.values() if each.is_held(now)}
         if ticket.granted:
@@ -49,6 +49,15 @@ class Ledger:
         """Whether the ledger is now empty."""
         self._tickets.pop(ticket_id, None)
         return not self._tickets
+
+    def _has_room(self, held: Ticket, nodes: Sequence[Node]) -> bool:
+        """Beside the other running jobs it goes by totals, as `fits` may pack them worse than Ray has."""
+        parts = [part for each in self._tickets.values() if each.granted for part in each.placement.parts()]
+        return (
+            fits([held.placement], nodes)
+            and sum(part.workers * part.cpus_per_worker for part in parts) <= sum(node.cpus for node in nodes)
+            and sum(part.workers * part.gpus_per_worker for part in parts) <= sum(node.gpus for node in nodes)
+        )
 
     def _waiting(self, nodes: Sequence[Node]) -> list[Ticket]:
         """A job that this cluster could not hold even when idle must not block those behind it."""
