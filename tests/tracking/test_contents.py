@@ -56,7 +56,7 @@ def test_a_run_links_to_the_runs_that_it_came_from_and_keeps_the_users_descripti
     of_before = synced(uri, before).info
     for _ in range(2):
         text = synced(uri, folder).data.tags["mlflow.note.content"]
-        assert text.startswith("My notes") and text.count(of_before.run_id) == 1 and "[x](y)" not in text
+        assert text.endswith("\n\nMy notes") and text.count(of_before.run_id) == 1 and "[x](y)" not in text
 
 
 def test_params_are_the_settings_that_the_job_uses(uri, tmp_path):

@@ -164,10 +164,10 @@ class Page:
         self._add(artifacts.final_files(self._folder, record))
 
     def _send_links(self, client: Any, links: list[str]) -> None:
-        """They are added to the description, which the user may have rewritten."""
+        """They go before the description, which the user may have rewritten, as MLflow shows only its first lines."""
         description = client.get_run(self.run_id).data.tags.get(_DESCRIPTION_TAG, "") if links else ""
         if new := [line for line in links if line not in description]:
-            self._log(client, "tags", [RunTag(_DESCRIPTION_TAG, "\n".join([description, "", *new]))])
+            self._log(client, "tags", [RunTag(_DESCRIPTION_TAG, "\n".join([*new, "", description]))])
 
     def _log(self, client: Any, what: str, items: Sequence[Any]) -> None:
         """MLflow refuses a batch as a whole, so a refused one is halved until the name at fault is alone."""
