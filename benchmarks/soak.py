@@ -1,6 +1,6 @@
 """Kill one LLM run 20 times at seeded random moments, and compare its weights with an unbroken run's.
 
-python benchmarks/soak.py [SEED]. It takes some ten minutes, and exits with 1 if anything differs.
+python benchmarks/soak.py [SEED]. It takes several minutes, and exits with 1 if anything differs.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import psutil
 import raykiln
 from raykiln.api.verification import differences_between
 
-KILLS, STEPS = 20, 300
+KILLS, STEPS = 20, 3000
 JOB = {
     "kind": "llm.pretrain",
     "resources": {"workers": 2},
@@ -47,7 +47,8 @@ def kill_once(run: raykiln.Run, number: int, step: int, chance: random.Random) -
     wait_until(run, lambda run: run.status == "running" and len(run.record.attempts) == number)
     if victim == "starting worker":
         wait_until(run, lambda run: len(workers_of(run)) == 2)
-        time.sleep(chance.uniform(0, 4))
+        moment = time.monotonic() + chance.uniform(0, 4)  # On a quick machine it trains before then.
+        wait_until(run, lambda run: time.monotonic() > moment or (run.progress and run.progress.attempt == number))
     else:
         wait_until(run, lambda run: run.progress and run.progress.attempt == number and run.step >= step)
         time.sleep(chance.uniform(0, 0.2))
